@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo run test lint bench setup java redis lock clean
+
+demo: setup java  ## Orders flow through workers and Spark, and the figures add up
+	@$(BIN)/headrace demo
+
+run: setup  ## Start a broker
+	@$(BIN)/headrace serve
+
+test: lint java redis  ## Every check and test
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup redis  ## Speed beside Redis Streams, and memory under a backlog
+	$(BIN)/python -m bench
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml requirements.txt
+	@scripts/make-venv $(PYTHON)
+	$(BIN)/uv pip install --quiet --python .venv --requirement requirements.txt --editable .
+	@touch $@
+
+java redis:
+	@scripts/need $@
+
+lock:  ## Pin requirements.txt afresh from pyproject.toml
+	@scripts/make-venv $(PYTHON)
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--extra spark --group dev --output-file requirements.txt pyproject.toml
+
+clean:
+	rm -rf .venv .*_cache .hypothesis dist

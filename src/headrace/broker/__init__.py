@@ -1,0 +1,1 @@
+"""Drives the core over a journal. Protocols reach it through `Session` alone."""

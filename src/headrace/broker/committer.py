@@ -1,0 +1,65 @@
+"""Group commit: whatever happens during one sync goes into the next."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import NoReturn
+
+from headrace.journal.group import Group
+from headrace.journal.store import Store
+
+
+class Committer:
+    def __init__(self, store: Store, group: Group, prepare: Callable[[], None]) -> None:
+        """`prepare` runs just before each group is sealed, and may add to it."""
+        self._store = store
+        self._group = group
+        self._prepare = prepare
+        self._callbacks: list[Callable[[], object]] = []
+        self._wanted = asyncio.Event()
+        self._force_frame = False
+        self._vouched = False  # The last frame is empty, so it says that all others were synced.
+
+    def wake(self) -> None:
+        self._wanted.set()
+
+    def after_sync(self, callback: Callable[[], object]) -> None:
+        """Call back, in order, once everything that has happened so far is durable."""
+        self._callbacks.append(callback)
+        self._wanted.set()
+
+    def synced(self, force_frame: bool = False) -> "asyncio.Future[None]":
+        self._force_frame |= force_frame
+        future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.after_sync(partial(resolve, future))
+        return future
+
+    async def vouch(self) -> None:
+        """Follow the last frame with an empty one.
+
+        Recovery must take damage to the last frame for an interrupted write. After this, damage to
+        any confirmed message is reported as what it is.
+        """
+        await self.synced()
+        if not self._vouched:
+            await self.synced(force_frame=True)
+
+    async def run(self) -> NoReturn:
+        """Raises if the store fails, leaving that group and all later ones unanswered."""
+        while True:
+            if self._wanted.is_set():
+                await asyncio.sleep(0)  # The append may not have yielded.
+            await self._wanted.wait()
+            self._prepare()
+            self._wanted.clear()
+            callbacks, self._callbacks = self._callbacks, []
+            if self._group.size_bytes or self._force_frame:
+                self._vouched, self._force_frame = not self._group.size_bytes, False
+                await self._store.append(self._group.seal())
+            for callback in callbacks:
+                callback()
+
+
+def resolve(future: "asyncio.Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)

@@ -1,0 +1,199 @@
+"""Snapshots and compaction: what keeps disk use and restart time in step with live data.
+
+A snapshot says which extents are still referred to, and all others before it are dropped. So
+nothing is counted on the hot path. To free an extent that a few survivors hold on to, they are
+copied forward, and another snapshot is taken.
+"""
+
+import asyncio
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+
+import structlog
+
+from headrace.broker.engine import Engine
+from headrace.broker.loader import Loader
+from headrace.core import records, snapshot
+from headrace.core.entities import Queue
+from headrace.core.page import Page
+from headrace.core.publishing import BLOCK_BYTES
+from headrace.core.run import Run
+from headrace.core.state import State
+from headrace.errors import Damaged
+from headrace.journal.store import Extent
+from headrace.wire.block import Block
+
+log = structlog.get_logger()
+
+_SLICE_MS = 3  # Of work, before others get a turn.
+_NOTE_BYTES = 150  # An estimate: the index does not know a note's size.
+_BYTES_PER_RECORD = 500  # Replaying a record takes as long as reading this much.
+
+
+class Compactor:
+    def __init__(self, engine: Engine, loader: Loader) -> None:
+        self._engine = engine
+        self._store = engine.store
+        self._loader = loader
+        self._lock = asyncio.Lock()
+        self._slice_began_ms = 0
+        self._snapshot_bytes = 0
+        self._records_in_snapshot = 0
+        self._stubborn_bytes = 0  # Looked dead, yet the last compaction could not free them.
+
+    def disk_bytes(self) -> int:
+        return sum(extent.size_bytes for extent in self._store.extents())
+
+    def live_bytes(self) -> int:
+        state = self._engine.state
+        return sum(each.table.size_bytes for each in state.generations.values()) + 4 * state.depth
+
+    async def tend(self) -> None:
+        """Do whatever is due. Each step waits until it is worth its cost."""
+        async with self._lock:
+            if self._wasteful():
+                usage = await self._snapshot()
+                if self._wasteful():
+                    await self._compact(usage, below_share=0.5)
+            elif self._replay_bytes() > max(4 * self._store.extent_bytes, 4 * self._snapshot_bytes):
+                await self._snapshot()
+
+    async def compact(self) -> None:
+        """Free all that can be freed."""
+        async with self._lock:
+            self._store.begin_extent()
+            await self._compact(await self._snapshot(), below_share=0.9)
+
+    def _replay_bytes(self) -> int:
+        group = self._engine.group
+        tail_records = group.record_count - self._records_in_snapshot
+        tail_bytes = group.mark.address - self._engine.snapshot_mark.address
+        return tail_bytes + tail_records * _BYTES_PER_RECORD
+
+    def _wasteful(self) -> bool:
+        live_bytes = self.live_bytes()
+        dead_bytes = max(0, self.disk_bytes() - live_bytes)
+        self._stubborn_bytes = min(self._stubborn_bytes, dead_bytes)
+        extent_bytes = self._store.extent_bytes
+        if not self._store.has_room():
+            return dead_bytes > self._stubborn_bytes + extent_bytes // 16
+        return dead_bytes > max(live_bytes, 2 * self._stubborn_bytes) + 2 * extent_bytes
+
+    async def _compact(self, usage: dict[Extent, int], below_share: float) -> None:
+        sparse = [each for each, used in usage.items() if used < below_share * each.size_bytes]
+        try:
+            if sparse:
+                await self._evacuate(sparse)
+                await self._snapshot()
+        finally:
+            self._stubborn_bytes = max(0, self.disk_bytes() - self.live_bytes())
+
+    async def _snapshot(self) -> dict[Extent, int]:
+        """Returns the live bytes of each extent that only survivors keep from being dropped."""
+        engine = self._engine
+        if not self._store.has_room():
+            self._store.begin_extent()
+        async for queue, page in self._pages():
+            queue.table.repack(page)
+        frozen = engine.apply(snapshot.freeze)
+        mark, record_count = engine.group.mark, engine.group.record_count
+        await engine.committer.synced(force_frame=True)
+
+        extents = self._store.extents()
+        usage = await self._survey(frozen, extents)
+        self._snapshot_bytes = await self._store.write_snapshot(mark, self._encode(frozen), usage)
+        engine.snapshot_mark, self._records_in_snapshot = mark, record_count
+
+        behind = [extent for extent in extents[:-1] if extent.stop <= mark.address]
+        await self._loader.finish_reads()
+        await self._store.drop([extent for extent in behind if extent not in usage])
+        return {extent: usage[extent] for extent in behind if extent in usage}
+
+    async def _survey(self, frozen: snapshot.Frozen, extents: list[Extent]) -> dict[Extent, int]:
+        starts = [extent.start for extent in extents]
+        usage: Counter[int] = Counter()
+        for _, _, page in frozen.pages:
+            notes = set()
+            for address, note, size_bytes in page.footprint():
+                usage[bisect_right(starts, address)] += size_bytes
+                notes.add(note)
+            for note in notes - {0}:
+                usage[bisect_right(starts, note)] += _NOTE_BYTES
+            await self._pace()
+        for note in frozen.claim_notes:
+            usage[bisect_right(starts, note)] += _NOTE_BYTES
+        return {extents[after - 1]: used for after, used in usage.items()}
+
+    async def _encode(self, frozen: snapshot.Frozen) -> AsyncIterator[bytes]:
+        for part in frozen.encode():
+            yield part
+            await self._pace()
+
+    async def _evacuate(self, sparse: list[Extent]) -> None:
+        def is_sparse(address: int) -> bool:
+            index = bisect_right(sparse, address, key=lambda extent: extent.start)
+            return bool(address and index) and address < sparse[index - 1].stop
+
+        async for queue, page in self._pages():
+            if any(is_sparse(address) or is_sparse(note) for address, note, _ in page.footprint()):
+                origins = [(run, run.origin) for run in page.live_runs()]
+                runs = [run for run, at in origins if is_sparse(at.address) or is_sparse(at.note)]
+                for blockful in _blockfuls(runs):
+                    if not self._store.has_room(to_compact=True):
+                        return
+                    try:
+                        await self._copy_forward(queue, blockful)
+                    except Damaged as damage:
+                        log.error("left damaged messages in place", cause=str(damage))
+
+    async def _copy_forward(self, queue: Queue, runs: list[Run]) -> None:
+        """The index points at the copies only after they have been synced and read back."""
+        blocks, group = self._loader.blocks, self._engine.group
+        pieces = [
+            (await blocks.get(run.origin.address)).cut(run.origin.slot, run.origin.slot + len(run))
+            for run in runs
+        ]
+        notes = {note: await blocks.get(note) for note in {run.origin.note for run in runs} if note}
+
+        copies = [Block.join(pieces).encode(), *(note.encode() for note in notes.values())]
+        addresses = [group.add_block(copy) for copy in copies]
+        await self._engine.committer.synced()
+        for address, copy in zip(addresses, copies, strict=True):
+            if await blocks.read(address) != copy:
+                raise Damaged(f"a copy in {self._store.describe(address)} reads back wrong")
+
+        new_notes = dict(zip(notes, addresses[1:], strict=True))
+        moves, slot = [], 0
+        for run in runs:
+            moves.append((*run.range, addresses[0], slot, new_notes.get(run.origin.note, 0)))
+            slot += len(run)
+        if queue.generation in self._engine.state.generations:
+            self._engine.apply(State.commit, records.Relocated(queue.generation, moves))
+
+    async def _pages(self) -> AsyncIterator[tuple[Queue, Page]]:
+        """Every page that exists now and is still there when its turn comes."""
+        for queue in list(self._engine.state.generations.values()):
+            position, end = 0, queue.table.next_position
+            while position < end and (page := queue.table.page_from(position)):
+                position = page.positions[-1] + 1
+                yield queue, page
+                await self._pace()
+
+    async def _pace(self) -> None:
+        if self._engine.clock().monotonic_ms - self._slice_began_ms >= _SLICE_MS:
+            await asyncio.sleep(0)
+            self._slice_began_ms = self._engine.clock().monotonic_ms
+
+
+def _blockfuls(runs: list[Run]) -> Iterator[list[Run]]:
+    blockful: list[Run] = []
+    size_bytes = 0
+    for run in runs:
+        size_bytes += sum(run.sizes)
+        if blockful and size_bytes > BLOCK_BYTES:
+            yield blockful
+            blockful, size_bytes = [], sum(run.sizes)
+        blockful.append(run)
+    if blockful:
+        yield blockful

@@ -1,0 +1,102 @@
+"""The core, driven: given the time, recovered from the journal, and committed to it."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
+
+from headrace.broker.clock import Clock
+from headrace.broker.committer import Committer
+from headrace.broker.intake import Intake
+from headrace.core import records, settling, snapshot, timers
+from headrace.core.settings import Limits, Settings
+from headrace.core.state import State
+from headrace.errors import HeadraceError
+from headrace.journal.group import Group, records_of
+from headrace.journal.store import Mark, Store
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_LONGEST_SLEEP_MS = 1000  # The wall clock can step, so it is looked at this often.
+_CONGESTED_BYTES = 32 * 2**20
+
+
+class Engine:
+    def __init__(
+        self, store: Store, clock: Clock, seed: int, defaults: Settings, limits: Limits
+    ) -> None:
+        self.store = store
+        self.clock = clock
+        self.group = Group()
+        self.state = State(self.group, clock(), seed, defaults, limits)
+        self.committer = Committer(store, self.group, self._prepare)
+        self.intake = Intake(self.state)
+        self.before_seal: list[Callable[[], None]] = []
+        self.snapshot_mark = Mark()
+        self._broken: Exception | None = None
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at_ms = 0
+
+    @property
+    def congested(self) -> bool:
+        """So much awaits the next sync that protocols should stop reading until it is done."""
+        return self.group.size_bytes + self.intake.size_bytes > _CONGESTED_BYTES
+
+    async def recover(self) -> None:
+        mark = self.snapshot_mark = await self.store.open()
+        async for part in self.store.read_snapshot():
+            snapshot.restore(self.state, part)
+        address, sequence, skip = mark
+        async for frame in self.store.replay(mark):
+            for record in list(records_of(frame))[skip:]:
+                self.state.apply(records.decode(record))
+                self.group.record_count += 1
+            address, sequence, skip = frame.end, frame.sequence + 1, 0
+        self.group.begin(address, sequence)
+        self.apply(settling.release_orphans)
+
+    def apply(self, rule: Callable[Concatenate[State, P], T], *args: P.args, **kw: P.kwargs) -> T:
+        """Run a rule now. Its result must not leave the broker before the next sync."""
+        self.state.now = self.clock()
+        self.committer.wake()
+        self._guarded(self.intake.flush)  # What arrived first takes effect first.
+        return self._guarded(lambda: rule(self.state, *args, **kw))
+
+    def stop_alarm(self) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+            self._alarm = None
+
+    def _guarded(self, step: Callable[[], T]) -> T:
+        written = self.group.size_bytes
+        try:
+            return step()
+        except HeadraceError:
+            raise
+        except Exception as error:
+            if self.group.size_bytes != written:
+                self._broken = error  # A rule is half done. That must never be synced.
+            raise
+
+    def _prepare(self) -> None:
+        if self._broken:
+            raise self._broken
+        self.state.now = self.clock()
+        self.intake.flush()
+        timers.advance(self.state)
+        for step in self.before_seal:
+            step()
+        self._set_alarm()
+
+    def _set_alarm(self) -> None:
+        wait_ms = 0 if self.state.consumers.stirred else max(0, timers.next_alarm_ms(self.state))
+        wait_ms = min(wait_ms, _LONGEST_SLEEP_MS)
+        at_ms = self.state.now.monotonic_ms + wait_ms
+        if self._alarm is None or at_ms < self._alarm_at_ms:
+            self.stop_alarm()
+            self._alarm = asyncio.get_running_loop().call_later(wait_ms / 1000, self._ring)
+            self._alarm_at_ms = at_ms
+
+    def _ring(self) -> None:
+        self._alarm = None
+        self.committer.wake()

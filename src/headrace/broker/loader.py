@@ -1,0 +1,60 @@
+"""Joining what the index knows of messages with their content in the journal."""
+
+import asyncio
+from array import array
+from collections.abc import Coroutine, Sequence
+from typing import Any, TypeVar
+
+from headrace.core.run import PRIORITY_OF, Run
+from headrace.journal.blocks import BlockReader
+from headrace.wire.batch import STRETCH, Batch
+from headrace.wire.block import Block
+
+T = TypeVar("T")
+
+
+class Loader:
+    def __init__(self, blocks: BlockReader) -> None:
+        self.blocks = blocks
+        self._reads: set[asyncio.Task[Any]] = set()
+
+    def start(self, read: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        """Run work that holds addresses. Call it in the step in which they were looked up."""
+        task = asyncio.get_running_loop().create_task(read)
+        self._reads.add(task)
+        task.add_done_callback(self._reads.discard)
+        return task
+
+    async def finish_reads(self) -> None:
+        """After this, nobody holds an address that was looked up before the call."""
+        if self._reads:
+            await asyncio.wait(list(self._reads))
+
+    def cancel_reads(self) -> None:
+        for task in self._reads:
+            task.cancel()
+
+    async def content(self, run: Run) -> Block:
+        origin = run.origin
+        block = (await self.blocks.get(origin.address)).cut(origin.slot, origin.slot + len(run))
+        if origin.note:
+            block = block.with_headers((await self.blocks.get(origin.note)).headers(0))
+        return block
+
+    async def batch(self, queue: str, runs: Sequence[Run]) -> Batch:
+        return assemble(queue, runs, [await self.content(run) for run in runs])
+
+
+def assemble(
+    queue: str, runs: Sequence[Run], contents: Sequence[Block], lease: int = 0, lease_ms: int = 0
+) -> Batch:
+    stretches = [
+        STRETCH.pack(run.position, len(run), *run.origin[:3], run.origin.redrives) for run in runs
+    ]
+    extras = {extra: array(extra.typecode) for run in runs for extra in run.extras}
+    for extra, column in extras.items():
+        for run in runs:
+            column += run.extras.get(extra) or extra.zeros(len(run))
+    priorities = b"".join([run.codes for run in runs]).translate(PRIORITY_OF)
+    content = Block.join(contents)
+    return Batch(queue, lease, lease_ms, b"".join(stretches), priorities, extras, content)

@@ -1,0 +1,101 @@
+"""Who is waiting for messages. None of this outlives the process, so none of it is journalled."""
+
+from dataclasses import dataclass, field
+
+from headrace.core.heap import KeyedHeap
+
+
+@dataclass(slots=True, eq=False)
+class Holder:
+    """A connection. Its subscriptions, and their leases, end with it."""
+
+    room_bytes: int  # Deliveries wait while this is not positive.
+    label: str = ""
+    consumers: list["Consumer"] = field(default_factory=list)
+    leases: dict[int, None] = field(default_factory=dict)  # An ordered set of tokens.
+    open: bool = True
+
+
+@dataclass(slots=True, eq=False)
+class Consumer:
+    """A subscription, or with no holder a `receive`, which is served once."""
+
+    queue: str
+    prefetch: int
+    holder: Holder | None = None
+    lease_ms: int | None = None  # None for the queue's own setting; 0 for no deadline.
+    loss_spends_attempt: bool = True
+    in_flight: int = 0
+    isolating: bool = False  # It holds a suspect message, and gets no other meanwhile.
+    active: bool = False
+
+    @property
+    def has_room(self) -> bool:
+        blocked = self.isolating or (self.holder is not None and self.holder.room_bytes <= 0)
+        return self.active and not blocked and self.in_flight < self.prefetch
+
+
+class Consumers:
+    """Kept by queue name, so that consumers carry on when a queue is deleted and made again."""
+
+    def __init__(self) -> None:
+        self.by_queue: dict[str, dict[Consumer, None]] = {}
+        self.with_room: dict[str, KeyedHeap[Consumer]] = {}  # Ranked by messages in flight.
+        self.stirred: dict[str, None] = {}  # Queues where a delivery may have become possible.
+
+    def add(self, consumer: Consumer) -> None:
+        if consumer.queue not in self.by_queue:
+            self.by_queue[consumer.queue] = {}
+            self.with_room[consumer.queue] = KeyedHeap()
+        self.by_queue[consumer.queue][consumer] = None
+        consumer.active = True
+        self.refresh(consumer)
+
+    def remove(self, consumer: Consumer) -> None:
+        if not consumer.active:
+            return
+        consumer.active = False
+        self.with_room[consumer.queue].discard(consumer)
+        del self.by_queue[consumer.queue][consumer]
+        if not self.by_queue[consumer.queue]:
+            del self.by_queue[consumer.queue], self.with_room[consumer.queue]
+
+    def refresh(self, consumer: Consumer) -> None:
+        """Call when a consumer's room may have changed."""
+        if consumer.has_room:
+            self.with_room[consumer.queue].set(consumer, consumer.in_flight)
+            self.stirred[consumer.queue] = None
+        elif consumer.active:
+            self.with_room[consumer.queue].discard(consumer)
+
+    def relieve(self, consumer: Consumer, count: int) -> None:
+        consumer.in_flight -= count
+        consumer.isolating = False
+        self.refresh(consumer)
+
+    def stir(self, queue: str) -> None:
+        if queue in self.by_queue:
+            self.stirred[queue] = None
+
+
+def share_out(count: int, consumers: list[Consumer]) -> list[int]:
+    """What each would get if every message in turn went to the one with the fewest in flight."""
+
+    def filled_to(level: int) -> list[int]:
+        return [max(0, min(level, each.prefetch) - each.in_flight) for each in consumers]
+
+    low, high = 0, max(each.prefetch for each in consumers)
+    if sum(shares := filled_to(high)) <= count:
+        return shares
+    if len(consumers) == 1:
+        return [count]
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if sum(filled_to(middle)) <= count else (low, middle)
+    shares = filled_to(low)
+    spare = count - sum(shares)
+    for index, fuller in enumerate(filled_to(high)):
+        if spare and fuller > shares[index]:
+            shares[index] += 1
+            spare -= 1
+    return shares

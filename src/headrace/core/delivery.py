@@ -1,0 +1,166 @@
+"""Rules for handing messages to consumers."""
+
+from dataclasses import dataclass
+
+from headrace.core import admin, ranges, records, timers
+from headrace.core.consumers import Consumer, Holder, share_out
+from headrace.core.entities import Queue
+from headrace.core.heap import NEVER, KeyedHeap
+from headrace.core.ranges import Range, Ranges
+from headrace.core.run import AVAILABLE, Run, Status
+from headrace.core.state import State
+from headrace.errors import InvalidArgument
+
+MAX_PREFETCH = 100_000
+MAX_DELIVERY_BYTES = 4 * 2**20  # Of one push. A larger message goes on its own.
+_WIRE_BYTES = 100  # Per message beyond its content, so that empty messages are not free.
+
+
+@dataclass(slots=True)
+class Grant:
+    """Messages just leased to a consumer, to be sent once the lease is synced."""
+
+    consumer: Consumer
+    lease: int
+    lease_ms: int
+    runs: list[Run]
+    cost_bytes: int  # Taken from the holder's room until `replenish`.
+
+
+def add_consumer(state: State, consumer: Consumer) -> None:
+    if not 1 <= consumer.prefetch <= MAX_PREFETCH:
+        raise InvalidArgument(f"ask for 1 to {MAX_PREFETCH:,} messages, not {consumer.prefetch}")
+    admin.open_queue(state, consumer.queue)
+    if consumer.holder:
+        consumer.holder.consumers.append(consumer)
+    state.consumers.add(consumer)
+
+
+def remove_consumer(state: State, consumer: Consumer) -> None:
+    """Deliver no more. What the consumer already holds stays leased."""
+    if consumer.active and consumer.holder:
+        consumer.holder.consumers.remove(consumer)
+    state.consumers.remove(consumer)
+
+
+def replenish(state: State, holder: Holder, size_bytes: int) -> None:
+    """Deliveries of this size have left for the holder."""
+    was_blocked = holder.room_bytes <= 0
+    holder.room_bytes += size_bytes
+    if was_blocked:
+        _refresh_all(state, holder)
+
+
+def dispatch(state: State) -> list[Grant]:
+    """Lease what is ready to whoever has room, in every queue where something has changed."""
+    consumers = state.consumers
+    stirred, consumers.stirred = consumers.stirred, {}
+    grants: list[Grant] = []
+    for name in stirred:
+        queue, with_room = state.queues.get(name), consumers.with_room.get(name)
+        if queue and with_room and not queue.paused:
+            grants += _dispatch_queue(state, queue, with_room)
+    return grants
+
+
+def take(state: State, consumer: Consumer, id: str) -> Grant:
+    """Lease one message, out of turn."""
+    queue = admin.queue_or_blank(state, consumer.queue)
+    positions = admin.locate_waiting(queue, [id])
+    if queue.table.first_expiry(positions) <= state.now.wall_ms:
+        timers.expire(state, queue, positions)
+        return take(state, consumer, id)
+    return _lease(state, queue, consumer, positions, 0)
+
+
+def select_unexpired(
+    state: State,
+    queue: Queue,
+    statuses: tuple[Status, ...],
+    max_count: int,
+    max_bytes: int,
+    within: Range = (0, NEVER),
+) -> tuple[Ranges, int]:
+    """The next messages in order. Timers can lag, so expiry is checked here too."""
+    table = queue.table
+    while True:
+        positions, size_bytes = table.select(table.codes(*statuses), max_count, max_bytes, within)
+        if table.first_expiry(positions) > state.now.wall_ms:
+            return positions, size_bytes
+        timers.expire(state, queue, positions)
+
+
+def _dispatch_queue(state: State, queue: Queue, with_room: KeyedHeap[Consumer]) -> list[Grant]:
+    # More consumers than messages are never needed, so idle ones cost nothing.
+    wanted = min(len(with_room), queue.table.count(*AVAILABLE))
+    chosen = [with_room.pop() for _ in range(wanted)]
+
+    # The least busy get a suspect each. One that is not yet idle gets nothing, until it is.
+    suspects = queue.table.count(Status.ISOLATED)
+    offers = [(each, Status.ISOLATED, int(not each.in_flight)) for each in chosen[:suspects]]
+    if others := chosen[suspects:]:
+        shares = share_out(queue.table.count(Status.READY), others)
+        offers += [(each, Status.READY, share) for each, share in zip(others, shares, strict=True)]
+
+    grants = []
+    for consumer, status, count in offers:
+        if count and (grant := _offer(state, queue, consumer, status, count)):
+            grants.append(grant)
+        elif consumer.has_room:
+            with_room.set(consumer, consumer.in_flight)
+    if any(count for _, _, count in offers) and with_room and queue.table.count(*AVAILABLE):
+        state.consumers.stir(queue.name)  # A byte limit or an expiry cut some share short.
+    return grants
+
+
+def _offer(
+    state: State, queue: Queue, consumer: Consumer, status: Status, count: int
+) -> Grant | None:
+    if not consumer.has_room:
+        return None
+    holder = consumer.holder
+    max_bytes = min(holder.room_bytes, MAX_DELIVERY_BYTES) if holder else state.limits.max_unsent
+    positions, size_bytes = select_unexpired(state, queue, (status,), count, max_bytes)
+    if not positions:
+        return None
+    grant = _lease(state, queue, consumer, positions, size_bytes)
+    consumer.isolating = status is Status.ISOLATED
+    if holder is None:
+        state.consumers.remove(consumer)
+    else:
+        holder.room_bytes -= grant.cost_bytes
+        if holder.room_bytes <= 0:
+            _refresh_all(state, holder)
+        elif consumer.has_room:
+            state.consumers.with_room[queue.name].set(consumer, consumer.in_flight)
+    return grant
+
+
+def _lease(
+    state: State, queue: Queue, consumer: Consumer, positions: Ranges, size_bytes: int
+) -> Grant:
+    length_ms = queue.settings.lease_ms if consumer.lease_ms is None else consumer.lease_ms
+    token = state.new_token()
+    state.commit(
+        records.Leased(
+            queue.generation,
+            positions,
+            token,
+            deadline_ms=state.now.wall_ms + length_ms if length_ms else 0,
+            length_ms=length_ms,
+            ends_with_holder=consumer.holder is not None,
+            loss_spends_attempt=consumer.loss_spends_attempt,
+        )
+    )
+    count = ranges.total(positions)
+    if consumer.holder:
+        state.leases[token].consumer = consumer
+        consumer.holder.leases[token] = None
+        consumer.in_flight += count
+    runs = list(queue.table.runs(positions))
+    return Grant(consumer, token, length_ms, runs, size_bytes + count * _WIRE_BYTES)
+
+
+def _refresh_all(state: State, holder: Holder) -> None:
+    for consumer in holder.consumers:
+        state.consumers.refresh(consumer)

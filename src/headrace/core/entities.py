@@ -1,0 +1,107 @@
+"""The things that the state is made of."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from headrace.core.consumers import Consumer, Holder
+from headrace.core.heap import NEVER
+from headrace.core.ranges import RangeMap, Ranges
+from headrace.core.settings import Overrides, Settings
+from headrace.core.table import Table
+
+
+class Now(NamedTuple):
+    wall_ms: int
+    monotonic_ms: int
+
+
+class Counters(msgspec.Struct, array_like=True, gc=False):
+    """Totals since a queue was made. Stored in snapshots: add fields only at the end.
+
+    published + moved_in = depth + acked + dead_lettered + redriven + expired + purged
+    """
+
+    published: int = 0
+    moved_in: int = 0
+    acked: int = 0
+    dead_lettered: int = 0
+    redriven: int = 0
+    expired: int = 0
+    purged: int = 0
+    delivered: int = 0
+    retried: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Queue:
+    generation: int
+    name: str
+    settings: Settings
+    overrides: Overrides = field(default_factory=dict)
+    paused: bool = False
+    patterns: list[str] = field(default_factory=list)
+    table: Table = field(default_factory=Table)
+    counters: Counters = field(default_factory=Counters)
+    leases: dict[int, "Lease"] = field(default_factory=dict)
+
+
+class Term(NamedTuple):
+    """How long messages are leased for. The deadline is stored; the monotonic end is obeyed."""
+
+    deadline_ms: int
+    length_ms: int
+    ends_at_monotonic_ms: int
+
+    @classmethod
+    def starting(cls, now: Now, deadline_ms: int, length_ms: int) -> "Term":
+        if not deadline_ms:
+            return cls(0, 0, NEVER)
+        # The cap matters after a restart, if the wall clock has stepped back.
+        remaining_ms = min(deadline_ms - now.wall_ms, length_ms)
+        return cls(deadline_ms, length_ms, now.monotonic_ms + remaining_ms)
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    """One delivery of a batch. Its token and a position make a message's receipt."""
+
+    token: int
+    queue: Queue
+    held: RangeMap[Term]
+    ends_with_holder: bool
+    loss_spends_attempt: bool
+    consumer: Consumer | None = None
+
+    @property
+    def awaits_answer(self) -> bool:
+        """False for a lock that nothing but a request can end."""
+        return self.ends_with_holder or any(term.deadline_ms for _, _, term in self.held.spans)
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    queue: Queue
+    positions: Ranges
+    rejects: RangeMap[int] = field(default_factory=RangeMap)  # To the address of a note.
+
+
+@dataclass(slots=True, eq=False)
+class Reader:
+    """A named position in a queue's sequence of claims. Only its latest claim can be open."""
+
+    queue_name: str
+    name: str
+    epoch: int
+    number: int = 0  # Of the latest claim.
+    claimed_at_ms: int = 0
+    claim: Claim | None = None
+    # Who is reading now. Not journalled.
+    instance: str = ""
+    holder: Holder | None = None
+    seen_at_ms: int = 0
+
+    @property
+    def acked(self) -> int:
+        return self.number - (self.claim is not None)

@@ -1,0 +1,241 @@
+"""Rules for new messages: limits, dedup ids, copies and topics. A publish is all or nothing."""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, groupby
+from operator import attrgetter
+
+from headrace.core import admin, dedup, records
+from headrace.core.names import check_name
+from headrace.core.run import MAX_PRIORITY, Origin
+from headrace.core.state import State
+from headrace.errors import InvalidArgument, LimitReached, TooLarge, Unroutable
+from headrace.wire.block import Block
+from headrace.wire.tokens import IdRun
+
+# A block is read and checked whole, so these bound the cost of fetching one message.
+BLOCK_BYTES = 256 * 2**10
+BLOCK_MESSAGES = 1024
+MAX_KEY_BYTES = 1024
+
+
+@dataclass(slots=True)
+class Options:
+    headers: dict[str, str] = field(default_factory=dict)
+    key: str | None = None
+    priority: int = 0
+    delay_ms: int = 0
+    ttl_ms: int | None = None
+    dedup_id: str | None = None
+
+
+_PLAIN = Options()
+_schedule = attrgetter("priority", "delay_ms", "ttl_ms")
+
+
+@dataclass(slots=True)
+class _Draft:
+    """Messages that have passed the size checks."""
+
+    bodies: Sequence[bytes]
+    options: Sequence[Options]  # Empty, or one for each body.
+    sizes: "array[int]"
+
+    def only(self, indexes: list[int]) -> "_Draft":
+        return _Draft(
+            [self.bodies[index] for index in indexes],
+            [self.options[index] for index in indexes],
+            array("I", [self.sizes[index] for index in indexes]),
+        )
+
+
+def publish(
+    state: State, name: str, bodies: Sequence[bytes], options: Sequence[Options] = ()
+) -> list[IdRun]:
+    """Store messages in a queue and in those it copies to. Returns their ids in that queue."""
+    draft = _measure(state, bodies, options)
+    if any(each.dedup_id for each in options):
+        return _publish_unseen(state, name, draft)
+    if not bodies:
+        admin.find_queue(state, name)
+        return []
+    return [IdRun(_store(state, _with_copies(state, [name]), draft), state.writer, len(bodies))]
+
+
+def publish_topic(
+    state: State, routing_key: str, body: bytes, options: Options
+) -> dict[str, IdRun]:
+    """Store one message in every queue bound to a routing key. Returns its id in each."""
+    check_name(routing_key, "a routing key")
+    draft = _measure(state, [body], [options])
+    bound = state.topics.route(routing_key)
+    if not bound:
+        raise Unroutable(f"no queue is bound to the routing key {routing_key!r}")
+    dedup_id = options.dedup_id
+    ids = {name: id for name in bound if dedup_id and (id := _seen(state, name, dedup_id))}
+    if fresh := [name for name in bound if name not in ids]:
+        if dedup_id:
+            _check_dedup_room(state, len(fresh))
+        targets = [name for name in _with_copies(state, fresh) if name not in ids]
+        for serial, name in enumerate(targets, _store(state, targets, draft)):
+            if name in fresh:
+                ids[name] = IdRun(serial, state.writer, 1)
+                if dedup_id:
+                    _remember(state, name, {dedup_id: serial})
+    return ids
+
+
+def _publish_unseen(state: State, name: str, draft: _Draft) -> list[IdRun]:
+    ids: list[IdRun] = []
+    fresh: list[int] = []
+    serials: dict[str, int] = {}
+    for index, options in enumerate(draft.options):
+        dedup_id = options.dedup_id
+        if dedup_id in serials:
+            ids.append(IdRun(serials[dedup_id], state.writer, 1))
+        elif dedup_id and (first := _seen(state, name, dedup_id)):
+            ids.append(first)
+        else:
+            serial = state.next_serial + len(fresh)
+            fresh.append(index)
+            ids.append(IdRun(serial, state.writer, 1))
+            if dedup_id:
+                serials[dedup_id] = serial
+    if fresh:
+        _check_dedup_room(state, len(serials))
+        _store(state, _with_copies(state, [name]), draft.only(fresh))
+        _remember(state, name, serials)
+    return ids
+
+
+def _seen(state: State, name: str, dedup_id: str) -> IdRun | None:
+    queue = state.queues.get(name)
+    if queue is None:
+        return None
+    first = state.dedup_ids.find(dedup.digest(queue.generation, dedup_id), state.now.wall_ms)
+    return IdRun(*first, 1) if first else None
+
+
+def _remember(state: State, name: str, serials: dict[str, int]) -> None:
+    queue = state.queues[name]
+    if serials and queue.settings.dedup_window_ms:
+        until_ms = state.now.wall_ms + queue.settings.dedup_window_ms
+        entries = [
+            dedup.entry(dedup.digest(queue.generation, dedup_id), until_ms, serial, state.writer)
+            for dedup_id, serial in serials.items()
+        ]
+        state.commit(records.DedupIdsSeen(b"".join(entries)))
+
+
+def _check_dedup_room(state: State, count: int) -> None:
+    if state.dedup_ids.count + count > state.limits.max_dedup_ids:
+        raise LimitReached(
+            f"the broker is at its max_dedup_ids of {state.limits.max_dedup_ids:,}; "
+            "raise it or shorten the queue's dedup_window"
+        )
+
+
+def _measure(state: State, bodies: Sequence[bytes], options: Sequence[Options]) -> _Draft:
+    sizes = array("I", map(len, bodies))
+    if (largest := max(sizes, default=0)) > state.limits.max_body:
+        raise TooLarge(
+            f"a body of {largest:,} bytes is over the limit of {state.limits.max_body:,} (max_body)"
+        )
+    previous, added_bytes = _PLAIN, 0
+    for index, each in enumerate(options):
+        if each is not previous:
+            previous, added_bytes = each, _check_options(state, each)
+        sizes[index] += added_bytes
+    return _Draft(bodies, options, sizes)
+
+
+def _check_options(state: State, options: Options) -> int:
+    """Returns the bytes that the key and the headers add to a message."""
+    if not 0 <= options.priority <= MAX_PRIORITY:
+        raise InvalidArgument(f"priority must be from 0 to {MAX_PRIORITY}, not {options.priority}")
+    if "" in options.headers:
+        raise InvalidArgument("a header needs a name")
+    key_bytes = len((options.key or "").encode())
+    if key_bytes > MAX_KEY_BYTES:
+        raise TooLarge(f"a key of {key_bytes:,} bytes is over the limit of {MAX_KEY_BYTES:,}")
+    header_bytes = sum(len((name + value).encode()) for name, value in options.headers.items())
+    if header_bytes > state.limits.max_headers:
+        raise TooLarge(
+            f"headers of {header_bytes:,} bytes are over the limit of "
+            f"{state.limits.max_headers:,} (max_headers)"
+        )
+    return key_bytes + header_bytes
+
+
+def _with_copies(state: State, names: list[str]) -> list[str]:
+    """These queues, then all that they copy to, directly or not. Each appears once."""
+    targets = list(names)
+    seen = set(names)
+    for name in targets:
+        for copy in admin.queue_or_blank(state, name).settings.copy_to:
+            if copy not in seen:
+                seen.add(copy)
+                targets.append(copy)
+    return targets
+
+
+def _store(state: State, targets: list[str], draft: _Draft) -> int:
+    """Write the content once and index it in each queue in turn. Returns the first serial."""
+    count, size_bytes = len(draft.sizes), sum(draft.sizes)
+    if missing := [name for name in targets if name not in state.queues]:
+        admin.check_creatable(state, missing)
+    for name in targets:
+        admin.check_room(admin.queue_or_blank(state, name), count, size_bytes)
+    if state.depth + count * len(targets) > state.limits.max_messages:
+        raise LimitReached(f"the broker is at its max_messages of {state.limits.max_messages:,}")
+
+    first_serial, now_ms = state.next_serial, state.now.wall_ms
+    runs = list(_write_blocks(state, draft, size_bytes))
+    for name in targets:
+        queue = admin.ensure_queue(state, name)
+        for address, slot, sizes, options in runs:
+            state.commit(
+                records.Published(
+                    queue.generation,
+                    Origin(state.next_serial, state.writer, now_ms, address, slot),
+                    sizes,
+                    options.priority,
+                    now_ms + options.delay_ms if options.delay_ms else 0,
+                    admin.expiry(state, queue, options.ttl_ms),
+                )
+            )
+    return first_serial
+
+
+def _write_blocks(
+    state: State, draft: _Draft, size_bytes: int
+) -> Iterator[tuple[int, int, bytes, Options]]:
+    """Yields the address, slot, sizes and options of each run of like messages."""
+    for start, stop in _block_bounds(draft.sizes, size_bytes):
+        options = draft.options[start:stop]
+        keys, headers = [each.key for each in options], [each.headers for each in options]
+        block = Block.build(draft.bodies[start:stop], keys, headers)
+        address = state.output.add_block(block.encode())
+        sizes = draft.sizes[start:stop]
+        if not options:
+            yield address, 0, sizes.tobytes(), _PLAIN
+        slot = 0
+        for _, alike in groupby(options, _schedule):
+            length = len(list(alike))
+            yield address, slot, sizes[slot : slot + length].tobytes(), options[slot]
+            slot += length
+
+
+def _block_bounds(sizes: "array[int]", size_bytes: int) -> Iterator[tuple[int, int]]:
+    if size_bytes <= BLOCK_BYTES and len(sizes) <= BLOCK_MESSAGES:
+        yield 0, len(sizes)
+        return
+    offsets = list(accumulate(sizes, initial=0))
+    start = 0
+    while start < len(sizes):
+        fitting = bisect_right(offsets, offsets[start] + BLOCK_BYTES) - 1
+        stop = max(start + 1, min(fitting, start + BLOCK_MESSAGES))
+        yield start, stop
+        start = stop

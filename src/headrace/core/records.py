@@ -1,0 +1,192 @@
+"""Everything that can happen, as the journal stores it.
+
+Each record is a MessagePack array: its tag, then its fields in order. This is the storage format:
+never renumber a tag or reorder fields. A new field goes last and has a default. `queue` is a
+queue's generation number, and times are wall-clock milliseconds with 0 for none.
+"""
+
+from enum import IntEnum
+
+import msgspec
+
+from headrace.core.ranges import Ranges
+from headrace.core.run import Origin, Status
+from headrace.core.settings import Overrides
+
+
+class _Record(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    pass
+
+
+class Ending(IntEnum):
+    ACKED = 0
+    EXPIRED = 1
+    PURGED = 2
+
+
+class Move(IntEnum):
+    TO_BACK = 0
+    DEAD_LETTER = 1
+    REDRIVE = 2
+
+
+class QueueCreated(_Record, frozen=True, tag=1):
+    queue: int
+    name: str
+
+
+class QueueConfigured(_Record, frozen=True, tag=2):
+    queue: int
+    overrides: Overrides
+    paused: bool
+    patterns: list[str]
+
+
+class QueuePurged(_Record, frozen=True, tag=3):
+    """Everything but claimed messages is gone, and all leases are void."""
+
+    queue: int
+
+
+class QueueDeleted(_Record, frozen=True, tag=4):
+    """The name is free. The generation lingers while claims hold its messages."""
+
+    queue: int
+
+
+class Published(_Record, frozen=True, tag=10):
+    queue: int
+    origin: Origin
+    sizes: bytes
+    priority: int
+    due_at_ms: int
+    expires_at_ms: int
+
+
+class Woken(_Record, frozen=True, tag=11):
+    queue: int
+    positions: Ranges
+
+
+class Returned(_Record, frozen=True, tag=12):
+    """Messages that were leased or claimed wait again."""
+
+    queue: int
+    positions: Ranges
+    status: Status
+    due_at_ms: int
+    attempt_spent: bool
+    deferred: bool
+
+
+class Ended(_Record, frozen=True, tag=13):
+    queue: int
+    positions: Ranges
+    ending: Ending
+
+
+class Moved(_Record, frozen=True, tag=14):
+    """Messages go to the back of a queue, keeping their ids and content."""
+
+    queue: int
+    positions: Ranges
+    target: int
+    move: Move
+    note: int = 0
+    expires_at_ms: int = 0
+
+
+class Relocated(_Record, frozen=True, tag=15):
+    """Compaction copied content. Each entry is start, stop, address, slot and note."""
+
+    queue: int
+    runs: list[tuple[int, int, int, int, int]]
+
+
+class Leased(_Record, frozen=True, tag=20):
+    queue: int
+    positions: Ranges
+    lease: int
+    deadline_ms: int
+    length_ms: int
+    ends_with_holder: bool
+    loss_spends_attempt: bool
+
+
+class Extended(_Record, frozen=True, tag=21):
+    lease: int
+    positions: Ranges
+    deadline_ms: int
+    length_ms: int
+
+
+class Unleased(_Record, frozen=True, tag=22):
+    """The next record says where these messages go."""
+
+    lease: int
+    positions: Ranges
+
+
+class Claimed(_Record, frozen=True, tag=30):
+    queue: int
+    positions: Ranges
+    reader: str
+    epoch: int
+    number: int
+    claimed_at_ms: int
+
+
+class RejectsNoted(_Record, frozen=True, tag=31):
+    queue_name: str
+    reader: str
+    rejects: list[tuple[int, int, int]]  # Start, stop and the note's address.
+    replace: bool
+
+
+class ClaimClosed(_Record, frozen=True, tag=32):
+    """The records before this one said where the claim's messages went."""
+
+    queue_name: str
+    reader: str
+
+
+class ReaderRemoved(_Record, frozen=True, tag=33):
+    queue_name: str
+    reader: str
+
+
+class DedupIdsSeen(_Record, frozen=True, tag=40):
+    entries: bytes
+
+
+class Answered(_Record, frozen=True, tag=41):
+    producer: bytes
+    sequence: int
+    outcome: bytes
+
+
+Record = (
+    QueueCreated
+    | QueueConfigured
+    | QueuePurged
+    | QueueDeleted
+    | Published
+    | Woken
+    | Returned
+    | Ended
+    | Moved
+    | Relocated
+    | Leased
+    | Extended
+    | Unleased
+    | Claimed
+    | RejectsNoted
+    | ClaimClosed
+    | ReaderRemoved
+    | DedupIdsSeen
+    | Answered
+)
+
+encode = msgspec.msgpack.Encoder().encode
+_decoder: "msgspec.msgpack.Decoder[Record]" = msgspec.msgpack.Decoder(Record)
+decode = _decoder.decode

@@ -1,0 +1,169 @@
+"""Rules for how a lease ends: ack, nack, release, reject, or loss.
+
+Each call that takes receipts acts on those still held and returns the others, untouched.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from headrace.core import dead_letters, ranges, records
+from headrace.core.consumers import Holder
+from headrace.core.entities import Lease, Queue
+from headrace.core.names import is_dead_letter_queue
+from headrace.core.ranges import Ranges
+from headrace.core.records import Ending, Move
+from headrace.core.run import Status
+from headrace.core.settings import Settings
+from headrace.core.state import State
+from headrace.wire.batch import Extra
+from headrace.wire.tokens import Receipt, merge_receipts
+
+LEASE_EXPIRED = "the lease expired"
+CONSUMER_LOST = "the consumer was lost while it held the message"
+
+
+def ack(state: State, receipts: Iterable[Receipt]) -> list[Receipt]:
+    held, lost = _verify(state, receipts)
+    for queue, positions in _unlease(state, held):
+        state.commit(records.Ended(queue.generation, positions, Ending.ACKED))
+    return lost
+
+
+def nack(
+    state: State,
+    receipts: Iterable[Receipt],
+    error: str = "",
+    delay_ms: int | None = None,
+    to_back: bool = False,
+) -> list[Receipt]:
+    """Spend an attempt. With no delay given, the queue's backoff applies."""
+    held, lost = _verify(state, receipts)
+    for queue, positions in _unlease(state, held):
+        for spent, alike in queue.table.group_by(Extra.ATTEMPTS_SPENT, positions).items():
+            if _attempts_left(queue, spent) == 0:
+                dead_letters.move(state, queue, alike, dead_letters.MAX_ATTEMPTS, error)
+                continue
+            wait_ms = backoff(state, queue.settings, spent) if delay_ms is None else delay_ms
+            _requeue(state, queue, alike, wait_ms, spent=True, to_back=to_back)
+    return lost
+
+
+def release(
+    state: State, receipts: Iterable[Receipt], delay_ms: int | None = None, to_back: bool = False
+) -> list[Receipt]:
+    """Spend no attempt. With a delay given, it counts as a deferral."""
+    held, lost = _verify(state, receipts)
+    deferred = delay_ms is not None
+    for queue, positions in _unlease(state, held):
+        _requeue(state, queue, positions, delay_ms or 0, deferred=deferred, to_back=to_back)
+    return lost
+
+
+def reject(state: State, receipts: Iterable[Receipt], reason: str) -> list[Receipt]:
+    held, lost = _verify(state, receipts)
+    for lease in held:
+        dead_letters.check_can_reject(lease.queue)
+    for queue, positions in _unlease(state, held):
+        dead_letters.move(state, queue, positions, reason or dead_letters.REJECTED)
+    return lost
+
+
+def extend(state: State, receipts: Iterable[Receipt], length_ms: int) -> list[Receipt]:
+    """Make the leases end `length_ms` from now."""
+    held, lost = _verify(state, receipts)
+    deadline_ms = state.now.wall_ms + length_ms
+    for lease, positions in held.items():
+        state.commit(records.Extended(lease.token, positions, deadline_ms, length_ms))
+    return lost
+
+
+def lose_holder(state: State, holder: Holder) -> None:
+    """A connection has gone: its subscriptions end, and what they held is redelivered."""
+    holder.open = False
+    for consumer in holder.consumers:
+        state.consumers.remove(consumer)
+    holder.consumers.clear()
+    leases = [state.leases[token] for token in holder.leases]
+    in_flight = sum(ranges.total(lease.held.ranges()) for lease in leases)
+    for lease in leases:
+        lose(state, lease, lease.held.ranges(), CONSUMER_LOST, alone=in_flight == 1)
+
+
+def release_orphans(state: State) -> None:
+    """After a restart no connection is left. That is not the messages' fault."""
+    orphans = {each: each.held.ranges() for each in state.leases.values() if each.ends_with_holder}
+    for queue, positions in _unlease(state, orphans):
+        _requeue(state, queue, positions, 0)
+
+
+def lose(state: State, lease: Lease, positions: Ranges, error: str, alone: bool = True) -> None:
+    """Redeliver at once what a consumer never answered for.
+
+    If it died holding several messages, any one of them may have killed it. So each has its last
+    attempt on its own, and only a message that was held alone is dead-lettered.
+    """
+    queue = lease.queue
+    state.commit(records.Unleased(lease.token, positions))
+    if not lease.loss_spends_attempt:
+        _requeue(state, queue, positions, 0)
+        return
+    for spent, alike in queue.table.group_by(Extra.ATTEMPTS_SPENT, positions).items():
+        left = _attempts_left(queue, spent)
+        if left == 0 and alone:
+            dead_letters.move(state, queue, alike, dead_letters.MAX_ATTEMPTS, error)
+        elif left in (0, 1) and not alone:
+            isolated = Status.ISOLATED
+            state.commit(records.Returned(queue.generation, alike, isolated, 0, left == 1, False))
+        else:
+            _requeue(state, queue, alike, 0, spent=True)
+
+
+def backoff(state: State, settings: Settings, spent: int) -> int:
+    """Doubles with each attempt, less up to a fifth, so that failures drift apart."""
+    full_ms = min(settings.backoff_ms << min(spent, 40), settings.max_backoff_ms)
+    return full_ms - full_ms * (state.new_token() >> 53) // (5 * 1024)
+
+
+def _attempts_left(queue: Queue, spent: int) -> int | None:
+    """Once the current attempt has failed too. None for unlimited."""
+    if not queue.settings.max_attempts or is_dead_letter_queue(queue.name):
+        return None
+    return max(0, queue.settings.max_attempts - spent - 1)
+
+
+def _requeue(
+    state: State,
+    queue: Queue,
+    positions: Ranges,
+    delay_ms: int,
+    *,
+    spent: bool = False,
+    deferred: bool = False,
+    to_back: bool = False,
+) -> None:
+    status = Status.DELAYED if delay_ms else Status.READY
+    due_at_ms = state.now.wall_ms + delay_ms if delay_ms else 0
+    state.commit(records.Returned(queue.generation, positions, status, due_at_ms, spent, deferred))
+    if to_back:
+        state.commit(records.Moved(queue.generation, positions, queue.generation, Move.TO_BACK))
+
+
+def _verify(state: State, receipts: Iterable[Receipt]) -> tuple[dict[Lease, Ranges], list[Receipt]]:
+    held: dict[Lease, Ranges] = {}
+    lost: list[Receipt] = []
+    for receipt in merge_receipts(receipts):
+        lease = state.leases.get(receipt.lease)
+        if lease is None:
+            lost.append(receipt)
+            continue
+        inside, outside = lease.held.split(receipt.start, receipt.stop)
+        if inside:
+            held.setdefault(lease, []).extend(inside)
+        for start, stop in outside:
+            lost.append(Receipt(receipt.lease, start, stop))
+    return held, lost
+
+
+def _unlease(state: State, held: dict[Lease, Ranges]) -> Iterator[tuple[Queue, Ranges]]:
+    for lease, positions in held.items():
+        state.commit(records.Unleased(lease.token, positions))
+        yield lease.queue, positions

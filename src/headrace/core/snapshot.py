@@ -1,0 +1,222 @@
+"""The state as a sequence of small parts, without bodies.
+
+Like records, parts are tagged MessagePack arrays and belong to the storage format: never renumber
+a tag or reorder fields.
+"""
+
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import dataclass
+
+import msgspec
+
+from headrace.core.entities import Claim, Counters, Lease, Reader, Term
+from headrace.core.outcomes import Outcome
+from headrace.core.page import Page
+from headrace.core.ranges import RangeMap, Ranges
+from headrace.core.settings import Overrides
+from headrace.core.state import State
+from headrace.wire.batch import Extra
+from headrace.wire.sections import to_array
+
+
+class _Part(msgspec.Struct, array_like=True, gc=False):
+    pass
+
+
+class _Head(_Part, tag=1):
+    next_serial: int
+    next_generation: int
+    outcomes_crowded_out: bool
+
+
+class _QueuePart(_Part, tag=2):
+    generation: int
+    name: str
+    deleted: bool
+    overrides: Overrides
+    paused: bool
+    patterns: list[str]
+    counters: Counters
+    next_position: int
+
+
+class _PagePart(_Part, tag=3):
+    queue: int
+    alarm_ms: int
+    first_position: int
+    positions: bytes  # Empty if they are consecutive.
+    codes: bytearray
+    sizes: bytes
+    extras: dict[Extra, bytes]
+    run_starts: bytes
+    origins: bytearray
+    serials: tuple[int, int]
+
+
+class _LeasePart(_Part, tag=4):
+    token: int
+    queue: int
+    held: list[tuple[int, int, int, int]]  # Start, stop, deadline and length.
+    ends_with_holder: bool
+    loss_spends_attempt: bool
+
+
+class _ReaderPart(_Part, tag=5):
+    queue_name: str
+    name: str
+    epoch: int
+    number: int
+    claimed_at_ms: int
+    queue: int = 0  # 0 if no claim is open.
+    positions: Ranges = msgspec.field(default_factory=list)
+    rejects: list[tuple[int, int, int]] = msgspec.field(default_factory=list)
+
+
+class _DedupPart(_Part, tag=6):
+    bucket: bytes
+
+
+class _OutcomePart(_Part, tag=7):
+    producer: bytes
+    sequence: int
+    result: bytes
+
+
+_AnyPart = _Head | _QueuePart | _PagePart | _LeasePart | _ReaderPart | _DedupPart | _OutcomePart
+_decoder: "msgspec.msgpack.Decoder[_AnyPart]" = msgspec.msgpack.Decoder(_AnyPart)
+
+
+@dataclass(slots=True)
+class Frozen:
+    """The state at one instant. It can be encoded bit by bit while the state moves on."""
+
+    small_parts: list[_AnyPart]
+    pages: list[tuple[int, int, Page]]  # With each one's queue and alarm.
+    dedup_buckets: list[bytes]
+    outcomes: dict[bytes, Outcome]
+    claim_notes: set[int]
+
+    def encode(self) -> Iterator[bytes]:
+        encode = msgspec.msgpack.Encoder().encode
+        yield from map(encode, self.small_parts)
+        for queue, alarm_ms, page in self.pages:
+            yield encode(_page_part(queue, alarm_ms, page))
+        for bucket in self.dedup_buckets:
+            yield encode(_DedupPart(bucket))
+        for producer, outcome in self.outcomes.items():
+            yield encode(_OutcomePart(producer, outcome.sequence, outcome.result))
+
+
+def freeze(state: State) -> Frozen:
+    crowded = state.outcomes.crowded_out_ms is not None
+    parts: list[_AnyPart] = [_Head(state.next_serial, state.next_generation, crowded)]
+    pages = []
+    for queue in state.generations.values():
+        table = queue.table
+        deleted = state.queues.get(queue.name) is not queue
+        parts.append(
+            _QueuePart(
+                queue.generation,
+                queue.name,
+                deleted,
+                queue.overrides,
+                queue.paused,
+                queue.patterns,
+                copy(queue.counters),
+                table.next_position,
+            )
+        )
+        pages += [
+            (queue.generation, table.alarms.rank(each), each.freeze()) for each in table.pages
+        ]
+    parts += map(_lease_part, state.leases.values())
+    readers = [_reader_part(reader) for reader in state.readers.values()]
+    notes = {note for reader in readers for _, _, note in reader.rejects}
+    buckets = list(state.dedup_ids.buckets.values())
+    return Frozen([*parts, *readers], pages, buckets, state.outcomes.latest.copy(), notes)
+
+
+def restore(state: State, data: bytes) -> None:
+    """Load one part. Parts must come in the order in which they were encoded."""
+    match part := _decoder.decode(data):
+        case _Head():
+            state.next_serial, state.next_generation = part.next_serial, part.next_generation
+            if part.outcomes_crowded_out:
+                state.outcomes.crowded_out_ms = state.now.monotonic_ms
+        case _QueuePart():
+            queue = state.add_generation(part.generation, part.name)
+            queue.counters, queue.table.next_position = part.counters, part.next_position
+            if not part.deleted:
+                state.queues[part.name] = queue
+                state.configure(queue, part.overrides, part.paused, part.patterns)
+        case _PagePart():
+            queue, page = state.generations[part.queue], _page(part)
+            queue.table.adopt(page, part.alarm_ms)
+            state.depth += page.live
+            state.notice(queue)
+        case _LeasePart():
+            held = RangeMap(
+                (start, stop, Term.starting(state.now, deadline_ms, length_ms))
+                for start, stop, deadline_ms, length_ms in part.held
+            )
+            queue = state.generations[part.queue]
+            state.add_lease(
+                Lease(part.token, queue, held, part.ends_with_holder, part.loss_spends_attempt)
+            )
+        case _ReaderPart():
+            reader = Reader(part.queue_name, part.name, part.epoch, part.number, part.claimed_at_ms)
+            if part.queue:
+                queue = state.generations[part.queue]
+                reader.claim = Claim(queue, part.positions, RangeMap(part.rejects))
+            state.readers[part.queue_name, part.name] = reader
+        case _DedupPart():
+            state.dedup_ids.adopt(part.bucket)
+        case _OutcomePart():
+            outcome = Outcome(part.sequence, part.result, state.now.monotonic_ms)
+            state.outcomes.add(part.producer, outcome)
+
+
+def _page_part(queue: int, alarm_ms: int, page: Page) -> _PagePart:
+    return _PagePart(
+        queue,
+        alarm_ms,
+        page.positions[0],
+        b"" if isinstance(page.positions, range) else page.positions.tobytes(),
+        page.codes,
+        page.sizes.tobytes(),
+        {extra: column.tobytes() for extra, column in page.extras.items()},
+        page.run_starts.tobytes(),
+        page.origins,
+        page.serials,
+    )
+
+
+def _page(part: _PagePart) -> Page:
+    first = part.first_position
+    page = Page(first)
+    page.positions = to_array("q", part.positions) or range(first, first + len(part.codes))
+    page.codes, page.origins, page.serials = part.codes, part.origins, part.serials
+    page.sizes, page.run_starts = to_array("I", part.sizes), to_array("q", part.run_starts)
+    page.extras = {extra: to_array(extra.typecode, data) for extra, data in part.extras.items()}
+    page.live = len(page.codes) - page.codes.count(0)
+    return page
+
+
+def _lease_part(lease: Lease) -> _LeasePart:
+    held = [
+        (start, stop, term.deadline_ms, term.length_ms) for start, stop, term in lease.held.spans
+    ]
+    return _LeasePart(
+        lease.token, lease.queue.generation, held, lease.ends_with_holder, lease.loss_spends_attempt
+    )
+
+
+def _reader_part(reader: Reader) -> _ReaderPart:
+    part = _ReaderPart(
+        reader.queue_name, reader.name, reader.epoch, reader.number, reader.claimed_at_ms
+    )
+    if claim := reader.claim:
+        part.queue, part.positions = claim.queue.generation, claim.positions
+        part.rejects = list(claim.rejects.spans)
+    return part

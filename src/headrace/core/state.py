@@ -1,0 +1,283 @@
+"""All durable state, and how each record changes it. Nothing here decides anything."""
+
+from array import array
+from typing import Protocol, assert_never
+
+from headrace.core import ranges, records
+from headrace.core.consumers import Consumers
+from headrace.core.dedup import DedupIds
+from headrace.core.entities import Claim, Lease, Now, Queue, Reader, Term
+from headrace.core.heap import KeyedHeap
+from headrace.core.outcomes import Outcome, Outcomes
+from headrace.core.ranges import RangeMap, Ranges
+from headrace.core.records import Ending, Move, Record
+from headrace.core.run import WITH_STATUS, Run, Status
+from headrace.core.settings import Limits, Overrides, Settings
+from headrace.core.topics import Topics
+from headrace.wire.batch import Extra
+from headrace.wire.sections import to_array
+
+
+class Output(Protocol):
+    """Collects what must be synced. Whatever one rule puts here is stored whole or not at all."""
+
+    def add_block(self, data: bytes) -> int:
+        """Returns the address at which the block can be read."""
+
+    def add_record(self, data: bytes) -> None: ...
+
+
+class State:
+    def __init__(
+        self, output: Output, now: Now, seed: int, defaults: Settings, limits: Limits
+    ) -> None:
+        """`seed` is 128 random bits, new at each start: ids and tokens are made from it."""
+        self.output = output
+        self.now = now  # The driver sets this before it calls a rule.
+        self.defaults = defaults
+        self.limits = limits
+        self.writer = seed % 2**48
+        self._token = seed >> 64
+
+        self.next_serial = 1
+        self.next_generation = 1
+        self.queues: dict[str, Queue] = {}
+        self.generations: dict[int, Queue] = {}  # Also deleted queues that claims still hold.
+        self.leases: dict[int, Lease] = {}
+        self.readers: dict[tuple[str, str], Reader] = {}  # By queue name and reader name.
+        self.dedup_ids = DedupIds()
+        self.outcomes = Outcomes()
+
+        # Derived from the above, or lost at a restart.
+        self.depth = 0
+        self.topics = Topics()
+        self.consumers = Consumers()
+        self.queue_alarms: KeyedHeap[Queue] = KeyedHeap()  # Wall clock.
+        self.lease_alarms: KeyedHeap[Lease] = KeyedHeap()  # Monotonic clock.
+
+    def new_token(self) -> int:
+        """A positive number that does not repeat, and is far from the one before."""
+        self._token = (self._token + 0x1E3779B97F4A7C15) % 2**63
+        return self._token or self.new_token()
+
+    def commit(self, record: Record) -> None:
+        self.output.add_record(records.encode(record))
+        self.apply(record)
+
+    def apply(self, record: Record) -> None:
+        match record:
+            case records.Published():
+                self._publish(record)
+            case records.Leased():
+                self._lease(record)
+            case records.Unleased():
+                self._unlease(self.leases[record.lease], record.positions)
+            case records.Ended():
+                self._end(record)
+            case records.Answered():
+                outcome = Outcome(record.sequence, record.outcome, self.now.monotonic_ms)
+                self.outcomes.add(record.producer, outcome)
+            case records.DedupIdsSeen():
+                self.dedup_ids.add(record.entries)
+            case records.Returned():
+                self._return(record)
+            case records.Woken():
+                queue = self.generations[record.queue]
+                queue.table.change(record.positions, Status.READY)
+                self.notice(queue)
+            case records.Extended():
+                self._extend(record)
+            case records.Moved():
+                self._move(record)
+            case records.Relocated():
+                for run in record.runs:
+                    self.generations[record.queue].table.repoint(*run)
+            case records.Claimed():
+                self._claim(record)
+            case records.RejectsNoted():
+                self._note_rejects(record)
+            case records.ClaimClosed():
+                self._close_claim(self.readers[record.queue_name, record.reader])
+            case records.ReaderRemoved():
+                del self.readers[record.queue_name, record.reader]
+            case records.QueueCreated():
+                self.next_generation = record.queue + 1
+                self.queues[record.name] = self.add_generation(record.queue, record.name)
+            case records.QueueConfigured():
+                queue = self.generations[record.queue]
+                self.configure(queue, record.overrides, record.paused, record.patterns)
+            case records.QueuePurged():
+                self._purge(self.generations[record.queue])
+            case records.QueueDeleted():
+                queue = self.generations[record.queue]
+                self.configure(queue, {}, paused=False, patterns=[])
+                del self.queues[queue.name]
+                self._forget_if_unused(queue)
+            case _:
+                assert_never(record)
+
+    # These four also serve to load a snapshot.
+
+    def add_generation(self, generation: int, name: str) -> Queue:
+        queue = Queue(generation, name, self.defaults.for_queue(name, {}))
+        self.generations[generation] = queue
+        return queue
+
+    def configure(
+        self, queue: Queue, overrides: Overrides, paused: bool, patterns: list[str]
+    ) -> None:
+        for pattern in set(queue.patterns) - set(patterns):
+            self.topics.unbind(queue.name, pattern)
+        for pattern in set(patterns) - set(queue.patterns):
+            self.topics.bind(queue.name, pattern)
+        queue.overrides, queue.paused, queue.patterns = overrides, paused, patterns
+        queue.settings = self.defaults.for_queue(queue.name, overrides)
+        self.notice(queue)
+
+    def add_lease(self, lease: Lease) -> None:
+        self.leases[lease.token] = lease.queue.leases[lease.token] = lease
+        ends = min([term.ends_at_monotonic_ms for _, _, term in lease.held.spans])
+        self.lease_alarms.set(lease, ends)
+
+    def notice(self, queue: Queue) -> None:
+        """Messages may have become ready, or gained a deadline."""
+        self.consumers.stir(queue.name)
+        if queue.table.alarms:
+            self.queue_alarms.lower(queue, queue.table.alarms.lowest())
+
+    # Messages
+
+    def _publish(self, record: records.Published) -> None:
+        queue = self.generations[record.queue]
+        sizes = to_array("I", record.sizes)
+        count = len(sizes)
+        extras = {}
+        if record.due_at_ms:
+            extras[Extra.DUE_AT] = array("q", (record.due_at_ms,)) * count
+        if record.expires_at_ms:
+            extras[Extra.EXPIRES_AT] = array("q", (record.expires_at_ms,)) * count
+        code = (Status.DELAYED if record.due_at_ms else Status.READY) | record.priority
+        queue.table.append(Run(0, record.origin, bytes((code,)) * count, sizes, extras))
+        queue.counters.published += count
+        self.depth += count
+        self.next_serial = record.origin.serial + count
+        self.notice(queue)
+
+    def _return(self, record: records.Returned) -> None:
+        queue = self.generations[record.queue]
+        counting = []
+        if record.attempt_spent:
+            counting.append(Extra.ATTEMPTS_SPENT)
+            queue.counters.retried += ranges.total(record.positions)
+        if record.deferred:
+            counting.append(Extra.DEFERRALS)
+        queue.table.change(record.positions, record.status, counting, record.due_at_ms)
+        self.notice(queue)
+
+    def _end(self, record: records.Ended) -> None:
+        queue = self.generations[record.queue]
+        queue.table.remove(record.positions)
+        count = ranges.total(record.positions)
+        self.depth -= count
+        if record.ending is Ending.ACKED:
+            queue.counters.acked += count
+        elif record.ending is Ending.EXPIRED:
+            queue.counters.expired += count
+        else:
+            queue.counters.purged += count
+
+    def _move(self, record: records.Moved) -> None:
+        source, target = self.generations[record.queue], self.generations[record.target]
+        runs = list(source.table.runs(record.positions))
+        source.table.remove(record.positions)
+        for run in runs:
+            if record.move is not Move.TO_BACK:
+                _start_afresh(run, record)
+            target.table.append(run)
+        count = ranges.total(record.positions)
+        if target is not source:
+            target.counters.moved_in += count
+        if record.move is Move.DEAD_LETTER:
+            source.counters.dead_lettered += count
+        elif record.move is Move.REDRIVE:
+            source.counters.redriven += count
+        self.notice(target)
+
+    def _purge(self, queue: Queue) -> None:
+        for lease in list(queue.leases.values()):
+            self._unlease(lease, lease.held.ranges())
+        depth = queue.table.depth
+        queue.table.remove_unclaimed()
+        queue.counters.purged += depth - queue.table.depth
+        self.depth -= depth - queue.table.depth
+
+    def _forget_if_unused(self, queue: Queue) -> None:
+        if self.queues.get(queue.name) is not queue and not queue.table.depth:
+            del self.generations[queue.generation]
+            self.queue_alarms.discard(queue)
+
+    # Leases
+
+    def _lease(self, record: records.Leased) -> None:
+        queue = self.generations[record.queue]
+        queue.table.change(record.positions, Status.LEASED, (Extra.DELIVERIES,))
+        queue.counters.delivered += ranges.total(record.positions)
+        term = Term.starting(self.now, record.deadline_ms, record.length_ms)
+        held = RangeMap([(start, stop, term) for start, stop in record.positions])
+        self.add_lease(
+            Lease(record.lease, queue, held, record.ends_with_holder, record.loss_spends_attempt)
+        )
+
+    def _extend(self, record: records.Extended) -> None:
+        lease = self.leases[record.lease]
+        term = Term.starting(self.now, record.deadline_ms, record.length_ms)
+        for start, stop in record.positions:
+            lease.held.put(start, stop, term)
+        self.lease_alarms.lower(lease, term.ends_at_monotonic_ms)
+
+    def _unlease(self, lease: Lease, positions: Ranges) -> None:
+        for start, stop in positions:
+            lease.held.remove(start, stop)
+        if lease.consumer:
+            self.consumers.relieve(lease.consumer, ranges.total(positions))
+        if not lease.held:
+            del self.leases[lease.token], lease.queue.leases[lease.token]
+            self.lease_alarms.discard(lease)
+            if lease.consumer and lease.consumer.holder:
+                del lease.consumer.holder.leases[lease.token]
+
+    # Claims
+
+    def _claim(self, record: records.Claimed) -> None:
+        queue = self.generations[record.queue]
+        queue.table.change(record.positions, Status.CLAIMED)
+        queue.counters.delivered += ranges.total(record.positions)
+        reader = self.readers.setdefault(
+            (queue.name, record.reader), Reader(queue.name, record.reader, record.epoch)
+        )
+        reader.number, reader.claimed_at_ms = record.number, record.claimed_at_ms
+        reader.claim = Claim(queue, record.positions)
+
+    def _note_rejects(self, record: records.RejectsNoted) -> None:
+        claim = self.readers[record.queue_name, record.reader].claim
+        assert claim is not None
+        if record.replace:
+            claim.rejects = RangeMap()
+        for start, stop, note in record.rejects:
+            claim.rejects.put(start, stop, note)
+
+    def _close_claim(self, reader: Reader) -> None:
+        assert reader.claim is not None
+        self._forget_if_unused(reader.claim.queue)
+        reader.claim = None
+
+
+def _start_afresh(run: Run, record: records.Moved) -> None:
+    """A message that enters or leaves a dead-letter queue is ready, with all its attempts."""
+    run.codes = run.codes.translate(WITH_STATUS[Status.READY])
+    redrives = run.origin.redrives + (record.move is Move.REDRIVE)
+    run.origin = run.origin._replace(note=record.note, redrives=redrives)
+    for extra in (Extra.ATTEMPTS_SPENT, Extra.DUE_AT, Extra.EXPIRES_AT):
+        run.extras.pop(extra, None)
+    if record.expires_at_ms:
+        run.extras[Extra.EXPIRES_AT] = array("q", (record.expires_at_ms,)) * len(run)

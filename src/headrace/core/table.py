@@ -1,0 +1,281 @@
+"""The index of one queue: every message's status, size and whereabouts, by position.
+
+Position is also the order of delivery within a priority, so there is no separate ready list: the
+next message is the first with the right code, found by scanning bytes from a cursor.
+"""
+
+import re
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import accumulate, groupby
+
+from headrace.core import ranges
+from headrace.core.heap import NEVER, KeyedHeap
+from headrace.core.page import PAGE_SLOTS, Page
+from headrace.core.ranges import Range, Ranges
+from headrace.core.run import STATUS_BITS, WAITING, WITH_STATUS, Run, Status
+from headrace.wire.batch import Extra
+
+MAX_SELECTED_RANGES = 10_000  # Bounds the work of one step, however fragmented the queue is.
+
+_UNCLAIMED = re.compile(rb"[\x10-\x4f]+")
+
+
+class Table:
+    __slots__ = (
+        "_counts",
+        "_cursors",
+        "_firsts",
+        "alarms",
+        "depth",
+        "next_position",
+        "pages",
+        "size_bytes",
+    )
+
+    def __init__(self, next_position: int = 0) -> None:
+        self.next_position = next_position
+        self._clear()
+
+    def _clear(self) -> None:
+        self.pages: list[Page] = []
+        self.depth = 0
+        self.size_bytes = 0
+        self.alarms: KeyedHeap[Page] = KeyedHeap()  # No later than each page's next deadline.
+        self._firsts: list[int] = []  # The first position of each page.
+        self._counts: dict[int, int] = {}  # Messages by code.
+        self._cursors: dict[int, int] = {}  # No message with the code is before this position.
+
+    # Looking
+
+    def count(self, *statuses: Status) -> int:
+        return sum([n for code, n in self._counts.items() if code & STATUS_BITS in statuses])
+
+    def codes(self, *statuses: Status) -> list[int]:
+        """The codes in use with these statuses, in the order of delivery."""
+        return sorted([code for code in self._counts if code & STATUS_BITS in statuses])[::-1]
+
+    def select(
+        self,
+        codes: Iterable[int],
+        max_count: int,
+        max_bytes: int = NEVER,
+        within: Range = (0, NEVER),
+    ) -> tuple[Ranges, int]:
+        """The first messages with these codes, and their size. One may exceed `max_bytes`."""
+        found: Ranges = []
+        size_bytes = 0
+        for code in codes:
+            for page, first, last in self._scan(code, *within):
+                sizes = page.sizes[first : min(last, first + max_count)]
+                if size_bytes + sum(sizes) > max_bytes:
+                    fitting = bisect_right(list(accumulate(sizes)), max_bytes - size_bytes)
+                    sizes = sizes[: fitting if found else max(fitting, 1)]
+                if sizes:
+                    for start, stop in page.ranges(first, first + len(sizes)):
+                        ranges.extend(found, start, stop)
+                size_bytes += sum(sizes)
+                max_count -= len(sizes)
+                if first + len(sizes) < last or not max_count or len(found) >= MAX_SELECTED_RANGES:
+                    return found, size_bytes
+        return found, size_bytes
+
+    def runs(self, wanted: Iterable[Range]) -> Iterator[Run]:
+        for page, first, last in self._slots(wanted):
+            yield from page.runs(page.positions[first], page.positions[last - 1] + 1)
+
+    def status(self, position: int) -> Status:
+        page, slot, _ = next(self._slots([(position, position + 1)]))
+        return Status(page.codes[slot] & STATUS_BITS)
+
+    def group_by(self, extra: Extra, wanted: Iterable[Range]) -> dict[int, Ranges]:
+        """Sort positions by their value in a column."""
+        groups: dict[int, Ranges] = {}
+        for page, first, last in self._slots(wanted):
+            start = page.positions[first]
+            column = page.extras.get(extra)
+            values = column[first:last] if column else bytes(last - first)
+            for value, same in groupby(values):
+                stop = start + len(list(same))
+                ranges.extend(groups.setdefault(value, []), start, stop)
+                start = stop
+        return groups
+
+    def first_expiry(self, wanted: Iterable[Range]) -> int:
+        if not self.alarms:
+            return NEVER
+        return min([_first_expiry(*slots) for slots in self._slots(wanted)], default=NEVER)
+
+    def locate(self, ids: Iterable[tuple[int, int]]) -> dict[tuple[int, int], int]:
+        """The positions of those (serial, writer) pairs that are in the queue."""
+        wanted = sorted(ids)
+        found = {}
+
+        def between(low: int, high: int) -> list[tuple[int, int]]:
+            return wanted[bisect_left(wanted, (low,)) : bisect_left(wanted, (high,))]
+
+        for page in self.pages:
+            if not between(*page.serials):
+                continue
+            for start, stop, (serial, writer, *_) in page.extents():
+                for id in between(serial, serial + stop - start):
+                    position = start + id[0] - serial
+                    if id[1] == writer and page.holds(position):
+                        found[id] = position
+        return found
+
+    def page_from(self, position: int) -> Page | None:
+        """The first page that begins at or after a position, for walks that pause."""
+        index = bisect_left(self._firsts, position)
+        return self.pages[index] if index < len(self.pages) else None
+
+    # Changing
+
+    def append(self, run: Run) -> None:
+        """Add messages at the back, whatever position the run had before."""
+        run.position = self.next_position
+        self._account(run.codes, run.position)
+        self.depth += len(run)
+        self.size_bytes += sum(run.sizes)
+        self.next_position += len(run)
+        while True:
+            if not self.pages or len(self.pages[-1].codes) == PAGE_SLOTS:
+                self.pages.append(Page(run.position))
+                self._firsts.append(run.position)
+            page = self.pages[-1]
+            room = PAGE_SLOTS - len(page.codes)
+            page.append(run if len(run) <= room else run.cut(0, room))
+            for extra in run.extras.keys() & (Extra.DUE_AT, Extra.EXPIRES_AT):
+                self.alarms.lower(page, min(filter(None, run.extras[extra]), default=NEVER))
+            if len(run) <= room:
+                return
+            run = run.cut(room, len(run))
+
+    def adopt(self, page: Page, alarm_ms: int) -> None:
+        """Add a whole page from a snapshot."""
+        self.pages.append(page)
+        self._firsts.append(page.positions[0])
+        self._account(page.codes.replace(b"\0", b""), page.positions[0])
+        self.depth += page.live
+        self.size_bytes += sum(page.sizes)
+        self.alarms.set(page, alarm_ms)
+
+    def change(
+        self, wanted: Ranges, status: Status, counting: Sequence[Extra] = (), due_at_ms: int = 0
+    ) -> None:
+        """Give messages a new status, and add one to each of their `counting` columns."""
+        for page, first, last in self._slots(wanted):
+            page.own()
+            self._discount(page.codes[first:last])
+            codes = page.codes[first:last] = page.codes[first:last].translate(WITH_STATUS[status])
+            self._account(codes, page.positions[first])
+            for extra in counting:
+                column = page.column(extra)
+                column[first:last] = array("I", [n + 1 & 0xFFFFFFFF for n in column[first:last]])
+            if due_at_ms or Extra.DUE_AT in page.extras:
+                page.column(Extra.DUE_AT)[first:last] = array("q", (due_at_ms,)) * (last - first)
+            if status in WAITING:
+                self.alarms.lower(page, min(due_at_ms or NEVER, _first_expiry(page, first, last)))
+
+    def remove(self, wanted: Ranges) -> None:
+        for page, first, last in self._slots(wanted):
+            page.own()
+            self._discount(page.codes[first:last])
+            self.depth -= last - first
+            self.size_bytes -= sum(page.sizes[first:last])
+            page.live -= last - first
+            page.codes[first:last] = bytes(last - first)
+            page.sizes[first:last] = array("I", bytes(4 * (last - first)))
+            if not page.live:
+                index = bisect_left(self._firsts, page.positions[0])
+                del self.pages[index], self._firsts[index]
+                self.alarms.discard(page)
+
+    def remove_unclaimed(self) -> None:
+        """Rebuild from the pages that hold claimed messages, so the others cost nothing."""
+        claimed = self.codes(Status.CLAIMED)
+        kept = [page for page in self.pages if any(code in page.codes for code in claimed)]
+        self._clear()
+        for page in kept:
+            self.adopt(page, NEVER)
+            stretches = [each.span() for each in _UNCLAIMED.finditer(page.codes)]
+            self.remove([each for stretch in stretches for each in page.ranges(*stretch)])
+
+    def repoint(self, start: int, stop: int, address: int, slot: int, note: int) -> None:
+        """Point those messages of a run that are still here at a new copy of their content."""
+        for page, first, last in self._slots([(start, stop)]):
+            for low, high in page.live_ranges(first, last):
+                for run in list(page.runs(low, high)):
+                    page.repoint(*run.range, address, slot + run.position - start, note)
+
+    def repack(self, page: Page) -> None:
+        """Free the slots of a mostly empty page, moving its survivors into the page before.
+
+        Otherwise one long-delayed message in a thousand would keep all thousand slots.
+        """
+        if page.live * 2 > len(page.codes):
+            return
+        index = bisect_left(self._firsts, page.positions[0])
+        runs = list(page.live_runs())
+        if index and len(self.pages[index - 1].codes) + page.live <= PAGE_SLOTS:
+            heir = self.pages[index - 1]
+            del self.pages[index], self._firsts[index]
+        else:
+            heir = self.pages[index] = Page(runs[0].position)
+            self._firsts[index] = runs[0].position
+        for run in runs:
+            heir.append(run)
+        self.alarms.lower(heir, self.alarms.rank(page))
+        self.alarms.discard(page)
+
+    def _slots(self, wanted: Iterable[Range]) -> Iterator[tuple[Page, int, int]]:
+        """Translate positions to slots. The caller may drop the page that it was just given."""
+        for start, stop in wanted:
+            index = max(0, bisect_right(self._firsts, start) - 1)
+            for page in self.pages[index : bisect_left(self._firsts, stop)]:
+                first, last = page.slot(start), page.slot(stop)
+                if first < last:
+                    yield page, first, last
+
+    def _scan(self, code: int, start: int, stop: int) -> Iterator[tuple[Page, int, int]]:
+        """Stretches of slots with one code, in order."""
+        remaining = self._counts.get(code, 0)
+        cursor = self._cursors.get(code, 0)
+        from_cursor = start <= cursor
+        start = max(start, cursor)
+        for index in range(max(0, bisect_right(self._firsts, start) - 1), len(self.pages)):
+            page = self.pages[index]
+            if not remaining or self._firsts[index] >= stop:
+                return
+            if code not in page.codes:
+                continue
+            for stretch in _stretches(code).finditer(page.codes, page.slot(start), page.slot(stop)):
+                first, last = stretch.span()
+                if from_cursor:
+                    self._cursors[code], from_cursor = page.positions[first], False
+                remaining -= last - first
+                yield page, first, last
+
+    def _account(self, codes: bytes | bytearray, position: int) -> None:
+        for code in set(codes):
+            self._counts[code] = self._counts.get(code, 0) + codes.count(code)
+            self._cursors[code] = min(position, self._cursors.get(code, position))
+
+    def _discount(self, codes: bytearray) -> None:
+        for code in set(codes):
+            self._counts[code] -= codes.count(code)
+            if not self._counts[code]:
+                del self._counts[code], self._cursors[code]
+
+
+@cache
+def _stretches(code: int) -> re.Pattern[bytes]:
+    byte = re.escape(bytes([code]))
+    return re.compile(byte + byte + b"*")  # A literal first byte makes the search much faster.
+
+
+def _first_expiry(page: Page, first: int, last: int) -> int:
+    times = page.extras.get(Extra.EXPIRES_AT)
+    return min(filter(None, times[first:last]), default=NEVER) if times else NEVER

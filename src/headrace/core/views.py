@@ -1,0 +1,122 @@
+"""Looking at queues without changing them."""
+
+from dataclasses import asdict
+from heapq import nsmallest
+from typing import Any
+
+import msgspec
+
+from headrace.core import admin, ranges
+from headrace.core.delivery import MAX_DELIVERY_BYTES
+from headrace.core.entities import Reader
+from headrace.core.heap import NEVER
+from headrace.core.names import DEAD_LETTER_SUFFIX
+from headrace.core.run import AVAILABLE, Run, Status
+from headrace.core.state import State
+from headrace.errors import InvalidArgument
+
+MAX_PAGE = 10_000
+MAX_QUEUES = 1000
+_CURSOR_BITS = 52  # A cursor is a code above a position.
+_STATES = {
+    "ready": AVAILABLE,
+    "delayed": (Status.DELAYED,),
+    "leased": (Status.LEASED,),
+    "claimed": (Status.CLAIMED,),
+}
+
+
+def stats(state: State, name: str) -> dict[str, Any]:
+    """A queue that does not exist yet counts as empty."""
+    queue = admin.queue_or_blank(state, name)
+    table = queue.table
+    dead = state.queues.get(name + DEAD_LETTER_SUFFIX)
+    oldest_ms = state.now.wall_ms
+    if table.pages:
+        oldest_ms = next(table.pages[0].live_runs()).origin.published_at_ms
+    return {
+        "name": name,
+        "exists": name in state.queues,
+        "paused": queue.paused,
+        **{label: table.count(*statuses) for label, statuses in _STATES.items()},
+        "dead": dead.table.depth if dead else 0,
+        "size_bytes": table.size_bytes,
+        "oldest_age_ms": max(0, state.now.wall_ms - oldest_ms),
+        "consumers": len(state.consumers.by_queue.get(name, ())),
+        "next_position": table.next_position,
+        **msgspec.structs.asdict(queue.counters),
+    }
+
+
+def settings(state: State, name: str) -> dict[str, Any]:
+    queue = admin.queue_or_blank(state, name)
+    return {**asdict(queue.settings), "patterns": queue.patterns}
+
+
+def consumers(state: State, name: str) -> list[dict[str, Any]]:
+    return [
+        {"label": each.holder.label, "prefetch": each.prefetch, "in_flight": each.in_flight}
+        for each in state.consumers.by_queue.get(name, ())
+        if each.holder
+    ]
+
+
+def queues(state: State, after: str, limit: int) -> list[dict[str, Any]]:
+    """The stats of the queues whose names follow `after`, in order."""
+    names = nsmallest(min(limit, MAX_QUEUES), filter(after.__lt__, state.queues))
+    return [stats(state, name) for name in names]
+
+
+def readers(state: State, name: str | None) -> list[dict[str, Any]]:
+    return [
+        _reader(state, state.readers[key])
+        for key in sorted(state.readers)
+        if name in (None, key[0])
+    ]
+
+
+def _reader(state: State, reader: Reader) -> dict[str, Any]:
+    queue = state.queues.get(reader.queue_name)
+    claimed = ranges.total(reader.claim.positions) if reader.claim else 0
+    return {
+        "queue": reader.queue_name,
+        "name": reader.name,
+        "epoch": reader.epoch,
+        "acked": reader.acked,
+        "claimed": claimed,
+        "lag": claimed + (queue.table.count(*AVAILABLE) if queue else 0),
+        "running": bool(reader.holder and reader.holder.open),
+        "claimed_at_ms": reader.claimed_at_ms,
+        "seen_at_ms": max(reader.seen_at_ms, reader.claimed_at_ms),
+    }
+
+
+def browse(
+    state: State, name: str, state_name: str, cursor: int, limit: int
+) -> tuple[list[Run], int]:
+    """A page of the messages in one state, in order of delivery, and the next cursor or 0."""
+    if state_name not in _STATES:
+        raise InvalidArgument(f"a state is one of {', '.join(_STATES)}, not {state_name!r:.60}")
+    table = admin.queue_or_blank(state, name).table
+    from_code, from_position = divmod(cursor, 2**_CURSOR_BITS)
+    runs: list[Run] = []
+    room, room_bytes = min(limit, MAX_PAGE), MAX_DELIVERY_BYTES
+    for code in table.codes(*_STATES[state_name]):
+        if cursor and code > from_code:
+            continue
+        start = from_position if code == from_code else 0
+        if room and room_bytes > 0:
+            positions, size_bytes = table.select([code], room, room_bytes, (start, NEVER))
+            runs += table.runs(positions)
+            room, room_bytes = room - ranges.total(positions), room_bytes - size_bytes
+            start = positions[-1][1] if positions else start
+        if table.select([code], 1, within=(start, NEVER))[0]:
+            return runs, code << _CURSOR_BITS | start
+    return runs, 0
+
+
+def find(state: State, name: str, id: str) -> list[Run]:
+    """One message, in whatever state."""
+    queue = admin.queue_or_blank(state, name)
+    position = admin.locate(queue, [id])[id]
+    return list(queue.table.runs([(position, position + 1)]))

@@ -1,0 +1,109 @@
+"""Every error that crosses the wire. A code is the same in every protocol and never changes."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+
+class HeadraceError(Exception):
+    """The base of every error that Headrace raises."""
+
+    code: ClassVar[str] = "internal"
+
+
+class InvalidArgument(HeadraceError, ValueError):
+    """The request is malformed. Nothing changed."""
+
+    code = "invalid_argument"
+
+
+class NotFound(HeadraceError):
+    """No such message, reader or claim."""
+
+    code = "not_found"
+
+
+class TooLarge(HeadraceError):
+    """A body, a message's headers or a request is over its limit."""
+
+    code = "too_large"
+
+
+class QueueFull(HeadraceError):
+    """The queue, or one that it copies to, is at its `max_depth` or `max_bytes`."""
+
+    code = "queue_full"
+
+
+class DiskFull(HeadraceError):
+    """The broker's disk is nearly full. Queues can still be drained."""
+
+    code = "disk_full"
+
+
+class LimitReached(HeadraceError):
+    """The broker is at its limit of queues, messages, dedup ids or connections."""
+
+    code = "limit_reached"
+
+
+class Unroutable(HeadraceError):
+    """No queue is bound to the routing key. Nothing was stored."""
+
+    code = "unroutable"
+
+
+class LeaseLost(HeadraceError):
+    """Some receipts were stale and changed nothing. The others in the request took effect."""
+
+    code = "lease_lost"
+
+    def __init__(self, text: str, receipts: Sequence[str] = (), ids: Sequence[str] = ()) -> None:
+        super().__init__(text)
+        self.receipts = list(receipts)
+        self.ids = list(ids)
+
+
+class Unavailable(HeadraceError):
+    """The broker cannot be reached."""
+
+    code = "unavailable"
+
+
+class ShuttingDown(Unavailable):
+    """The broker is stopping, and takes no new messages."""
+
+    code = "shutting_down"
+
+
+class OutcomeUnknown(HeadraceError):
+    """The request may or may not have taken effect, and repeating it is no longer safe."""
+
+    code = "outcome_unknown"
+
+
+class ReaderBusy(HeadraceError):
+    """Another live query reads this queue under the same reader name."""
+
+    code = "reader_busy"
+
+
+class CheckpointMismatch(HeadraceError):
+    """A reader's checkpoint and the broker disagree on how far it has read."""
+
+    code = "checkpoint_mismatch"
+
+
+class Damaged(HeadraceError):
+    """Stored data failed its checksum."""
+
+    code = "damaged"
+
+
+def from_code(code: str, text: str) -> HeadraceError:
+    """Rebuild an error from the wire. A code from a newer broker becomes the base class."""
+    kinds = [HeadraceError]
+    for kind in kinds:
+        if kind.code == code:
+            return kind(text)
+        kinds += kind.__subclasses__()
+    return HeadraceError(f"{code}: {text}")

@@ -1,0 +1,111 @@
+"""Reading the text and YAML files that people write, with errors that say where to look."""
+
+import codecs
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any
+
+import yaml
+from pydantic import BeforeValidator, ValidationError
+
+from headrace.errors import InvalidArgument
+from headrace.wire.units import parse_duration
+
+Duration = Annotated[int, BeforeValidator(lambda value: parse_duration(str(value)))]
+"""Written like `30s`; held as milliseconds."""
+
+Keys = Sequence[str | int]
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+def marked_encoding(head: bytes) -> str | None:
+    """The encoding that a file's first bytes declare, if any."""
+    return next((encoding for mark, encoding in _MARKS if head.startswith(mark)), None)
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    known = list(known)
+    close = get_close_matches(name.lower(), known, n=1)
+    return f"did you mean {close[0]}?" if close else f"use one of {', '.join(known)}"
+
+
+def explain(invalid: ValidationError, known: Iterable[str]) -> tuple[Keys, str]:
+    """The first problem, and the keys that lead to it. A misspelt key explains a missing one."""
+    error = min(invalid.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    keys = error["loc"]
+    match error["type"]:
+        case "extra_forbidden":
+            return keys, f"unknown key; {suggestion(str(keys[-1]), known)}"
+        case "missing":
+            return keys, "this key is required"
+        case "model_type" | "dict_type":
+            return keys, "expected keys and values here"
+        case _:
+            problem = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
+            return keys, problem
+
+
+class YamlFile:
+    """A YAML mapping in which every value is text, so that `no`, `007` and `1:30` stay as typed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lines: dict[tuple[str | int, ...], int] = {}
+        try:
+            data = path.read_bytes()
+            root = yaml.compose(data.decode(marked_encoding(data) or "utf-8"), yaml.SafeLoader)
+        except OSError as error:
+            raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise InvalidArgument(f"{path}:{line}: this is not UTF-8; save it as UTF-8") from None
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            problem = error.problem or "this is not YAML"
+            hint = "; indent with spaces, not tabs" if "'\\t'" in problem else ""
+            raise InvalidArgument(f"{path}:{line}: {problem}{hint}") from None
+        except yaml.YAMLError:
+            raise InvalidArgument(f"{path}: this is not YAML text; save it as UTF-8") from None
+        if root is not None and not isinstance(root, yaml.MappingNode):
+            raise InvalidArgument(f"{path}:1: expected keys and values, like `name: value`")
+        self.content: dict[str, Any] = self._read(root, ()) if root else {}
+
+    def resolve(self, relative: str) -> Path:
+        return self.path.absolute().parent / Path(relative).expanduser()
+
+    def locate(self, keys: Keys) -> str:
+        """Like `orders.yaml:7: sinks.1.parquet`."""
+        known = tuple(keys)
+        while known and known not in self._lines:
+            known = known[:-1]
+        place = f"{self.path}:{self._lines.get(known, 1)}"
+        names = [str(key + 1) if isinstance(key, int) else key for key in keys]
+        return f"{place}: {'.'.join(names)}" if names else place
+
+    def _read(self, node: yaml.Node, keys: tuple[str | int, ...]) -> Any:
+        if len(keys) > 20 or len(self._lines) > 100_000:  # Aliases can loop, or multiply.
+            raise InvalidArgument(f"{self.locate(keys[:1])}: this is nested too deeply")
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag.endswith(":null") else node.value
+        if isinstance(node, yaml.SequenceNode):
+            for index, item in enumerate(node.value):
+                self._lines[*keys, index] = item.start_mark.line + 1
+            return [self._read(item, (*keys, index)) for index, item in enumerate(node.value)]
+        mapping = {}
+        for key, value in node.value:
+            path = (*keys, str(key.value))
+            repeated = path in self._lines
+            self._lines[path] = key.start_mark.line + 1
+            if repeated:
+                raise InvalidArgument(f"{self.locate(path)}: this key appears twice")
+            if (content := self._read(value, path)) is not None:
+                mapping[str(key.value)] = content
+        return mapping

@@ -1,0 +1,47 @@
+"""Reading blocks back by address: checked, and cached within a fixed budget."""
+
+from collections import OrderedDict
+
+from headrace.errors import Damaged
+from headrace.journal.group import BLOCK_HEADER, block_checksum
+from headrace.journal.store import Store
+from headrace.wire.block import Block
+
+_CACHE_BYTES = 16 * 2**20
+_ENTRY_BYTES = 2500  # What a decoded block costs beyond its data.
+_FIRST_READ_BYTES = 4096
+
+
+class BlockReader:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._cache: OrderedDict[int, tuple[Block, int]] = OrderedDict()
+        self._cached_bytes = 0
+
+    async def get(self, address: int) -> Block:
+        if entry := self._cache.get(address):
+            self._cache.move_to_end(address)
+            return entry[0]
+        data = await self.read(address)
+        block, cost = Block.decode(data), len(data) + _ENTRY_BYTES
+        if address not in self._cache and cost < _CACHE_BYTES // 8:
+            self._cache[address] = block, cost
+            self._cached_bytes += cost
+            while self._cached_bytes > _CACHE_BYTES:
+                self._cached_bytes -= self._cache.popitem(last=False)[1][1]
+        return block
+
+    async def read(self, address: int) -> memoryview:
+        """From the store, never the cache."""
+        try:
+            data = await self._store.read(address, _FIRST_READ_BYTES)
+            length, checksum = BLOCK_HEADER.unpack_from(data.ljust(BLOCK_HEADER.size, b"\xff"))
+            end = BLOCK_HEADER.size + length
+            if end > len(data):
+                data = await self._store.read(address, end)
+        except OSError as error:
+            raise Damaged(f"cannot read {self._store.describe(address)}: {error}") from error
+        body = memoryview(data)[BLOCK_HEADER.size : end]
+        if not body or len(body) != length or block_checksum(body, address) != checksum:
+            raise Damaged(f"the journal is damaged in {self._store.describe(address)}")
+        return body

@@ -1,0 +1,118 @@
+"""The data folder. Every file operation passes through here, so that a test can replace it."""
+
+import asyncio
+import fcntl
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_NO_WAIT: int | None = getattr(os, "RWF_NOWAIT", None)
+
+
+def _sync(descriptor: int) -> None:
+    if flush_drive := getattr(fcntl, "F_FULLFSYNC", None):
+        fcntl.fcntl(descriptor, flush_drive)  # On macOS, fsync leaves data in the drive's cache.
+    else:
+        os.fdatasync(descriptor)
+
+
+def _sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class File:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def read(self, offset: int, length: int) -> bytes:
+        return os.pread(self._descriptor, length, offset)
+
+    def read_cached(self, offset: int, length: int) -> bytes | None:
+        """None if reading would wait for the disk."""
+        if _NO_WAIT is None:
+            return None
+        buffer = bytearray(length)
+        try:
+            count = os.preadv(self._descriptor, [buffer], offset, _NO_WAIT)
+        except OSError:
+            return None
+        return bytes(buffer) if count == length else None
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        view = memoryview(data)
+        while view:
+            written = os.pwrite(self._descriptor, view, offset)
+            view, offset = view[written:], offset + written
+
+    def allocate(self, length: int) -> None:
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(self._descriptor, 0, length)
+        else:
+            self.write(0, bytes(length))
+
+    def truncate(self, length: int) -> None:
+        os.ftruncate(self._descriptor, length)
+
+    def sync(self) -> None:
+        _sync(self._descriptor)
+
+    def try_lock(self) -> bool:
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+class Disk:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._threads = ThreadPoolExecutor(8, thread_name_prefix="disk")
+
+    async def run(self, work: Callable[[], T]) -> T:
+        """Do blocking work off the event loop."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+    def make_folder(self) -> None:
+        folder = self.path.absolute()
+        made = [folder, *(each for each in folder.parents if not each.exists())]
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for each in made:
+            if os.access(each.parent, os.R_OK):
+                _sync_folder(each.parent)
+
+    def names(self) -> list[str]:
+        return sorted(entry.name for entry in self.path.iterdir())
+
+    def open(self, name: str, create: bool = False) -> File:
+        return File(os.open(self.path / name, os.O_RDWR | (os.O_CREAT if create else 0), 0o600))
+
+    def rename(self, old: str, new: str) -> None:
+        (self.path / old).replace(self.path / new)
+
+    def remove(self, name: str) -> None:
+        (self.path / name).unlink(missing_ok=True)
+
+    def sync_folder(self) -> None:
+        _sync_folder(self.path)
+
+    def free_bytes(self) -> int:
+        status = os.statvfs(self.path)
+        return status.f_bavail * status.f_frsize
+
+    def close(self) -> None:
+        self._threads.shutdown()

@@ -1,0 +1,315 @@
+"""The journal in a local folder: segment files and one snapshot."""
+
+import os
+import secrets
+import time
+from bisect import bisect_right
+from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from contextlib import closing, suppress
+from functools import partial
+from itertools import pairwise
+
+import structlog
+
+from headrace.errors import Damaged
+from headrace.journal import file_header, segment, snapshot_file
+from headrace.journal.disk import Disk, File
+from headrace.journal.space import Space
+from headrace.journal.store import Extent, Frame, Mark, StoreError
+
+log = structlog.get_logger()
+
+_LOCK_NAME = "lock"
+_UNFINISHED = ".new"
+_SMALL_FRAME_BYTES = 64 * 2**10
+_ZEROS = bytes(2**20)
+_QUICK_SYNC_SECONDS = 0.001
+_QUICK_FRAME_BYTES = 2**20
+_OPEN_FOR_READING = 64
+
+
+class FileStore:
+    def __init__(
+        self, disk: Disk, segment_bytes: int = 64 * 2**20, min_free_bytes: int = 256 * 2**20
+    ) -> None:
+        self.extent_bytes = segment_bytes
+        self._disk = disk
+        self._space = Space(disk, min_free_bytes)
+        self._lock: File | None = None
+        self._extents: list[Extent] = []
+        self._readers: dict[int, File] = {}  # By start, least recently opened first.
+        self._has_snapshot = False
+        # The last segment, which is being written.
+        self._file: File | None = None
+        self._salt = 0
+        self._file_bytes = 0
+        self._rotate = False
+        self._sync_seconds = 0.0  # A moving average.
+
+    # Recovery
+
+    async def open(self) -> Mark:
+        try:
+            return await self._disk.run(self._open)
+        except OSError as error:
+            raise StoreError(
+                f"cannot use {self._disk.path} as the data folder: {error.strerror}; "
+                "choose another with --data-dir"
+            ) from error
+
+    def _open(self) -> Mark:
+        self._disk.make_folder()
+        self._take_lock()
+        for name in self._disk.names():
+            if (start := segment.start_of(name)) is not None:
+                with closing(self._disk.open(name)) as file:
+                    self._extents.append(Extent(start, start + file.size() - file_header.SIZE))
+            elif name == snapshot_file.NAME:
+                self._has_snapshot = True
+            elif name.endswith((".journal" + _UNFINISHED, snapshot_file.NAME + _UNFINISHED)):
+                self._disk.remove(name)
+        for index, (extent, following) in enumerate(pairwise(self.extents())):
+            self._extents[index] = Extent(extent.start, min(extent.stop, following.start))
+        # The last run may have died between a rename and its sync.
+        self._disk.sync_folder()
+        if not self._has_snapshot:
+            if not self._extents:
+                self._extents.append(self._begin_segment(0, 1))
+            return Mark()
+        with closing(self._disk.open(snapshot_file.NAME)) as file:
+            self._space.snapshot_bytes = file.size()
+            return snapshot_file.read_mark(file, self._path(snapshot_file.NAME))
+
+    def _take_lock(self) -> None:
+        self._lock = self._disk.open(_LOCK_NAME, create=True)
+        if not self._lock.try_lock():
+            owner = self._lock.read(0, 10).decode(errors="replace").strip() or "unknown"
+            raise StoreError(
+                f"the data folder {self._disk.path} is locked by another broker (process {owner}); "
+                "stop it, or choose another folder with --data-dir"
+            )
+        with suppress(OSError):  # Only a courtesy, so a full disk must not stop the start.
+            self._lock.write(0, f"{os.getpid():<10}".encode())
+
+    async def read_snapshot(self) -> AsyncIterator[bytes]:
+        if not self._has_snapshot:
+            return
+        needed: list[Extent] = []
+        with closing(self._disk.open(snapshot_file.NAME)) as file:
+            chunks = snapshot_file.read_chunks(file, self._path(snapshot_file.NAME), needed)
+            while parts := await self._disk.run(lambda: next(chunks, None)):
+                for part in parts:
+                    yield part
+        present = dict(self._extents)
+        for start, _ in needed:
+            if start not in present:
+                raise Damaged(f"{self._path(segment.name(start))} is missing")
+
+    async def replay(self, mark: Mark) -> AsyncIterator[Frame]:
+        first = self._index_of(mark.address)
+        address, sequence = mark.address, mark.sequence
+        for index in range(max(first, 0), len(self._extents)):
+            start = self._extents[index].start
+            if start > address:
+                raise Damaged(f"{self._path(segment.name(address))} is missing")
+            path = self._path(segment.name(start))
+            data = await self._disk.run(partial(self._read_whole, start))
+            _, _, salt = segment.decode_header(data, path)
+            offset = last_offset = segment.offset_of(address, start)
+            while frame := segment.decode_frame(data, offset, salt, address, sequence):
+                yield frame
+                address, sequence = frame.end, sequence + 1
+                last_offset, offset = offset, segment.offset_of(address, start)
+            self._extents[index] = Extent(start, address)
+
+            is_last = index == len(self._extents) - 1
+            if (
+                (self._has_snapshot and sequence == mark.sequence)
+                or (not is_last and self._extents[index + 1].start != address)
+                or (is_last and segment.vouched_for(data, offset, salt, sequence))
+            ):
+                raise Damaged(
+                    f"{path} is damaged or cut short at offset {offset}, in data that had been "
+                    "synced; restore the folder from a backup"
+                )
+            if is_last:
+                self._salt = salt
+                await self._disk.run(partial(self._resume, start, data, last_offset, offset))
+                return
+        raise Damaged(f"every journal file is missing from {self._disk.path}")
+
+    def _read_whole(self, start: int) -> bytes:
+        with closing(self._disk.open(segment.name(start))) as file:
+            return file.read(0, file.size())
+
+    def _resume(self, start: int, data: bytes, last_frame: int, end: int) -> None:
+        """Make the last segment end cleanly and durably at its last whole frame."""
+        name = segment.name(start)
+        if torn := data[end:].rstrip(b"\0"):
+            kept_as = f"{name}.torn-{end}"
+            with closing(self._disk.open(kept_as, create=True)) as aside:
+                self._space.insist(lambda: aside.write(0, torn))
+                aside.sync()
+            self._disk.sync_folder()
+            log.warning("cut an unconfirmed tail", bytes=len(torn), kept_as=self._path(kept_as))
+        self._close_segment()
+        self._file = self._disk.open(name)
+        self._file.truncate(end)
+        # After a failed sync, Linux may show this frame from a cache that it will never write.
+        self._file.write(last_frame, memoryview(data)[last_frame:end])
+        self._file.sync()
+        self._file_bytes = end
+        self._space.measure()
+
+    # Writing
+
+    async def append(self, frame: Frame) -> None:
+        try:
+            start, stop = self._extents[-1]
+            if stop > start and (self._rotate or stop - start >= self.extent_bytes):
+                begin = partial(self._begin_segment, frame.address, frame.sequence)
+                self._extents.append(await self._disk.run(partial(self._space.insist, begin)))
+                start = frame.address
+            self._rotate = False
+            # Every reply waits for this sync anyway. While syncs are quicker than a hand-off to
+            # a thread is worth, they are done on the loop.
+            write = partial(self._write, frame, segment.offset_of(frame.address, start))
+            if self._sync_seconds < _QUICK_SYNC_SECONDS and len(frame.payload) < _QUICK_FRAME_BYTES:
+                write()
+            else:
+                await self._disk.run(write)
+        except OSError as error:
+            raise StoreError(
+                f"cannot write the journal in {self._disk.path}: {error.strerror}; "
+                "nothing more was confirmed. Fix the disk, then start the broker again"
+            ) from error
+        self._extents[-1] = Extent(start, frame.end)
+
+    def _write(self, frame: Frame, offset: int) -> None:
+        file = self._file
+        assert file is not None
+        began = time.perf_counter()
+        data = segment.encode_frame(frame, self._salt)
+        self._space.insist(partial(file.write, offset, data))
+        self._space.spend(len(data))
+        end = offset + len(data)
+        if end > self._file_bytes:
+            self._file_bytes = end
+            # A sync that need not grow the file takes half the time, so write zeros ahead.
+            ahead = min(len(_ZEROS), self.extent_bytes - end)
+            if len(data) < _SMALL_FRAME_BYTES and ahead > 0 and self.has_room():
+                self._space.insist(partial(file.write, end, _ZEROS[:ahead]))
+                self._file_bytes += ahead
+        file.sync()
+        self._sync_seconds += (time.perf_counter() - began - self._sync_seconds) / 16
+
+    def _begin_segment(self, start: int, sequence: int) -> Extent:
+        name, salt = segment.name(start), secrets.randbits(32)
+        with closing(self._disk.open(name + _UNFINISHED, create=True)) as file:
+            file.write(0, segment.encode_header(start, sequence, salt))
+            file.sync()
+        self._disk.rename(name + _UNFINISHED, name)
+        self._disk.sync_folder()
+        self._close_segment()
+        self._file, self._salt, self._file_bytes = self._disk.open(name), salt, file_header.SIZE
+        return Extent(start, start)
+
+    def _close_segment(self) -> None:
+        if self._file:
+            self._file.close()
+            self._file = None
+
+    def begin_extent(self) -> None:
+        self._rotate = True
+
+    async def write_snapshot(
+        self, mark: Mark, parts: AsyncIterable[bytes], needed: Iterable[Extent]
+    ) -> int:
+        draft = snapshot_file.NAME + _UNFINISHED
+        file = await self._disk.run(partial(self._disk.open, draft, create=True))
+        size = 0
+
+        async def write(data: bytes) -> None:
+            nonlocal size
+            await self._disk.run(partial(self._space.insist, partial(file.write, size, data)))
+            size += len(data)
+
+        def finish() -> None:
+            file.sync()
+            self._disk.rename(draft, snapshot_file.NAME)
+            self._disk.sync_folder()
+
+        try:
+            await write(snapshot_file.encode_header(mark))
+            chunk: list[bytes] = []
+            chunk_bytes = 0
+            async for part in parts:
+                if chunk_bytes >= snapshot_file.CHUNK_BYTES:
+                    await write(snapshot_file.encode_chunk(chunk))
+                    chunk, chunk_bytes = [], 0
+                chunk.append(part)
+                chunk_bytes += len(part)
+            await write(snapshot_file.encode_chunk(chunk) + snapshot_file.encode_closing(needed))
+            await self._disk.run(finish)
+        except OSError:
+            await self._disk.run(partial(self._disk.remove, draft))
+            raise
+        finally:
+            file.close()
+        self._space.snapshot_bytes = size
+        return size
+
+    async def drop(self, extents: list[Extent]) -> None:
+        gone = set(extents)
+        self._extents[:] = [extent for extent in self._extents if extent not in gone]
+        for start, _ in extents:
+            if reader := self._readers.pop(start, None):
+                reader.close()
+            await self._disk.run(partial(self._disk.remove, segment.name(start)))
+        await self.check_room()
+
+    # Reading
+
+    async def read(self, address: int, length: int) -> bytes:
+        start, stop = self._extents[self._index_of(address)]
+        offset, length = segment.offset_of(address, start), max(0, min(length, stop - address))
+        name = segment.name(start)
+        if start not in self._readers:
+            if len(self._readers) == _OPEN_FOR_READING:
+                self._readers.pop(next(iter(self._readers))).close()
+            self._readers[start] = self._disk.open(name)
+        if (data := self._readers[start].read_cached(offset, length)) is not None:
+            return data
+
+        def read_from_disk() -> bytes:
+            with closing(self._disk.open(name)) as file:  # The shared one may close meanwhile.
+                return file.read(offset, length)
+
+        return await self._disk.run(read_from_disk)
+
+    def describe(self, address: int) -> str:
+        start = self._extents[self._index_of(address)].start
+        return f"{self._path(segment.name(start))} at offset {segment.offset_of(address, start)}"
+
+    def extents(self) -> list[Extent]:
+        return list(self._extents)
+
+    def has_room(self, to_compact: bool = False) -> bool:
+        return self._space.has_room(to_compact)
+
+    async def check_room(self) -> None:
+        await self._disk.run(self._space.measure)
+
+    def close(self) -> None:
+        self._disk.close()
+        self._close_segment()
+        for file in (*self._readers.values(), self._lock):
+            if file:
+                file.close()
+        self._readers, self._lock = {}, None
+
+    def _index_of(self, address: int) -> int:
+        return bisect_right(self._extents, address, key=lambda extent: extent.start) - 1
+
+    def _path(self, name: str) -> str:
+        return str(self._disk.path / name)

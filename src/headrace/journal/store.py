@@ -1,0 +1,90 @@
+"""What the broker needs from wherever the journal is kept."""
+
+from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from headrace.errors import HeadraceError
+
+FRAME_HEADER_BYTES = 36  # Each frame's payload begins this far past its address.
+
+
+class StoreError(HeadraceError):
+    """The store cannot be opened, or can no longer be trusted. The broker must stop."""
+
+    code = "store_failed"
+
+
+class Mark(NamedTuple):
+    """Where replay begins: at a frame, of which a snapshot already has the first records."""
+
+    address: int = 0
+    sequence: int = 1
+    records: int = 0
+
+
+@dataclass(slots=True)
+class Frame:
+    """One group commit. It survives a crash whole or not at all."""
+
+    address: int
+    sequence: int
+    payload: bytes | memoryview  # Blocks, then records.
+    records_bytes: int
+
+    @property
+    def end(self) -> int:
+        return self.address + FRAME_HEADER_BYTES + len(self.payload)
+
+
+class Extent(NamedTuple):
+    """Addresses that can only be given up together."""
+
+    start: int
+    stop: int
+
+    @property
+    def size_bytes(self) -> int:
+        return self.stop - self.start
+
+
+class Store(Protocol):
+    extent_bytes: int  # The usual size of an extent.
+
+    async def open(self) -> Mark:
+        """Take sole ownership. Returns the snapshot's mark."""
+
+    def read_snapshot(self) -> AsyncIterator[bytes]: ...
+
+    def replay(self, mark: Mark) -> AsyncIterator[Frame]:
+        """Every frame from the mark on. Once it ends they are all durable, and appends may begin."""
+
+    async def append(self, frame: Frame) -> None:
+        """Returns once the frame is durable. After a failure, never call it again."""
+
+    async def read(self, address: int, length: int) -> bytes:
+        """Bytes of a durable frame: fewer, if it ends sooner."""
+
+    def describe(self, address: int) -> str:
+        """Where an address is, in words for an operator."""
+
+    async def write_snapshot(
+        self, mark: Mark, parts: AsyncIterable[bytes], needed: Iterable[Extent]
+    ) -> int:
+        """Replace the snapshot, atomically, noting the extents it refers to. Returns its size."""
+
+    def extents(self) -> list[Extent]:
+        """In order. The last one is still growing."""
+
+    def begin_extent(self) -> None:
+        """Put the next frame in a new extent."""
+
+    async def drop(self, extents: list[Extent]) -> None: ...
+
+    def has_room(self, to_compact: bool = False) -> bool:
+        """False when the space left must be kept for draining. Compaction may use half of it."""
+
+    async def check_room(self) -> None:
+        """Bring `has_room` up to date."""
+
+    def close(self) -> None: ...

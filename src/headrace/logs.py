@@ -1,0 +1,35 @@
+"""Structured logs on standard error: readable on a terminal, one JSON object a line elsewhere."""
+
+import logging
+import sys
+
+import structlog
+
+
+def configure(level: str = "info", format: str = "auto") -> None:
+    terminal = sys.stderr.isatty()
+    shared: list[structlog.typing.Processor] = [
+        structlog.stdlib.add_log_level,
+        structlog.processors.TimeStamper(fmt="iso"),
+    ]
+    rendering: list[structlog.typing.Processor]
+    # Tracebacks are plain: the rich kind prints local variables, which hold bodies.
+    if format == "text" or (format == "auto" and terminal):
+        plain = structlog.dev.plain_traceback
+        rendering = [structlog.dev.ConsoleRenderer(colors=terminal, exception_formatter=plain)]
+    else:
+        rendering = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+    formatter = structlog.stdlib.ProcessorFormatter
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(
+        formatter(
+            # The SDK logs through the standard library, with its fields in `extra`.
+            foreign_pre_chain=[*shared, structlog.stdlib.ExtraAdder()],
+            processors=[formatter.remove_processors_meta, *rendering],
+        )
+    )
+    logging.basicConfig(handlers=[handler], level=level.upper(), force=True)
+    structlog.configure(
+        processors=[*shared, formatter.wrap_for_formatter],
+        logger_factory=structlog.stdlib.LoggerFactory(),
+    )

@@ -1,0 +1,1 @@
+"""The native protocol: RESP 2 and 3, with `HR.*` commands."""

@@ -1,0 +1,114 @@
+"""One command being carried out: its arguments, and the table that commands register in."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+from headrace.broker.session import Session
+from headrace.core.outcomes import Request
+from headrace.errors import InvalidArgument
+from headrace.wire.units import parse_count, parse_duration
+
+
+class Peer(Protocol):
+    """What a command may do to its connection."""
+
+    session: Session
+    protocol: int
+
+    def push(self, data: bytes, cost_bytes: int) -> None: ...
+    def expect_heartbeats(self, timeout_ms: int) -> None: ...
+    def hang_up(self) -> None: ...
+
+
+class Then(NamedTuple):
+    """A reply that comes later. The connection's next command waits for it."""
+
+    result: Awaitable[Any]
+    to_reply: Callable[[Any], Any] = lambda result: result
+
+
+Handler = Callable[["Call"], Any]
+
+COMMANDS: dict[bytes, tuple[Handler, str]] = {}
+
+
+def command(usage: str) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        COMMANDS[usage.split()[0].encode()] = handler, usage
+        return handler
+
+    return register
+
+
+class Call:
+    __slots__ = ("_next", "_usage", "_words", "peer", "request", "session")
+
+    def __init__(
+        self, peer: Peer, words: list[bytes], usage: str, request: Request | None = None
+    ) -> None:
+        self.peer = peer
+        self.session = peer.session
+        self.request = request
+        self._words = words
+        self._usage = usage
+        self._next = 1
+
+    @property
+    def more(self) -> bool:
+        return self._next < len(self._words)
+
+    def blob(self) -> bytes:
+        if self._next == len(self._words):
+            raise self.misuse("too few arguments")
+        self._next += 1
+        return self._words[self._next - 1]
+
+    def blobs(self, count: int | None = None) -> list[bytes]:
+        """So many arguments, or all that are left."""
+        stop = len(self._words) if count is None else self._next + count
+        if stop > len(self._words):
+            raise self.misuse("too few arguments")
+        taken, self._next = self._words[self._next : stop], stop
+        return taken
+
+    def text(self) -> str:
+        try:
+            return self.blob().decode()
+        except UnicodeDecodeError:
+            raise self.misuse(f"argument {self._next - 1} is not UTF-8") from None
+
+    def last_text(self) -> str:
+        text = self.text()
+        self.end()
+        return text
+
+    def number(self, what: str, low: int = 0, high: int = 2**62) -> int:
+        return parse_count(self.text(), what, low, high)
+
+    def duration(self) -> int:
+        return parse_duration(self.text())
+
+    def options(self, *known: str) -> Iterator[str]:
+        """Each remaining keyword, in capitals. The caller reads the values that follow it."""
+        while self.more:
+            keyword = self.text().upper()
+            if keyword not in known:
+                raise self.misuse(f"unknown option {keyword!r:.40}")
+            yield keyword
+
+    def read_options(self, **readers: Callable[["Call"], Any] | None) -> dict[str, Any]:
+        """The remaining keywords with their values. One with no reader takes no value."""
+        return {
+            keyword: read(self) if (read := readers[keyword]) else True
+            for keyword in self.options(*readers)
+        }
+
+    def next_is(self, *keywords: bytes) -> bool:
+        return self.more and self._words[self._next].upper() in keywords
+
+    def end(self) -> None:
+        if self.more:
+            raise self.misuse("too many arguments")
+
+    def misuse(self, problem: str) -> InvalidArgument:
+        return InvalidArgument(f"{problem}; usage: {self._usage}")

@@ -1,0 +1,250 @@
+"""One RESP connection: commands run in order, and replies leave once they are durable."""
+
+import asyncio
+from collections import deque
+from functools import partial
+from typing import Any, cast
+
+import structlog
+
+from headrace.broker.broker import Broker
+from headrace.broker.session import Session
+from headrace.errors import HeadraceError
+from headrace.protocols.resp import (  # noqa: F401  (importing them registers their commands)
+    claim_commands,
+    connection_commands,
+    message_commands,
+    queue_commands,
+    replies,
+)
+from headrace.protocols.resp.call import COMMANDS, Call, Then
+from headrace.protocols.resp.parser import Parser
+
+log = structlog.get_logger()
+
+_PUBLISH = (b"PUBLISH", b"publish")
+_COMMANDS_PER_TURN = 256  # Then other connections get theirs.
+_REPLY_BYTES_PER_TURN = 2**20
+_READ_AHEAD_BYTES = 2**20  # While a command waits, reading on is how a disconnect is noticed.
+_LINGER_SECONDS = 2.0
+
+
+class Connection(asyncio.Protocol):
+    session: Session
+
+    def __init__(self, broker: Broker, everyone: set["Connection"]) -> None:
+        self.protocol = 2
+        self._broker = broker
+        self._everyone = everyone
+        self._parser = Parser(broker.limits.max_request)
+        self._commands: deque[list[bytes] | HeadraceError] = deque()
+        self._backlog_bytes = 0  # Read since `_commands` was last empty.
+        self._unsynced_turns = 0
+        self._awaited: asyncio.Future[Any] | None = None
+        self._yielding = False
+        self._reading = True
+        self._writable = True
+        self._deaf = False  # No more commands will be accepted.
+        self._held_cost_bytes = 0
+        self._heard = True
+        self._watchdog: asyncio.TimerHandle | None = None
+
+    # The transport's calls
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        try:
+            self.session = Session(self._broker)
+        except HeadraceError as error:
+            self._deaf = True
+            self._transport.write(replies.error(error))
+            self._linger()
+            return
+        self._everyone.add(self)
+        self.session.holder.label = "{}:{}".format(*transport.get_extra_info("peername") or "??")
+
+    def data_received(self, data: bytes) -> None:
+        self._heard = True
+        if self._deaf:
+            return
+        commands: list[list[bytes]] = []
+        try:
+            self._parser.feed(data, commands)
+            self._commands += commands
+        except HeadraceError as error:
+            self._commands += [*commands, error]
+            self._deaf = True
+        self._backlog_bytes += len(data)
+        self._take_turn()
+
+    def eof_received(self) -> bool:
+        """A client may stop sending and still want its replies, but not wait for messages."""
+        if self._deaf or self._awaited:
+            return False
+        self._deaf = True
+        self._commands.append([])
+        self._take_turn()
+        return True
+
+    def pause_writing(self) -> None:
+        self._writable = False
+
+    def resume_writing(self) -> None:
+        self._writable = True
+        self.session.sent(self._held_cost_bytes)
+        self._held_cost_bytes = 0
+        self._take_turn()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self not in self._everyone:
+            return
+        self._everyone.remove(self)
+        self._commands.clear()
+        for pending in (self._awaited, self._watchdog):
+            if pending:
+                pending.cancel()
+        self.session.close()
+
+    # What commands may ask for
+
+    def push(self, data: bytes, cost_bytes: int) -> None:
+        self._write(data)
+        if self._writable:
+            self.session.sent(cost_bytes)
+        else:
+            self._held_cost_bytes += cost_bytes
+
+    def expect_heartbeats(self, timeout_ms: int) -> None:
+        """Drop the connection once a whole period passes in silence. 0 turns this off."""
+        if self._watchdog:
+            self._watchdog.cancel()
+        if timeout_ms:
+            loop = asyncio.get_running_loop()
+            self._watchdog = loop.call_later(timeout_ms / 1000, self._check_pulse, timeout_ms)
+
+    def hang_up(self) -> None:
+        self._deaf = True
+        self._commands.clear()
+        self._commands.append([])
+
+    def close(self) -> None:
+        self._transport.close()
+
+    # Running commands
+
+    def _take_turn(self) -> None:
+        if self._commands and self._writable and not (self._awaited or self._yielding):
+            if not self.session.congested:
+                self._run_commands()
+            if self._commands and not self._awaited:
+                self._yielding = True
+                self.session.after_sync(self._resume)
+        if not self._commands:
+            self._backlog_bytes = 0
+        reading = self._backlog_bytes < _READ_AHEAD_BYTES
+        if reading != self._reading and not self._transport.is_closing():
+            self._reading = reading
+            (self._transport.resume_reading if reading else self._transport.pause_reading)()
+
+    def _resume(self) -> None:
+        self._yielding = False
+        self._take_turn()
+
+    def _run_commands(self) -> None:
+        commands = self._commands
+        turn: list[bytes] = []
+        self._unsynced_turns += 1
+        self.session.after_sync(partial(self._reply, turn))
+        reply_bytes = 0
+        for _ in range(_COMMANDS_PER_TURN):
+            if not commands or self._awaited or reply_bytes > _REPLY_BYTES_PER_TURN:
+                return
+            words = commands.popleft()
+            if isinstance(words, HeadraceError) or not words:  # The last word, or goodbye.
+                turn.append(replies.error(words) if words else b"")
+                self.session.after_sync(self._linger)
+            elif len(words) == 3 and words[0] in _PUBLISH and words[1].isascii():
+                self._publish_plain(words, turn)
+            else:
+                turn.append(self._execute(words))
+                reply_bytes += len(turn[-1])
+
+    def _publish_plain(self, first: list[bytes], turn: list[bytes]) -> None:
+        """Take this PUBLISH and all like it that follow as one batch."""
+        commands, (name, queue, body) = self._commands, first
+        bodies = [body]
+        while commands:
+            words = commands[0]
+            if type(words) is not list or len(words) != 3 or words[1] != queue or words[0] != name:
+                break
+            bodies.append(words[2])
+            commands.popleft()
+        offset = len(turn)
+        turn += [replies.OK] * len(bodies)
+        self.session.publish_each(queue.decode(), bodies, partial(_refuse, turn, offset))
+
+    def _execute(self, words: list[bytes]) -> bytes:
+        known = COMMANDS.get(words[0].upper())
+        if known is None:
+            name = words[0][:40].decode(errors="replace")
+            return replies.redis_error("ERR", f"unknown command {name!r}; HR.HELP lists them")
+        try:
+            result = known[0](Call(self, words, known[1]))
+        except Exception as error:
+            return _error_reply(error)
+        if not isinstance(result, Then):
+            return replies.encode(result, self.protocol)
+        self._awaited = asyncio.ensure_future(result.result)
+        self._awaited.add_done_callback(partial(self._finish, result))
+        return b""
+
+    def _finish(self, then: Then, done: "asyncio.Future[Any]") -> None:
+        if done.cancelled():
+            return
+        self._awaited = None
+        error = done.exception()
+        reply = (
+            _error_reply(error)
+            if error
+            else replies.encode(then.to_reply(done.result()), self.protocol)
+        )
+        if error or self._unsynced_turns:
+            self._unsynced_turns += 1
+            self.session.after_sync(partial(self._reply, [reply]))
+        else:
+            self._write(reply)
+        self._take_turn()
+
+    def _reply(self, turn: list[bytes]) -> None:
+        self._unsynced_turns -= 1
+        self._write(b"".join(turn))
+
+    def _write(self, data: bytes) -> None:
+        if data and not self._transport.is_closing():
+            self._transport.write(data)
+
+    def _linger(self) -> None:
+        """Closing at once, with input unread, would reset the connection and lose the last reply."""
+        if not self._transport.is_closing():
+            self.connection_lost(None)
+            self._transport.write_eof()
+            asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._transport.close)
+
+    def _check_pulse(self, timeout_ms: int) -> None:
+        if self._heard:
+            self._heard = False
+            self.expect_heartbeats(timeout_ms)
+        else:
+            log.warning("dropped a silent connection", label=self.session.holder.label)
+            self._transport.abort()
+
+
+def _refuse(turn: list[bytes], offset: int, index: int, error: HeadraceError) -> None:
+    turn[offset + index] = replies.error(error)
+
+
+def _error_reply(error: BaseException) -> bytes:
+    if not isinstance(error, HeadraceError):
+        log.error("a command failed", exc_info=error)
+        error = HeadraceError("the command failed inside the broker; its log has the details")
+    return replies.error(error)

@@ -1,0 +1,112 @@
+"""Commands about the connection itself, and those that stock Redis clients send unasked."""
+
+from importlib.metadata import version
+from typing import Any
+
+from headrace.core.names import check_name
+from headrace.protocols.resp import replies
+from headrace.protocols.resp.call import COMMANDS, Call, command
+from headrace.protocols.resp.replies import OK, Encoded
+
+_VERSION = version("headrace")
+_REDIS_VERSION = "7.0.0"  # Clients choose features by it.
+_CONFIG = {"appendonly": "yes", "appendfsync": "always", "save": "", "databases": "1"}
+_PONG = replies.simple("PONG")
+
+
+@command("HELLO [2|3 [AUTH user password] [SETNAME label]]")
+def hello(call: Call) -> Any:
+    wanted = call.text() if call.more else str(call.peer.protocol)
+    if wanted not in ("2", "3"):
+        return replies.redis_error("NOPROTO", "unsupported protocol version")
+    call.read_options(AUTH=lambda call: call.blobs(2), SETNAME=_set_label)
+    call.peer.protocol = int(wanted)
+    return {
+        "server": "headrace",
+        "version": _VERSION,
+        "proto": call.peer.protocol,
+        "id": 0,
+        "mode": "standalone",
+        "role": "master",
+        "modules": [],
+        "max_request": call.session.limits.max_request,
+    }
+
+
+@command("HR.HEARTBEAT time")
+def heartbeat(call: Call) -> Encoded:
+    timeout_ms = call.duration()
+    call.end()
+    call.peer.expect_heartbeats(timeout_ms)
+    return OK
+
+
+@command("HR.HELP")
+def help_(call: Call) -> list[str]:
+    return sorted(usage for name, (_, usage) in COMMANDS.items() if name.startswith(b"HR."))
+
+
+@command("PING [text]")
+def ping(call: Call) -> bytes:
+    return call.blob() if call.more else _PONG
+
+
+@command("ECHO text")
+def echo(call: Call) -> bytes:
+    return call.blob()
+
+
+@command("QUIT")
+def quit_(call: Call) -> Encoded:
+    call.peer.hang_up()
+    return OK
+
+
+@command("AUTH [user] password")
+def auth(call: Call) -> Encoded:
+    return OK
+
+
+@command("SELECT 0")
+def select(call: Call) -> Encoded:
+    return OK if call.last_text() == "0" else replies.redis_error("ERR", "DB index is out of range")
+
+
+@command("CLIENT SETNAME label | GETNAME | SETINFO name value")
+def client(call: Call) -> Any:
+    match call.text().upper():
+        case "SETNAME":
+            _set_label(call)
+            return OK
+        case "GETNAME":
+            return call.session.holder.label
+        case "SETINFO":
+            return OK
+        case other:
+            return replies.redis_error("ERR", f"unknown subcommand {other!r:.40}")
+
+
+@command("COMMAND [COUNT|DOCS]")
+def command_(call: Call) -> Any:
+    if call.next_is(b"COUNT"):
+        return len(COMMANDS)
+    return {} if call.next_is(b"DOCS") else []
+
+
+@command("CONFIG GET name...")
+def config(call: Call) -> dict[str, str]:
+    if call.text().upper() != "GET":
+        raise call.misuse("settings are changed with HR.CONFIGURE")
+    names = {name.decode(errors="replace").lower() for name in call.blobs()}
+    return {name: value for name, value in _CONFIG.items() if name in names or "*" in names}
+
+
+@command("INFO")
+def info(call: Call) -> str:
+    return f"# Server\r\nredis_version:{_REDIS_VERSION}\r\nheadrace_version:{_VERSION}\r\n"
+
+
+def _set_label(call: Call) -> None:
+    label = call.text()
+    check_name(label, "a label")
+    call.session.holder.label = label

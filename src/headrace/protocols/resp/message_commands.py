@@ -1,0 +1,205 @@
+"""Commands that publish, deliver and settle messages."""
+
+from collections.abc import Awaitable
+from dataclasses import replace
+from typing import Any
+
+from headrace.core.outcomes import Request
+from headrace.core.publishing import Options
+from headrace.core.run import MAX_PRIORITY
+from headrace.core.settings import positive_duration
+from headrace.errors import LeaseLost
+from headrace.protocols.resp import replies
+from headrace.protocols.resp.call import COMMANDS, Call, Then, command
+from headrace.protocols.resp.replies import OK
+from headrace.wire.batch import Batch
+from headrace.wire.tokens import Receipt, format_id, format_ids, format_receipt, parse_receipt
+
+_OPTIONS = "[KEY key] [PRIORITY 0-9] [DELAY time] [TTL time] [DEDUP_ID id] [HEADER name value]..."
+_OPTION_KEYWORDS = ("KEY", "PRIORITY", "DELAY", "TTL", "DEDUP_ID", "HEADER")
+_SETTLE_KEYWORDS = (b"ERROR", b"REASON", b"DELAY", b"BACK", b"LEASE")
+
+
+@command("HR.ONCE producer sequence age_ms command...")
+def once(call: Call) -> Any:
+    producer = call.blob()
+    request = Request(producer, call.number("the sequence"), call.number("the age"))
+    words = call.blobs()
+    name = words[0].upper() if words else b""
+    if not 1 <= len(producer) <= 64 or name not in COMMANDS or name == b"HR.ONCE":
+        raise call.misuse("it needs a producer of 1 to 64 bytes and a command")
+    handler, usage = COMMANDS[name]
+    return handler(Call(call.peer, words, usage, request))
+
+
+@command("PUBLISH queue body")
+def publish_plain(call: Call) -> Any:
+    """Only for HR.ONCE and for mistakes: the connection has a faster way for the rest."""
+    queue, body = call.text(), call.blob()
+    call.end()
+    call.session.publish(queue, [body], (), call.request)
+    return OK
+
+
+@command(f"HR.PUBLISH queue body {_OPTIONS}")
+def publish(call: Call) -> str:
+    queue, body = call.text(), call.blob()
+    options = [_read_options(call)] if call.more else []
+    [(serial, writer, _)] = call.session.publish(queue, [body], options, call.request)
+    return format_id(serial, writer)
+
+
+@command("HR.PUBLISH_MANY queue count body... [option]... [FOR index option...]...")
+def publish_many(call: Call) -> replies.Encoded:
+    queue = call.text()
+    bodies = call.blobs(call.number("the count"))
+    options: list[Options] = []
+    if call.more:
+        shared = current = Options()
+        options = [shared] * len(bodies)
+        for keyword in call.options("FOR", *_OPTION_KEYWORDS):
+            if keyword == "FOR":
+                current = replace(shared, headers=dict(shared.headers))
+                options[call.number("the index", 0, len(bodies) - 1)] = current
+            else:
+                _read_option(call, keyword, current)
+    ids = call.session.publish(queue, bodies, options, call.request)
+    return replies.strings_of_one_length(format_ids(ids))
+
+
+@command(f"HR.PUBLISH_TOPIC routing_key body {_OPTIONS}")
+def publish_topic(call: Call) -> dict[str, str]:
+    ids = call.session.publish_topic(call.text(), call.blob(), _read_options(call), call.request)
+    return {queue: format_id(id.serial, id.writer) for queue, id in ids.items()}
+
+
+@command("HR.RECEIVE queue [MAX count] [WAIT time] [LEASE time] [PACKED]")
+def receive(call: Call) -> Then:
+    queue = call.text()
+    found = call.read_options(MAX=_count, WAIT=Call.duration, LEASE=_lease, PACKED=None)
+    batch = call.session.receive(
+        queue, found.get("MAX", 1), found.get("WAIT", 0), found.get("LEASE")
+    )
+    return messages_of(batch, "PACKED" in found)
+
+
+@command("HR.TAKE queue id [LEASE time] [PACKED]")
+def take(call: Call) -> Then:
+    queue, id = call.text(), call.text()
+    found = call.read_options(LEASE=_lease, PACKED=None)
+    return messages_of(call.session.take(queue, id, found.get("LEASE")), "PACKED" in found)
+
+
+@command("HR.SUBSCRIBE queue [PREFETCH count] [LEASE time] [PACKED]")
+def subscribe(call: Call) -> replies.Encoded:
+    queue, peer = call.text(), call.peer
+    found = call.read_options(PREFETCH=_count, LEASE=_lease, PACKED=None)
+
+    def push(batch: Batch, cost_bytes: int) -> None:
+        items = ["messages", queue, replies.messages(batch, "PACKED" in found)]
+        peer.push(replies.push(items, peer.protocol), cost_bytes)
+
+    call.session.subscribe(queue, found.get("PREFETCH", 1), found.get("LEASE"), push)
+    return OK
+
+
+@command("HR.UNSUBSCRIBE queue")
+def unsubscribe(call: Call) -> replies.Encoded:
+    call.session.unsubscribe(call.last_text())
+    return OK
+
+
+@command("HR.ACK receipt...")
+def ack(call: Call) -> replies.Encoded:
+    receipts, invented = _read_receipts(call)
+    call.end()
+    return _settled(call.session.ack(receipts, call.request), invented)
+
+
+@command("HR.NACK receipt... [ERROR text] [DELAY time] [BACK]")
+def nack(call: Call) -> replies.Encoded:
+    receipts, invented = _read_receipts(call)
+    found = call.read_options(ERROR=Call.text, DELAY=Call.duration, BACK=None)
+    error, delay_ms = found.get("ERROR", ""), found.get("DELAY")
+    lost = call.session.nack(receipts, error, delay_ms, "BACK" in found, call.request)
+    return _settled(lost, invented)
+
+
+@command("HR.RELEASE receipt... [DELAY time] [BACK]")
+def release(call: Call) -> replies.Encoded:
+    receipts, invented = _read_receipts(call)
+    found = call.read_options(DELAY=Call.duration, BACK=None)
+    lost = call.session.release(receipts, found.get("DELAY"), "BACK" in found, call.request)
+    return _settled(lost, invented)
+
+
+@command("HR.REJECT receipt... [REASON text]")
+def reject(call: Call) -> replies.Encoded:
+    receipts, invented = _read_receipts(call)
+    reason = call.read_options(REASON=Call.text).get("REASON", "")
+    return _settled(call.session.reject(receipts, reason, call.request), invented)
+
+
+@command("HR.EXTEND receipt... LEASE time")
+def extend(call: Call) -> replies.Encoded:
+    receipts, invented = _read_receipts(call)
+    found = call.read_options(LEASE=_lease)
+    if not found:
+        raise call.misuse("LEASE is missing")
+    return _settled(call.session.extend(receipts, found["LEASE"]), invented)
+
+
+def messages_of(batch: Awaitable[Batch | None], packed: bool) -> Then:
+    return Then(batch, lambda loaded: replies.messages(loaded, packed))
+
+
+def _count(call: Call) -> int:
+    return call.number("the count", 1)
+
+
+def _lease(call: Call) -> int:
+    return positive_duration(call.text())
+
+
+def _read_options(call: Call) -> Options:
+    options = Options()
+    for keyword in call.options(*_OPTION_KEYWORDS):
+        _read_option(call, keyword, options)
+    return options
+
+
+def _read_option(call: Call, keyword: str, options: Options) -> None:
+    match keyword:
+        case "KEY":
+            options.key = call.text()
+        case "PRIORITY":
+            options.priority = call.number("priority", 0, MAX_PRIORITY)
+        case "DELAY":
+            options.delay_ms = call.duration()
+        case "TTL":
+            options.ttl_ms = positive_duration(call.text())
+        case "DEDUP_ID":
+            options.dedup_id = call.text()
+        case _:
+            name = call.text()
+            options.headers[name] = call.text()
+
+
+def _read_receipts(call: Call) -> tuple[list[Receipt], list[str]]:
+    """The well-formed receipts, and the others."""
+    receipts, invented = [], []
+    while call.more and not call.next_is(*_SETTLE_KEYWORDS):
+        text = call.text()
+        if receipt := parse_receipt(text):
+            receipts.append(receipt)
+        else:
+            invented.append(repr(text[:60]).replace(" ", "_"))
+    if not (receipts or invented):
+        raise call.misuse("it needs a receipt")
+    return receipts, invented
+
+
+def _settled(lost: list[Receipt], invented: list[str]) -> replies.Encoded:
+    if stale := [format_receipt(*receipt) for receipt in lost] + invented:
+        raise LeaseLost("no longer held: " + " ".join(stale))
+    return OK

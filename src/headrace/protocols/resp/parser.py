@@ -1,0 +1,108 @@
+"""Bytes to commands. hiredis parses; this adds the limits and the inline form that it lacks."""
+
+import re
+import shlex
+
+import hiredis
+
+from headrace.errors import InvalidArgument, TooLarge
+
+MAX_ARGUMENTS = 1_000_000
+_MAX_INLINE_BYTES = 64 * 2**10
+
+# hiredis allocates an array as soon as it reads its length, so a long one is checked first. One
+# pattern each, because a literal first byte is found many times faster than a class.
+_LONG_ARRAYS = [re.compile(re.escape(kind) + rb"[0-9]{5,}") for kind in (b"*", b"~", b">")]
+_PARTIAL_HEADER = re.compile(rb"[*~>][0-9]*\Z")
+_BLANK_LINE = b"\r\n\r\n*"  # redis-cli --pipe sends one before its closing ECHO.
+_HTTP = re.compile(rb"(POST |Host:|.* HTTP/[0-9.]+\r?$)", re.IGNORECASE)
+
+
+class Parser:
+    def __init__(self, max_request_bytes: int) -> None:
+        self._max_bytes = max_request_bytes
+        self._reader = hiredis.Reader()
+        self._inline = True  # Until the first array.
+        self._held = b""
+        self._pending_bytes = 0  # Of the command that is still arriving.
+        self._pending_arguments = 0
+
+    def feed(self, data: bytes, commands: list[list[bytes]]) -> None:
+        """Append each command that these bytes complete. After an error, feed no more."""
+        if self._held:
+            data, self._held = self._held + data, b""
+        if self._inline:
+            data = self._feed_inline(data, commands)
+        if not data.endswith(b"\n") and (partial := _PARTIAL_HEADER.search(data, len(data) - 22)):
+            data, self._held = data[: partial.start()], partial[0]
+
+        fed = 0
+        for offset, length in _hazards(data):
+            self._parse(data[fed:offset], commands)
+            fed = offset
+            if self._reader.has_data():
+                continue  # These bytes are inside a string.
+            if length is None:
+                fed += 2
+                continue
+            self._pending_arguments += length
+            if self._pending_arguments > MAX_ARGUMENTS:
+                raise TooLarge(f"a request may have at most {MAX_ARGUMENTS:,} arguments")
+        self._parse(data[fed:] if fed else data, commands)
+
+    def _parse(self, data: bytes, commands: list[list[bytes]]) -> None:
+        reader = self._reader
+        reader.feed(data)
+        self._pending_bytes += len(data)
+        try:
+            while (command := reader.gets()) is not False:
+                if type(command) is not list or set(map(type, command)) != _ONLY_BYTES:
+                    raise InvalidArgument("protocol error: a command is an array of bulk strings")
+                commands.append(command)
+                self._pending_bytes = self._pending_arguments = 0
+        except (hiredis.ProtocolError, TypeError) as error:
+            raise InvalidArgument(f"protocol error: {error}") from None
+        if self._pending_bytes > self._max_bytes:
+            raise TooLarge(
+                f"a request is over the limit of {self._max_bytes:,} bytes (max_request)"
+            )
+
+    def _feed_inline(self, data: bytes, commands: list[list[bytes]]) -> bytes:
+        """Read commands typed as lines. Returns the bytes from the first array on."""
+        start = 0
+        while start < len(data):
+            if data[start : start + 1] == b"*":
+                self._inline = False
+                return data[start:]
+            end = data.find(b"\n", start)
+            if (len(data) if end < 0 else end) - start > _MAX_INLINE_BYTES:
+                raise TooLarge(f"an inline command may have at most {_MAX_INLINE_BYTES:,} bytes")
+            if end < 0:
+                self._held = data[start:]
+                break
+            line, start = data[start:end], end + 1
+            if _HTTP.match(line):  # A web page can make a browser send this, with commands after.
+                raise InvalidArgument("this port speaks RESP, not HTTP")
+            try:
+                words = shlex.split(line.decode("latin-1"))
+            except ValueError as error:
+                raise InvalidArgument(f"protocol error: {error}") from None
+            if words:
+                commands.append([word.encode("latin-1") for word in words])
+        return b""
+
+
+_ONLY_BYTES = {bytes}
+
+
+def _hazards(data: bytes) -> list[tuple[int, int | None]]:
+    """Where there may be a long array, with its length, or a blank line."""
+    found: list[tuple[int, int | None]] = []
+    for pattern in _LONG_ARRAYS:
+        if pattern.search(data):
+            found += [(each.start(), int(each[0][1:20])) for each in pattern.finditer(data)]
+    if data.startswith(_BLANK_LINE[2:]):
+        found.append((0, None))
+    if (blank := data.rfind(_BLANK_LINE, -100)) >= 0:
+        found.append((blank + 2, None))
+    return sorted(found, key=lambda hazard: hazard[0]) if found else found

@@ -1,0 +1,97 @@
+"""Values to RESP."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from headrace.errors import HeadraceError
+from headrace.wire.batch import Batch, Extra
+from headrace.wire.tokens import format_id, format_receipt
+
+
+class Encoded(bytes):
+    """A reply that is already RESP."""
+
+
+OK = Encoded(b"+OK\r\n")
+
+
+def simple(text: str) -> Encoded:
+    return Encoded(b"+%b\r\n" % _one_line(text))
+
+
+def error(cause: HeadraceError) -> Encoded:
+    return redis_error(cause.code.upper(), str(cause))
+
+
+def redis_error(code: str, text: str) -> Encoded:
+    return Encoded(b"-%b %b\r\n" % (code.encode(), _one_line(text)))
+
+
+def strings_of_one_length(texts: Sequence[str]) -> Encoded:
+    """An array of ASCII strings, such as ids, without a step for each."""
+    if not texts:
+        return Encoded(b"*0\r\n")
+    head = f"\r\n${len(texts[0])}\r\n"
+    return Encoded(f"*{len(texts)}{head}{head.join(texts)}\r\n".encode())
+
+
+def encode(value: Any, protocol: int) -> bytes:
+    match value:
+        case Encoded():
+            return value
+        case bytes():
+            return b"$%d\r\n%b\r\n" % (len(value), value)
+        case str():
+            return encode(value.encode(), protocol)
+        case int():
+            return b":%d\r\n" % value
+        case None:
+            return b"_\r\n" if protocol == 3 else b"$-1\r\n"
+        case Mapping():
+            items = [encode(each, protocol) for pair in value.items() for each in pair]
+            head = b"%%%d\r\n" % len(value) if protocol == 3 else b"*%d\r\n" % len(items)
+            return b"".join([head, *items])
+        case _:
+            return b"".join([b"*%d\r\n" % len(value), *(encode(each, protocol) for each in value)])
+
+
+def push(items: Sequence[Any], protocol: int) -> bytes:
+    head = b">%d\r\n" if protocol == 3 else b"*%d\r\n"
+    return b"".join([head % len(items), *(encode(each, protocol) for each in items)])
+
+
+def messages(batch: Batch | None, packed: bool) -> bytes | list[dict[str, Any]] | None:
+    """A batch in its own format, for the SDK, or as one map for each message."""
+    if packed:
+        return batch.encode() if batch else None
+    if not batch:
+        return []
+    content = batch.content
+    maps: list[dict[str, Any]] = []
+    for stretch in batch.iter_stretches():
+        for offset in range(stretch.length):
+            index, position = len(maps), stretch.position + offset
+            maps.append(
+                {
+                    "id": format_id(stretch.serial + offset, stretch.writer),
+                    "receipt": format_receipt(batch.lease, position, position + 1)
+                    if batch.lease
+                    else None,
+                    "body": content.body(index),
+                    "headers": content.headers(index),
+                    "key": content.key(index),
+                    "priority": batch.priorities[index],
+                    "attempt": batch.extra(Extra.ATTEMPTS_SPENT, index) + 1,
+                    "deliveries": batch.extra(Extra.DELIVERIES, index),
+                    "deferrals": batch.extra(Extra.DEFERRALS, index),
+                    "redrives": stretch.redrives,
+                    "published_at_ms": stretch.published_at_ms,
+                    "due_at_ms": batch.extra(Extra.DUE_AT, index) or None,
+                    "expires_at_ms": batch.extra(Extra.EXPIRES_AT, index) or None,
+                }
+            )
+    return maps
+
+
+def _one_line(text: str) -> bytes:
+    return text.replace("\r", " ").replace("\n", " ").encode(errors="replace")

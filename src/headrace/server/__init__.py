@@ -1,0 +1,1 @@
+"""The `headrace serve` process: its configuration, its listeners and its signals."""

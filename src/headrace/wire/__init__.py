@@ -1,0 +1,1 @@
+"""Formats that the broker and its clients share. Standard library only."""

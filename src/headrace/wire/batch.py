@@ -1,0 +1,93 @@
+"""Messages on their way out of the broker: a block of content, and what the queue knows of each."""
+
+import struct
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from headrace.wire import sections
+from headrace.wire.block import Block
+from headrace.wire.sections import Bytes
+
+_LEASE = struct.Struct("<qq")
+STRETCH = struct.Struct("<6q")
+
+
+class Extra(IntEnum):
+    """Numbers kept per message, in columns that exist only once some message needs them."""
+
+    ATTEMPTS_SPENT = 0
+    DELIVERIES = 1
+    DEFERRALS = 2
+    DUE_AT = 3  # Wall-clock milliseconds; 0 for none.
+    EXPIRES_AT = 4
+
+    @property
+    def typecode(self) -> str:
+        return "q" if self >= Extra.DUE_AT else "I"
+
+    def zeros(self, count: int) -> "array[int]":
+        return array(self.typecode, (0,)) * count
+
+
+_EXTRAS = tuple(Extra)
+
+
+class Stretch(NamedTuple):
+    """Neighbouring messages with consecutive ids, published together."""
+
+    position: int
+    length: int
+    serial: int
+    writer: int
+    published_at_ms: int
+    redrives: int
+
+
+@dataclass(slots=True)
+class Batch:
+    queue: str
+    lease: int  # 0 unless the messages are being delivered.
+    lease_ms: int  # 0 if the lease has no deadline.
+    stretches: Bytes
+    priorities: Bytes
+    extras: dict[Extra, "array[int]"]
+    content: Block
+
+    def __len__(self) -> int:
+        return len(self.priorities)
+
+    def iter_stretches(self) -> Iterator[Stretch]:
+        return map(Stretch._make, STRETCH.iter_unpack(self.stretches))
+
+    def extra(self, which: Extra, index: int) -> int:
+        column = self.extras.get(which)
+        return column[index] if column else 0
+
+    def encode(self) -> bytes:
+        return sections.pack(
+            [
+                self.queue.encode(),
+                _LEASE.pack(self.lease, self.lease_ms),
+                self.stretches,
+                self.priorities,
+                self.content.encode(),
+                *(self.extras[each].tobytes() if each in self.extras else b"" for each in _EXTRAS),
+            ]
+        )
+
+    @classmethod
+    def decode(cls, data: Bytes) -> "Batch":
+        queue, lease, stretches, priorities, content, *columns = sections.unpack(
+            data, 5 + len(_EXTRAS)
+        )
+        extras = {
+            extra: sections.to_array(extra.typecode, column)
+            for extra, column in zip(_EXTRAS, columns, strict=True)
+            if column
+        }
+        token, lease_ms = _LEASE.unpack(lease)
+        name = str(queue, "utf-8")
+        return cls(name, token, lease_ms, stretches, priorities, extras, Block.decode(content))

@@ -1,0 +1,40 @@
+"""A list of byte strings packed into one: their count, their lengths, their bytes.
+
+Empty sections at the end are left out and unknown ones are ignored, so a format built on this
+can gain a section without a new version.
+"""
+
+import struct
+import sys
+from array import array
+from collections.abc import Sequence
+
+if sys.byteorder != "little":
+    raise ImportError("Headrace stores arrays as they are in memory: it needs a little-endian CPU")
+
+Bytes = bytes | bytearray | memoryview
+
+
+def pack(sections: Sequence[Bytes]) -> bytes:
+    lengths = [len(section) for section in sections]
+    while lengths and not lengths[-1]:
+        lengths.pop()
+    return b"".join([struct.pack(f"<{len(lengths) + 1}I", len(lengths), *lengths), *sections])
+
+
+def unpack(data: Bytes, wanted: int) -> list[memoryview]:
+    """Exactly `wanted` sections, without copying."""
+    view = memoryview(data)
+    (count,) = struct.unpack_from("<I", view)
+    offset = 4 + 4 * count
+    sections = []
+    for length in struct.unpack_from(f"<{count}I", view, 4)[:wanted]:
+        sections.append(view[offset : offset + length])
+        offset += length
+    return sections + [view[:0]] * (wanted - count)
+
+
+def to_array(typecode: str, data: Bytes) -> "array[int]":
+    numbers: array[int] = array(typecode)
+    numbers.frombytes(data)
+    return numbers

@@ -1,0 +1,70 @@
+"""How message ids and receipts are spelled. Users treat both as opaque."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_ID = re.compile(r"([0-9a-f]{12})-([0-9a-f]{12})")
+_RECEIPT = re.compile(r"([0-9a-f]{16})\.([0-9]{1,18})(?:\+([1-9][0-9]{0,5}))?")
+
+
+class IdRun(NamedTuple):
+    """Consecutive ids.
+
+    The serial only ever rises. The writer is drawn at random at each start of a broker, so a
+    restored backup, which repeats serials, still never repeats an id.
+    """
+
+    serial: int
+    writer: int
+    length: int
+
+
+class Receipt(NamedTuple):
+    """Proof of holding the positions `start` up to `stop` under one lease."""
+
+    lease: int
+    start: int
+    stop: int
+
+
+def format_id(serial: int, writer: int) -> str:
+    return f"{serial:012x}-{writer:012x}"
+
+
+def format_ids(runs: Iterable[IdRun]) -> list[str]:
+    ids: list[str] = []
+    for serial, writer, length in runs:
+        ids += map(f"%012x-{writer:012x}".__mod__, range(serial, serial + length))
+    return ids
+
+
+def parse_id(text: str) -> tuple[int, int] | None:
+    """The serial and the writer, or None if no message ever had this id."""
+    match = _ID.fullmatch(text)
+    return (int(match[1], 16), int(match[2], 16)) if match else None
+
+
+def format_receipt(lease: int, start: int, stop: int) -> str:
+    more = f"+{stop - start}" if stop - start > 1 else ""
+    return f"{lease:016x}.{start}{more}"
+
+
+def parse_receipt(text: str) -> Receipt | None:
+    """None if no delivery ever had this receipt."""
+    match = _RECEIPT.fullmatch(text)
+    if match is None:
+        return None
+    start = int(match[2])
+    return Receipt(int(match[1], 16), start, start + int(match[3] or 1))
+
+
+def merge_receipts(receipts: Iterable[tuple[int, int, int]]) -> list[Receipt]:
+    """Join neighbours and drop repeats, so that a batch settles as a few ranges."""
+    merged: list[list[int]] = []
+    for lease, start, stop in sorted(receipts):
+        if merged and merged[-1][0] == lease and start <= merged[-1][2]:
+            merged[-1][2] = max(merged[-1][2], stop)
+        else:
+            merged.append([lease, start, stop])
+    return [Receipt(*fields) for fields in merged]

@@ -1,0 +1,57 @@
+"""Durations and sizes as people write them: `30s`, `1h30m`, `16MiB`."""
+
+import re
+
+from headrace.errors import InvalidArgument
+
+_MS = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1000, "ms": 1}
+_BYTES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_BYTES |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_NUMBER = r"(?:[0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+)"
+_DURATION_PART = re.compile(rf"({_NUMBER}) ?(ms|[dhms]) ?")
+_SIZE = re.compile(rf"({_NUMBER}) ?((?:[kmgt]i?)?)b?")
+
+MAX_DURATION_MS = 36_500 * _MS["d"]
+
+
+def parse_duration(text: str) -> int:
+    """Milliseconds. A bare number means seconds; a positive time never rounds to zero."""
+    spelled = text.strip().lower()
+    if re.fullmatch(_NUMBER, spelled):
+        spelled += "s"
+    parts = _DURATION_PART.findall(spelled)
+    if not parts or _DURATION_PART.sub("", spelled):
+        raise InvalidArgument(f"{text!r:.60} is not a duration; write it like 500ms, 30s or 5m")
+    exact = sum(float(number) * _MS[unit] for number, unit in parts)
+    if exact > MAX_DURATION_MS:
+        raise InvalidArgument(f"{text!r:.60} is longer than the limit of 100 years")
+    return max(round(exact), 1) if exact else 0
+
+
+def format_duration(milliseconds: int) -> str:
+    """The largest unit that spells the duration exactly."""
+    for unit, length in _MS.items():
+        if milliseconds and milliseconds % length == 0:
+            return f"{milliseconds // length}{unit}"
+    return "0s"
+
+
+def parse_size(text: str) -> int:
+    match = _SIZE.fullmatch(text.strip().lower())
+    if match is None:
+        raise InvalidArgument(f"{text!r:.60} is not a size; write it like 4096, 500MB or 16MiB")
+    return round(float(match[1]) * _BYTES[match[2]])
+
+
+def format_size(size_bytes: int) -> str:
+    for unit in ("Ti", "Gi", "Mi", "Ki"):
+        if size_bytes >= (length := _BYTES[unit.lower()]):
+            return f"{size_bytes / length:.1f}".removesuffix(".0") + f" {unit}B"
+    return f"{size_bytes} B"
+
+
+def parse_count(text: str, what: str, low: int = 0, high: int = 2**62) -> int:
+    if not re.fullmatch(r"[0-9]{1,19}", text) or not low <= int(text) <= high:
+        bounds = f"from {low} to {high:,}" if high < 2**62 else f"of at least {low}"
+        raise InvalidArgument(f"{what} must be a whole number {bounds}, not {text!r:.60}")
+    return int(text)
