@@ -1,0 +1,61 @@
+"""Headrace: a durable work queue with a Spark pipeline attached.
+
+These names and `headrace.testing` are the public API. Other modules may change.
+"""
+
+from headrace.client.admin_operations import Page
+from headrace.client.async_client import AsyncClient, connect_async
+from headrace.client.blocking_client import Client, connect
+from headrace.client.message import AsyncMessage, Message, StoredMessage
+from headrace.client.subscription import AsyncSubscription, Subscription
+from headrace.client.values import Outgoing, Settings, Stats
+from headrace.client.worker import Worker
+from headrace.errors import (
+    CheckpointMismatch,
+    Damaged,
+    DiskFull,
+    HeadraceError,
+    InvalidArgument,
+    LeaseLost,
+    LimitReached,
+    NotFound,
+    OutcomeUnknown,
+    QueueFull,
+    ReaderBusy,
+    ShuttingDown,
+    TooLarge,
+    Unavailable,
+    Unroutable,
+)
+
+__all__ = [
+    "AsyncClient",
+    "AsyncMessage",
+    "AsyncSubscription",
+    "CheckpointMismatch",
+    "Client",
+    "Damaged",
+    "DiskFull",
+    "HeadraceError",
+    "InvalidArgument",
+    "LeaseLost",
+    "LimitReached",
+    "Message",
+    "NotFound",
+    "OutcomeUnknown",
+    "Outgoing",
+    "Page",
+    "QueueFull",
+    "ReaderBusy",
+    "Settings",
+    "ShuttingDown",
+    "Stats",
+    "StoredMessage",
+    "Subscription",
+    "TooLarge",
+    "Unavailable",
+    "Unroutable",
+    "Worker",
+    "connect",
+    "connect_async",
+]

@@ -18,7 +18,7 @@ def is_full(error: OSError) -> bool:
 
 
 class Space:
-    """Publishes stop at `min_free_bytes`. A reserve file covers a disk that something else fills."""
+    """Publishes stop at `min_free_bytes`. A reserve file covers a disk filled by others."""
 
     def __init__(self, disk: Disk, min_free_bytes: int) -> None:
         self.snapshot_bytes = 0  # The next snapshot is written before this one goes.

@@ -57,7 +57,7 @@ class Store(Protocol):
     def read_snapshot(self) -> AsyncIterator[bytes]: ...
 
     def replay(self, mark: Mark) -> AsyncIterator[Frame]:
-        """Every frame from the mark on. Once it ends they are all durable, and appends may begin."""
+        """Every frame from the mark on. When it ends they are durable, and appends may begin."""
 
     async def append(self, frame: Frame) -> None:
         """Returns once the frame is durable. After a failure, never call it again."""

@@ -4,9 +4,11 @@ import asyncio
 import errno
 import gc
 import ipaddress
+import os
 import resource
 import signal
 import socket
+import threading
 import time
 from contextlib import suppress
 
@@ -27,18 +29,20 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _OWN_DESCRIPTORS = 200
 
 
-def serve(config: Config) -> None:
+def serve(config: Config, stop_with_stdin: bool = False) -> None:
     # The port is claimed first, so that a taken one is reported before any data is touched.
     with _bind(config.resp_addr, config.allow_anonymous) as listening:
         _allow_descriptors(config.max_connections + _OWN_DESCRIPTORS)
-        uvloop.run(_serve(config, listening))
+        uvloop.run(_serve(config, listening, stop_with_stdin))
 
 
-async def _serve(config: Config, listening: socket.socket) -> None:
+async def _serve(config: Config, listening: socket.socket, stop_with_stdin: bool) -> None:
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in _STOP_SIGNALS:
         if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup
             asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    if stop_with_stdin:
+        threading.Thread(target=_terminate_at_end_of_input, daemon=True).start()
 
     began = time.monotonic()
     store = FileStore(Disk(config.data_dir), config.segment_size, config.min_free_disk)
@@ -61,6 +65,12 @@ async def _serve(config: Config, listening: socket.socket) -> None:
         for task in tasks:
             task.cancel()
     log.info("stopped")
+
+
+def _terminate_at_end_of_input() -> None:
+    while os.read(0, 4096):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _bind(address: Address, allow_anonymous: bool) -> socket.socket:

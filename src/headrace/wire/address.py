@@ -38,7 +38,7 @@ class Address(NamedTuple):
 
 
 def keep_alive(connection: socket.socket) -> None:
-    """Have the kernel notice, in about a minute, a peer that vanished. Accepted sockets inherit it."""
+    """Have the kernel notice a vanished peer in about a minute. Accepted sockets inherit this."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3)):
         if hasattr(socket, name):

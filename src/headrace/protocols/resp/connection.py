@@ -161,7 +161,7 @@ class Connection(asyncio.Protocol):
                 return
             words = commands.popleft()
             if isinstance(words, HeadraceError) or not words:  # The last word, or goodbye.
-                turn.append(replies.error(words) if words else b"")
+                turn.append(replies.error(words) if isinstance(words, HeadraceError) else b"")
                 self.session.after_sync(self._linger)
             elif len(words) == 3 and words[0] in _PUBLISH and words[1].isascii():
                 self._publish_plain(words, turn)
@@ -224,7 +224,7 @@ class Connection(asyncio.Protocol):
             self._transport.write(data)
 
     def _linger(self) -> None:
-        """Closing at once, with input unread, would reset the connection and lose the last reply."""
+        """Closing at once, with input unread, would reset the connection and lose the reply."""
         if not self._transport.is_closing():
             self.connection_lost(None)
             self._transport.write_eof()

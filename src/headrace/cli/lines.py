@@ -1,0 +1,58 @@
+"""A file's lines as message bodies, whichever editor or system saved it."""
+
+import codecs
+from collections.abc import Iterator
+from io import BufferedIOBase
+
+from headrace.errors import InvalidArgument, TooLarge
+from headrace.files import marked_encoding
+
+_CHUNK_BYTES = 2**20
+_MAX_LINE_BYTES = 2**28
+
+
+def batches_of_lines(source: BufferedIOBase, name: str) -> Iterator[list[bytes]]:
+    """Lines as they arrive, without their endings. Blank lines are skipped.
+
+    A byte-order mark is dropped, and UTF-16 becomes UTF-8. Any other bytes pass unchanged.
+    """
+    unfinished = b""
+    ending = b""
+    for chunk in _utf8_chunks(source, name):
+        data = unfinished + chunk
+        # A lone carriage return ends a line only in a file that has no other kind of ending.
+        ending = ending or (b"\n" if b"\n" in data else b"\r" if b"\r" in data[:-1] else b"")
+        *lines, unfinished = data.split(ending or b"\n")
+        if len(unfinished) > _MAX_LINE_BYTES:
+            raise TooLarge(f"{name} has a line of over {_MAX_LINE_BYTES:,} bytes")
+        if bodies := _bodies(lines):
+            yield bodies
+    if bodies := _bodies([unfinished]):
+        yield bodies
+
+
+def _bodies(lines: list[bytes]) -> list[bytes]:
+    return [line.rstrip(b"\r") for line in lines if line and not line.isspace()]
+
+
+def _utf8_chunks(source: BufferedIOBase, name: str) -> Iterator[bytes]:
+    chunk = source.read1(_CHUNK_BYTES)
+    encoding = marked_encoding(chunk) or _unmarked_utf16(chunk)
+    if encoding == "utf-8-sig":
+        chunk, encoding = chunk[3:] or source.read1(_CHUNK_BYTES), None
+    decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
+    try:
+        while chunk:
+            yield decoder.decode(chunk).encode() if decoder else chunk
+            chunk = source.read1(_CHUNK_BYTES)
+        if decoder:
+            decoder.decode(b"", final=True)
+    except UnicodeError:
+        raise InvalidArgument(f"{name} begins as {encoding} but is not; save it as UTF-8") from None
+
+
+def _unmarked_utf16(head: bytes) -> str | None:
+    even, odd = head[:16:2], head[1:16:2]
+    if len(odd) > 1 and not any(odd) and all(even):
+        return "utf-16-le"
+    return "utf-16-be" if len(odd) > 1 and not any(even) and all(odd) else None

@@ -1,0 +1,281 @@
+"""Commands that look at queues and administer them."""
+
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Annotated, Literal
+
+import typer
+
+import headrace
+from headrace.cli import output
+from headrace.cli.options import Json, Queue, Url, Yes
+from headrace.client import admin_operations
+from headrace.errors import NotFound
+from headrace.wire.units import format_duration, format_size
+
+commands = typer.Typer()
+command = commands.command
+
+_PANEL = "Queues"
+_Pattern = Annotated[
+    str, typer.Argument(metavar="PATTERN", help="Words between dots: * is one, # any number.")
+]
+
+
+@command(rich_help_panel=_PANEL)
+def queues(url: Url = None, as_json: Json = False) -> None:
+    """List the queues and what is in them."""
+    with headrace.connect(url) as client:
+        found = client.queues()
+    if as_json:
+        output.print_json(found)
+    elif not found:
+        print("No queues yet. One appears on first use: headrace publish orders hello")
+    else:
+        counts = ("ready", "leased", "delayed", "claimed", "dead", "acked", "consumers")
+        rows = [
+            (
+                each.name + (" (paused)" if each.paused else ""),
+                *(getattr(each, count) for count in counts),
+                format_size(each.size_bytes),
+                output.age(each.oldest_age) if each.depth else "-",
+            )
+            for each in found
+        ]
+        output.print_table([name.upper() for name in ("queue", *counts, "size", "oldest")], rows)
+
+
+@command(rich_help_panel="Messages")
+def peek(
+    queue: Queue,
+    state: Literal["ready", "delayed", "leased", "claimed"] = "ready",
+    limit: Annotated[int, typer.Option(min=1, help="Show at most this many.")] = 10,
+    id: Annotated[str | None, typer.Option(help="Show this message, in whatever state.")] = None,
+    url: Url = None,
+    as_json: Json = False,
+) -> None:
+    """Show messages without consuming them."""
+    with headrace.connect(url) as client:
+        stats = _existing(client, queue)
+        messages, cursor = [client.peek(queue, id)] if id else [], None
+        while not id and len(messages) < limit:
+            page = client.browse(queue, state, limit=limit - len(messages), cursor=cursor)
+            messages += page.messages
+            if (cursor := page.cursor) is None:
+                break
+    if as_json:
+        output.print_json(messages)
+    elif not messages:
+        others = f" It holds {stats.depth:,} in other states; see --state." if stats.depth else ""
+        print(output.printable(f"No {state} messages in {queue}.{others}"))
+    else:
+        _print_messages(messages, width=None if id else 80)
+
+
+@command(rich_help_panel=_PANEL)
+def configure(
+    queue: Queue,
+    lease: Annotated[str | None, typer.Option(metavar="TIME", help="To settle a message.")] = None,
+    max_attempts: Annotated[str | None, typer.Option(metavar="N", help="0: unlimited.")] = None,
+    backoff: Annotated[str | None, typer.Option(metavar="TIME", help="Then it doubles.")] = None,
+    max_backoff: Annotated[str | None, typer.Option(metavar="TIME")] = None,
+    ttl: Annotated[str | None, typer.Option(metavar="TIME", help="Or none.")] = None,
+    dedup_window: Annotated[str | None, typer.Option(metavar="TIME")] = None,
+    max_depth: Annotated[str | None, typer.Option(metavar="N", help="Or none.")] = None,
+    max_bytes: Annotated[str | None, typer.Option(metavar="SIZE", help="Or none.")] = None,
+    copy_to: Annotated[
+        list[str] | None, typer.Option(metavar="QUEUE", help="Repeat for more; '' for none.")
+    ] = None,
+    url: Url = None,
+    as_json: Json = False,
+) -> None:
+    """Show a queue's settings, after changing those given. `default` restores one."""
+    given = {
+        "lease": lease,
+        "max_attempts": max_attempts,
+        "backoff": backoff,
+        "max_backoff": max_backoff,
+        "ttl": ttl,
+        "dedup_window": dedup_window,
+        "max_depth": max_depth,
+        "max_bytes": max_bytes,
+    }
+    changes = [(name, text) for name, text in given.items() if text is not None]
+    changes += [("copy_to", target) for target in copy_to or []]
+    with headrace.connect(url) as client:
+        change = admin_operations.configure_by_text(queue, changes)
+        settings = client._run(change) if changes else client.settings(queue)
+    if as_json:
+        output.print_json(settings)
+    else:
+        rows = [(name, _spell(value)) for name, value in asdict(settings).items()]
+        output.print_table(["SETTING", "VALUE"], rows)
+
+
+@command(rich_help_panel=_PANEL)
+def bind(queue: Queue, pattern: _Pattern, url: Url = None, as_json: Json = False) -> None:
+    """Have a queue get the topic messages that match a pattern."""
+    with headrace.connect(url) as client:
+        client.bind(queue, pattern)
+    output.report(as_json, {"queue": queue, "pattern": pattern}, f"Bound {queue} to {pattern}.")
+
+
+@command(rich_help_panel=_PANEL)
+def unbind(queue: Queue, pattern: _Pattern, url: Url = None, as_json: Json = False) -> None:
+    """Undo a bind."""
+    with headrace.connect(url) as client:
+        if not client.unbind(queue, pattern):
+            raise NotFound(f"{queue!r} is not bound to {pattern!r}; `headrace configure` lists all")
+    output.report(as_json, {"queue": queue, "pattern": pattern}, f"Unbound {queue} from {pattern}.")
+
+
+@command(rich_help_panel=_PANEL)
+def pause(queue: Queue, url: Url = None, as_json: Json = False) -> None:
+    """Stop deliveries from a queue. Publishing goes on."""
+    with headrace.connect(url) as client:
+        _existing(client, queue)
+        client.pause(queue)
+    output.report(as_json, {"queue": queue, "paused": True}, f"Paused {queue}.")
+
+
+@command(rich_help_panel=_PANEL)
+def resume(queue: Queue, url: Url = None, as_json: Json = False) -> None:
+    """Undo a pause."""
+    with headrace.connect(url) as client:
+        _existing(client, queue)
+        client.resume(queue)
+    output.report(as_json, {"queue": queue, "paused": False}, f"Resumed {queue}.")
+
+
+@command(rich_help_panel=_PANEL)
+def purge(queue: Queue, yes: Yes = False, url: Url = None, as_json: Json = False) -> None:
+    """Drop every message in a queue, except those that Spark has claimed."""
+    with headrace.connect(url) as client:
+        output.confirm(f"Drop {_droppable(client, queue)} from {queue}?", yes)
+        count = client.purge(queue)
+    summary = f"Purged {output.plural(count, 'message')} from {queue}."
+    output.report(as_json, {"queue": queue, "purged": count}, summary)
+
+
+@command(rich_help_panel=_PANEL)
+def delete(queue: Queue, yes: Yes = False, url: Url = None, as_json: Json = False) -> None:
+    """Purge a queue and forget its settings. Its dead letters stay."""
+    with headrace.connect(url) as client:
+        output.confirm(f"Delete {queue} and its {_droppable(client, queue)}?", yes)
+        count = client.delete(queue)
+    summary = f"Deleted {queue} and {output.plural(count, 'message')}."
+    output.report(as_json, {"queue": queue, "purged": count}, summary)
+
+
+@command(rich_help_panel=_PANEL)
+def redrive(
+    queue: Queue,
+    limit: Annotated[int | None, typer.Option(min=1, help="Move at most this many.")] = None,
+    id: Annotated[list[str] | None, typer.Option(help="Move this one. Repeat for more.")] = None,
+    url: Url = None,
+    as_json: Json = False,
+) -> None:
+    """Move dead letters back to their queue, with all their attempts."""
+    with headrace.connect(url) as client, output.progress("redriving"):
+        _existing(client, queue)
+        count = client.redrive(queue, limit=limit, ids=id)
+    queue = queue.removesuffix(".dlq")
+    summary = f"Moved {output.plural(count, 'dead letter')} back to {queue}."
+    output.report(as_json, {"queue": queue, "redriven": count}, summary)
+
+
+@command(rich_help_panel=_PANEL)
+def compact(url: Url = None, as_json: Json = False) -> None:
+    """Free now the disk space of messages that are gone."""
+    with headrace.connect(url) as client, output.progress("compacting"):
+        result = client.compact()
+    sizes = format_size(result.before_bytes), format_size(result.after_bytes)
+    output.report(as_json, result, "The journal went from {} to {}.".format(*sizes))
+
+
+@command(rich_help_panel="Spark")
+def readers(
+    queue: Annotated[str | None, typer.Argument(metavar="[QUEUE]")] = None,
+    url: Url = None,
+    as_json: Json = False,
+) -> None:
+    """List the Spark queries and pipelines that read queues, with their lag."""
+    with headrace.connect(url) as client:
+        found = client.readers(queue)
+    if as_json:
+        output.print_json(found)
+    elif not found:
+        print("No readers. One appears when a Spark query or a pipeline claims its first message.")
+    else:
+        now = datetime.now(UTC)
+        rows = [
+            (
+                *(each.queue, each.name, each.lag, each.claimed, each.acked),
+                "running"
+                if each.running
+                else f"{output.age((now - each.seen_at).total_seconds())} ago",
+            )
+            for each in found
+        ]
+        output.print_table(["QUEUE", "READER", "LAG", "CLAIMED", "BATCHES", "SEEN"], rows)
+
+
+@command(rich_help_panel="Spark")
+def release_reader(
+    queue: Queue,
+    reader: Annotated[str, typer.Argument(metavar="READER")],
+    requeue: Annotated[
+        bool,
+        typer.Option(
+            "--requeue/--ack",
+            help="Its open claim is read again (some rows may repeat), or dropped (some may be "
+            "missing).",
+        ),
+    ],
+    url: Url = None,
+    as_json: Json = False,
+) -> None:
+    """Forget an abandoned reader, and free the messages that it has claimed."""
+    with headrace.connect(url) as client:
+        count = client.release_reader(queue, reader, requeue=requeue)
+    fate = "requeued" if requeue else "acked"
+    summary = f"Released {reader}, and {fate} {output.plural(count, 'claimed message')}."
+    output.report(as_json, {"queue": queue, "reader": reader, fate: count}, summary)
+
+
+def _existing(client: headrace.Client, queue: str) -> headrace.Stats:
+    """A name is probably mistyped if neither it nor its dead-letter twin exists."""
+    stats = client.stats(queue)
+    if not (stats.exists or stats.dead or client.stats(queue.removesuffix(".dlq")).exists):
+        raise NotFound(f"there is no queue {queue!r}; `headrace queues` lists them")
+    return stats
+
+
+def _droppable(client: headrace.Client, queue: str) -> str:
+    stats = _existing(client, queue)
+    return output.plural(stats.depth - stats.claimed, "message")
+
+
+def _spell(value: object) -> str:
+    if isinstance(value, float):
+        return format_duration(round(value * 1000))
+    if isinstance(value, list):
+        return ", ".join(value) or "none"
+    return "none" if value is None else str(value)
+
+
+def _print_messages(messages: list[headrace.StoredMessage], width: int | None) -> None:
+    now = datetime.now(UTC)
+    rows: list[list[object]] = []
+    for message in messages:
+        waited = output.age((now - message.published_at).total_seconds())
+        notes = [message.headers.get(f"headrace-{name}") for name in ("reason", "error")]
+        reason = output.printable(": ".join(filter(None, notes)), width)
+        body = output.printable(message.body, width)
+        rows.append([message.id, waited, message.priority, message.attempt, reason, body])
+    headings = ["ID", "AGE", "PRIORITY", "ATTEMPT", "REASON", "BODY"]
+    if not any(row[4] for row in rows):
+        del headings[4]
+        for row in rows:
+            del row[4]
+    output.print_table(headings, rows)

@@ -1,0 +1,1 @@
+"""The Python SDK. Its public names are those that `headrace` itself exports."""

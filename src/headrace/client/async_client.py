@@ -1,0 +1,124 @@
+"""The asyncio client."""
+
+import asyncio
+from collections.abc import Generator
+from functools import partial
+from typing import Any, Self, TypeVar
+from weakref import WeakSet
+
+from headrace.client import admin_operations, operations
+from headrace.client.feed import Feed
+from headrace.client.message import AsyncMessage
+from headrace.client.methods import awaited
+from headrace.client.pools import AsyncPool
+from headrace.client.protocol import Endpoint, Operation, unreachable
+from headrace.client.subscription import AsyncSubscription, await_parting_async
+from headrace.client.values import Duration
+from headrace.errors import HeadraceError
+
+T = TypeVar("T")
+
+
+def connect_async(
+    url: str | None = None, *, timeout: Duration = 10, retry_for: Duration = 30, label: str = ""
+) -> "AsyncClient":
+    """`connect` for asyncio. Await it, or use it with `async with`."""
+    return AsyncClient(Endpoint.of(url, timeout, retry_for, label))
+
+
+class AsyncClient:
+    """Made by `connect_async`. Safe to share between tasks, event loops and forks."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._pools: dict[asyncio.AbstractEventLoop, AsyncPool] = {}
+        self._feeds: WeakSet[Feed[AsyncMessage]] = WeakSet()
+        self._closed = False
+
+    @property
+    def url(self) -> str:
+        return self._endpoint.address.url
+
+    publish = awaited(operations.publish)
+    publish_many = awaited(operations.publish_many)
+    publish_topic = awaited(operations.publish_topic)
+    ack = awaited(operations.ack)
+    nack = awaited(operations.nack)
+    release = awaited(operations.release)
+    reject = awaited(operations.reject)
+    extend = awaited(operations.extend)
+
+    configure = awaited(admin_operations.configure)
+    settings = awaited(admin_operations.settings)
+    stats = awaited(admin_operations.stats)
+    queues = awaited(admin_operations.queues)
+    consumers = awaited(admin_operations.consumers)
+    browse = awaited(admin_operations.browse)
+    peek = awaited(admin_operations.peek)
+    bind = awaited(admin_operations.bind)
+    unbind = awaited(admin_operations.unbind)
+    pause = awaited(admin_operations.pause)
+    resume = awaited(admin_operations.resume)
+    purge = awaited(admin_operations.purge)
+    delete = awaited(admin_operations.delete)
+    redrive = awaited(admin_operations.redrive)
+    compact = awaited(admin_operations.compact)
+    readers = awaited(admin_operations.readers)
+    release_reader = awaited(admin_operations.release_reader)
+
+    async def receive(
+        self, queue: str, max_messages: int = 1, wait: Duration = 0, lease: Duration | None = None
+    ) -> list[AsyncMessage]:
+        """Lease up to `max_messages`, returning as soon as there are any, or after `wait`."""
+        receiving = operations.receive(AsyncMessage, self, queue, max_messages, wait, lease)
+        return await self._run(receiving)
+
+    async def take(self, queue: str, id: str, lease: Duration | None = None) -> AsyncMessage:
+        """Lease one waiting message, out of turn. Raises `NotFound`."""
+        return await self._run(operations.take(AsyncMessage, self, queue, id, lease))
+
+    def subscribe(
+        self, queue: str, prefetch: int = 10, lease: Duration | None = None
+    ) -> AsyncSubscription:
+        """Have messages pushed, with at most `prefetch` unsettled at a time."""
+        unpack = partial(AsyncMessage._unpack, client=self)
+        feed = Feed(self._endpoint, queue, prefetch, lease, unpack)
+        self._feeds.add(feed)
+        return AsyncSubscription(feed)
+
+    async def close(self) -> None:
+        for closing in [feed.close() for feed in list(self._feeds)]:
+            await await_parting_async(closing)
+        self._closed = True
+        pools, self._pools = self._pools, {}
+        for loop, pool in pools.items():
+            if loop is asyncio.get_running_loop():
+                pool.close()
+            elif loop.is_running():
+                loop.call_soon_threadsafe(pool.close)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._pool().connect()
+        except OSError as failure:
+            raise unreachable(self._endpoint, failure) from None
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _run(self, operation: Operation[T]) -> T:
+        return await self._pool().run(operation)
+
+    def _pool(self) -> AsyncPool:
+        loop = asyncio.get_running_loop()
+        if (pool := self._pools.get(loop)) is None:
+            if self._closed:
+                raise HeadraceError("this client is closed")
+            for finished in [each for each in list(self._pools) if each.is_closed()]:
+                self._pools.pop(finished, None)
+            pool = self._pools[loop] = AsyncPool(self._endpoint)
+        return pool

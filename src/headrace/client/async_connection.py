@@ -1,0 +1,95 @@
+"""One asyncio connection to a broker."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from typing import Any, Self, cast
+
+import hiredis
+
+from headrace.client.protocol import Endpoint, new_reader
+from headrace.wire.address import keep_alive
+
+
+class AsyncConnection(asyncio.Protocol):
+    max_request: int
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.on_push: Callable[[list[Any]], None] = lambda items: None
+        self.on_lost: Callable[[], None] = lambda: None
+        self._endpoint = endpoint
+        self._reader = new_reader()
+        self._loop = asyncio.get_running_loop()
+        self._reply: asyncio.Future[Any] | None = None
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._received_bytes = 0
+
+    @classmethod
+    async def open(cls, endpoint: Endpoint) -> Self:
+        loop = asyncio.get_running_loop()
+        async with asyncio.timeout(endpoint.timeout):
+            _, connection = await loop.create_connection(lambda: cls(endpoint), *endpoint.address)
+        try:
+            greeting = await connection.call(endpoint.greeting(), 0)
+            connection.max_request = endpoint.max_request(greeting)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    @property
+    def usable(self) -> bool:
+        return not self._transport.is_closing()
+
+    async def call(self, request: bytes, wait: float) -> Any:
+        """The reply, which may be an error. If anything interrupts, the connection is closed."""
+        if not self.usable:
+            raise ConnectionError("the broker closed the connection")
+        self._reply = self._loop.create_future()
+        self._transport.write(request)
+        if wait != math.inf:
+            self._watch(self._endpoint.timeout + wait, None)
+        try:
+            return await self._reply
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            if self._watchdog:
+                self._watchdog.cancel()
+
+    def close(self) -> None:
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        keep_alive(transport.get_extra_info("socket"))
+        self.descriptor: int = transport.get_extra_info("socket").fileno()
+
+    def data_received(self, data: bytes) -> None:
+        self._received_bytes += len(data)
+        self._reader.feed(data)
+        try:
+            while (reply := self._reader.gets()) is not False:
+                if isinstance(reply, hiredis.PushNotification):
+                    self.on_push(reply)
+                elif self._reply and not self._reply.done():
+                    self._reply.set_result(reply)
+        except hiredis.ProtocolError:
+            self._fail(self._endpoint.not_a_broker())
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._fail(ConnectionError("the broker closed the connection"))
+        self.on_lost()
+
+    def _watch(self, seconds: float, progress_before: tuple[int, int] | None) -> None:
+        """Only silence is a timeout: a large transfer may take as long as it needs."""
+        progress = self._received_bytes, self._transport.get_write_buffer_size()
+        if progress == progress_before:
+            self._fail(TimeoutError("timed out"))
+        else:
+            self._watchdog = self._loop.call_later(seconds, self._watch, seconds, progress)
+
+    def _fail(self, error: Exception) -> None:
+        if self._reply and not self._reply.done():
+            self._reply.set_exception(error)

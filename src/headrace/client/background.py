@@ -1,0 +1,49 @@
+"""One event loop on a thread of its own, which keeps subscriptions alive whatever the app does."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from headrace.client.async_connection import AsyncConnection
+
+T = TypeVar("T")
+
+connections: set[AsyncConnection] = set()
+"""Those whose closing tells the broker that this process has gone."""
+
+_lock = threading.Lock()
+_loop: asyncio.AbstractEventLoop | None = None
+_inherited: list[object] = []
+
+
+def loop() -> asyncio.AbstractEventLoop:
+    global _loop
+    with _lock:
+        if _loop is None:
+            _loop = asyncio.new_event_loop()
+            threading.Thread(target=_loop.run_forever, name="headrace", daemon=True).start()
+        return _loop
+
+
+def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(work, loop())
+
+
+def _forget_parent() -> None:
+    """A child must not hold its parent's subscriptions open, nor touch their shared poller."""
+    global _lock, _loop
+    if connections:
+        placeholder = os.open(os.devnull, os.O_RDWR)
+        for connection in connections:
+            if connection.usable:
+                os.dup2(placeholder, connection.descriptor, inheritable=False)
+        os.close(placeholder)
+    _inherited.extend([_loop, *connections])  # So that their finalizers do not run here.
+    connections.clear()
+    _lock, _loop = threading.Lock(), None
+
+
+os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,101 @@
+"""The blocking client."""
+
+from functools import partial
+from typing import Self
+from weakref import WeakSet
+
+from headrace.client import admin_operations, operations
+from headrace.client.feed import Feed
+from headrace.client.message import Message
+from headrace.client.methods import blocking
+from headrace.client.pools import Pool
+from headrace.client.protocol import Endpoint, unreachable
+from headrace.client.subscription import Subscription, await_parting
+from headrace.client.values import Duration
+
+
+def connect(
+    url: str | None = None, *, timeout: Duration = 10, retry_for: Duration = 30, label: str = ""
+) -> "Client":
+    """Connect to the broker at `url`, or else `HEADRACE_URL`, or else the default address.
+
+    `timeout` is how long the broker may be silent before a connection is given up. A call that
+    fails that way, or finds the broker gone, is retried for `retry_for`, and takes effect once.
+    `label` names this client in the broker's list of consumers.
+    """
+    client = Client(Endpoint.of(url, timeout, retry_for, label))
+    try:
+        client._pool.connect()
+    except OSError as failure:
+        raise unreachable(client._pool.endpoint, failure) from None
+    return client
+
+
+class Client:
+    """Made by `connect`. Safe to share between threads, and to use after a fork."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._pool = Pool(endpoint)
+        self._run = self._pool.run
+        self._feeds: WeakSet[Feed[Message]] = WeakSet()
+
+    @property
+    def url(self) -> str:
+        return self._pool.endpoint.address.url
+
+    publish = blocking(operations.publish)
+    publish_many = blocking(operations.publish_many)
+    publish_topic = blocking(operations.publish_topic)
+    ack = blocking(operations.ack)
+    nack = blocking(operations.nack)
+    release = blocking(operations.release)
+    reject = blocking(operations.reject)
+    extend = blocking(operations.extend)
+
+    configure = blocking(admin_operations.configure)
+    settings = blocking(admin_operations.settings)
+    stats = blocking(admin_operations.stats)
+    queues = blocking(admin_operations.queues)
+    consumers = blocking(admin_operations.consumers)
+    browse = blocking(admin_operations.browse)
+    peek = blocking(admin_operations.peek)
+    bind = blocking(admin_operations.bind)
+    unbind = blocking(admin_operations.unbind)
+    pause = blocking(admin_operations.pause)
+    resume = blocking(admin_operations.resume)
+    purge = blocking(admin_operations.purge)
+    delete = blocking(admin_operations.delete)
+    redrive = blocking(admin_operations.redrive)
+    compact = blocking(admin_operations.compact)
+    readers = blocking(admin_operations.readers)
+    release_reader = blocking(admin_operations.release_reader)
+
+    def receive(
+        self, queue: str, max_messages: int = 1, wait: Duration = 0, lease: Duration | None = None
+    ) -> list[Message]:
+        """Lease up to `max_messages`, returning as soon as there are any, or after `wait`."""
+        return self._run(operations.receive(Message, self, queue, max_messages, wait, lease))
+
+    def take(self, queue: str, id: str, lease: Duration | None = None) -> Message:
+        """Lease one waiting message, out of turn. Raises `NotFound`."""
+        return self._run(operations.take(Message, self, queue, id, lease))
+
+    def subscribe(
+        self, queue: str, prefetch: int = 10, lease: Duration | None = None
+    ) -> Subscription:
+        """Have messages pushed, with at most `prefetch` unsettled at a time."""
+        unpack = partial(Message._unpack, client=self)
+        feed = Feed(self._pool.endpoint, queue, prefetch, lease, unpack)
+        self._feeds.add(feed)
+        return Subscription(feed)
+
+    def close(self) -> None:
+        for closing in [feed.close() for feed in list(self._feeds)]:
+            await_parting(closing)
+        self._pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

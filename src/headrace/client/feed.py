@@ -1,0 +1,208 @@
+"""A subscription's connection, run in the background.
+
+It resubscribes after any failure, exchanges heartbeats, and renews the leases of messages that
+are still waiting for the app. If the app stops coming for them, it gives them back and steps
+aside until the app returns, so that a stuck consumer hoards nothing.
+"""
+
+import asyncio
+import atexit
+import logging
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, Generic
+from weakref import WeakSet
+
+from headrace.client import background, operations
+from headrace.client.async_connection import AsyncConnection
+from headrace.client.inbox import Inbox, M
+from headrace.client.message import Delivery
+from headrace.client.protocol import Endpoint, Operation, Word, pack, unreachable
+from headrace.client.values import Duration, spell
+from headrace.errors import HeadraceError, LeaseLost, LimitReached
+
+log = logging.getLogger("headrace")
+
+_feeds: "WeakSet[Feed[Any]]" = WeakSet()
+
+
+class Feed(Generic[M]):
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        queue: str,
+        prefetch: int,
+        lease: Duration | None,
+        unpack: Callable[[bytes], list[M]],
+    ) -> None:
+        self.inbox: Inbox[M] = Inbox()
+        self.also_renew: Callable[[], list[M]] = list
+        self._endpoint = endpoint
+        self._queue = queue
+        self._subscribe: list[Word] = ["HR.SUBSCRIBE", queue, "PREFETCH", prefetch, "PACKED"]
+        self._subscribe += operations.lease_option(lease)
+        self._unpack = unpack
+        self._pid = os.getpid()
+        self._wanted = False
+        self._closed = False
+        # The rest belongs to the background thread.
+        self._task: asyncio.Task[None] | None = None
+        self._changed = asyncio.Event()
+        self._requests: list[Future[None]] = []
+        self._deliveries: WeakSet[Delivery] = WeakSet()
+        self._lease_seconds = 0.0
+        self._ever_subscribed = False
+        _feeds.add(self)
+
+    # For any thread. Each future is done once the broker has agreed, or cannot be reached.
+
+    def start(self) -> Future[None]:
+        self.inbox.visit()
+        return self._request(wanted=True)
+
+    def ensure_started(self) -> None:
+        if self._pid != os.getpid():
+            raise HeadraceError("a subscription does not survive a fork; subscribe in the child")
+        if not (self._wanted or self.inbox.closed):
+            self.start()
+
+    def suspend(self) -> Future[None]:
+        """Take no more, and give back what is waiting. What the app holds stays leased."""
+        return self._request(wanted=False)
+
+    def close(self) -> Future[None]:
+        self._closed = True
+        if self._pid == os.getpid():
+            self.inbox.close()
+        return self._request(wanted=False)
+
+    def _request(self, wanted: bool) -> Future[None]:
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()  # Whoever waits for it cannot call it off.
+        if self._pid == os.getpid():
+            self._wanted = wanted
+            background.loop().call_soon_threadsafe(self._enqueue, done)
+        else:
+            done.set_result(None)
+        return done
+
+    # In the background
+
+    def _enqueue(self, done: Future[None]) -> None:
+        self._requests.append(done)
+        self._changed.set()
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._run())
+
+    async def _run(self) -> None:
+        give_up_at, pause = time.monotonic() + self._endpoint.retry_for, 0.0
+        while self._wanted and not self.inbox.closed:
+            try:
+                connection = await AsyncConnection.open(self._endpoint)
+                pause = 0.0 if self._ever_subscribed else pause
+                await self._serve(connection)
+                continue
+            except (OSError, LimitReached) as failure:
+                cause = (
+                    unreachable(self._endpoint, failure)
+                    if isinstance(failure, OSError)
+                    else failure
+                )
+                if not self._ever_subscribed and time.monotonic() >= give_up_at:
+                    self.inbox.close(cause)
+                elif not pause:
+                    log.warning("resubscribing to %r: %s", self._queue, cause)
+            except Exception as error:
+                self.inbox.close(error)
+            if not self.inbox.closed:
+                pause = min(max(2 * pause, 0.02), 1.0)
+                await self._sleep(pause)
+        self._answer(self._requests[:])
+
+    async def _serve(self, connection: AsyncConnection) -> None:
+        """Returns once the connection is no longer needed."""
+        connection.on_push, connection.on_lost = self._accept, self._changed.set
+        background.connections.add(connection)
+        subscribed = False
+        try:
+            await _call(connection, ["HR.HEARTBEAT", spell(2 * self._endpoint.timeout, "timeout")])
+            while True:
+                self._changed.clear()
+                if self.inbox and self.inbox.neglected_for > self._lease_seconds:
+                    self._wanted = False
+                requests, wanted = self._requests[:], self._wanted and not self._closed
+                if wanted and not subscribed:
+                    await _call(connection, self._subscribe)
+                    self._ever_subscribed = True
+                elif subscribed and not wanted:
+                    await _call(connection, ["HR.UNSUBSCRIBE", self._queue])
+                    await _settle(connection, operations.release(self.inbox.remove()))
+                subscribed = wanted
+                if not wanted and (self._closed or not self._deliveries):
+                    await _call(connection, ["QUIT"])
+                    return
+                self._answer(requests)
+                await self._keep_alive(connection)
+        finally:
+            background.connections.discard(connection)
+            connection.close()
+            self.inbox.remove()  # Their leases end with the connection.
+
+    async def _keep_alive(self, connection: AsyncConnection) -> None:
+        if held := [*self.inbox.waiting(), *self.also_renew()]:
+            if lost := await _settle(connection, operations.extend(held, self._lease_seconds)):
+                self.inbox.remove(set(lost))
+        else:
+            await _call(connection, ["PING"])
+        del held  # Or these messages would keep the connection open.
+        if not self._changed.is_set():
+            await self._sleep(min(self._endpoint.timeout, self._lease_seconds or 30) / 3)
+
+    def _accept(self, items: list[Any]) -> None:
+        messages = self._unpack(items[2])
+        delivery = messages[0]._delivery
+        self._deliveries.add(delivery)
+        if self._lease_seconds != delivery.batch.lease_ms / 1000:
+            self._lease_seconds = delivery.batch.lease_ms / 1000
+            self._changed.set()
+        self.inbox.put(messages)
+
+    def _answer(self, requests: list[Future[None]]) -> None:
+        for done in requests:
+            self._requests.remove(done)
+            done.set_result(None)
+
+    async def _sleep(self, seconds: float) -> None:
+        self._changed.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._changed.wait()
+
+
+async def _call(connection: AsyncConnection, words: list[Word]) -> None:
+    reply = await connection.call(pack(words), 0)
+    if isinstance(reply, Exception):
+        raise reply
+
+
+async def _settle(connection: AsyncConnection, operation: Operation[None]) -> list[str]:
+    """Run it on this connection, whose loss ends the leases anyway. Returns the stale receipts."""
+    try:
+        for command in operation:
+            reply = await connection.call(pack(command.words), 0)
+            if isinstance(reply, Exception):
+                operation.throw(reply)
+    except LeaseLost as lost:
+        return lost.receipts
+    return []
+
+
+@atexit.register
+def _close_all() -> None:
+    """Give back what is waiting, so that a normal exit spends nobody's attempts."""
+    for closing in [feed.close() for feed in list(_feeds) if not feed._closed]:
+        with suppress(TimeoutError):
+            closing.result(timeout=1)

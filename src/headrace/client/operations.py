@@ -1,0 +1,214 @@
+"""What the SDK can do with messages. Each operation becomes a method of both clients."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from headrace.client.message import LeasedMessage, StoredMessage
+from headrace.client.protocol import Command, Operation, Word
+from headrace.client.values import Body, Duration, Outgoing, decoded, seconds, spell
+from headrace.errors import InvalidArgument, LeaseLost
+from headrace.wire.tokens import format_receipt, merge_receipts, parse_receipt
+
+M = TypeVar("M", bound=StoredMessage)
+Held = LeasedMessage | str | Iterable[LeasedMessage | str]
+"""One or many messages, or their receipts."""
+
+_LONGEST_POLL_SECONDS = 10.0  # A longer wait is several polls, so that a dead link is noticed.
+
+
+def publish(
+    queue: str,
+    body: Body,
+    headers: Mapping[str, str] | None = None,
+    *,
+    key: str | None = None,
+    priority: int = 0,
+    delay: Duration = 0,
+    ttl: Duration | None = None,
+    dedup_id: str | None = None,
+) -> Operation[str]:
+    """Store a message. Returns its id once it is on disk."""
+    options = _options(headers, key, priority, delay, ttl, dedup_id)
+    id: bytes = yield Command(["HR.PUBLISH", queue, _bytes(body), *options], once=True)
+    return id.decode()
+
+
+def publish_many(queue: str, bodies: Iterable[Body | Outgoing]) -> Operation[list[str]]:
+    """Store all of these messages, or none. Returns their ids, in order."""
+    if isinstance(bodies, Body):
+        raise InvalidArgument("publish_many takes a list of bodies; use publish for one")
+    items: list[Any] = list(bodies)
+    options: list[Word] = []
+    if set(map(type, items)) != {bytes}:
+        for index, item in enumerate(items):
+            if isinstance(item, Outgoing):
+                own = _options(
+                    item.headers, item.key, item.priority, item.delay, item.ttl, item.dedup_id
+                )
+                options += ["FOR", index, *own] if own else []
+            items[index] = _bytes(item.body if isinstance(item, Outgoing) else item)
+    ids = yield Command(["HR.PUBLISH_MANY", queue, len(items), *items, *options], once=True)
+    return list(map(bytes.decode, ids))
+
+
+def publish_topic(
+    routing_key: str,
+    body: Body,
+    headers: Mapping[str, str] | None = None,
+    *,
+    key: str | None = None,
+    priority: int = 0,
+    delay: Duration = 0,
+    ttl: Duration | None = None,
+    dedup_id: str | None = None,
+) -> Operation[dict[str, str]]:
+    """Store a copy in each queue bound to the routing key, and return its id in each.
+
+    Raises `Unroutable` if there is no such queue.
+    """
+    options = _options(headers, key, priority, delay, ttl, dedup_id)
+    words = ["HR.PUBLISH_TOPIC", routing_key, _bytes(body), *options]
+    return dict(decoded((yield Command(words, once=True))))
+
+
+def receive(
+    kind: type[M], client: Any, queue: str, count: int, wait: Duration, lease: Duration | None
+) -> Operation[list[M]]:
+    remaining = seconds(wait, "wait")
+    deadline = time.monotonic() + remaining
+    while True:
+        poll = min(remaining, _LONGEST_POLL_SECONDS)
+        words: list[Word] = ["HR.RECEIVE", queue, "MAX", count, "WAIT", spell(poll, "wait")]
+        packed = yield Command([*words, *lease_option(lease), "PACKED"], wait=poll)
+        remaining = deadline - time.monotonic()
+        if packed or remaining <= 0:
+            return kind._unpack(packed, client)
+
+
+def take(kind: type[M], client: Any, queue: str, id: str, lease: Duration | None) -> Operation[M]:
+    packed = yield Command(["HR.TAKE", queue, id, *lease_option(lease), "PACKED"])
+    return kind._unpack(packed, client)[0]
+
+
+def ack(messages: Held) -> Operation[None]:
+    """The work is done. If some leases were lost, `LeaseLost` names them; the rest are acked."""
+    return _settle("HR.ACK", messages, [])
+
+
+def nack(
+    messages: Held, error: str = "", delay: Duration | None = None, *, back: bool = False
+) -> Operation[None]:
+    """The attempt failed. Retry after `delay`, or else the queue's backoff."""
+    return _settle("HR.NACK", messages, ["ERROR", _text(error), *_requeue_options(delay, back)])
+
+
+def release(
+    messages: Held, delay: Duration | None = None, *, back: bool = False
+) -> Operation[None]:
+    """Give messages back without spending an attempt."""
+    return _settle("HR.RELEASE", messages, _requeue_options(delay, back))
+
+
+def reject(messages: Held, reason: str = "") -> Operation[None]:
+    """Dead-letter messages now, because no retry can help."""
+    return _settle("HR.REJECT", messages, ["REASON", _text(reason)])
+
+
+def extend(messages: Held, lease: Duration) -> Operation[None]:
+    """Make the leases end this long from now."""
+    return _settle("HR.EXTEND", messages, lease_option(lease), final=False)
+
+
+def lease_option(lease: Duration | None) -> list[Word]:
+    return [] if lease is None else ["LEASE", spell(lease, "lease")]
+
+
+def _settle(name: str, held: Held, options: list[Word], final: bool = True) -> Operation[None]:
+    items = [held] if isinstance(held, StoredMessage | str) else list(held)
+    messages = [item for item in items if isinstance(item, LeasedMessage)]
+    words = [format_receipt(*each) for each in merge_receipts([m._receipt() for m in messages])]
+    if len(messages) < len(items):
+        words += [_receipt(item) for item in items if not isinstance(item, LeasedMessage)]
+    if not words:
+        return
+    lost = None
+    try:
+        yield Command([name, *words, *options], once=final)
+    except LeaseLost as refusal:
+        lost = _name_the_lost(str(refusal), messages)
+    if final:
+        for message in messages:
+            message._settled = True
+    if lost:
+        raise lost
+
+
+def _receipt(item: object) -> str:
+    if not isinstance(item, str):
+        raise InvalidArgument(
+            f"only a received message or its receipt can be settled: {item!r:.80}"
+        )
+    return item if "." in item else item + "."  # Never a keyword, whatever it is.
+
+
+def _name_the_lost(refusal: str, messages: Sequence[LeasedMessage]) -> LeaseLost:
+    receipts = []
+    for word in refusal.partition(": ")[2].split():
+        if parsed := parse_receipt(word):
+            positions = range(parsed.start, parsed.stop)
+            receipts += [format_receipt(parsed.lease, each, each + 1) for each in positions]
+        else:
+            receipts.append(word.strip("'").removesuffix("."))
+    stale = set(receipts)
+    ids = [message.id for message in messages if message.receipt in stale]
+    names = ids or receipts
+    listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+    why = "it was already settled or purged, its lease expired, or its subscription ended"
+    return LeaseLost(f"no longer leased to this client: {listed} ({why})", receipts, ids)
+
+
+def _requeue_options(delay: Duration | None, back: bool) -> list[Word]:
+    options: list[Word] = [] if delay is None else ["DELAY", spell(delay, "delay")]
+    return [*options, "BACK"] if back else options
+
+
+def _options(
+    headers: Mapping[str, str] | None,
+    key: str | None,
+    priority: int,
+    delay: Duration,
+    ttl: Duration | None,
+    dedup_id: str | None,
+) -> list[Word]:
+    words: list[Word] = []
+    for name, value in (headers or {}).items():
+        if not (isinstance(name, str) and isinstance(value, str)):
+            raise InvalidArgument(f"headers map text to text, not {name!r:.40} to {value!r:.40}")
+        words += ("HEADER", name, value)
+    if key is not None:
+        words += ("KEY", key)
+    if priority:
+        words += ("PRIORITY", priority)
+    if delay:
+        words += ("DELAY", spell(delay, "delay"))
+    if ttl is not None:
+        words += ("TTL", spell(ttl, "ttl"))
+    if dedup_id is not None:
+        words += ("DEDUP_ID", dedup_id)
+    return words
+
+
+def _bytes(body: Body) -> bytes | str:
+    if isinstance(body, bytes | str):
+        return body
+    if isinstance(body, bytearray | memoryview):
+        return bytes(body)
+    raise InvalidArgument(
+        f"a body is bytes or text, not {type(body).__name__}; encode it first, as with json.dumps"
+    )
+
+
+def _text(text: object) -> bytes:
+    """An error's text is never itself a reason to fail."""
+    return str(text)[:4096].encode(errors="backslashreplace")

@@ -1,0 +1,143 @@
+"""Running operations: each borrows a lane, which is a producer and its connection."""
+
+import asyncio
+import os
+import time
+from collections import deque
+from contextlib import nullcontext
+from typing import Any, Generic, TypeVar
+
+from headrace.client.async_connection import AsyncConnection
+from headrace.client.connection import Connection
+from headrace.client.protocol import Attempts, Command, Endpoint, Operation, Producer
+from headrace.errors import HeadraceError, ShuttingDown
+
+T = TypeVar("T")
+C = TypeVar("C", Connection, AsyncConnection)
+
+_MAX_ASYNC_CALLS = 64  # In flight at once, long polls aside. The rest wait their turn.
+
+
+class _Lane(Producer, Generic[C]):
+    connection: C | None = None
+
+
+class _Lanes(Generic[C]):
+    """Needs no lock, which a fork could leave held: a deque's ends are atomic."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self._idle: deque[_Lane[C]] = deque()
+        self._closed = False
+
+    def close(self) -> None:
+        self._closed = True
+        self._drop_idle()
+
+    def _borrow(self) -> _Lane[C]:
+        if self._closed:
+            raise HeadraceError("this client is closed")
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return _Lane()
+
+    def _give_back(self, lane: _Lane[C]) -> None:
+        self._idle.append(lane)
+        if self._closed:
+            self._drop_idle()
+
+    def _drop_idle(self) -> None:
+        lanes, self._idle = self._idle, deque()
+        for lane in list(lanes):
+            if lane.connection:
+                lane.connection.close()
+
+
+class Pool(_Lanes[Connection]):
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        self._pid = os.getpid()
+
+    def connect(self) -> None:
+        lane = self._borrow()
+        lane.connection = Connection(self.endpoint)
+        self._give_back(lane)
+
+    def run(self, operation: Operation[T]) -> T:
+        try:
+            command = next(operation)
+            while True:
+                command = _resume(operation, self._execute(command))
+        except StopIteration as finished:
+            result: T = finished.value
+            return result
+
+    def _execute(self, command: Command) -> Any:
+        if self._pid != os.getpid():  # A fork shares neither sockets nor producers.
+            self._drop_idle()
+            self._pid = os.getpid()
+        lane = self._borrow()
+        attempts = Attempts(self.endpoint, lane, command)
+        try:
+            while True:
+                try:
+                    if lane.connection and not lane.connection.usable:
+                        lane.connection.close()
+                        lane.connection = None
+                    connection = lane.connection = lane.connection or Connection(self.endpoint)
+                    request = attempts.request(connection.max_request)
+                    return _unless_stopping(connection.call(request, command.wait))
+                except (OSError, ShuttingDown) as failure:
+                    time.sleep(attempts.pause_after(failure))
+        finally:
+            self._give_back(lane)
+
+
+class AsyncPool(_Lanes[AsyncConnection]):
+    """For one event loop."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        self._turns = asyncio.Semaphore(_MAX_ASYNC_CALLS)
+
+    async def connect(self) -> None:
+        lane = self._borrow()
+        lane.connection = lane.connection or await AsyncConnection.open(self.endpoint)
+        self._give_back(lane)
+
+    async def run(self, operation: Operation[T]) -> T:
+        try:
+            command = next(operation)
+            while True:
+                async with nullcontext() if command.wait else self._turns:
+                    reply = await self._execute(command)
+                command = _resume(operation, reply)
+        except StopIteration as finished:
+            result: T = finished.value
+            return result
+
+    async def _execute(self, command: Command) -> Any:
+        lane = self._borrow()
+        attempts = Attempts(self.endpoint, lane, command)
+        try:
+            while True:
+                try:
+                    if not (lane.connection and lane.connection.usable):
+                        lane.connection = await AsyncConnection.open(self.endpoint)
+                    request = attempts.request(lane.connection.max_request)
+                    return _unless_stopping(await lane.connection.call(request, command.wait))
+                except (OSError, ShuttingDown) as failure:
+                    await asyncio.sleep(attempts.pause_after(failure))
+        finally:
+            self._give_back(lane)
+
+
+def _unless_stopping(reply: Any) -> Any:
+    if isinstance(reply, ShuttingDown):
+        raise reply
+    return reply
+
+
+def _resume(operation: Operation[T], reply: Any) -> Command:
+    return operation.throw(reply) if isinstance(reply, Exception) else operation.send(reply)

@@ -1,0 +1,152 @@
+"""The client's side of RESP, without sockets: commands, the greeting, and when to try again."""
+
+import math
+import os
+import random
+import secrets
+import socket
+import time
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import hiredis
+
+from headrace import errors
+from headrace.client.values import Duration, seconds
+from headrace.errors import InvalidArgument, OutcomeUnknown, ShuttingDown, TooLarge, Unavailable
+from headrace.wire.address import Address
+
+T = TypeVar("T")
+Word = bytes | str | int
+
+
+@dataclass(slots=True)
+class Command:
+    words: list[Word]
+    once: bool = False  # Repeating it would repeat its effect, so the broker must remember it.
+    wait: float = 0  # Seconds for which the broker may hold the reply.
+
+
+Operation = Generator[Command, Any, T]
+"""Yields commands and is sent their replies. Both clients run the same ones."""
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    address: Address
+    label: str
+    timeout: float
+    retry_for: float
+
+    @classmethod
+    def of(cls, url: str | None, timeout: Duration, retry_for: Duration, label: str) -> "Endpoint":
+        if not (patience := seconds(timeout, "timeout")):
+            raise InvalidArgument("timeout must be more than 0")
+        return cls(resolve_url(url), label, patience, seconds(retry_for, "retry_for"))
+
+    def greeting(self) -> bytes:
+        label = self.label or f"{socket.gethostname()}:{os.getpid()}"
+        return pack(["HELLO", 3, "SETNAME", label])
+
+    def max_request(self, greeting: Any) -> int:
+        if isinstance(greeting, Exception) and type(greeting) is not errors.HeadraceError:
+            raise greeting
+        if not isinstance(greeting, dict) or greeting.get(b"server") != b"headrace":
+            raise self.not_a_broker()
+        return int(greeting[b"max_request"])
+
+    def not_a_broker(self) -> InvalidArgument:
+        return InvalidArgument(f"what listens at {self.address} is not Headrace's RESP port")
+
+
+def resolve_url(url: str | None) -> Address:
+    url = url or os.environ.get("HEADRACE_URL") or ""
+    scheme, separator, rest = url.rpartition("://")
+    if separator and scheme != "headrace":
+        raise InvalidArgument(f"a broker's URL begins with headrace://, not {scheme:.20}://")
+    return Address.parse(rest)
+
+
+def pack(words: list[Word]) -> bytes:
+    try:
+        packed: bytes = hiredis.pack_command(tuple(words))  # type: ignore[arg-type]
+    except (TypeError, UnicodeError) as error:
+        raise InvalidArgument(f"cannot send an argument: {error}") from None
+    return packed
+
+
+def new_reader() -> hiredis.Reader:
+    def to_error(line: str) -> Exception:
+        code, _, text = line.partition(" ")
+        return errors.from_code(code.lower(), text)
+
+    return hiredis.Reader(replyError=to_error)
+
+
+class Producer:
+    """Numbers requests, one at a time, so that the broker can tell a retry from a new one."""
+
+    def __init__(self) -> None:
+        self.id = secrets.token_bytes(12)
+        self.sequence = 0
+
+
+class Attempts:
+    """The tries at one command."""
+
+    def __init__(self, endpoint: Endpoint, producer: Producer, command: Command) -> None:
+        producer.sequence += 1
+        self._endpoint = endpoint
+        self._producer = producer
+        self._command = command
+        self._first_sent: float | None = None  # Of a try that may have taken effect.
+        self._give_up_at = math.inf
+        self._pause = 0.01
+
+    def request(self, max_bytes: int) -> bytes:
+        """The bytes of the next try, which the caller sends at once."""
+        words, now = self._command.words, time.monotonic()
+        if self._command.once:
+            age_ms = 0 if self._first_sent is None else math.ceil((now - self._first_sent) * 1000)
+            words = ["HR.ONCE", self._producer.id, self._producer.sequence, age_ms, *words]
+        data = pack(words)
+        if len(data) > max_bytes:
+            raise TooLarge(
+                f"a request of {len(data):,} bytes is over the broker's limit of {max_bytes:,} "
+                "(max_request); send fewer or smaller messages at a time"
+            )
+        if self._first_sent is None:
+            self._first_sent = now
+        return data
+
+    def pause_after(self, failure: OSError | ShuttingDown) -> float:
+        """How long to wait before the next try. Raises if there is to be none."""
+        if isinstance(failure, ShuttingDown):
+            self._first_sent = None  # The broker looked, and no earlier try had taken effect.
+        now = time.monotonic()
+        self._give_up_at = min(self._give_up_at, now + self._endpoint.retry_for)
+        if now < self._give_up_at:
+            self._pause = min(self._pause * 2, 1.0)
+            return min(self._pause * random.uniform(0.5, 1), self._give_up_at - now)
+        if isinstance(failure, ShuttingDown):
+            raise failure
+        if self._command.once and self._first_sent is not None:
+            raise OutcomeUnknown(
+                f"the broker at {self._endpoint.address.url} did not answer ({cause_of(failure)}); "
+                "the request may or may not have taken effect"
+            ) from failure
+        raise unreachable(self._endpoint, failure) from failure
+
+
+def cause_of(failure: OSError) -> str:
+    if failure.errno and failure.errno > 0:
+        return os.strerror(failure.errno).lower()
+    return (failure.strerror or str(failure) or "timed out").lower()
+
+
+def unreachable(endpoint: Endpoint, failure: OSError) -> Unavailable:
+    return Unavailable(
+        f"cannot reach a broker at {endpoint.address.url} ({cause_of(failure)}); "
+        "start one with `headrace serve`, or check the URL"
+    )

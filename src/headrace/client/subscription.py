@@ -1,0 +1,96 @@
+"""Messages pushed by the broker, up to a prefetch, across reconnects."""
+
+import asyncio
+import sys
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Self
+
+from headrace.client.feed import Feed
+from headrace.client.message import AsyncMessage, Message
+from headrace.client.values import Duration, seconds
+
+_PARTING_SECONDS = 5.0
+
+
+class Subscription:
+    """Iterate over it. Leaving the loop gives back the messages that were prefetched."""
+
+    def __init__(self, feed: Feed[Message]) -> None:
+        self._feed = feed
+        feed.start().result()
+        feed.inbox.check()
+
+    def get(self, timeout: Duration | None = None) -> Message | None:
+        """The next message, or None if the time runs out or the subscription is closed."""
+        self._feed.ensure_started()
+        return self._feed.inbox.get(None if timeout is None else seconds(timeout, "timeout"))
+
+    def close(self) -> None:
+        """Messages that were taken and not settled are redelivered, with an attempt spent."""
+        await_parting(self._feed.close())
+
+    def __next__(self) -> Message:
+        if (message := self.get()) is None:
+            raise StopIteration
+        return message
+
+    def __iter__(self) -> Iterator[Message]:
+        try:
+            while (message := self.get()) is not None:
+                yield message
+        finally:
+            if not sys.is_finalizing():
+                await_parting(self._feed.suspend())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncSubscription:
+    """A `Subscription` for `async for`. `async with` waits until the broker has accepted it."""
+
+    def __init__(self, feed: Feed[AsyncMessage]) -> None:
+        self._feed = feed
+        self._started = feed.start()
+
+    async def get(self, timeout: Duration | None = None) -> AsyncMessage | None:
+        self._feed.ensure_started()
+        limit = None if timeout is None else seconds(timeout, "timeout")
+        return await self._feed.inbox.get_async(limit)
+
+    async def close(self) -> None:
+        await await_parting_async(self._feed.close())
+
+    async def __anext__(self) -> AsyncMessage:
+        if (message := await self.get()) is None:
+            raise StopAsyncIteration
+        return message
+
+    async def __aiter__(self) -> AsyncIterator[AsyncMessage]:
+        try:
+            while (message := await self.get()) is not None:
+                yield message
+        finally:
+            self._feed.suspend()
+
+    async def __aenter__(self) -> Self:
+        await asyncio.wrap_future(self._started)
+        self._feed.inbox.check()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def await_parting(done: Future[None]) -> None:
+    with suppress(TimeoutError):
+        done.result(_PARTING_SECONDS)
+
+
+async def await_parting_async(done: Future[None]) -> None:
+    await asyncio.wait([asyncio.wrap_future(done)], timeout=_PARTING_SECONDS)

@@ -1,0 +1,120 @@
+"""A real, throw-away broker for your own tests.
+
+with headrace.testing.Broker() as broker, broker.connect() as client:
+    client.publish("orders", b"hello")
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, Self
+
+from headrace.client.blocking_client import Client, connect
+from headrace.errors import HeadraceError
+
+__all__ = ["Broker"]
+
+_PATIENCE_SECONDS = 60
+
+
+class Broker:
+    """A `headrace serve` process on a free loopback port, which it keeps across restarts."""
+
+    def __init__(self, data_dir: str | os.PathLike[str] | None = None, **config: object) -> None:
+        """`config` takes the keys of the broker's configuration file.
+
+        Without `data_dir`, the data is kept in a temporary folder that `close` removes.
+        """
+        self._scratch = tempfile.TemporaryDirectory(prefix="headrace-")
+        self._folder = Path(self._scratch.name)
+        self.data_dir = Path(data_dir or self._folder / "data").absolute()
+        self.url = ""
+        self._config = {"resp_addr": "127.0.0.1:0", "shutdown_timeout": 1, **config}
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    @property
+    def log(self) -> str:
+        """What the latest process has logged so far: one JSON object a line."""
+        return (self._folder / "log").read_text()
+
+    def connect(self, **options: Any) -> Client:
+        return connect(self.url, **options)
+
+    def start(self) -> Self:
+        """Returns once the broker is serving."""
+        if self._process and self._process.poll() is None:
+            return self
+        config = {**self._config, "data_dir": self.data_dir, "log_level": "info"}
+        (self._folder / "config.yaml").write_text(json.dumps(config, default=str))
+        command = [sys.executable, "-m", "headrace", "serve", "--config", "config.yaml"]
+        variables = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
+        with (self._folder / "log").open("w") as log:
+            # The broker stops when this pipe closes, so it cannot outlive a killed test run.
+            self._process = subprocess.Popen(
+                [*command, "--stop-with-stdin"],
+                cwd=self._folder,
+                env=variables,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self.url = self._await_url(self._process)
+        self._config["resp_addr"] = self.url.removeprefix("headrace://")
+        return self
+
+    def stop(self) -> int:
+        """Stop with SIGTERM. Returns the exit status."""
+        return self._end(signal.SIGTERM)
+
+    def kill(self) -> None:
+        """Stop with SIGKILL, as a crash would."""
+        self._end(signal.SIGKILL)
+
+    def restart(self) -> Self:
+        self.stop()
+        return self.start()
+
+    def close(self) -> None:
+        self.kill()
+        self._scratch.cleanup()
+
+    def __enter__(self) -> Self:
+        try:
+            return self.start()
+        except BaseException:
+            self.close()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _end(self, number: int) -> int:
+        process, self._process = self._process, None
+        if process is None:
+            return 0
+        process.send_signal(number)
+        try:
+            return process.wait(_PATIENCE_SECONDS)
+        finally:
+            process.kill()
+            process.communicate()
+
+    def _await_url(self, process: "subprocess.Popen[bytes]") -> str:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while process.poll() is None and time.monotonic() < deadline:
+            for line in self.log.splitlines(keepends=True):
+                if '"event": "ready"' in line and line.endswith("\n"):
+                    return str(json.loads(line)["url"])
+            time.sleep(0.01)
+        self.kill()
+        raise HeadraceError(f"the broker did not start: {self.log.strip()}")
