@@ -2,7 +2,6 @@
 
 import codecs
 from collections.abc import Iterable, Sequence
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +9,7 @@ import yaml
 from pydantic import BeforeValidator, ValidationError
 
 from headrace.errors import InvalidArgument
+from headrace.spelling import suggestion
 from headrace.wire.units import parse_duration
 
 Duration = Annotated[int, BeforeValidator(lambda value: parse_duration(str(value)))]
@@ -29,12 +29,6 @@ _MARKS = (
 def marked_encoding(head: bytes) -> str | None:
     """The encoding that a file's first bytes declare, if any."""
     return next((encoding for mark, encoding in _MARKS if head.startswith(mark)), None)
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    known = list(known)
-    close = get_close_matches(name.lower(), known, n=1)
-    return f"did you mean {close[0]}?" if close else f"use one of {', '.join(known)}"
 
 
 def explain(invalid: ValidationError, known: Iterable[str]) -> tuple[Keys, str]:

@@ -1,7 +1,7 @@
 """The blocking client."""
 
 from functools import partial
-from typing import Self
+from typing import Any, Self
 from weakref import WeakSet
 
 from headrace.client import admin_operations, operations
@@ -9,7 +9,7 @@ from headrace.client.feed import Feed
 from headrace.client.message import Message
 from headrace.client.methods import blocking
 from headrace.client.pools import Pool
-from headrace.client.protocol import Endpoint, unreachable
+from headrace.client.protocol import Command, Endpoint, just, unreachable
 from headrace.client.subscription import Subscription, await_parting
 from headrace.client.values import Duration
 
@@ -88,6 +88,9 @@ class Client:
         feed = Feed(self._pool.endpoint, queue, prefetch, lease, unpack)
         self._feeds.add(feed)
         return Subscription(feed)
+
+    def _call(self, command: Command) -> Any:
+        return self._run(just(command))
 
     def close(self) -> None:
         for closing in [feed.close() for feed in list(self._feeds)]:

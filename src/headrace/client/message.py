@@ -19,6 +19,7 @@ class Delivery:
     """What the messages of one batch share. It lives as long as any of them is referred to."""
 
     batch: Batch
+    bodies: list[bytes]
     client: Any
 
 
@@ -38,9 +39,10 @@ class StoredMessage:
     def _unpack(cls, packed: bytes | None, client: Any = None) -> list[Self]:
         if packed is None:
             return []
-        delivery = Delivery(Batch.decode(packed), client)
+        batch = Batch.decode(packed)
+        delivery = Delivery(batch, batch.content.bodies(), client)
         messages: list[Self] = []
-        for stretch in delivery.batch.iter_stretches():
+        for stretch in batch.iter_stretches():
             first = len(messages)
             messages += [cls(delivery, stretch, n, first + n) for n in range(stretch.length)]
         return messages
@@ -55,7 +57,7 @@ class StoredMessage:
 
     @property
     def body(self) -> bytes:
-        return self._delivery.batch.content.body(self._index)
+        return self._delivery.bodies[self._index]
 
     @property
     def headers(self) -> dict[str, str]:

@@ -32,6 +32,10 @@ Operation = Generator[Command, Any, T]
 """Yields commands and is sent their replies. Both clients run the same ones."""
 
 
+def just(command: Command) -> Operation[Any]:
+    return (yield command)
+
+
 @dataclass(frozen=True, slots=True)
 class Endpoint:
     address: Address

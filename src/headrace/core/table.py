@@ -173,7 +173,7 @@ class Table:
             self._account(codes, page.positions[first])
             for extra in counting:
                 column = page.column(extra)
-                column[first:last] = array("I", [n + 1 & 0xFFFFFFFF for n in column[first:last]])
+                column[first:last] = _one_more(column[first:last])
             if due_at_ms or Extra.DUE_AT in page.extras:
                 page.column(Extra.DUE_AT)[first:last] = array("q", (due_at_ms,)) * (last - first)
             if status in WAITING:
@@ -274,6 +274,12 @@ class Table:
 def _stretches(code: int) -> re.Pattern[bytes]:
     byte = re.escape(bytes([code]))
     return re.compile(byte + byte + b"*")  # A literal first byte makes the search much faster.
+
+
+def _one_more(counts: "array[int]") -> "array[int]":
+    if counts == counts[:1] * len(counts):  # Usually they share one history.
+        return array("I", (counts[0] + 1 & 0xFFFFFFFF,)) * len(counts)
+    return array("I", [count + 1 & 0xFFFFFFFF for count in counts])
 
 
 def _first_expiry(page: Page, first: int, last: int) -> int:

@@ -7,7 +7,7 @@ Cutting and joining them moves whole slices of bytes, with no work per message.
 from array import array
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from headrace.wire import sections
 from headrace.wire.sections import Bytes
@@ -95,6 +95,10 @@ class Block:
 
     def body(self, index: int) -> bytes:
         return self._value(_BODIES, index)
+
+    def bodies(self) -> list[bytes]:
+        data = bytes(self.parts[Part.BODIES])
+        return [data[start:stop] for start, stop in pairwise(self._starts(_BODIES))]
 
     def key(self, index: int) -> str | None:
         return (self._value(_KEYS, index).decode() or None) if self.parts[_KEYS] else None

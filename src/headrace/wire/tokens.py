@@ -61,10 +61,12 @@ def parse_receipt(text: str) -> Receipt | None:
 
 def merge_receipts(receipts: Iterable[tuple[int, int, int]]) -> list[Receipt]:
     """Join neighbours and drop repeats, so that a batch settles as a few ranges."""
-    merged: list[list[int]] = []
-    for lease, start, stop in sorted(receipts):
-        if merged and merged[-1][0] == lease and start <= merged[-1][2]:
-            merged[-1][2] = max(merged[-1][2], stop)
-        else:
-            merged.append([lease, start, stop])
-    return [Receipt(*fields) for fields in merged]
+    merged: list[Receipt] = []
+    lease, start, stop = -1, 0, 0
+    for its_lease, its_start, its_stop in sorted(receipts):
+        if its_lease != lease or its_start > stop:
+            merged.append(Receipt(lease, start, stop))
+            lease, start, stop = its_lease, its_start, its_stop
+        elif its_stop > stop:
+            stop = its_stop
+    return [*merged, Receipt(lease, start, stop)][1:]

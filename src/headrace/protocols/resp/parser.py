@@ -12,7 +12,7 @@ _MAX_INLINE_BYTES = 64 * 2**10
 
 # hiredis allocates an array as soon as it reads its length, so a long one is checked first. One
 # pattern each, because a literal first byte is found many times faster than a class.
-_LONG_ARRAYS = [re.compile(re.escape(kind) + rb"[0-9]{5,}") for kind in (b"*", b"~", b">")]
+_LONG_ARRAYS = {kind: re.compile(rb"\%c[0-9]{5,}" % kind) for kind in b"*~>"}
 _PARTIAL_HEADER = re.compile(rb"[*~>][0-9]*\Z")
 _BLANK_LINE = b"\r\n\r\n*"  # redis-cli --pipe sends one before its closing ECHO.
 _HTTP = re.compile(rb"(POST |Host:|.* HTTP/[0-9.]+\r?$)", re.IGNORECASE)
@@ -98,8 +98,8 @@ _ONLY_BYTES = {bytes}
 def _hazards(data: bytes) -> list[tuple[int, int | None]]:
     """Where there may be a long array, with its length, or a blank line."""
     found: list[tuple[int, int | None]] = []
-    for pattern in _LONG_ARRAYS:
-        if pattern.search(data):
+    for kind, pattern in _LONG_ARRAYS.items():
+        if kind in data and pattern.search(data):
             found += [(each.start(), int(each[0][1:20])) for each in pattern.finditer(data)]
     if data.startswith(_BLANK_LINE[2:]):
         found.append((0, None))

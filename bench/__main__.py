@@ -1,0 +1,20 @@
+"""Usage: python -m bench [--rounds N] [queue] [memory]"""
+
+import argparse
+import os
+import platform
+import sys
+from importlib import import_module
+
+SUITES = ["queue", "memory"]
+
+parser = argparse.ArgumentParser(prog="python -m bench")
+parser.add_argument("suites", nargs="*", metavar="|".join(SUITES))
+parser.add_argument("--rounds", type=int, default=5)
+arguments = parser.parse_args()
+if unknown := set(arguments.suites) - set(SUITES):
+    parser.error(f"no such suite: {', '.join(unknown)}")
+
+print(f"{os.cpu_count()} cores, {platform.platform()}, Python {platform.python_version()}")
+held = [import_module(f"bench.{name}").run(arguments.rounds) for name in arguments.suites or SUITES]
+sys.exit(0 if all(held) else 1)

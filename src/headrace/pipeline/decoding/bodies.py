@@ -1,0 +1,129 @@
+"""Bodies to plain values. A body that cannot be read gives its row a reason."""
+
+import csv
+import io
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from headrace.pipeline.decoding.values import Misfit
+
+T = TypeVar("T")
+
+try:
+    import msgspec
+
+    _parse_quickly: Callable[[bytes], Any] = msgspec.json.Decoder(dict, float_hook=str).decode
+    _QuickError: type[Exception] = msgspec.DecodeError
+except ImportError:  # An executor without Headrace installed: every body is read the slow way.
+    _parse_quickly, _QuickError = (lambda body: {}), ValueError
+
+
+def each(
+    read: Callable[[bytes], T], bodies: pa.Array, reasons: dict[int, str], blank: T
+) -> list[T]:
+    values = []
+    for row, body in enumerate(bodies.to_numpy(zero_copy_only=False)):
+        try:
+            values.append(read(body))
+        except Misfit as misfit:
+            values.append(blank)
+            reasons[row] = str(misfit)
+    return values
+
+
+def text(body: bytes) -> str:
+    try:
+        decoded = body.decode().removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        raise Misfit(f"the body is not UTF-8 (at byte {error.start})") from None
+    if not decoded:
+        raise Misfit("the body is empty")
+    return decoded
+
+
+def json_text(body: bytes) -> str:
+    json_value(body)
+    return text(body)
+
+
+def json_value(body: bytes, parse_float: Callable[[str], Any] = str) -> Any:
+    try:
+        return json.loads(
+            text(body),
+            parse_float=parse_float,
+            parse_constant=parse_float,
+            object_pairs_hook=_unique,
+        )
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data":
+            raise Misfit(
+                f"the body has trailing junk after its JSON (at character {error.pos})"
+            ) from None
+        raise Misfit(
+            f"the body is not valid JSON ({error.msg}, at character {error.pos})"
+        ) from None
+    except (RecursionError, ValueError):
+        raise Misfit("the body's JSON is nested too deeply, or has an enormous number") from None
+
+
+def json_objects(bodies: pa.Array, reasons: dict[int, str]) -> list[dict[str, Any]]:
+    raw = bodies.to_numpy(zero_copy_only=False).tolist()
+    records: list[dict[str, Any]] = []
+    remaining = iter(raw)
+    while len(records) < len(raw):
+        try:
+            records.extend(map(_parse_quickly, remaining))
+        except (ValueError, RecursionError, _QuickError):
+            records.append({})
+    # The quick parser lets a repeated key win. So it is trusted only with a body that has as many
+    # keys as it has colons that could follow one.
+    key_counts = np.fromiter(map(len, records), np.int64, len(records))
+    for row in np.flatnonzero((key_counts == 0) | (key_counts != _possible_keys(bodies))).tolist():
+        try:
+            records[row] = json_value(raw[row])
+            if not isinstance(records[row], dict):
+                raise Misfit("the body is not a JSON object", records[row])
+        except Misfit as misfit:
+            records[row], reasons[row] = {}, str(misfit)
+    return records
+
+
+def csv_record(delimiter: str, width: int, body: bytes) -> list[str | None]:
+    csv.field_size_limit(2**31 - 1)
+    try:
+        lines = csv.reader(io.StringIO(text(body), newline=""), delimiter=delimiter, strict=True)
+        records = [record for record in lines if record]
+    except csv.Error as error:
+        raise Misfit(f"the body is not valid CSV ({error})") from None
+    if len(records) != 1:
+        raise Misfit(f"the body is not one CSV record (it has {len(records)})")
+    if len(records[0]) != width:
+        raise Misfit(
+            f"the body does not have the schema's {width} fields (it has {len(records[0])})"
+        )
+    return [cell or None for cell in records[0]]
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        seen = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise Misfit("appears twice").within(ascii(key[:60])[1:-1])
+            seen.add(key)
+    return record
+
+
+def _possible_keys(bodies: pa.Array) -> Any:
+    """For each body, how many colons follow a quote or white space."""
+    _, offsets_buffer, data_buffer = bodies.buffers()
+    offsets = np.frombuffer(offsets_buffer, np.int32)[bodies.offset :][: len(bodies) + 1]
+    data = np.frombuffer(data_buffer or b"", np.uint8)
+    colons = np.flatnonzero(data == ord(":"))
+    after_key = colons[data[colons - 1] <= ord('"')]
+    return np.diff(np.searchsorted(after_key, offsets))

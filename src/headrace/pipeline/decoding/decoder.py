@@ -1,0 +1,141 @@
+"""Messages to rows: the schema's columns, and a few of the pipeline's own."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial, reduce
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.pipeline.decoding import bodies
+from headrace.pipeline.decoding.columns import Column
+from headrace.pipeline.decoding.values import Converters
+from headrace.spark import arrow
+from headrace.spark.shipping import Shipped
+
+ID = "_headrace_id"
+ORDER = "_headrace_order"  # Its place in the batch.
+REDRIVES = "_headrace_redrives"
+REASON = "_headrace_reason"  # Why it is rejected, or null.
+UNKNOWN = "_headrace_unknown"  # Its fields that the schema lacks, one a line, or null.
+OWN_FIELDS = [
+    pa.field(ID, pa.string()),
+    pa.field(ORDER, pa.int64()),
+    pa.field(REDRIVES, pa.int32()),
+    pa.field(REASON, pa.string()),
+    pa.field(UNKNOWN, pa.string()),
+]
+
+_MAX_UNKNOWN_PER_ROW = 50
+
+
+@dataclass
+class Decoder(Shipped):
+    format: str
+    schema: pa.Schema | None  # Without one, the whole body is the column `value`.
+    metadata: tuple[str, ...] = ()
+    delimiter: str = ","
+    timezone: str = "UTC"
+    timestamp_format: str | None = None
+
+    @property
+    def fields(self) -> list[pa.Field]:
+        """What a pipeline's SQL can see."""
+        whole = pa.field("value", pa.binary() if self.format == "binary" else pa.string())
+        content = [each.with_nullable(True) for each in self.schema] if self.schema else [whole]
+        return content + [arrow.SCHEMA.field(name).with_name("_" + name) for name in self.metadata]
+
+    @property
+    def output_schema(self) -> pa.Schema:
+        return pa.schema(self.fields + OWN_FIELDS)
+
+    @cached_property
+    def _columns(self) -> list[Column]:
+        converters = Converters(self.timezone, self.timestamp_format)
+        return [Column(field, converters) for field in self.schema or ()]
+
+    def check(self) -> None:
+        """Raises `Unsupported` for a type that cannot be decoded."""
+        _ = self._columns
+
+    def decode_all(self, batches: Iterable[pa.RecordBatch], first: int) -> Iterator[pa.RecordBatch]:
+        for messages in batches:
+            yield self.decode(messages, first)
+            first += len(messages)
+
+    def decode(self, messages: pa.RecordBatch, first: int = 0) -> pa.RecordBatch:
+        count = len(messages)
+        reasons: dict[int, str] = {}
+        unknown: dict[int, list[str]] = {}
+        content = self._content(messages["value"], reasons, unknown)
+        unknown_names = {row: _one_a_line(names) for row, names in unknown.items()}
+        own = [
+            messages["id"],
+            pa.array(np.arange(first, first + count)),
+            messages["redrives"],
+            _sparse(reasons, count),
+            _sparse(unknown_names, count),
+        ]
+        columns = [*content, *(messages[name] for name in self.metadata), *own]
+        return pa.RecordBatch.from_arrays(columns, schema=self.output_schema)
+
+    def _content(
+        self, values: pa.Array, reasons: dict[int, str], unknown: dict[int, list[str]]
+    ) -> list[pa.Array]:
+        if self.format == "binary":
+            return [values]
+        if not self.schema:
+            read = bodies.json_text if self.format == "json" else bodies.text
+            return [pa.array(bodies.each(read, values, reasons, ""), pa.string())]
+        if self.format == "json":
+            return self._from_json(values, reasons, unknown)
+        cells: list[list[Any]]
+        if self.format == "csv":
+            width = len(self._columns)
+            read_record = partial(bodies.csv_record, self.delimiter, width)
+            records = bodies.each(read_record, values, reasons, [None] * width)
+            cells = [[record[index] for record in records] for index in range(width)]
+        else:
+            cells = [bodies.each(bodies.text, values, reasons, "")]
+        pairs = zip(self._columns, cells, strict=True)
+        return [column.build(each, reasons, unknown) for column, each in pairs]
+
+    def _from_json(
+        self, values: pa.Array, reasons: dict[int, str], unknown: dict[int, list[str]]
+    ) -> list[pa.Array]:
+        records = bodies.json_objects(values, reasons)
+        names = {column.name.lower(): column.name for column in self._columns}
+        exact = set(names.values())
+        if not set().union(*records) <= exact:
+            for row, record in enumerate(records):
+                for key in record.keys() - exact:
+                    if (name := names.get(key.lower())) is None:
+                        unknown.setdefault(row, []).append(key)
+                    elif name in record:
+                        reasons.setdefault(row, f"{name}: appears twice, in different letter cases")
+                    else:
+                        record[name] = record.pop(key)
+        arrays = [
+            column.build(list(map(dict.get, records, repeat(column.name))), reasons, unknown)
+            for column in self._columns
+        ]
+        if all(array.null_count for array in arrays):
+            empty = reduce(pc.and_, [array.is_null() for array in arrays])
+            for row in pc.indices_nonzero(empty).to_pylist():
+                if exact.isdisjoint(records[row]):
+                    reasons.setdefault(row, "the body has none of the schema's columns")
+        return arrays
+
+
+def _one_a_line(names: list[str]) -> str:
+    text = "\n".join([name[:100].replace("\n", " ") for name in names[:_MAX_UNKNOWN_PER_ROW]])
+    return text.encode(errors="replace").decode()
+
+
+def _sparse(texts: dict[int, str], count: int) -> pa.Array:
+    if not texts:
+        return pa.nulls(count, pa.string())
+    return pa.array(list(map(texts.get, range(count))), pa.string())

@@ -1,0 +1,235 @@
+"""One parsed value to one column's type: the definition of what fits.
+
+A value arrives as None, a bool, an int, text, a list or a dict. A JSON number with a point or an
+exponent arrives as its text, so that no digit has been lost yet.
+"""
+
+import base64
+import json
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime, time
+from decimal import Context, Decimal, DecimalException, Inexact, InvalidOperation
+from functools import partial
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import pyarrow as pa
+
+from headrace.pipeline.decoding import times
+
+Convert = Callable[[Any], Any]
+
+_NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,4})?")
+_NOT_FINITE = re.compile(r"nan|[-+]?inf(inity)?", re.IGNORECASE)
+_TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1"), True)
+_TRUTH |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
+_FLOAT32_MAX = 3.4028235e38
+
+
+class Misfit(Exception):
+    """Reads like `price: has more than 2 decimal places (got 1.005)`."""
+
+    def __init__(self, cause: str, *values: Any) -> None:
+        self.path = ""
+        self.cause = cause
+        for value in values:
+            shown = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
+            self.cause += f" (got {shown if len(shown) <= 40 else shown[:39] + '…'})"
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.cause}" if self.path else self.cause
+
+    def within(self, name: str) -> "Misfit":
+        self.path = name + ("." if self.path[:1] not in ("", "[") else "") + self.path
+        return self
+
+
+class Unsupported(Exception):
+    pass
+
+
+@dataclass(slots=True)
+class Converters:
+    timezone: str = "UTC"  # Of timestamps that name none.
+    timestamp_format: str | None = None
+    unknown: list[str] = field(default_factory=list)  # Nested fields met that the schema lacks.
+
+    def of(self, kind: pa.DataType, path: str) -> Convert:
+        convert = self._for_type(kind, path)
+        if pa.types.is_string(kind):
+            return lambda value: None if value is None else convert(value)
+        return lambda value: None if value is None or _is_blank(value) else convert(value)
+
+    def _for_type(self, kind: pa.DataType, path: str) -> Convert:
+        types = pa.types
+        if types.is_string(kind):
+            return _string
+        if types.is_integer(kind):
+            return partial(_integer, 2 ** (kind.bit_width - 1))
+        if types.is_decimal(kind):
+            return partial(_decimal, kind.precision, kind.scale)
+        if types.is_floating(kind):
+            return partial(_float, _FLOAT32_MAX if kind.bit_width == 32 else math.inf)
+        if types.is_boolean(kind):
+            return _boolean
+        if types.is_timestamp(kind):
+            return self._instant if kind.tz else self._local_time
+        if types.is_date(kind):
+            return self._date
+        if types.is_binary(kind):
+            return _binary
+        if types.is_map(kind):
+            return partial(_map, self.of(kind.key_type, path), self.of(kind.item_type, path))
+        if types.is_list(kind):
+            return partial(_array, self.of(kind.value_type, path))
+        if types.is_struct(kind):
+            members = {
+                each.name.lower(): (each, self.of(each.type, f"{path}.{each.name}"))
+                for each in kind
+            }
+            return partial(self._struct, members, path)
+        raise Unsupported(f"{path} has a type that cannot be decoded: {kind}")
+
+    def _struct(self, members: dict[str, tuple[pa.Field, Convert]], path: str, value: Any) -> Any:
+        result = {}
+        for key, item in _object(value).items():
+            if key.lower() not in members:
+                self.unknown.append(f"{path}.{key}")
+                continue
+            member, convert = members[key.lower()]
+            if member.name in result:
+                raise Misfit("appears twice, in different letter cases").within(member.name)
+            result[member.name] = _inside(member.name, convert, item)
+        for member, _ in members.values():
+            if not member.nullable and result.get(member.name) is None:
+                raise Misfit("is required").within(member.name)
+        return result
+
+    def _parse(self, value: Any, what: str) -> datetime:
+        try:
+            return times.parse(
+                str(value) if type(value) in (str, int) else "", self.timestamp_format
+            )
+        except times.Ambiguous:
+            cause = "could be day first or month first; set source.timestamp_format"
+            raise Misfit(cause, value) from None
+        except (ValueError, OverflowError):
+            raise Misfit(f"is not a {what}", value) from None
+
+    def _instant(self, value: Any) -> datetime:
+        moment = self._parse(value, "timestamp")
+        if moment.tzinfo is None:
+            moment = moment.replace(
+                tzinfo=UTC if self.timezone == "UTC" else ZoneInfo(self.timezone)
+            )
+            if moment.utcoffset() != moment.replace(fold=1).utcoffset():
+                raise Misfit(f"falls in a clock change in {self.timezone}", value)
+        try:
+            return moment.astimezone(UTC)
+        except OverflowError:
+            raise Misfit("is out of range", value) from None
+
+    def _local_time(self, value: Any) -> datetime:
+        moment = self._parse(value, "timestamp")
+        if moment.tzinfo:
+            raise Misfit("has a time zone, which timestamp_ntz would lose", value)
+        return moment
+
+    def _date(self, value: Any) -> date:
+        moment = self._parse(value, "date")
+        if moment.time() != time():
+            raise Misfit("has a time of day, which a date would lose", value)
+        return moment.date()
+
+
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, str) and not value.strip()
+
+
+def _string(value: Any) -> str:
+    if isinstance(value, list | dict):
+        raise Misfit("is not text", value)
+    text = value if isinstance(value, str) else json.dumps(value)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise Misfit("has half of a surrogate pair", value) from None
+    return text
+
+
+def _number(value: Any) -> Decimal:
+    if type(value) is int or (isinstance(value, str) and _NUMBER.fullmatch(value.strip())):
+        return Decimal(value)
+    raise Misfit("is not a number", value)
+
+
+def _integer(bound: int, value: Any) -> int:
+    number = _number(value)
+    if not -bound <= number < bound:
+        raise Misfit(f"is too large for a {bound.bit_length()}-bit integer", value)
+    if number != int(number):
+        raise Misfit("is not a whole number", value)
+    return int(number)
+
+
+def _decimal(precision: int, scale: int, value: Any) -> Decimal:
+    number = _number(value)
+    try:
+        exact = Context(prec=precision, traps=[Inexact, InvalidOperation])
+        return number.quantize(Decimal(1).scaleb(-scale), context=exact)
+    except Inexact:
+        raise Misfit(f"has more than {scale} decimal places", value) from None
+    except DecimalException:
+        raise Misfit(f"is too large for decimal({precision},{scale})", value) from None
+
+
+def _float(largest: float, value: Any) -> float:
+    if isinstance(value, str) and _NOT_FINITE.fullmatch(value.strip()):
+        return float(value)
+    number = float(_number(value))
+    if math.isinf(number) or abs(number) > largest:
+        raise Misfit("is too large for its floating-point column", value)
+    return number
+
+
+def _boolean(value: Any) -> bool:
+    truth = _TRUTH.get(str(value).strip().lower())
+    if truth is None:
+        raise Misfit("is not true or false", value)
+    return truth
+
+
+def _binary(value: Any) -> bytes:
+    try:
+        return base64.b64decode(value, validate=True)
+    except (TypeError, ValueError):
+        raise Misfit("is not base64", value) from None
+
+
+def _object(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise Misfit("is not an object", value)
+    return value
+
+
+def _map(convert_key: Convert, convert: Convert, value: Any) -> list[tuple[Any, Any]]:
+    pairs = {convert_key(key): convert(item) for key, item in _object(value).items()}
+    if len(pairs) < len(value) or None in pairs:
+        raise Misfit("has a blank key, or two that are the same", value)
+    return list(pairs.items())
+
+
+def _array(convert: Convert, value: Any) -> list[Any]:
+    if not isinstance(value, list):
+        raise Misfit("is not an array", value)
+    return [_inside("[]", convert, item) for item in value]
+
+
+def _inside(name: str, convert: Convert, value: Any) -> Any:
+    try:
+        return convert(value)
+    except Misfit as misfit:
+        raise misfit.within(name) from None

@@ -1,0 +1,1 @@
+"""The `headrace` data source for Spark, and what the pipeline shares with it."""

@@ -1,0 +1,166 @@
+"""Starting Spark for a command: locally by default, quietly, and with clear errors."""
+
+import importlib.util
+import logging
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from headrace.errors import HeadraceError
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+_DEFAULTS = {
+    "spark.sql.session.timeZone": "UTC",
+    "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",
+    "spark.sql.parquet.datetimeRebaseModeInWrite": "CORRECTED",
+}
+_CLASSIC_DEFAULTS = {
+    "spark.driver.memory": "3g",
+    "spark.ui.showConsoleProgress": "false",
+}
+_LOCAL_DEFAULTS = {"spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.0.0.1"}
+
+
+class SparkFailed(HeadraceError):
+    code = "spark_failed"
+
+
+def require_packages(*names: str) -> None:
+    for name in ("pyspark", "pyarrow", "pandas", *names):
+        if importlib.util.find_spec(name) is None:
+            raise SparkFailed(
+                f"this needs {name}, from Headrace's spark extra; in a checkout of Headrace, run "
+                'pip install ".[spark]"'
+            )
+
+
+@contextmanager
+def spark_session(
+    name: str, master: str | None, conf: Mapping[str, str], log_path: Path
+) -> Iterator["SparkSession"]:
+    """All that Spark prints goes to the log file, and any Spark error becomes one line."""
+    require_packages()
+    from pyspark.errors import PySparkException
+    from py4j.protocol import Py4JError
+
+    try:
+        spark = _start(name, master, conf, log_path)
+        try:
+            yield spark
+        finally:
+            spark.stop()
+    except (PySparkException, Py4JError) as error:
+        with log_path.open("a") as log:
+            print(error, file=log)
+        raise SparkFailed(f"Spark failed: {cause_of(error)}; see {log_path}") from error
+
+
+def cores(spark: "SparkSession") -> int:
+    if is_connect(spark):
+        return min(int(spark.conf.get("spark.sql.shuffle.partitions") or 8), 8)
+    return spark.sparkContext.defaultParallelism
+
+
+def is_connect(spark: "SparkSession") -> bool:
+    return ".connect." in type(spark).__module__
+
+
+def ui_address(spark: "SparkSession") -> str | None:
+    return None if is_connect(spark) else spark.sparkContext.uiWebUrl
+
+
+def cause_of(error: BaseException) -> str:
+    """The one line of a Spark error that says what went wrong."""
+    text = str(error).strip()
+    python_errors = re.findall(
+        r"^\s*([\w.]+(?:Error|Exception|headrace\.\w+)|headrace\.[\w.]+): (.*)", text, re.M
+    )
+    if "Traceback (most recent call last)" in text and python_errors:
+        own = [each for each in python_errors if not each[0].startswith(("org.", "java."))]
+        kind, message = (own or python_errors)[-1]
+        return message if kind.startswith("headrace.") else f"{kind.rpartition('.')[2]}: {message}"
+    java_error = getattr(error, "java_exception", None)
+    while java_error is not None:
+        text, java_error = java_error.getMessage() or java_error.toString(), java_error.getCause()
+    line = text.splitlines()[0] if text else type(error).__name__
+    return re.split(r" SQLSTATE: | If necessary set | Use `try_", line)[0].rstrip(".;")[:500]
+
+
+def _start(
+    name: str, master: str | None, conf: Mapping[str, str], log_path: Path
+) -> "SparkSession":
+    from pyspark.logger import PySparkLogger
+    from pyspark.sql import SparkSession
+
+    log_path.parent.mkdir(parents=True, exist_ok=True)
+    for noisy in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
+        PySparkLogger.getLogger(noisy).setLevel(logging.CRITICAL)
+    builder = SparkSession.Builder().appName(f"headrace {name}")
+    if master and master.startswith("sc://"):
+        require_packages("grpc", "grpc_status", "zstandard")
+        return builder.remote(master).config(map={**_DEFAULTS, **conf}).getOrCreate()
+
+    settings = {**_DEFAULTS, **_CLASSIC_DEFAULTS}
+    settings["spark.sql.warehouse.dir"] = str(Path(tempfile.gettempdir()) / "headrace-warehouse")
+    submitted = "PYSPARK_GATEWAY_PORT" in os.environ  # spark-submit has chosen the master.
+    if not submitted:
+        _require_java()
+        master = master or conf.get("spark.master") or "local[*]"
+    if master:
+        builder = builder.master(master)
+    if master and master.startswith("local"):
+        settings |= _LOCAL_DEFAULTS
+        os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")  # Keeps the UI off the network.
+        os.environ["PYSPARK_PYTHON"] = sys.executable
+    elif python := conf.get("spark.pyspark.python"):
+        os.environ["PYSPARK_PYTHON"] = python
+    else:
+        os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
+    os.environ.setdefault("PYSPARK_DRIVER_PYTHON", sys.executable)
+    with _output_to(log_path):
+        spark = builder.config(map={**settings, **conf}).getOrCreate()
+    if "spark.sql.shuffle.partitions" not in conf:  # Spark's 200 cost seconds in every batch.
+        spark.conf.set("spark.sql.shuffle.partitions", cores(spark))
+    return spark
+
+
+def _require_java() -> None:
+    home = os.environ.get("JAVA_HOME")
+    java = shutil.which(str(Path(home) / "bin" / "java") if home else "java")
+    said = subprocess.run([java, "-version"], capture_output=True, text=True).stderr if java else ""
+    major = re.search(r'version "(\d+)', said)
+    if not major or int(major[1]) < 17:
+        found = (
+            f"this is Java {major[1]}"
+            if major
+            else f"there is none {'in JAVA_HOME' if home else 'on PATH'}"
+        )
+        raise SparkFailed(
+            f"Spark needs Java 17 or newer, and {found}; install it, on Debian with "
+            "`sudo apt-get install default-jre-headless`"
+        )
+
+
+@contextmanager
+def _output_to(path: Path) -> Iterator[None]:
+    """Java, started meanwhile, keeps this file as its output for good."""
+    sys.stdout.flush()
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    try:
+        with path.open("ab") as log:
+            for descriptor in saved:
+                os.dup2(log.fileno(), descriptor)
+        yield
+    finally:
+        for descriptor, original in saved.items():
+            os.dup2(original, descriptor)
+            os.close(original)
