@@ -5,8 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any, Self, cast
 
-import hiredis
-
+from headrace.client import codec
 from headrace.client.protocol import Endpoint, new_reader
 from headrace.wire.address import keep_alive
 
@@ -71,11 +70,11 @@ class AsyncConnection(asyncio.Protocol):
         self._reader.feed(data)
         try:
             while (reply := self._reader.gets()) is not False:
-                if isinstance(reply, hiredis.PushNotification):
+                if isinstance(reply, codec.Push):
                     self.on_push(reply)
                 elif self._reply and not self._reply.done():
                     self._reply.set_result(reply)
-        except hiredis.ProtocolError:
+        except codec.ProtocolError:
             self._fail(self._endpoint.not_a_broker())
 
     def connection_lost(self, exc: Exception | None) -> None:

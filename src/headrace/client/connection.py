@@ -5,8 +5,7 @@ import select
 import socket
 from typing import Any
 
-import hiredis
-
+from headrace.client import codec
 from headrace.client.protocol import Endpoint, new_reader
 from headrace.wire.address import keep_alive
 
@@ -46,10 +45,10 @@ class Connection:
                 count = self._socket.recv_into(self._buffer)
                 if not count:
                     raise ConnectionError("the broker closed the connection")
-                self._reader.feed(self._buffer, 0, count)  # type: ignore[arg-type]
+                self._reader.feed(self._buffer, 0, count)
         except BaseException as error:
             self.close()
-            if isinstance(error, hiredis.ProtocolError):
+            if isinstance(error, codec.ProtocolError):
                 raise self._endpoint.not_a_broker() from None
             raise
         return reply

@@ -10,9 +10,8 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import hiredis
-
 from headrace import errors
+from headrace.client import codec
 from headrace.client.values import Duration, seconds
 from headrace.errors import InvalidArgument, OutcomeUnknown, ShuttingDown, TooLarge, Unavailable
 from headrace.wire.address import Address
@@ -74,18 +73,17 @@ def resolve_url(url: str | None) -> Address:
 
 def pack(words: list[Word]) -> bytes:
     try:
-        packed: bytes = hiredis.pack_command(tuple(words))  # type: ignore[arg-type]
+        return codec.pack_command(tuple(words))
     except (TypeError, UnicodeError) as error:
         raise InvalidArgument(f"cannot send an argument: {error}") from None
-    return packed
 
 
-def new_reader() -> hiredis.Reader:
+def new_reader() -> Any:
     def to_error(line: str) -> Exception:
         code, _, text = line.partition(" ")
         return errors.from_code(code.lower(), text)
 
-    return hiredis.Reader(replyError=to_error)
+    return codec.Reader(replyError=to_error)
 
 
 class Producer:
