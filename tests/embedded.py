@@ -1,6 +1,10 @@
 """A real broker and journal inside the test, on a clock that the test moves."""
 
 import asyncio
+from contextlib import contextmanager
+
+import hiredis
+import pytest
 
 from headrace.broker.broker import Broker
 from headrace.broker.session import Session
@@ -8,6 +12,26 @@ from headrace.client.message import Message
 from headrace.core.entities import Now
 from headrace.journal.disk import Disk
 from headrace.journal.file_store import FileStore
+from headrace.protocols.resp.connection import Connection
+
+
+@pytest.fixture
+def embed(tmp_path):
+    """Starts brokers, on the test's one data folder, that end with the test."""
+    brokers = []
+
+    def start(**options):
+        brokers.append(Embedded(tmp_path / "data", **options))
+        return brokers[-1].start()
+
+    yield start
+    for each in brokers:
+        each.close()
+
+
+@pytest.fixture
+def hr(embed):
+    return embed()
 
 
 class Embedded:
@@ -46,6 +70,10 @@ class Embedded:
         self._task.cancel()
         self._loop.run_until_complete(asyncio.wait([self._task]))
 
+    def restart(self):
+        self.crash()
+        return self.start()
+
     def close(self):
         if not self._task.done():
             self.crash()
@@ -75,10 +103,38 @@ class Embedded:
 
         return self.wait(call())
 
+    def call(self, method, *arguments):
+        return self.do(getattr(self.session, method), *arguments)
+
+    def rest(self):
+        self.do(lambda: None)
+
+    def spin(self):
+        """Let the broker do all that it can without a sync."""
+        for _ in range(20):
+            self.wait(asyncio.sleep(0))
+
+    @contextmanager
+    def stalled_disk(self):
+        store, free = self.broker.engine.store, asyncio.Event()
+        append = store.append
+
+        async def append_later(frame):
+            await free.wait()
+            await append(frame)
+
+        store.append = append_later
+        yield
+        free.set()
+        self.rest()
+
     def pass_time(self, milliseconds, wall_milliseconds=None):
         wall = milliseconds if wall_milliseconds is None else wall_milliseconds
         self.now = Now(self.now.wall_ms + wall, self.now.monotonic_ms + milliseconds)
-        self.do(lambda: None)
+        self.rest()
+
+    def configure(self, queue, **settings):
+        self.call("configure", queue, [(name, str(value)) for name, value in settings.items()])
 
     def publish(self, queue, bodies, options=()):
         return self.do(self.session.publish, queue, bodies, options)
@@ -89,6 +145,12 @@ class Embedded:
     def stats(self, queue):
         return self.do(self.session.stats, queue)
 
+    def counts(self, queue):
+        """How many are in each state that has any."""
+        stats = self.stats(queue)
+        states = ("ready", "delayed", "leased", "claimed", "dead")
+        return {state: stats[state] for state in states if stats[state]}
+
     def browse(self, queue, state="ready", page_size=1000):
         async def pages():
             messages, cursor = [], None
@@ -98,6 +160,73 @@ class Embedded:
             return messages
 
         return self.wait(pages())
+
+
+class Subscriber:
+    def __init__(self, embedded, queue, prefetch, lease_ms=None):
+        self.held = []
+        self._embedded = embedded
+        self._session = Session(embedded.broker)
+        embedded.do(self._session.subscribe, queue, prefetch, lease_ms, self._accept)
+
+    def ack(self, messages):
+        self.held = [each for each in self.held if each not in messages]
+        assert self._embedded.call("ack", receipts(messages)) == []
+
+    def die(self):
+        self._embedded.do(self._session.close)
+
+    def _accept(self, batch, cost_bytes):
+        self.held += unpack(batch)
+        self._session.sent(cost_bytes)
+
+
+class Peer:
+    """A RESP connection with no socket, so that a test sees the very step in which bytes leave."""
+
+    def __init__(self, embedded):
+        self.received = b""
+        self.reading = True
+        self.closed = False
+        self._embedded = embedded
+        self._connection = Connection(embedded.broker, set())
+        self._connection.connection_made(self)
+
+    def send(self, *commands):
+        data = b"".join(hiredis.pack_command(tuple(each.split())) for each in commands)
+        self._step(lambda: self._connection.data_received(data))
+
+    def stop_sending(self):
+        self._step(lambda: self._connection.eof_received() or self.close())
+
+    def _step(self, action):
+        async def step():
+            action()
+
+        self._embedded.wait(step())
+
+    # The transport
+
+    def write(self, data):
+        self.received += data
+
+    def close(self):
+        self.closed = True
+        self._connection.connection_lost(None)
+
+    write_eof = close
+
+    def is_closing(self):
+        return self.closed
+
+    def pause_reading(self):
+        self.reading = False
+
+    def resume_reading(self):
+        self.reading = True
+
+    def get_extra_info(self, name):
+        return None
 
 
 def unpack(batch):

@@ -40,7 +40,10 @@ def parse_size(text: str) -> int:
     match = _SIZE.fullmatch(text.strip().lower())
     if match is None:
         raise InvalidArgument(f"{text!r:.60} is not a size; write it like 4096, 500MB or 16MiB")
-    return round(float(match[1]) * _BYTES[match[2]])
+    size_bytes = round(float(match[1]) * _BYTES[match[2]])
+    if size_bytes > 2**62:  # The journal stores it in 64 bits.
+        raise InvalidArgument(f"{text!r:.60} is too large a size")
+    return size_bytes
 
 
 def format_size(size_bytes: int) -> str:
