@@ -14,11 +14,13 @@ from headrace.core.consumers import Consumer
 from headrace.core.delivery import Grant
 from headrace.core.names import is_dead_letter_queue
 from headrace.core.run import AVAILABLE, Run
-from headrace.errors import Damaged
+from headrace.errors import Damaged, ShuttingDown
 from headrace.wire.batch import Batch
 from headrace.wire.tokens import Receipt
 
 log = structlog.get_logger()
+
+_DAMAGED_DELAY_MS = 3_600_000
 
 Handover = Callable[[Batch, int], bool]
 """Given a batch and its cost in bytes. Returns False if the consumer has left."""
@@ -48,6 +50,8 @@ class Courier:
         self._recipients.pop(consumer, None)
 
     def take(self, consumer: Consumer, id: str, handover: Handover) -> None:
+        if self.stopped:
+            raise ShuttingDown("the broker is shutting down; try again when it is back")
         self._send(self._engine.apply(delivery.take, consumer, id), _Recipient(handover))
 
     async def wait_for_messages(self, queue: str, wait_ms: int) -> None:
@@ -101,5 +105,8 @@ class Courier:
         """Never deliver damaged content, and do not let it hold up the messages behind it."""
         queue = grant.consumer.queue
         log.error("withheld damaged messages", queue=queue, count=len(run), cause=str(damage))
-        if not is_dead_letter_queue(queue):
-            self._engine.apply(settling.reject, [Receipt(grant.lease, *run.range)], str(damage))
+        receipts = [Receipt(grant.lease, *run.range)]
+        if is_dead_letter_queue(queue):
+            self._engine.apply(settling.release, receipts, _DAMAGED_DELAY_MS)
+        else:
+            self._engine.apply(settling.reject, receipts, str(damage))

@@ -75,7 +75,9 @@ class File:
         return True
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        # Work that was cancelled may still be on its thread, and must not reach a reused number.
+        descriptor, self._descriptor = self._descriptor, -1
+        os.close(descriptor)
 
 
 class Disk:

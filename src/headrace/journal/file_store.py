@@ -123,9 +123,12 @@ class FileStore:
             self._extents[index] = Extent(start, address)
 
             is_last = index == len(self._extents) - 1
+            has_gap = not is_last and self._extents[index + 1].start != address
+            if (is_last or has_gap) and data.startswith(segment.encode_seal(salt), offset):
+                raise Damaged(f"{self._path(segment.name(address))} is missing")
             if (
-                (self._has_snapshot and sequence == mark.sequence)
-                or (not is_last and self._extents[index + 1].start != address)
+                has_gap
+                or (self._has_snapshot and sequence == mark.sequence)
                 or (is_last and segment.vouched_for(data, offset, salt, sequence))
             ):
                 raise Damaged(
@@ -146,7 +149,9 @@ class FileStore:
         """Make the last segment end cleanly and durably at its last whole frame."""
         name = segment.name(start)
         if torn := data[end:].rstrip(b"\0"):
-            kept_as = f"{name}.torn-{end}"
+            kept_as, taken = f"{name}.torn-{end}", self._disk.names()
+            while kept_as in taken:  # The frame written in a torn one's place can tear too.
+                kept_as += "+"
             with closing(self._disk.open(kept_as, create=True)) as aside:
                 self._space.insist(lambda: aside.write(0, torn))
                 aside.sync()
@@ -210,6 +215,10 @@ class FileStore:
             file.sync()
         self._disk.rename(name + _UNFINISHED, name)
         self._disk.sync_folder()
+        if self._file:
+            end = segment.offset_of(start, self._extents[-1].start)
+            self._file.write(end, segment.encode_seal(self._salt))
+            self._file.sync()
         self._close_segment()
         self._file, self._salt, self._file_bytes = self._disk.open(name), salt, file_header.SIZE
         return Extent(start, start)

@@ -1,4 +1,4 @@
-"""The bytes of a segment file: a header, then frames, then perhaps zeros."""
+"""The bytes of a segment file: a header, then frames, then perhaps a seal and zeros."""
 
 import re
 import struct
@@ -9,6 +9,7 @@ from headrace.journal.store import FRAME_HEADER_BYTES, Frame
 
 _SEGMENT_MAGIC = b"HRJOURNL"
 _FRAME_MAGIC = b"\xf3HRF"
+_SEAL_MAGIC = b"\xf3HRS"
 # Magic, payload length, how much of it is records, sequence, the sequence synced before it, and
 # the payload's checksum. The checksum of these fields follows.
 _FIELDS = struct.Struct("<4sIIQQI")
@@ -50,6 +51,11 @@ def encode_frame(frame: Frame, salt: int) -> bytes:
         crc32(frame.payload, salt),
     )
     return b"".join((fields, crc32(fields, salt).to_bytes(4, "little"), frame.payload))
+
+
+def encode_seal(salt: int) -> bytes:
+    """Follows the last frame once the next segment exists, so that its loss is noticed."""
+    return _SEAL_MAGIC + crc32(_SEAL_MAGIC, salt).to_bytes(4, "little")
 
 
 def decode_frame(data: bytes, offset: int, salt: int, address: int, sequence: int) -> Frame | None:

@@ -36,7 +36,10 @@ class Space:
 
     def measure(self) -> None:
         """Blocks. Also restores the reserve, once there is room for it."""
-        if not self._reserved and self._disk.free_bytes() > _RESERVE_BYTES + self._min_free_bytes:
+        if not self._reserved and (
+            RESERVE_NAME in self._disk.names()  # An earlier run has already paid for it.
+            or self._disk.free_bytes() > _RESERVE_BYTES + self._min_free_bytes
+        ):
             try:
                 with closing(self._disk.open(RESERVE_NAME, create=True)) as reserve:
                     reserve.allocate(_RESERVE_BYTES)

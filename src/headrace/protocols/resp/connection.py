@@ -25,6 +25,7 @@ log = structlog.get_logger()
 _PUBLISH = (b"PUBLISH", b"publish")
 _COMMANDS_PER_TURN = 256  # Then other connections get theirs.
 _REPLY_BYTES_PER_TURN = 2**20
+_TURNS_PER_SYNC = 64  # So that replies do not pile up behind a slow disk.
 _READ_AHEAD_BYTES = 2**20  # While a command waits, reading on is how a disconnect is noticed.
 _LINGER_SECONDS = 2.0
 
@@ -45,6 +46,7 @@ class Connection(asyncio.Protocol):
         self._reading = True
         self._writable = True
         self._deaf = False  # No more commands will be accepted.
+        self._input_ended = False
         self._held_cost_bytes = 0
         self._heard = True
         self._watchdog: asyncio.TimerHandle | None = None
@@ -79,10 +81,11 @@ class Connection(asyncio.Protocol):
 
     def eof_received(self) -> bool:
         """A client may stop sending and still want its replies, but not wait for messages."""
-        if self._deaf or self._awaited:
+        if self not in self._everyone:
             return False
-        self._deaf = True
-        self._commands.append([])
+        if not self._deaf:
+            self._commands.append([])
+        self._deaf = self._input_ended = True
         self._take_turn()
         return True
 
@@ -134,11 +137,15 @@ class Connection(asyncio.Protocol):
 
     def _take_turn(self) -> None:
         if self._commands and self._writable and not (self._awaited or self._yielding):
-            if not self.session.congested:
+            if self._unsynced_turns < _TURNS_PER_SYNC and not self.session.congested:
                 self._run_commands()
             if self._commands and not self._awaited:
                 self._yielding = True
                 self.session.after_sync(self._resume)
+        if self._input_ended and self._awaited:
+            self._awaited.cancel()
+            self._commands.clear()
+            self.session.after_sync(self._linger)
         if not self._commands:
             self._backlog_bytes = 0
         reading = self._backlog_bytes < _READ_AHEAD_BYTES
@@ -225,8 +232,12 @@ class Connection(asyncio.Protocol):
 
     def _linger(self) -> None:
         """Closing at once, with input unread, would reset the connection and lose the reply."""
-        if not self._transport.is_closing():
-            self.connection_lost(None)
+        if self._transport.is_closing():
+            return
+        self.connection_lost(None)
+        if self._input_ended:
+            self._transport.close()
+        else:
             self._transport.write_eof()
             asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._transport.close)
 

@@ -1,0 +1,131 @@
+"""Disk use follows live data, and a full disk can be drained."""
+
+import pytest
+
+from headrace.core.publishing import Options
+from headrace.errors import DiskFull, HeadraceError
+from tests.embedded import receipts
+from tests.journal.disks import Hardware, damage, segments
+from tests.support import bodies, eventually
+
+SEGMENT = 4096
+
+
+@pytest.fixture
+def hardware():
+    return Hardware()
+
+
+@pytest.fixture
+def hr(embed, hardware, monkeypatch):
+    monkeypatch.setattr("headrace.broker.broker._TICK_SECONDS", 3600)  # Tests do the chores.
+    return embed(disk=hardware.mount, segment_bytes=SEGMENT)
+
+
+def churn(hr, count):
+    for _ in range(count):
+        hr.publish("busy", [bytes(SEGMENT)])
+        hr.call("ack", receipts(hr.receive("busy")))
+
+
+def measure(hr):
+    hr.do(hr.broker.engine.store.check_room)
+
+
+@pytest.mark.parametrize("on_demand", [True, False])
+def test_parked_messages_do_not_pin_the_disk(hr, monkeypatch, on_demand):
+    hr.publish("q", [b"delayed"], [Options(delay_ms=10**9)])
+    churn(hr, 30)
+    hr.publish("q", [b"dead"])
+    hr.call("reject", receipts(hr.receive("q")), "unwanted")
+    churn(hr, 30)
+    hr.publish("q", [b"leased"])
+    held = receipts(hr.receive("q"))
+    churn(hr, 40)
+    if on_demand:
+        sizes = hr.call("compact")
+        assert sizes["after_bytes"] < SEGMENT < 100 * SEGMENT < sizes["before_bytes"]
+    else:
+        monkeypatch.setattr("headrace.broker.broker._TICK_SECONDS", 0.01)
+        hr.restart()
+    eventually(lambda: hr.rest() or len(segments(hr.folder)) <= 3)
+    hr.restart()
+    assert bodies(hr.browse("q", "delayed") + hr.browse("q", "leased")) == [b"delayed", b"leased"]
+    [dead] = hr.browse("q.dlq")
+    assert (dead.body, dead.headers["headrace-reason"]) == (b"dead", "unwanted")
+    assert hr.call("ack", held) == []
+
+
+def test_what_dies_during_a_compaction_is_freed_when_the_broker_falls_idle(hr, monkeypatch):
+    hr.publish("q", [b"parked"])
+    churn(hr, 5)
+    store = hr.broker.engine.store
+    write_snapshot = store.write_snapshot
+
+    async def write_amid_traffic(*arguments):
+        for _ in range(50):
+            hr.session.publish("busy", [bytes(SEGMENT)])
+            hr.session.purge("busy")
+            await hr.broker.engine.committer.synced()
+        return await write_snapshot(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "write_snapshot", write_amid_traffic)
+        hr.do(hr.broker.compactor.tend)
+    for _ in range(3):
+        hr.do(hr.broker.compactor.tend)
+    assert len(segments(hr.folder)) <= 4
+
+
+def test_disk_use_levels_off_under_endless_nacks(hr):
+    hr.configure("q", max_attempts=0, backoff=0)
+    hr.publish("q", [b"x"] * 100)
+    for _ in range(400):
+        hr.call("nack", receipts(hr.receive("q")), "again", None, False)
+        hr.do(hr.broker.compactor.tend)
+        assert hr.broker.compactor.disk_bytes() < 5 * SEGMENT
+    assert {each.attempt for each in hr.restart().browse("q")} == {401}
+
+
+def test_compaction_does_not_launder_a_damaged_body(hr):
+    hr.publish("q", [b"rotten"])
+    churn(hr, 3)
+    damage(hr.folder, b"rotten")
+    hr.call("compact")
+    assert (hr.restart().receive("q"), hr.counts("q")) == ([], {"dead": 1})
+
+
+def test_a_snapshot_that_fails_drops_nothing_and_serving_goes_on(hr, hardware):
+    hr.publish("q", [b"kept"])
+    churn(hr, 1)
+    before = segments(hr.folder)
+    hardware.fail_next_sync(of="snapshot")
+    with pytest.raises(HeadraceError, match="could not write a snapshot: Input/output error"):
+        hr.call("compact")
+    assert set(before) <= set(segments(hr.folder))
+    assert list(hr.folder.glob("snapshot*")) == []
+    hr.publish("q", [b"later"])
+    assert bodies(hr.restart().browse("q")) == [b"kept", b"later"]
+
+
+@pytest.mark.parametrize("free_bytes", [2**19, 0], ids=["nearly", "wholly"])
+def test_a_full_disk_refuses_publishes_yet_drains_and_then_recovers(hr, hardware, free_bytes):
+    hr.publish("q", [bytes(SEGMENT)] * 20)
+    hardware.leave_free(free_bytes)
+    measure(hr)
+    for _ in range(2):
+        with pytest.raises(DiskFull, match="consume or purge messages, or free some space"):
+            hr.publish("q", [b"x"])
+        assert hr.call("ack", receipts(hr.receive("q", 10))) == []
+        hr.restart()
+    assert (hr.counts("q"), hr.stats("q")["acked"]) == ({}, 20)
+    hardware.leave_free(2**30)
+    measure(hr)
+    hr.publish("q", [b"x"])
+    assert (hr.folder / "reserve").exists()
+
+
+def test_a_restart_does_not_ask_for_the_reserve_twice(hr, hardware):
+    hardware.leave_free(4 * 2**20)
+    hr.restart().publish("q", [b"x"])
+    assert hr.counts("q") == {"ready": 1}
