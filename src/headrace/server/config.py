@@ -53,6 +53,9 @@ def load(path: Path | None, flags: Mapping[str, Any]) -> Config:
     from_file = dict(file.content) if file else {}
     if file and isinstance(from_file.get("data_dir"), str):
         from_file["data_dir"] = file.resolve(from_file["data_dir"])
+    for name in from_file:
+        if file and name.startswith("_"):  # pydantic-settings would take it for its own option.
+            raise InvalidArgument(f"{file.locate([name])}: unknown key")
     try:
         return Config(**{**from_file, **variables, **given})
     except ValidationError as invalid:

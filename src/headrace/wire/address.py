@@ -22,6 +22,7 @@ class Address(NamedTuple):
             port = DEFAULT_PORT if parts.port is None else parts.port
             if parts.path.strip("/") or parts.query or parts.fragment or "@" in parts.netloc:
                 raise ValueError
+            (parts.hostname or "").encode("idna")  # As the resolver will, less politely.
         except ValueError:
             shown = text.rpartition("@")[2]  # Never repeat a password.
             raise InvalidArgument(

@@ -8,7 +8,7 @@ from headrace.core.outcomes import Request
 from headrace.core.publishing import Options
 from headrace.core.run import MAX_PRIORITY
 from headrace.core.settings import positive_duration
-from headrace.errors import LeaseLost
+from headrace.errors import LeaseLost, TooLarge
 from headrace.protocols.resp import replies
 from headrace.protocols.resp.call import COMMANDS, Call, Then, command
 from headrace.protocols.resp.replies import OK
@@ -55,12 +55,15 @@ def publish_many(call: Call) -> replies.Encoded:
     bodies = call.blobs(call.number("the count"))
     options: list[Options] = []
     if call.more:
-        shared = current = Options()
+        shared = current = _read_options(call, until=b"FOR")
+        _check_multiplied(call, shared, len(bodies))
         options = [shared] * len(bodies)
         for keyword in call.options("FOR", *_OPTION_KEYWORDS):
             if keyword == "FOR":
-                current = replace(shared, headers=dict(shared.headers))
-                options[call.number("the index", 0, len(bodies) - 1)] = current
+                index = call.number("the index", 0, len(bodies) - 1)
+                if options[index] is shared:
+                    options[index] = replace(shared, headers=dict(shared.headers))
+                current = options[index]
             else:
                 _read_option(call, keyword, current)
     ids = call.session.publish(queue, bodies, options, call.request)
@@ -161,11 +164,22 @@ def _lease(call: Call) -> int:
     return positive_duration(call.text())
 
 
-def _read_options(call: Call) -> Options:
-    options = Options()
-    for keyword in call.options(*_OPTION_KEYWORDS):
-        _read_option(call, keyword, options)
+def _read_options(call: Call, until: bytes | None = None) -> Options:
+    options, keywords = Options(), call.options(*_OPTION_KEYWORDS)
+    while call.more and not (until and call.next_is(until)):
+        _read_option(call, next(keywords), options)
     return options
+
+
+def _check_multiplied(call: Call, shared: Options, count: int) -> None:
+    """Options that are sent once are stored with each message."""
+    texts = [shared.key or "", *shared.headers, *shared.headers.values()]
+    size_bytes = count * sum(4 + len(text.encode()) for text in texts)
+    if size_bytes > (limit := call.session.limits.max_request):
+        raise TooLarge(
+            f"the shared key and headers of {count:,} messages come to {size_bytes:,} bytes, over "
+            f"the limit of {limit:,} (max_request); send fewer messages at a time"
+        )
 
 
 def _read_option(call: Call, keyword: str, options: Options) -> None:

@@ -12,19 +12,21 @@ _MAX_INLINE_BYTES = 64 * 2**10
 
 # hiredis allocates an array as soon as it reads its length, so a long one is checked first. One
 # pattern each, because a literal first byte is found many times faster than a class.
-_LONG_ARRAYS = {kind: re.compile(rb"\%c[0-9]{5,}" % kind) for kind in b"*~>"}
-_PARTIAL_HEADER = re.compile(rb"[*~>][0-9]*\Z")
-_BLANK_LINE = b"\r\n\r\n*"  # redis-cli --pipe sends one before its closing ECHO.
+_LONG_ARRAYS = {kind: re.compile(rb"\%c[0-9]{5,}" % kind) for kind in b"*~>|"}
+_PARTIAL_HEADER = re.compile(rb"[*~>|][0-9]*\Z")
+_BLANK_LINE = b"\n\r"  # redis-cli --pipe sends one before its closing ECHO.
+_INCOMPLETE = object()  # hiredis's own choice is False, which a client can send.
 _HTTP = re.compile(rb"(POST |Host:|.* HTTP/[0-9.]+\r?$)", re.IGNORECASE)
 
 
 class Parser:
     def __init__(self, max_request_bytes: int) -> None:
         self._max_bytes = max_request_bytes
-        self._reader = hiredis.Reader()
+        self._reader = hiredis.Reader(notEnoughData=_INCOMPLETE)
         self._inline = True  # Until the first array.
         self._held = b""
         self._pending_bytes = 0  # Of the command that is still arriving.
+        self._uncounted_bytes = 0  # At most this much of it came with the command before.
         self._pending_arguments = 0
 
     def feed(self, data: bytes, commands: list[list[bytes]]) -> None:
@@ -42,9 +44,6 @@ class Parser:
             fed = offset
             if self._reader.has_data():
                 continue  # These bytes are inside a string.
-            if length is None:
-                fed += 2
-                continue
             self._pending_arguments += length
             if self._pending_arguments > MAX_ARGUMENTS:
                 raise TooLarge(f"a request may have at most {MAX_ARGUMENTS:,} arguments")
@@ -52,17 +51,28 @@ class Parser:
 
     def _parse(self, data: bytes, commands: list[list[bytes]]) -> None:
         reader = self._reader
+        if data[:1] in b"\r\n" and not reader.has_data():
+            data = data.lstrip(b"\r\n")
         reader.feed(data)
         self._pending_bytes += len(data)
+        may_be_too_large = self._pending_bytes + self._uncounted_bytes > self._max_bytes
+        count = len(commands)
         try:
-            while (command := reader.gets()) is not False:
+            while (command := reader.gets()) is not _INCOMPLETE:
                 if type(command) is not list or set(map(type, command)) != _ONLY_BYTES:
                     raise InvalidArgument("protocol error: a command is an array of bulk strings")
+                if may_be_too_large:
+                    self._check_size(sum(map(len, command)))
                 commands.append(command)
-                self._pending_bytes = self._pending_arguments = 0
         except (hiredis.ProtocolError, TypeError) as error:
             raise InvalidArgument(f"protocol error: {error}") from None
-        if self._pending_bytes > self._max_bytes:
+        if len(commands) > count:
+            self._pending_bytes = self._pending_arguments = 0
+            self._uncounted_bytes = len(data)
+        self._check_size(self._pending_bytes)
+
+    def _check_size(self, size_bytes: int) -> None:
+        if size_bytes > self._max_bytes:
             raise TooLarge(
                 f"a request is over the limit of {self._max_bytes:,} bytes (max_request)"
             )
@@ -95,14 +105,13 @@ class Parser:
 _ONLY_BYTES = {bytes}
 
 
-def _hazards(data: bytes) -> list[tuple[int, int | None]]:
-    """Where there may be a long array, with its length, or a blank line."""
-    found: list[tuple[int, int | None]] = []
+def _hazards(data: bytes) -> list[tuple[int, int]]:
+    """Where there may be a long array, with its length, or a blank line, with 0."""
+    found: list[tuple[int, int]] = []
     for kind, pattern in _LONG_ARRAYS.items():
         if kind in data and pattern.search(data):
             found += [(each.start(), int(each[0][1:20])) for each in pattern.finditer(data)]
-    if data.startswith(_BLANK_LINE[2:]):
-        found.append((0, None))
-    if (blank := data.rfind(_BLANK_LINE, -100)) >= 0:
-        found.append((blank + 2, None))
-    return sorted(found, key=lambda hazard: hazard[0]) if found else found
+    offset = -100
+    while offset := data.find(_BLANK_LINE, offset) + 1:
+        found.append((offset, 0))
+    return sorted(found) if found else found

@@ -1,0 +1,86 @@
+"""Bytes to commands, however the bytes arrive and whatever they are."""
+
+from contextlib import suppress
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from headrace.errors import InvalidArgument, TooLarge
+from headrace.protocols.resp.parser import Parser
+from tests.broker.raw import pack
+
+LOOKALIKES = [b"*", b"*99999999\r\n", b"|99999999", b"\r\n", b"\r\n\r\n*", b"$1\r\n", b"7", b""]
+WORDS = st.lists(st.sampled_from(LOOKALIKES) | st.binary(max_size=4), max_size=3).map(b"".join)
+COMMANDS = st.lists(st.lists(WORDS, min_size=1, max_size=4), min_size=1, max_size=4)
+JUNK = st.lists(
+    st.sampled_from([*(bytes([kind]) for kind in b"*$%~>|#_,:=(+-!'"), *LOOKALIKES, b"1\r\n", b"f"])
+).map(b"".join)
+
+
+def parse(data, step=None, limit=2**26):
+    parser, commands, step = Parser(limit), [], step or len(data) or 1
+    for start in range(0, len(data), step):
+        parser.feed(data[start : start + step], commands)
+    return commands
+
+
+@given(COMMANDS, st.sampled_from([None, 1, 2, 7]))
+def test_commands_survive_any_splitting_and_any_content(commands, step):
+    assert parse(b"".join(pack(*each) for each in commands), step) == commands
+
+
+@settings(max_examples=1000)
+@given(JUNK, st.sampled_from([None, 1]))
+def test_junk_is_refused_or_ignored_and_spares_what_came_before(junk, step):
+    parser, commands, data = Parser(2**20), [], pack("PING") + junk
+    with suppress(InvalidArgument, TooLarge):
+        for piece in [data] if step is None else [bytes([byte]) for byte in data]:
+            parser.feed(piece, commands)
+    assert commands[0] == [b"PING"]
+    assert all(type(word) is bytes for command in commands for word in command)
+
+
+@pytest.mark.parametrize("step", [None, 1])
+def test_typed_lines_may_come_before_arrays(step):
+    data = b"PING\r\n\r\nPUBLISH q 'a b'\n" + pack("PING")
+    assert parse(data, step) == [[b"PING"], [b"PUBLISH", b"q", b"a b"], [b"PING"]]
+
+
+@pytest.mark.parametrize("step", range(1, 30))
+def test_the_blank_line_of_a_mass_insert_is_skipped_wherever_a_read_ends(step):
+    assert parse(pack("PING") + b"\r\n" + pack("ECHO", "x"), step) == [[b"PING"], [b"ECHO", b"x"]]
+
+
+@pytest.mark.parametrize("step", [None, 1])
+@pytest.mark.parametrize("kind", [b"*", b"~", b">", b"|"])
+def test_a_huge_array_is_refused_before_it_is_allocated(kind, step):
+    with pytest.raises(TooLarge, match="at most 1,000,000 arguments"):
+        parse(b"*1\r\n" + kind + b"2000000\r\n", step)
+
+
+@pytest.mark.parametrize("step", [None, 1, 700])
+def test_the_size_limit_holds_however_the_request_arrives(step):
+    fitting = pack("ECHO", bytes(900))
+    assert len(parse(fitting * 3, step, limit=1000)) == 3
+    with pytest.raises(TooLarge, match=r"1,000 bytes \(max_request\)"):
+        parse(fitting + pack("ECHO", bytes(1001)), step, limit=1000)
+
+
+@pytest.mark.parametrize(
+    ("data", "problem"),
+    [
+        (b"*0\r\n", "an array of bulk strings"),
+        (b"*1\r\n:1\r\n", "an array of bulk strings"),
+        (b"*1\r\n*1\r\n$1\r\na\r\n", "an array of bulk strings"),
+        (pack("PING") + b"#f\r\n", "an array of bulk strings"),
+        (b"*x\r\n", "protocol error"),
+        (b"PUBLISH q 'open\n", "No closing quotation"),
+        (b"POST / HTTP/1.1\r\n\r\nHR.PURGE q\r\n", "RESP, not HTTP"),
+        (b"x" * 70_000, "an inline command may have at most"),
+    ],
+    ids=lambda value: repr(value[:24]),
+)
+def test_what_is_not_a_command_is_refused(data, problem):
+    with pytest.raises((InvalidArgument, TooLarge), match=problem):
+        parse(data)
