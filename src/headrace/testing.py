@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 
@@ -53,8 +54,12 @@ class Broker:
         """Returns once the broker is serving."""
         if self._process and self._process.poll() is None:
             return self
-        config = {**self._config, "data_dir": self.data_dir, "log_level": "info"}
-        (self._folder / "config.yaml").write_text(json.dumps(config, default=str))
+        self.kill()  # Tidies up after a process that ended by itself.
+        logging = {"log_level": "info", "log_format": "json"}  # The URL is read from the log.
+        config = {**self._config, **logging, "data_dir": self.data_dir}
+        # YAML does not join the pairs of escapes that JSON would write for some characters.
+        text = json.dumps(config, default=_spell, ensure_ascii=False)
+        (self._folder / "config.yaml").write_text(text, encoding="utf-8")
         command = [sys.executable, "-m", "headrace", "serve", "--config", "config.yaml"]
         variables = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
         with (self._folder / "log").open("w") as log:
@@ -118,3 +123,7 @@ class Broker:
             time.sleep(0.01)
         self.kill()
         raise HeadraceError(f"the broker did not start: {self.log.strip()}")
+
+
+def _spell(value: object) -> str:
+    return f"{value.total_seconds():f}s" if isinstance(value, timedelta) else str(value)

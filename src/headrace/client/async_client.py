@@ -81,6 +81,7 @@ class AsyncClient:
         self, queue: str, prefetch: int = 10, lease: Duration | None = None
     ) -> AsyncSubscription:
         """Have messages pushed, with at most `prefetch` unsettled at a time."""
+        self._check_open()
         unpack = partial(AsyncMessage._unpack, client=self)
         feed = Feed(self._endpoint, queue, prefetch, lease, unpack)
         self._feeds.add(feed)
@@ -113,11 +114,14 @@ class AsyncClient:
     async def _run(self, operation: Operation[T]) -> T:
         return await self._pool().run(operation)
 
+    def _check_open(self) -> None:
+        if self._closed:
+            raise HeadraceError("this client is closed")
+
     def _pool(self) -> AsyncPool:
         loop = asyncio.get_running_loop()
         if (pool := self._pools.get(loop)) is None:
-            if self._closed:
-                raise HeadraceError("this client is closed")
+            self._check_open()
             for finished in [each for each in list(self._pools) if each.is_closed()]:
                 self._pools.pop(finished, None)
             pool = self._pools[loop] = AsyncPool(self._endpoint)

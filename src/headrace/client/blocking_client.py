@@ -84,6 +84,7 @@ class Client:
         self, queue: str, prefetch: int = 10, lease: Duration | None = None
     ) -> Subscription:
         """Have messages pushed, with at most `prefetch` unsettled at a time."""
+        self._pool.check_open()
         unpack = partial(Message._unpack, client=self)
         feed = Feed(self._pool.endpoint, queue, prefetch, lease, unpack)
         self._feeds.add(feed)

@@ -83,8 +83,12 @@ class Crew:
             hand.add_done_callback(lambda _: self._stop_worker())
         log.info("working", extra={"queue": self._handler.queue, "concurrency": self._size})
 
-    async def drain(self, timeout: float) -> None:
+    def begin_no_more(self) -> None:
+        """Safe from any thread."""
         self._feed.inbox.close()
+
+    async def drain(self, timeout: float) -> None:
+        self.begin_no_more()
         self._feed.suspend()
         finished: set[asyncio.Future[None]] = set()
         if self._hands:
@@ -102,20 +106,17 @@ class Crew:
             hand.result()
 
     def _work(self) -> None:
-        while True:
-            self._feed.ensure_started()
-            if (message := self._feed.inbox.get(None)) is None:
-                return
+        while (message := self._feed.get(None)) is not None:
             with self._attending(message), self._hooks(message):
-                if inspect.iscoroutine(result := self._handler.function(message)):
-                    result.close()
-                    raise TypeError("the handler returned a coroutine; make it `async def`")
+                try:
+                    result = self._handler.function(message)
+                except asyncio.CancelledError:  # From a loop of its own: a thread has no other.
+                    raise RuntimeError("the handler was cancelled") from None
+                if result is not None:
+                    _check_ran(result)
 
     async def _work_async(self) -> None:
-        while True:
-            self._feed.ensure_started()
-            if (message := await self._feed.inbox.get_async(None)) is None:
-                return
+        while (message := await self._feed.get_async(None)) is not None:
             with self._attending(message), self._hooks(message):
                 try:
                     async with asyncio.timeout(self._handler.timeout) as limit:
@@ -168,6 +169,15 @@ class Crew:
 
     def _overran(self) -> str:
         return f"the handler ran past its timeout of {self._handler.timeout:g} s"
+
+
+def _check_ran(result: object) -> None:
+    """Calling some kinds of function runs none of their code, which must not pass for success."""
+    if inspect.iscoroutine(result):
+        result.close()
+        raise TypeError("the handler returned a coroutine; make it `async def`")
+    if inspect.isgenerator(result) or inspect.isasyncgen(result):
+        raise TypeError("the handler returned a generator; a handler must not yield")
 
 
 def _in_thread(work: Callable[[], None]) -> "asyncio.Future[None]":

@@ -63,12 +63,6 @@ class Feed(Generic[M]):
         self.inbox.visit()
         return self._request(wanted=True)
 
-    def ensure_started(self) -> None:
-        if self._pid != os.getpid():
-            raise HeadraceError("a subscription does not survive a fork; subscribe in the child")
-        if not (self._wanted or self.inbox.closed):
-            self.start()
-
     def suspend(self) -> Future[None]:
         """Take no more, and give back what is waiting. What the app holds stays leased."""
         return self._request(wanted=False)
@@ -78,6 +72,20 @@ class Feed(Generic[M]):
         if self._pid == os.getpid():
             self.inbox.close()
         return self._request(wanted=False)
+
+    def get(self, timeout: float | None) -> M | None:
+        self._ensure_started()
+        return self.inbox.get(timeout, self._ensure_started)
+
+    async def get_async(self, timeout: float | None) -> M | None:
+        self._ensure_started()
+        return await self.inbox.get_async(timeout, self._ensure_started)
+
+    def _ensure_started(self) -> None:
+        if self._pid != os.getpid():
+            raise HeadraceError("a subscription does not survive a fork; subscribe in the child")
+        if not (self._wanted or self.inbox.closed):
+            self.start()
 
     def _request(self, wanted: bool) -> Future[None]:
         done: Future[None] = Future()
@@ -97,9 +105,13 @@ class Feed(Generic[M]):
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._run())
 
+    def _is_wanted(self) -> bool:
+        """Whoever is waiting overrules a suspension. Whoever comes later undoes it."""
+        return (self._wanted or self.inbox.awaited) and not self._closed
+
     async def _run(self) -> None:
         give_up_at, pause = time.monotonic() + self._endpoint.retry_for, 0.0
-        while self._wanted and not self.inbox.closed:
+        while self._is_wanted() and not self.inbox.closed:
             try:
                 connection = await AsyncConnection.open(self._endpoint)
                 pause = 0.0 if self._ever_subscribed else pause
@@ -133,7 +145,7 @@ class Feed(Generic[M]):
                 self._changed.clear()
                 if self.inbox and self.inbox.neglected_for > self._lease_seconds:
                     self._wanted = False
-                requests, wanted = self._requests[:], self._wanted and not self._closed
+                requests, wanted = self._requests[:], self._is_wanted()
                 if wanted and not subscribed:
                     await _call(connection, self._subscribe)
                     self._ever_subscribed = True

@@ -27,6 +27,10 @@ class Inbox(Generic[M]):
         return bool(self._messages)
 
     @property
+    def awaited(self) -> bool:
+        return bool(self._waiters) and not self.closed
+
+    @property
     def neglected_for(self) -> float:
         """Seconds since the app last came for a message."""
         return 0 if self._waiters else time.monotonic() - self._visited_at
@@ -68,17 +72,18 @@ class Inbox(Generic[M]):
             self.check()
             return self._messages.popleft() if self._messages and not self.closed else None
 
-    def get(self, timeout: float | None) -> M | None:
-        """None if the time runs out or the inbox is closed."""
+    def get(self, timeout: float | None, ask: Callable[[], None]) -> M | None:
+        """None if the time runs out or the inbox is closed. Calls `ask` whenever it must wait."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while (message := self.poll()) is None and not self.closed:
             news = threading.Event()
             with self._watching(news.set):
+                ask()
                 if not news.wait(None if deadline is None else deadline - time.monotonic()):
                     break
         return message
 
-    async def get_async(self, timeout: float | None) -> M | None:
+    async def get_async(self, timeout: float | None, ask: Callable[[], None]) -> M | None:
         if (message := self.poll()) is not None:
             return message
         loop = asyncio.get_running_loop()
@@ -87,6 +92,7 @@ class Inbox(Generic[M]):
                 while (message := self.poll()) is None and not self.closed:
                     news = asyncio.Event()
                     with self._watching(partial(loop.call_soon_threadsafe, news.set)):
+                        ask()
                         await news.wait()
         return message
 

@@ -34,9 +34,12 @@ class _Lanes(Generic[C]):
         self._closed = True
         self._drop_idle()
 
-    def _borrow(self) -> _Lane[C]:
+    def check_open(self) -> None:
         if self._closed:
             raise HeadraceError("this client is closed")
+
+    def _borrow(self) -> _Lane[C]:
+        self.check_open()
         try:
             return self._idle.pop()
         except IndexError:
@@ -88,7 +91,7 @@ class Pool(_Lanes[Connection]):
                     connection = lane.connection = lane.connection or Connection(self.endpoint)
                     request = attempts.request(connection.max_request)
                     return _unless_stopping(connection.call(request, command.wait))
-                except (OSError, ShuttingDown) as failure:
+                except (OSError, HeadraceError) as failure:
                     time.sleep(attempts.pause_after(failure))
         finally:
             self._give_back(lane)
@@ -127,7 +130,7 @@ class AsyncPool(_Lanes[AsyncConnection]):
                         lane.connection = await AsyncConnection.open(self.endpoint)
                     request = attempts.request(lane.connection.max_request)
                     return _unless_stopping(await lane.connection.call(request, command.wait))
-                except (OSError, ShuttingDown) as failure:
+                except (OSError, HeadraceError) as failure:
                     await asyncio.sleep(attempts.pause_after(failure))
         finally:
             self._give_back(lane)

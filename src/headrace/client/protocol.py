@@ -122,23 +122,27 @@ class Attempts:
             self._first_sent = now
         return data
 
-    def pause_after(self, failure: OSError | ShuttingDown) -> float:
+    def pause_after(self, failure: OSError | errors.HeadraceError) -> float:
         """How long to wait before the next try. Raises if there is to be none."""
         if isinstance(failure, ShuttingDown):
             self._first_sent = None  # The broker looked, and no earlier try had taken effect.
+        in_doubt = self._command.once and self._first_sent is not None
+        if not (in_doubt or isinstance(failure, OSError | ShuttingDown)):
+            raise failure
         now = time.monotonic()
         self._give_up_at = min(self._give_up_at, now + self._endpoint.retry_for)
         if now < self._give_up_at:
             self._pause = min(self._pause * 2, 1.0)
             return min(self._pause * random.uniform(0.5, 1), self._give_up_at - now)
-        if isinstance(failure, ShuttingDown):
-            raise failure
-        if self._command.once and self._first_sent is not None:
+        if in_doubt:  # Even if a retry was turned away at the door, the first try got in.
+            cause = cause_of(failure) if isinstance(failure, OSError) else failure
             raise OutcomeUnknown(
-                f"the broker at {self._endpoint.address.url} did not answer ({cause_of(failure)}); "
+                f"the broker at {self._endpoint.address.url} did not answer ({cause}); "
                 "the request may or may not have taken effect"
             ) from failure
-        raise unreachable(self._endpoint, failure) from failure
+        if isinstance(failure, OSError):
+            raise unreachable(self._endpoint, failure) from failure
+        raise failure
 
 
 def cause_of(failure: OSError) -> str:

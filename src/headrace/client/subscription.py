@@ -24,8 +24,7 @@ class Subscription:
 
     def get(self, timeout: Duration | None = None) -> Message | None:
         """The next message, or None if the time runs out or the subscription is closed."""
-        self._feed.ensure_started()
-        return self._feed.inbox.get(None if timeout is None else seconds(timeout, "timeout"))
+        return self._feed.get(None if timeout is None else seconds(timeout, "timeout"))
 
     def close(self) -> None:
         """Messages that were taken and not settled are redelivered, with an attempt spent."""
@@ -59,9 +58,7 @@ class AsyncSubscription:
         self._started = feed.start()
 
     async def get(self, timeout: Duration | None = None) -> AsyncMessage | None:
-        self._feed.ensure_started()
-        limit = None if timeout is None else seconds(timeout, "timeout")
-        return await self._feed.inbox.get_async(limit)
+        return await self._feed.get_async(None if timeout is None else seconds(timeout, "timeout"))
 
     async def close(self) -> None:
         await await_parting_async(self._feed.close())

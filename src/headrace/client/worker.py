@@ -38,6 +38,7 @@ class Worker:
         self._startup: list[Callable[[], Any]] = []
         self._shutdown: list[Callable[[], Any]] = []
         self._around: list[Around] = []
+        self._crews: list[Crew] = []
         self._stop_requested = False
         self._wake: Callable[[], object] = lambda: None
 
@@ -109,11 +110,13 @@ class Worker:
             if not self._stop_requested:
                 await self._work(stopping)
         finally:
-            self._stop_requested, self._wake = False, lambda: None
+            self._crews, self._stop_requested, self._wake = [], False, lambda: None
 
     def stop(self) -> None:
         """Safe from any thread, and from a handler."""
         self._stop_requested = True
+        for crew in self._crews:
+            crew.begin_no_more()
         self._wake()
 
     async def _work(self, stopping: asyncio.Event) -> None:
@@ -122,7 +125,7 @@ class Worker:
                 connect_async(self.url, label=self.label)
             )
             client = stack.enter_context(connect(self.url, label=self.label))
-            crews = [
+            crews = self._crews = [
                 Crew(handler, self.concurrency, self._around, client, async_client, self.stop)
                 for handler in self._handlers.values()
             ]

@@ -1,0 +1,69 @@
+"""A link between a client and a broker that can be made to fail."""
+
+import socket
+import threading
+from contextlib import suppress
+
+from tests.support import port_of
+
+
+class Proxy:
+    def __init__(self, broker):
+        self.lose_reply_to = None  # Cut the link in place of answering a request with these bytes.
+        self.losses_left = 1
+        self.then_answer = None  # What new connections get once all the losses have happened.
+        self._target = ("127.0.0.1", port_of(broker))
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._links = []
+        self.url = f"headrace://127.0.0.1:{self._listener.getsockname()[1]}"
+
+    def freeze(self):
+        """The links that exist now forward nothing more, and stay open."""
+        for link in self._links:
+            link.frozen = True
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        _close(self._listener, *(end for link in self._links for end in link.ends))
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                near, _ = self._listener.accept()
+                if self.then_answer and not self.losses_left:
+                    with near:
+                        near.recv(2**16)
+                        near.sendall(self.then_answer)
+                else:
+                    self._links.append(_Link(self, near, socket.create_connection(self._target)))
+
+
+class _Link:
+    def __init__(self, proxy, near, far):
+        self.ends = near, far
+        self.frozen = False
+        self._proxy = proxy
+        self._doomed = False
+        for direction in (self.ends, self.ends[::-1]):
+            threading.Thread(target=self._forward, args=direction, daemon=True).start()
+
+    def _forward(self, source, target):
+        proxy = self._proxy
+        with suppress(OSError):
+            while (data := source.recv(2**16)) and not (self.frozen or self._doomed):
+                if proxy.lose_reply_to and proxy.lose_reply_to in data and proxy.losses_left:
+                    proxy.losses_left -= 1
+                    self._doomed = True
+                target.sendall(data)
+        if not self.frozen:
+            _close(*self.ends)
+
+
+def _close(*sockets):
+    for each in sockets:
+        with suppress(OSError):
+            each.shutdown(socket.SHUT_RDWR)
+        each.close()

@@ -1,0 +1,189 @@
+"""The worker, run on a thread of the test."""
+
+import asyncio
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+import headrace
+from tests.support import eventually
+
+
+@pytest.fixture
+def worker(broker):
+    return headrace.Worker(broker.url, drain_timeout=5)
+
+
+@pytest.fixture(params=["plain", "async"])
+def handler(request, worker, queue):
+    """Registers a plain function as it is, or inside a coroutine function."""
+
+    def register(function, **options):
+        async def awaited(message):
+            function(message)
+
+        worker.handler(queue, **options)(awaited if request.param == "async" else function)
+
+    return register
+
+
+@contextmanager
+def running(worker):
+    with ThreadPoolExecutor() as threads:
+        run = threads.submit(worker.run)
+        try:
+            yield
+        finally:
+            worker.stop()
+            run.result(30)
+
+
+def work_off(worker, client, queue, bodies):
+    client.publish_many(queue, bodies)
+    with running(worker):
+        eventually(lambda: client.stats(queue).depth == 0)
+    return client.stats(queue)
+
+
+def errors(client, queue):
+    return [each.headers["headrace-error"] for each in client.browse(queue + ".dlq").messages]
+
+
+def test_a_return_acks_and_an_exception_nacks_with_its_text(worker, handler, client, queue):
+    client.configure(queue, max_attempts=2, backoff=0)
+    handler(lambda message: 1 / message.json())
+    stats = work_off(worker, client, queue, [b"1", b"0", b"2"])
+    assert (stats.acked, stats.retried) == (2, 1)
+    assert errors(client, queue) == ["ZeroDivisionError: division by zero"]
+
+
+def test_a_cancellation_inside_a_handler_is_only_a_failure(worker, handler, client, queue):
+    def cancelled(message):
+        if message.body == b"cancel":
+            raise asyncio.CancelledError
+
+    client.configure(queue, max_attempts=1)
+    handler(cancelled)
+    assert work_off(worker, client, queue, [b"cancel", b"fine"]).acked == 1
+    assert errors(client, queue) == ["RuntimeError: the handler was cancelled"]
+
+
+def test_a_handler_may_settle_the_message_itself(worker, client, queue, caplog):
+    worker.handler(queue)(lambda message: message.reject("unwanted"))
+    assert work_off(worker, client, queue, [b"x"]).dead == 1
+    assert caplog.messages == []
+
+
+def test_a_handler_busy_in_python_for_many_leases_runs_once(worker, handler, client, queue):
+    def spin(message):
+        deadline = time.monotonic() + 2.5
+        while time.monotonic() < deadline:
+            pass
+
+    handler(spin, lease=0.6)
+    stats = work_off(worker, client, queue, [b"x"])
+    assert (stats.delivered, stats.acked) == (1, 1)
+
+
+def test_plain_handlers_run_side_by_side_up_to_the_concurrency(worker, client, queue):
+    together, leased = threading.Barrier(3, timeout=20), []
+
+    @worker.handler(queue, concurrency=3)
+    def meet(message):
+        together.wait()
+        leased.append(client.stats(queue).leased)
+        together.wait()
+
+    assert work_off(worker, client, queue, [b"x"] * 6).retried == 0
+    assert leased == [3] * 6
+
+
+def test_async_handlers_run_side_by_side(worker, client, queue):
+    together = asyncio.Barrier(3)
+    worker.concurrency = 3
+
+    @worker.handler(queue, timeout=20)
+    async def meet(message):
+        await together.wait()
+
+    assert work_off(worker, client, queue, [b"x"] * 6).retried == 0
+
+
+@pytest.mark.parametrize("kind", ["plain", "async"])
+def test_a_handler_that_overruns_its_timeout_is_nacked(worker, client, queue, kind):
+    async def hang(message):
+        await asyncio.Event().wait()
+
+    def block(message):
+        eventually(lambda: client.stats(queue).dead)
+
+    client.configure(queue, max_attempts=1)
+    worker.handler(queue, timeout=0.1)(hang if kind == "async" else block)
+    assert work_off(worker, client, queue, [b"x"]).acked == 0
+    assert errors(client, queue) == ["TimeoutError: the handler ran past its timeout of 0.1 s"]
+
+
+def test_hooks_surround_the_run_and_each_message(worker, handler, client, queue):
+    events = []
+    worker.on_startup(lambda: events.append("startup"))
+
+    @worker.on_shutdown
+    async def shutdown():
+        events.append("shutdown")
+
+    @worker.around_message
+    def around(message):
+        events.append("before")
+        try:
+            yield
+        except ZeroDivisionError:
+            events.append("failed")
+            raise
+
+    client.configure(queue, max_attempts=1)
+    handler(lambda message: events.append(1 / message.json()))
+    assert work_off(worker, client, queue, [b"2", b"0"]).dead == 1
+    assert events == ["startup", "before", 0.5, "before", "failed", "shutdown"]
+
+
+def test_stopping_finishes_the_message_in_hand_and_returns_the_rest(worker, handler, client, queue):
+    client.publish_many(queue, [b"a", b"b", b"c"])
+    handler(lambda message: worker.stop(), prefetch=3)
+    worker.run()
+    stats = client.stats(queue)
+    assert (stats.acked, stats.ready, stats.retried) == (1, 2, 0)
+
+
+async def coroutine(message):
+    pass
+
+
+def generator(message):
+    yield
+
+
+async def async_generator(message):
+    yield
+
+
+@pytest.mark.parametrize("function", [lambda m: coroutine(m), generator, async_generator])
+def test_a_handler_whose_body_never_ran_is_not_acked(worker, client, queue, function):
+    client.configure(queue, max_attempts=1)
+    worker.handler(queue)(function)
+    assert work_off(worker, client, queue, [b"x"]).acked == 0
+    assert errors(client, queue)[0].startswith("TypeError: the handler returned a ")
+
+
+def test_mistakes_in_setting_up_are_explained(worker, queue):
+    with pytest.raises(headrace.InvalidArgument, match="has no handler"):
+        worker.run()
+    with pytest.raises(headrace.InvalidArgument, match="name the queue"):
+        worker.handler(print)
+    worker.handler(queue, concurrency=2, prefetch=1)(print)
+    with pytest.raises(headrace.InvalidArgument, match="already has a handler"):
+        worker.handler(queue)(print)
+    with pytest.raises(headrace.InvalidArgument, match="prefetch at least that"):
+        worker.run()
