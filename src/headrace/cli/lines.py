@@ -16,18 +16,23 @@ def batches_of_lines(source: BufferedIOBase, name: str) -> Iterator[list[bytes]]
 
     A byte-order mark is dropped, and UTF-16 becomes UTF-8. Any other bytes pass unchanged.
     """
-    unfinished = b""
+    unfinished = bytearray()  # Grown in place, or a long line would be copied at every read.
     ending = b""
     for chunk in _utf8_chunks(source, name):
-        data = unfinished + chunk
+        data = bytes(unfinished[-1:]) + chunk
+        del unfinished[-1:]
         # A lone carriage return ends a line only in a file that has no other kind of ending.
         ending = ending or (b"\n" if b"\n" in data else b"\r" if b"\r" in data[:-1] else b"")
-        *lines, unfinished = data.split(ending or b"\n")
+        *lines, rest = data.split(ending or b"\n")
+        if lines:
+            lines[0] = bytes(unfinished) + lines[0]
+            unfinished.clear()
+        unfinished += rest
         if len(unfinished) > _MAX_LINE_BYTES:
             raise TooLarge(f"{name} has a line of over {_MAX_LINE_BYTES:,} bytes")
         if bodies := _bodies(lines):
             yield bodies
-    if bodies := _bodies([unfinished]):
+    if bodies := _bodies([bytes(unfinished)]):
         yield bodies
 
 
@@ -36,7 +41,10 @@ def _bodies(lines: list[bytes]) -> list[bytes]:
 
 
 def _utf8_chunks(source: BufferedIOBase, name: str) -> Iterator[bytes]:
-    chunk = source.read1(_CHUNK_BYTES)
+    chunk = b""
+    # A pipe can hand over part of a byte-order mark.
+    while len(chunk) < 4 and b"\n" not in chunk and (more := source.read1(_CHUNK_BYTES)):
+        chunk += more
     encoding = marked_encoding(chunk) or _unmarked_utf16(chunk)
     if encoding == "utf-8-sig":
         chunk, encoding = chunk[3:] or source.read1(_CHUNK_BYTES), None
