@@ -18,8 +18,8 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: setup redis  ## Speed beside Redis Streams, and memory under a backlog
-	$(BIN)/python -m bench
+bench: setup java redis  ## Speed beside Redis Streams and plain Spark, and memory under a backlog
+	$(BIN)/python -m bench $(SUITES)
 
 setup: .venv/installed
 
@@ -34,7 +34,7 @@ java redis:
 lock:  ## Pin requirements.txt afresh from pyproject.toml
 	@scripts/make-venv $(PYTHON)
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--extra spark --group dev --output-file requirements.txt pyproject.toml
+		--all-extras --group dev --output-file requirements.txt pyproject.toml
 
 clean:
 	rm -rf .venv .*_cache .hypothesis dist

@@ -1,4 +1,4 @@
-"""Usage: python -m bench [--rounds N] [queue] [memory]"""
+"""Usage: python -m bench [--rounds N] [queue] [memory] [spark]"""
 
 import argparse
 import os
@@ -6,7 +6,7 @@ import platform
 import sys
 from importlib import import_module
 
-SUITES = ["queue", "memory"]
+SUITES = ["queue", "memory", "spark"]
 
 parser = argparse.ArgumentParser(prog="python -m bench")
 parser.add_argument("suites", nargs="*", metavar="|".join(SUITES))

@@ -119,7 +119,6 @@ def test_a_numbered_request_takes_effect_once(say, queue):
     assert say(f"HR.STATS {queue}")["ready"] == 1
 
 
-@pytest.mark.xfail(strict=True, reason="the stored outcome is decoded as the wrong type")
 def test_a_number_used_again_for_another_command_is_the_clients_mistake(own_broker, dial):
     say = dial(own_broker)
     assert say("HR.ONCE me 1 0 HR.PURGE q") == 0

@@ -9,12 +9,13 @@ import asyncio
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
+from itertools import chain
 
 import structlog
 
 from headrace.broker.engine import Engine
 from headrace.broker.loader import Loader
-from headrace.core import records, snapshot
+from headrace.core import looks, records, snapshot, staging
 from headrace.core.entities import Queue
 from headrace.core.page import Page
 from headrace.core.publishing import BLOCK_BYTES
@@ -41,6 +42,7 @@ class Compactor:
         self._snapshot_bytes = 0
         self._records_in_snapshot = 0
         self._stubborn_bytes = 0  # Looked dead, yet the last compaction could not free them.
+        self._pinning_looks: set[int] = set()  # Those open then, which may have been the cause.
 
     def disk_bytes(self) -> int:
         return sum(extent.size_bytes for extent in self._store.extents())
@@ -52,6 +54,7 @@ class Compactor:
     async def tend(self) -> None:
         """Do whatever is due. Each step waits until it is worth its cost."""
         async with self._lock:
+            self._release_abandoned(urgently=not self._store.has_room())
             if self._wasteful():
                 usage = await self._snapshot()
                 if self._wasteful():
@@ -62,8 +65,15 @@ class Compactor:
     async def compact(self) -> None:
         """Free all that can be freed."""
         async with self._lock:
+            self._release_abandoned(urgently=True)
             self._store.begin_extent()
             await self._compact(await self._snapshot(), below_share=0.9)
+
+    def _release_abandoned(self, urgently: bool) -> None:
+        self._engine.apply(staging.expire)
+        self._engine.apply(looks.expire, urgently)
+        if not self._pinning_looks <= self._engine.state.looks.keys():
+            self._stubborn_bytes, self._pinning_looks = 0, set()
 
     def _replay_bytes(self) -> int:
         group = self._engine.group
@@ -88,6 +98,7 @@ class Compactor:
                 await self._snapshot()
         finally:
             self._stubborn_bytes = max(0, self.disk_bytes() - self.live_bytes())
+            self._pinning_looks = set(self._engine.state.looks)
 
     async def _snapshot(self) -> dict[Extent, int]:
         """Returns the live bytes of each extent that only survivors keep from being dropped."""
@@ -113,7 +124,8 @@ class Compactor:
     async def _survey(self, frozen: snapshot.Frozen, extents: list[Extent]) -> dict[Extent, int]:
         starts = [extent.start for extent in extents]
         usage: Counter[int] = Counter()
-        for _, _, page in frozen.pages:
+        looked_at = chain.from_iterable(look.pages for look in frozen.looks)
+        for page in chain(looked_at, (page for _, _, page in frozen.pages)):
             notes = set()
             for address, note, size_bytes in page.footprint():
                 usage[bisect_right(starts, address)] += size_bytes

@@ -7,11 +7,23 @@ leave the broker before `after_sync` calls back. What an awaitable yields is alr
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from headrace.broker.broker import Broker
 from headrace.broker.intake import Refused
-from headrace.core import admin, claiming, delivery, publishing, ranges, retries, settling, views
+from headrace.core import (
+    admin,
+    claiming,
+    dead_letters,
+    delivery,
+    looks,
+    publishing,
+    ranges,
+    retries,
+    settling,
+    staging,
+    views,
+)
 from headrace.core.claiming import ClaimId, ClaimRequest
 from headrace.core.consumers import Consumer, Holder
 from headrace.core.outcomes import Request
@@ -84,6 +96,31 @@ class Session:
             return publishing.publish_topic(state, routing_key, body, options)
 
         return self._once(request, dict[str, IdRun], rule)
+
+    def stage(
+        self,
+        token: str,
+        queue: str,
+        bodies: Sequence[bytes],
+        options: Sequence[Options],
+        request: Request | None = None,
+    ) -> None:
+        def rule(state: State) -> None:
+            self._broker.check_accepting()
+            staging.stage(state, token, queue, bodies, options)
+
+        self._once(request, type(None), rule)
+
+    def commit_stages(
+        self, tokens: list[str], writer: str, number: int, request: Request | None = None
+    ) -> int | None:
+        def rule(state: State) -> int | None:
+            return staging.commit(state, tokens, writer, number)
+
+        return self._once(request, cast(type[int | None], int | None), rule)
+
+    def abort_stages(self, prefix: str) -> int:
+        return self._apply(staging.abort, prefix)
 
     # Consuming
 
@@ -247,6 +284,15 @@ class Session:
     def peek(self, queue: str, id: str) -> Awaitable[Batch]:
         return self._load(queue, self._apply(views.find, queue, id))
 
+    def open_look(self, queue: str) -> dict[str, int]:
+        return self._apply(looks.open_look, queue)
+
+    def read_look(self, token: int, skip: int, count: int) -> Awaitable[Batch]:
+        return self._load(*self._apply(looks.read, token, skip, count))
+
+    def close_look(self, token: int) -> None:
+        self._apply(looks.close, token)
+
     # Administering
 
     def configure(self, queue: str, changes: Iterable[tuple[str, str]]) -> None:
@@ -271,7 +317,21 @@ class Session:
         self, queue: str, limit: int, ids: list[str], before: int, request: Request | None = None
     ) -> int:
         def rule(state: State) -> int:
-            return admin.redrive(state, queue, limit, ids, before)
+            return dead_letters.redrive(state, queue, limit, ids, before)
+
+        return self._once(request, int, rule)
+
+    def repair(
+        self,
+        queue: str,
+        ids: list[str],
+        bodies: list[bytes],
+        options: list[Options],
+        request: Request | None = None,
+    ) -> int:
+        def rule(state: State) -> int:
+            self._broker.check_accepting()
+            return dead_letters.repair(state, queue, ids, bodies, options)
 
         return self._once(request, int, rule)
 

@@ -1,13 +1,12 @@
 """The `headrace` command. Each command imports what it needs when it runs, to start quickly."""
 
-import os
 import sys
 from importlib.metadata import version
 from typing import Annotated, NoReturn
 
 import typer
 
-from headrace.cli import demo, messages, pipelines, processes, queues
+from headrace.cli import bulk, demo, messages, pipelines, processes, queues
 from headrace.errors import HeadraceError
 
 app = typer.Typer(
@@ -16,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _group in (processes, demo, messages, queues, pipelines):
+for _group in (processes, demo, messages, queues, pipelines, bulk):
     app.add_typer(_group.commands)
 
 
@@ -36,7 +35,6 @@ def main() -> NoReturn:
     """Exits 0 on success, 1 on failure and 2 on misuse. An expected error is one line."""
     try:
         status = app(prog_name="headrace", standalone_mode=False)
-        sys.stdout.flush()
     except HeadraceError as error:
         _fail(str(error), 1)
     except typer.TyperException as misuse:
@@ -45,9 +43,6 @@ def main() -> NoReturn:
         _fail(f"{misuse.format_message().rstrip('.')}; see `{command} --help`", 2)
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or exiting fails too.
-        sys.exit(141)
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
     sys.exit(status or 0)

@@ -1,3 +1,108 @@
+"""`headrace demo`: the whole product at work, in one command."""
+
+import json
+import logging
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from decimal import Decimal
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+import headrace
+from headrace.cli import orders
+from headrace.cli.options import Conf, Master
+from headrace.cli.sparking import spark_job
+from headrace.errors import HeadraceError
+from headrace.spark.session import require_packages
+from headrace.testing import Broker
+
 commands = typer.Typer()
+
+_ATTEMPTS = 3
+_PATIENCE_SECONDS = 300
+
+
+@commands.command(rich_help_panel="Run")
+def demo(
+    count: Annotated[int, typer.Option(min=1, max=1_000_000, help="How many orders.")] = 10_000,
+    master: Master = None,
+    conf: Conf = None,
+) -> None:
+    """Send made-up orders through a throw-away broker, to workers and into Parquet."""
+    require_packages()
+    from pyarrow import parquet
+
+    from headrace.pipeline import Pipeline
+
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="headrace-demo-")))
+        broker = stack.enter_context(Broker(folder / "data"))
+        client = stack.enter_context(broker.connect())
+        print(f"Started a broker at {broker.url}.")
+
+        client.configure("orders", max_attempts=_ATTEMPTS, backoff=0.05, copy_to=["orders-lake"])
+        bodies = list(islice(orders.generate(seed=1), count))
+        for start in range(0, count, 1000):
+            client.publish_many("orders", bodies[start : start + 1000])
+        print(f"Published {count:,} orders to `orders`, which copies each to `orders-lake`.")
+
+        print("Workers are charging the orders, and Spark is landing the copies.", flush=True)
+        stack.enter_context(_workers(broker.url))
+        with spark_job("demo", "landing orders in Parquet", broker.url, master, conf) as job:
+            Pipeline(
+                "orders",
+                source={"queue": "orders-lake"},
+                schema=orders.SCHEMA,
+                expect={"positive_quantity": "quantity > 0"},
+                transform="SELECT *, quantity * price AS total FROM messages",
+                sinks=[{"parquet": folder / "orders"}],
+                checkpoint=folder / "checkpoint",
+            ).run(broker.url, spark=job.spark, until_empty=True)
+
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while (work := client.stats("orders")).depth and time.monotonic() < deadline:
+            time.sleep(0.05)
+        dead = client.browse("orders.dlq", limit=1).messages
+        totals = parquet.read_table(folder / "orders")["total"].to_pylist()
+        left = work.depth + client.stats("orders-lake").depth
+
+    published = [json.loads(body, parse_float=Decimal) for body in bodies]
+    worth = sum(order["quantity"] * order["price"] for order in published)
+    print(f"\nWorkers  {count:,} published = {work.acked:,} acked + {work.dead:,} dead-lettered")
+    print(f"         {work.retried:,} retries; {left:,} left in the queues")
+    for message in dead:
+        print(f"         dead after {_ATTEMPTS} attempts: {message.headers['headrace-error']}")
+    print(f"Parquet  {count:,} published = {len(totals):,} rows")
+    print(f"         worth {worth:,.2f} when published, and {sum(totals):,.2f} in the table")
+    if (work.acked + work.dead, len(totals), sum(totals), left) != (count, count, worth, 0):
+        raise HeadraceError("the figures do not add up")
+    print("\nThe figures add up.")
+
+
+def _charge(message: headrace.Message) -> None:
+    """About one order in 500 always fails, and one in 50 fails once."""
+    luck = int(message.json()["order_id"], 16)
+    if luck % 500 == 0:
+        raise ValueError("the card was declined")
+    if luck % 50 == 0 and message.attempt == 1:
+        raise TimeoutError("the bank did not answer")
+
+
+@contextmanager
+def _workers(url: str) -> Iterator[None]:
+    logging.getLogger("headrace").setLevel(logging.ERROR)  # These failures are meant.
+    worker = headrace.Worker(url)
+    worker.handler("orders", concurrency=4, prefetch=100)(_charge)
+    thread = threading.Thread(target=worker.run)
+    thread.start()
+    try:
+        yield
+    finally:
+        worker.stop()
+        thread.join()

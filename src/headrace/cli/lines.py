@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from io import BufferedIOBase
 
 from headrace.errors import InvalidArgument, TooLarge
-from headrace.files import marked_encoding
+from headrace.text import evident_encoding
 
 _CHUNK_BYTES = 2**20
 _MAX_LINE_BYTES = 2**28
@@ -45,7 +45,7 @@ def _utf8_chunks(source: BufferedIOBase, name: str) -> Iterator[bytes]:
     # A pipe can hand over part of a byte-order mark.
     while len(chunk) < 4 and b"\n" not in chunk and (more := source.read1(_CHUNK_BYTES)):
         chunk += more
-    encoding = marked_encoding(chunk) or _unmarked_utf16(chunk)
+    encoding = evident_encoding(chunk)
     if encoding == "utf-8-sig":
         chunk, encoding = chunk[3:] or source.read1(_CHUNK_BYTES), None
     decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
@@ -57,10 +57,3 @@ def _utf8_chunks(source: BufferedIOBase, name: str) -> Iterator[bytes]:
             decoder.decode(b"", final=True)
     except UnicodeError:
         raise InvalidArgument(f"{name} begins as {encoding} but is not; save it as UTF-8") from None
-
-
-def _unmarked_utf16(head: bytes) -> str | None:
-    even, odd = head[:16:2], head[1:16:2]
-    if len(odd) > 1 and not any(odd) and all(even):
-        return "utf-16-le"
-    return "utf-16-be" if len(odd) > 1 and not any(even) and all(odd) else None

@@ -64,6 +64,10 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         typer.secho("  ".join(aligned).rstrip(), bold=number == 0)
 
 
+def is_watched() -> bool:
+    return Console(stderr=True).is_terminal
+
+
 @contextmanager
 def progress(text: str) -> Iterator[Callable[[str], None]]:
     """A spinner with the time so far, on a terminal only. Yields a way to change its text."""

@@ -1,3 +1,220 @@
+"""`headrace pipeline ...`"""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from headrace.cli import output
+from headrace.cli.options import Conf, Json, Master, Url
+from headrace.cli.sparking import Job, Rows, note, spark_job
+from headrace.spark import session
+
+if TYPE_CHECKING:
+    from headrace.pipeline.deployment import Deployment
+    from headrace.pipeline.spec import Spec
+    from headrace.pipeline.summary import Summary
+
 commands = typer.Typer()
+pipeline = typer.Typer(help="Land a queue in tables, exactly once.", no_args_is_help=False)
+commands.add_typer(pipeline, name="pipeline", rich_help_panel="Spark")
+
+_File = Annotated[Path, typer.Argument(metavar="FILE", help="The pipeline's YAML file.")]
+
+
+@pipeline.command()
+def run(
+    file: _File,
+    until_empty: Annotated[
+        bool, typer.Option("--until-empty", help="Stop when no message is ready.")
+    ] = False,
+    master: Master = None,
+    conf: Conf = None,
+    url: Url = None,
+    as_json: Json = False,
+) -> None:
+    """Run a pipeline until SIGTERM or Ctrl-C, which let the batch in hand finish."""
+    with _deployed(file, "waiting for messages", url, master, conf) as (job, deployment):
+        from headrace.pipeline import runner
+
+        stop = _stop_on_signal()
+        saved = runner.start(deployment)
+        _warn(deployment)
+        if address := session.ui_address(job.spark):
+            note(f"Spark UI: {address}")
+            note(f"Spark log: {session.default_log_path(deployment.spec.name)}")
+        unknown: set[str] = set()
+
+        def show(so_far: "Summary") -> None:
+            (job.show if output.is_watched() else note)(_equation(so_far))
+            if new := sorted(so_far.unknown_fields.keys() - unknown)[: 100 - len(unknown)]:
+                note(f"warning: messages have fields that the schema lacks: {', '.join(new)}")
+                unknown.update(new)
+
+        summary = runner.run(deployment, saved, until_empty, stop, show)
+    _print_summary(summary, as_json)
+    if summary.rejected and not as_json:
+        queue = deployment.spec.source.queue
+        print(output.printable(f"To see why they were rejected: headrace dead-letters {queue}"))
+
+
+@pipeline.command()
+def check(file: _File, master: Master = None, conf: Conf = None, url: Url = None) -> None:
+    """Find what would stop a run, before anything is claimed."""
+    with _deployed(file, "checking", url, master, conf) as (_, deployment):
+        deployment.check()
+        _warn(deployment)
+    columns = ", ".join(
+        each.simpleString().replace(":", " ", 1) for each in deployment.plan.output_schema
+    )
+    print(output.printable(f"{file} is fine. Its rows have: {columns}"))
+
+
+@pipeline.command()
+def preview(
+    file: _File,
+    limit: Annotated[int, typer.Option(min=1, max=10_000, help="How many messages.")] = 10,
+    master: Master = None,
+    conf: Conf = None,
+    url: Url = None,
+    as_json: Json = False,
+) -> None:
+    """Show what becomes of the first few messages, and consume none. Proposes a missing schema."""
+    spec = _read(file)
+    with spark_job(spec.name, "previewing", url, master, conf) as job:
+        from headrace.pipeline import preview as previewing
+
+        result = previewing.preview(spec, job.spark, job.client, limit)
+        rows = Rows.of(result.rows)
+    rejects = Rows(["id", "reason"], [list(each) for each in result.rejects])
+    if as_json:
+        found = {"read": result.read, "rows": rows.as_dicts(), "rejected": rejects.as_dicts()}
+        output.print_json(
+            found | {"schema": result.schema, "unknown_fields": result.unknown_fields}
+        )
+        return
+    if result.schema:
+        print(f"The file has no schema. This one fits:\n\n{_as_yaml('schema', result.schema)}\n")
+    rows.print()
+    print(f"\n{output.plural(result.read, 'message')} previewed, none consumed.")
+    for sink, count in zip(spec.sinks, result.sink_rows, strict=True):
+        print(
+            output.printable(
+                f"  {output.plural(count, 'row')} would go to {sink.kind} {sink.target}"
+            )
+        )
+    for id, reason in result.rejects:
+        print(output.printable(f"  {id} would be rejected: {reason}"))
+    if result.unknown_fields:
+        print(
+            output.printable(f"  fields that the schema lacks: {', '.join(result.unknown_fields)}")
+        )
+
+
+@pipeline.command()
+def rebuild(
+    file: _File,
+    force: Annotated[
+        bool, typer.Option("--force", help="Even if the archive lacks the earliest batches.")
+    ] = False,
+    master: Master = None,
+    conf: Conf = None,
+    url: Url = None,
+    as_json: Json = False,
+) -> None:
+    """Recompute the table sinks from the archive. Queue sinks are left alone."""
+    with _deployed(file, "rebuilding", url, master, conf) as (_, deployment):
+        from headrace.pipeline import upkeep
+
+        summary = upkeep.rebuild(deployment, force)
+    _print_summary(summary, as_json)
+    if summary.rejected and not as_json:
+        print("The rejected messages had passed before. They are in the archive, and nowhere else.")
+
+
+@pipeline.command()
+def reset(file: _File, master: Master = None, conf: Conf = None, url: Url = None) -> None:
+    """Replace a lost or outdated checkpoint with one that agrees with the broker."""
+    with _deployed(file, "resetting", url, master, conf) as (_, deployment):
+        from headrace.pipeline import upkeep
+
+        progress = upkeep.reset(deployment)
+    print(f"The next run goes on with batch {progress.number + 1}.")
+
+
+@pipeline.command()
+def compact(
+    file: _File, master: Master = None, conf: Conf = None, url: Url = None, as_json: Json = False
+) -> None:
+    """Merge the small files of a stopped pipeline's tables."""
+    with _deployed(file, "compacting", url, master, conf) as (_, deployment):
+        from headrace.pipeline import upkeep
+
+        counts = upkeep.compact(deployment)
+    rows = Rows(
+        ["table", "files_before", "files_after"], [[name, *each] for name, each in counts.items()]
+    )
+    output.print_json(rows.as_dicts()) if as_json else rows.print()
+
+
+def _read(file: Path) -> "Spec":
+    from headrace.pipeline.spec import Spec
+
+    return Spec.read(file)
+
+
+@contextmanager
+def _deployed(
+    file: Path, doing: str, url: str | None, master: str | None, conf: list[str] | None
+) -> Iterator[tuple[Job, "Deployment"]]:
+    spec = _read(file)
+    with spark_job(spec.name, doing, url, master, conf) as job:
+        from headrace.pipeline.deployment import Deployment
+        from headrace.pipeline.plan import Plan
+
+        yield job, Deployment(Plan(spec, job.spark), job.client)
+
+
+def _warn(deployment: "Deployment") -> None:
+    for warning in deployment.warnings():
+        note(f"warning: {warning}")
+
+
+def _stop_on_signal() -> threading.Event:
+    stop = threading.Event()
+
+    def handle(number: int, _: object) -> None:
+        signal.signal(
+            number, signal.SIG_DFL
+        )  # A second one ends the run at once, which is safe too.
+        threading.Thread(target=stop.set).start()  # This thread may hold the event's lock.
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, handle)
+    return stop
+
+
+def _equation(summary: "Summary") -> str:
+    return (
+        f"read {summary.read:,} = passed {summary.passed:,} + rejected {summary.rejected:,} "
+        f"+ duplicates {summary.duplicates:,}"
+    )
+
+
+def _print_summary(summary: "Summary", as_json: bool) -> None:
+    if as_json:
+        output.print_json(vars(summary))
+        return
+    print(_equation(summary))
+    for label, count in summary.written.items():
+        print(output.printable(f"  {output.plural(count, 'row')} to {label}"))
+    for name, count in summary.unknown_fields.most_common(20):
+        print(output.printable(f"  not in the schema: {name} ({output.plural(count, 'message')})"))
+
+
+def _as_yaml(key: str, text: str) -> str:
+    return f"{key}: >-\n  {output.printable(text)}"

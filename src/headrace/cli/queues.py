@@ -56,7 +56,7 @@ def peek(
 ) -> None:
     """Show messages without consuming them."""
     with headrace.connect(url) as client:
-        stats = _existing(client, queue)
+        stats = existing(client, queue)
         messages, cursor = [client.peek(queue, id)] if id else [], None
         while not id and len(messages) < limit:
             page = client.browse(queue, state, limit=limit - len(messages), cursor=cursor)
@@ -133,7 +133,7 @@ def unbind(queue: Queue, pattern: _Pattern, url: Url = None, as_json: Json = Fal
 def pause(queue: Queue, url: Url = None, as_json: Json = False) -> None:
     """Stop deliveries from a queue. Publishing goes on."""
     with headrace.connect(url) as client:
-        _existing(client, queue)
+        existing(client, queue)
         client.pause(queue)
     output.report(as_json, {"queue": queue, "paused": True}, f"Paused {queue}.")
 
@@ -142,7 +142,7 @@ def pause(queue: Queue, url: Url = None, as_json: Json = False) -> None:
 def resume(queue: Queue, url: Url = None, as_json: Json = False) -> None:
     """Undo a pause."""
     with headrace.connect(url) as client:
-        _existing(client, queue)
+        existing(client, queue)
         client.resume(queue)
     output.report(as_json, {"queue": queue, "paused": False}, f"Resumed {queue}.")
 
@@ -165,23 +165,6 @@ def delete(queue: Queue, yes: Yes = False, url: Url = None, as_json: Json = Fals
         count = client.delete(queue)
     summary = f"Deleted {queue} and {output.plural(count, 'message')}."
     output.report(as_json, {"queue": queue, "purged": count}, summary)
-
-
-@command(rich_help_panel=_PANEL)
-def redrive(
-    queue: Queue,
-    limit: Annotated[int | None, typer.Option(min=1, help="Move at most this many.")] = None,
-    id: Annotated[list[str] | None, typer.Option(help="Move this one. Repeat for more.")] = None,
-    url: Url = None,
-    as_json: Json = False,
-) -> None:
-    """Move dead letters back to their queue, with all their attempts."""
-    with headrace.connect(url) as client, output.progress("redriving"):
-        _existing(client, queue)
-        count = client.redrive(queue, limit=limit, ids=id)
-    queue = queue.removesuffix(".dlq")
-    summary = f"Moved {output.plural(count, 'dead letter')} back to {queue}."
-    output.report(as_json, {"queue": queue, "redriven": count}, summary)
 
 
 @command(rich_help_panel=_PANEL)
@@ -243,7 +226,7 @@ def release_reader(
     output.report(as_json, {"queue": queue, "reader": reader, fate: count}, summary)
 
 
-def _existing(client: headrace.Client, queue: str) -> headrace.Stats:
+def existing(client: headrace.Client, queue: str) -> headrace.Stats:
     """A name is probably mistyped if neither it nor its dead-letter twin exists."""
     stats = client.stats(queue)
     if not (stats.exists or stats.dead or client.stats(queue.removesuffix(".dlq")).exists):
@@ -252,7 +235,7 @@ def _existing(client: headrace.Client, queue: str) -> headrace.Stats:
 
 
 def _droppable(client: headrace.Client, queue: str) -> str:
-    stats = _existing(client, queue)
+    stats = existing(client, queue)
     return output.plural(stats.depth - stats.claimed, "message")
 
 

@@ -38,17 +38,7 @@ def publish_many(queue: str, bodies: Iterable[Body | Outgoing]) -> Operation[lis
     """Store all of these messages, or none. Returns their ids, in order."""
     if isinstance(bodies, Body):
         raise InvalidArgument("publish_many takes a list of bodies; use publish for one")
-    items: list[Any] = list(bodies)
-    options: list[Word] = []
-    if set(map(type, items)) != {bytes}:
-        for index, item in enumerate(items):
-            if isinstance(item, Outgoing):
-                own = _options(
-                    item.headers, item.key, item.priority, item.delay, item.ttl, item.dedup_id
-                )
-                options += ["FOR", index, *own] if own else []
-            items[index] = _bytes(item.body if isinstance(item, Outgoing) else item)
-    ids = yield Command(["HR.PUBLISH_MANY", queue, len(items), *items, *options], once=True)
+    ids = yield Command(["HR.PUBLISH_MANY", queue, *batch_words(bodies)], once=True)
     return list(map(bytes.decode, ids))
 
 
@@ -118,6 +108,20 @@ def reject(messages: Held, reason: str = "") -> Operation[None]:
 def extend(messages: Held, lease: Duration) -> Operation[None]:
     """Make the leases end this long from now."""
     return _settle("HR.EXTEND", messages, lease_option(lease), final=False)
+
+
+def batch_words(bodies: Iterable[Body | Outgoing]) -> list[Word]:
+    items: list[Any] = list(bodies)
+    options: list[Word] = []
+    if set(map(type, items)) != {bytes}:
+        for index, item in enumerate(items):
+            if isinstance(item, Outgoing):
+                own = _options(
+                    item.headers, item.key, item.priority, item.delay, item.ttl, item.dedup_id
+                )
+                options += ["FOR", index, *own] if own else []
+            items[index] = _bytes(item.body if isinstance(item, Outgoing) else item)
+    return [len(items), *items, *options]
 
 
 def lease_option(lease: Duration | None) -> list[Word]:

@@ -1,20 +1,17 @@
-"""Rules for queues as wholes: making, configuring, emptying and redriving them."""
+"""Rules for queues as wholes: making, configuring and emptying them, and finding messages."""
 
 from collections.abc import Iterable
 
 from headrace.core import ranges, records, settings
 from headrace.core.entities import Queue
-from headrace.core.heap import NEVER
-from headrace.core.names import DEAD_LETTER_SUFFIX, check_queue_name, is_dead_letter_queue
+from headrace.core.names import check_queue_name
 from headrace.core.ranges import Ranges
-from headrace.core.records import Move
 from headrace.core.run import WAITING, Status
 from headrace.core.state import State
 from headrace.core.topics import check_pattern
 from headrace.errors import InvalidArgument, LimitReached, NotFound, QueueFull
 from headrace.wire.tokens import parse_id
 
-MAX_REDRIVE = 10_000  # In one step. Clients repeat the call for more.
 MAX_PATTERNS = 1000
 
 
@@ -119,27 +116,6 @@ def delete(state: State, name: str) -> int:
     count = purge(state, name)
     if queue := state.queues.get(name):
         state.commit(records.QueueDeleted(queue.generation))
-    return count
-
-
-def redrive(state: State, name: str, limit: int, ids: list[str], before: int = NEVER) -> int:
-    """Move dead letters back: these ids, or else the first few at positions below `before`."""
-    source = name if is_dead_letter_queue(name) else name + DEAD_LETTER_SUFFIX
-    dead = queue_or_blank(state, source)
-    if ids:
-        positions = locate_waiting(dead, ids)
-    else:
-        count = min(limit, MAX_REDRIVE)
-        positions, _ = dead.table.select(dead.table.codes(*WAITING), count, within=(0, before))
-    if not positions:
-        return 0
-    target = open_queue(state, source.removesuffix(DEAD_LETTER_SUFFIX))
-    count = ranges.total(positions)
-    check_room(target, count, sum(sum(run.sizes) for run in dead.table.runs(positions)))
-    expires_at_ms = expiry(state, target)
-    state.commit(
-        records.Moved(dead.generation, positions, target.generation, Move.REDRIVE, 0, expires_at_ms)
-    )
     return count
 
 

@@ -10,13 +10,12 @@ from headrace.core.heap import NEVER
 from headrace.core.names import check_name
 from headrace.core.ranges import RangeMap, Ranges
 from headrace.core.records import Ending, Move
-from headrace.core.run import AVAILABLE, Run, Status
+from headrace.core.run import AVAILABLE, Run, Status, one_reply
 from headrace.core.state import State
 from headrace.errors import CheckpointMismatch, NotFound, ReaderBusy
 from headrace.wire.batch import Extra
 
 MAX_CLAIM = 1_000_000
-MAX_READ = 20_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,14 +62,7 @@ def advance(state: State, holder: Holder, request: ClaimRequest) -> Reader | Non
 def read(state: State, id: ClaimId, skip: int, count: int) -> list[Run]:
     """Messages of an open claim by their place in it: perhaps fewer than asked, but never none."""
     claim = _open_claim(state, id)
-    runs: list[Run] = []
-    size_bytes = 0
-    for run in claim.queue.table.runs(ranges.window(claim.positions, skip, min(count, MAX_READ))):
-        runs.append(run)
-        size_bytes += sum(run.sizes)
-        if size_bytes >= delivery.MAX_DELIVERY_BYTES or len(runs) >= MAX_READ // 10:
-            break
-    return runs
+    return one_reply(claim.queue.table.runs(ranges.window(claim.positions, skip, count)))
 
 
 def note_rejects(state: State, id: ClaimId, reasons: Mapping[str, str], replace: bool) -> None:

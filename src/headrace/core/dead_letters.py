@@ -1,14 +1,17 @@
-"""Moving messages to `<queue>.dlq`.
+"""Moving messages to `<queue>.dlq`, and back.
 
 The content stays where it is. The added headers are stored once, as a note: a block with one
 empty message. Redrive drops the note, which leaves the message exactly as it was published.
 """
 
-from headrace.core import admin, records
+from collections.abc import Sequence
+
+from headrace.core import admin, publishing, ranges, records
 from headrace.core.entities import Queue
 from headrace.core.names import DEAD_LETTER_SUFFIX, is_dead_letter_queue
 from headrace.core.ranges import Ranges
 from headrace.core.records import Move
+from headrace.core.run import WAITING
 from headrace.core.state import State
 from headrace.errors import InvalidArgument
 from headrace.wire.batch import Extra
@@ -17,6 +20,7 @@ from headrace.wire.block import Block
 MAX_ATTEMPTS = "max_attempts"
 REJECTED = "rejected"
 MAX_TEXT_CHARACTERS = 4096
+MAX_REDRIVE = 10_000  # In one step. Clients repeat the call for more.
 
 
 def check_can_reject(queue: Queue) -> None:
@@ -49,4 +53,60 @@ def move_noted(state: State, queue: Queue, positions: Ranges, note: int) -> None
         records.Moved(
             queue.generation, positions, dead.generation, Move.DEAD_LETTER, note, expires_at_ms
         )
+    )
+
+
+def redrive(state: State, name: str, limit: int, ids: list[str], before: int) -> int:
+    """Move dead letters back: these ids, or else the first few at positions below `before`."""
+    dead = _dead_letters_of(state, name)
+    if ids:
+        positions = admin.locate_waiting(dead, ids)
+    else:
+        count = min(limit, MAX_REDRIVE)
+        positions, _ = dead.table.select(dead.table.codes(*WAITING), count, within=(0, before))
+    size_bytes = sum(sum(run.sizes) for run in dead.table.runs(positions))
+    if positions:
+        _move_back(state, dead, _admit(state, dead, positions, size_bytes), positions)
+    return ranges.total(positions)
+
+
+def repair(
+    state: State,
+    name: str,
+    ids: list[str],
+    bodies: Sequence[bytes],
+    options: Sequence[publishing.Options],
+) -> int:
+    """Redrive these dead letters with new bodies, keys and headers. They keep their ids."""
+    dead = _dead_letters_of(state, name)
+    if not ids or len(set(ids)) < len(ids):
+        raise InvalidArgument("name at least one message to repair, and each only once")
+    draft = publishing.measure(state, bodies, options)
+    positions = admin.locate_waiting(dead, ids)
+    target = _admit(state, dead, positions, sum(draft.sizes))
+    contents = [
+        (run.address, slot, size)
+        for run in publishing.write(state, draft)
+        for slot, size in enumerate(run.sizes, run.slot)
+    ]
+    pairs = zip(admin.locate(dead, ids).values(), contents, strict=True)
+    state.commit(records.Rewritten(dead.generation, [(at, *content) for at, content in pairs]))
+    _move_back(state, dead, target, positions)
+    return len(ids)
+
+
+def _dead_letters_of(state: State, name: str) -> Queue:
+    return admin.queue_or_blank(state, name.removesuffix(DEAD_LETTER_SUFFIX) + DEAD_LETTER_SUFFIX)
+
+
+def _admit(state: State, dead: Queue, positions: Ranges, size_bytes: int) -> Queue:
+    name = dead.name.removesuffix(DEAD_LETTER_SUFFIX)
+    publishing.admit(state, {name: (ranges.total(positions), size_bytes)})
+    return admin.ensure_queue(state, name)
+
+
+def _move_back(state: State, dead: Queue, target: Queue, positions: Ranges) -> None:
+    expires_at_ms = admin.expiry(state, target)
+    state.commit(
+        records.Moved(dead.generation, positions, target.generation, Move.REDRIVE, 0, expires_at_ms)
     )

@@ -7,6 +7,7 @@ import msgspec
 
 from headrace.core.consumers import Consumer, Holder
 from headrace.core.heap import NEVER
+from headrace.core.page import Page
 from headrace.core.ranges import RangeMap, Ranges
 from headrace.core.settings import Overrides, Settings
 from headrace.core.table import Table
@@ -85,6 +86,24 @@ class Claim:
     queue: Queue
     positions: Ranges
     rejects: RangeMap[int] = field(default_factory=RangeMap)  # To the address of a note.
+
+
+@dataclass(slots=True, eq=False)
+class Stage:
+    """Messages that are stored, and that no queue shows until they are committed."""
+
+    touched_at_ms: int
+    queues: dict[str, Queue] = field(default_factory=dict)  # By the queue that they are for.
+
+
+@dataclass(slots=True, eq=False)
+class Look:
+    """A queue as it was at one instant. Not journalled."""
+
+    queue_name: str
+    pages: list[Page]
+    offsets: list[int]  # How many messages come before each page, and then how many there are.
+    used_at_monotonic_ms: int
 
 
 @dataclass(slots=True, eq=False)

@@ -2,12 +2,14 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 from operator import attrgetter
+from typing import NamedTuple
 
 from headrace.core import admin, dedup, records
+from headrace.core.entities import Queue
 from headrace.core.names import check_name
 from headrace.core.run import MAX_PRIORITY, Origin
 from headrace.core.state import State
@@ -36,32 +38,43 @@ _schedule = attrgetter("priority", "delay_ms", "ttl_ms")
 
 
 @dataclass(slots=True)
-class _Draft:
+class Draft:
     """Messages that have passed the size checks."""
 
     bodies: Sequence[bytes]
     options: Sequence[Options]  # Empty, or one for each body.
     sizes: "array[int]"
 
-    def only(self, indexes: list[int]) -> "_Draft":
-        return _Draft(
-            [self.bodies[index] for index in indexes],
-            [self.options[index] for index in indexes],
-            array("I", [self.sizes[index] for index in indexes]),
+    def only(self, places: list[int]) -> "Draft":
+        return Draft(
+            [self.bodies[place] for place in places],
+            [self.options[place] for place in places],
+            array("I", [self.sizes[place] for place in places]),
         )
+
+
+class Written(NamedTuple):
+    """Neighbours in one block that are scheduled alike."""
+
+    address: int
+    slot: int
+    sizes: "array[int]"
+    priority: int = 0
+    delay_ms: int = 0
+    ttl_ms: int | None = None
 
 
 def publish(
     state: State, name: str, bodies: Sequence[bytes], options: Sequence[Options] = ()
 ) -> list[IdRun]:
     """Store messages in a queue and in those it copies to. Returns their ids in that queue."""
-    draft = _measure(state, bodies, options)
+    draft = measure(state, bodies, options)
     if any(each.dedup_id for each in options):
         return _publish_unseen(state, name, draft)
     if not bodies:
         admin.find_queue(state, name)
         return []
-    return [IdRun(_store(state, _with_copies(state, [name]), draft), state.writer, len(bodies))]
+    return [IdRun(_store(state, with_copies(state, [name]), draft), state.writer, len(bodies))]
 
 
 def publish_topic(
@@ -69,7 +82,7 @@ def publish_topic(
 ) -> dict[str, IdRun]:
     """Store one message in every queue bound to a routing key. Returns its id in each."""
     check_name(routing_key, "a routing key")
-    draft = _measure(state, [body], [options])
+    draft = measure(state, [body], [options])
     bound = state.topics.route(routing_key)
     if not bound:
         raise Unroutable(f"no queue is bound to the routing key {routing_key!r}")
@@ -78,7 +91,7 @@ def publish_topic(
     if fresh := [name for name in bound if name not in ids]:
         if dedup_id:
             _check_dedup_room(state, len(fresh))
-        targets = [name for name in _with_copies(state, fresh) if name not in ids]
+        targets = [name for name in with_copies(state, fresh) if name not in ids]
         for serial, name in enumerate(targets, _store(state, targets, draft)):
             if name in fresh:
                 ids[name] = IdRun(serial, state.writer, 1)
@@ -87,11 +100,11 @@ def publish_topic(
     return ids
 
 
-def _publish_unseen(state: State, name: str, draft: _Draft) -> list[IdRun]:
+def _publish_unseen(state: State, name: str, draft: Draft) -> list[IdRun]:
     ids: list[IdRun] = []
     fresh: list[int] = []
     serials: dict[str, int] = {}
-    for index, options in enumerate(draft.options):
+    for place, options in enumerate(draft.options):
         dedup_id = options.dedup_id
         if dedup_id in serials:
             ids.append(IdRun(serials[dedup_id], state.writer, 1))
@@ -99,13 +112,13 @@ def _publish_unseen(state: State, name: str, draft: _Draft) -> list[IdRun]:
             ids.append(first)
         else:
             serial = state.next_serial + len(fresh)
-            fresh.append(index)
+            fresh.append(place)
             ids.append(IdRun(serial, state.writer, 1))
             if dedup_id:
                 serials[dedup_id] = serial
     if fresh:
         _check_dedup_room(state, len(serials))
-        _store(state, _with_copies(state, [name]), draft.only(fresh))
+        _store(state, with_copies(state, [name]), draft.only(fresh))
         _remember(state, name, serials)
     return ids
 
@@ -137,18 +150,18 @@ def _check_dedup_room(state: State, count: int) -> None:
         )
 
 
-def _measure(state: State, bodies: Sequence[bytes], options: Sequence[Options]) -> _Draft:
+def measure(state: State, bodies: Sequence[bytes], options: Sequence[Options]) -> Draft:
     sizes = array("I", map(len, bodies))
     if (largest := max(sizes, default=0)) > state.limits.max_body:
         raise TooLarge(
             f"a body of {largest:,} bytes is over the limit of {state.limits.max_body:,} (max_body)"
         )
     previous, added_bytes = _PLAIN, 0
-    for index, each in enumerate(options):
+    for place, each in enumerate(options):
         if each is not previous:
             previous, added_bytes = each, _check_options(state, each)
-        sizes[index] += added_bytes
-    return _Draft(bodies, options, sizes)
+        sizes[place] += added_bytes
+    return Draft(bodies, options, sizes)
 
 
 def _check_options(state: State, options: Options) -> int:
@@ -169,7 +182,7 @@ def _check_options(state: State, options: Options) -> int:
     return key_bytes + header_bytes
 
 
-def _with_copies(state: State, names: list[str]) -> list[str]:
+def with_copies(state: State, names: list[str]) -> list[str]:
     """These queues, then all that they copy to, directly or not. Each appears once."""
     targets = list(names)
     seen = set(names)
@@ -181,55 +194,64 @@ def _with_copies(state: State, names: list[str]) -> list[str]:
     return targets
 
 
-def _store(state: State, targets: list[str], draft: _Draft) -> int:
-    """Write the content once and index it in each queue in turn. Returns the first serial."""
-    count, size_bytes = len(draft.sizes), sum(draft.sizes)
-    if missing := [name for name in targets if name not in state.queues]:
+def admit(state: State, loads: Mapping[str, tuple[int, int]]) -> None:
+    """Check that each queue can take so many messages, of so many bytes."""
+    if missing := [name for name in loads if name not in state.queues]:
         admin.check_creatable(state, missing)
-    for name in targets:
+    for name, (count, size_bytes) in loads.items():
         admin.check_room(admin.queue_or_blank(state, name), count, size_bytes)
-    if state.depth + count * len(targets) > state.limits.max_messages:
+
+
+def check_total(state: State, added: int) -> None:
+    if state.depth + added > state.limits.max_messages:
         raise LimitReached(f"the broker is at its max_messages of {state.limits.max_messages:,}")
 
-    first_serial, now_ms = state.next_serial, state.now.wall_ms
-    runs = list(_write_blocks(state, draft, size_bytes))
-    for name in targets:
-        queue = admin.ensure_queue(state, name)
-        for address, slot, sizes, options in runs:
-            state.commit(
-                records.Published(
-                    queue.generation,
-                    Origin(state.next_serial, state.writer, now_ms, address, slot),
-                    sizes,
-                    options.priority,
-                    now_ms + options.delay_ms if options.delay_ms else 0,
-                    admin.expiry(state, queue, options.ttl_ms),
-                )
-            )
-    return first_serial
 
-
-def _write_blocks(
-    state: State, draft: _Draft, size_bytes: int
-) -> Iterator[tuple[int, int, bytes, Options]]:
-    """Yields the address, slot, sizes and options of each run of like messages."""
-    for start, stop in _block_bounds(draft.sizes, size_bytes):
+def write(state: State, draft: Draft) -> Iterator[Written]:
+    """Put the content in the journal. Nothing refers to it until it is indexed."""
+    for start, stop in _block_bounds(draft.sizes):
         options = draft.options[start:stop]
         keys, headers = [each.key for each in options], [each.headers for each in options]
         block = Block.build(draft.bodies[start:stop], keys, headers)
         address = state.output.add_block(block.encode())
         sizes = draft.sizes[start:stop]
         if not options:
-            yield address, 0, sizes.tobytes(), _PLAIN
+            yield Written(address, 0, sizes)
         slot = 0
-        for _, alike in groupby(options, _schedule):
+        for schedule, alike in groupby(options, _schedule):
             length = len(list(alike))
-            yield address, slot, sizes[slot : slot + length].tobytes(), options[slot]
+            yield Written(address, slot, sizes[slot : slot + length], *schedule)
             slot += length
 
 
-def _block_bounds(sizes: "array[int]", size_bytes: int) -> Iterator[tuple[int, int]]:
-    if size_bytes <= BLOCK_BYTES and len(sizes) <= BLOCK_MESSAGES:
+def index(state: State, queue: Queue, runs: Iterable[Written]) -> None:
+    """Give written messages their ids and their places in a queue."""
+    now_ms = state.now.wall_ms
+    for run in runs:
+        state.commit(
+            records.Published(
+                queue.generation,
+                Origin(state.next_serial, state.writer, now_ms, run.address, run.slot),
+                run.sizes.tobytes(),
+                run.priority,
+                now_ms + run.delay_ms if run.delay_ms else 0,
+                admin.expiry(state, queue, run.ttl_ms),
+            )
+        )
+
+
+def _store(state: State, targets: list[str], draft: Draft) -> int:
+    """Write the content once and index it in each queue in turn. Returns the first serial."""
+    admit(state, dict.fromkeys(targets, (len(draft.sizes), sum(draft.sizes))))
+    check_total(state, len(draft.sizes) * len(targets))
+    first_serial, runs = state.next_serial, list(write(state, draft))
+    for name in targets:
+        index(state, admin.ensure_queue(state, name), runs)
+    return first_serial
+
+
+def _block_bounds(sizes: "array[int]") -> Iterator[tuple[int, int]]:
+    if len(sizes) <= BLOCK_MESSAGES and sum(sizes) <= BLOCK_BYTES:
         yield 0, len(sizes)
         return
     offsets = list(accumulate(sizes, initial=0))

@@ -103,6 +103,13 @@ class Relocated(_Record, frozen=True, tag=15):
     runs: list[tuple[int, int, int, int, int]]
 
 
+class Rewritten(_Record, frozen=True, tag=16):
+    """Dead letters were repaired. Each entry is position, address, slot and size."""
+
+    queue: int
+    messages: list[tuple[int, int, int, int]]
+
+
 class Leased(_Record, frozen=True, tag=20):
     queue: int
     positions: Ranges
@@ -165,6 +172,24 @@ class Answered(_Record, frozen=True, tag=41):
     outcome: bytes
 
 
+class StageTouched(_Record, frozen=True, tag=50):
+    """A stage keeps what it has for each queue in a generation of its own, which has no name."""
+
+    token: str
+    queue: int
+    queue_name: str
+    at_ms: int
+
+
+class StageClosed(_Record, frozen=True, tag=51):
+    token: str
+
+
+class WriterAdvanced(_Record, frozen=True, tag=52):
+    writer: str
+    number: int
+
+
 Record = (
     QueueCreated
     | QueueConfigured
@@ -176,6 +201,7 @@ Record = (
     | Ended
     | Moved
     | Relocated
+    | Rewritten
     | Leased
     | Extended
     | Unleased
@@ -185,6 +211,9 @@ Record = (
     | ReaderRemoved
     | DedupIdsSeen
     | Answered
+    | StageTouched
+    | StageClosed
+    | WriterAdvanced
 )
 
 encode = msgspec.msgpack.Encoder().encode

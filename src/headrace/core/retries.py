@@ -8,6 +8,7 @@ import msgspec
 from headrace.core import records
 from headrace.core.outcomes import Request
 from headrace.core.state import State
+from headrace.errors import InvalidArgument
 
 T = TypeVar("T")
 
@@ -19,7 +20,10 @@ def once(
     if request is None:
         return rule(state)
     if (known := state.outcomes.find(request, state.now.monotonic_ms)) is not None:
-        return msgspec.msgpack.decode(known, type=result_type)
+        try:
+            return msgspec.msgpack.decode(known, type=result_type)
+        except msgspec.ValidationError:
+            raise InvalidArgument("this sequence number was used for another command") from None
     result = rule(state)
     outcome = msgspec.msgpack.encode(result)
     state.commit(records.Answered(request.producer, request.sequence, outcome))

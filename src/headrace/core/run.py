@@ -2,6 +2,7 @@
 
 import struct
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -77,3 +78,14 @@ class Run:
             self.sizes[start:stop],
             {extra: column[start:stop] for extra, column in self.extras.items()},
         )
+
+
+def one_reply(runs: Iterable[Run]) -> list[Run]:
+    """As many runs as make a good reply to a bulk read. Larger ones fall out of the CPU's cache."""
+    taken, cost = [], 0
+    for run in runs:
+        taken.append(run)
+        cost += sum(run.sizes) + 50 * len(run) + 1000
+        if cost >= 2**20:
+            break
+    return taken

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from headrace.core.entities import Claim, Counters, Lease, Reader, Term
+from headrace.core.entities import Claim, Counters, Lease, Look, Reader, Stage, Term
 from headrace.core.outcomes import Outcome
 from headrace.core.page import Page
 from headrace.core.ranges import RangeMap, Ranges
@@ -33,7 +33,7 @@ class _Head(_Part, tag=1):
 class _QueuePart(_Part, tag=2):
     generation: int
     name: str
-    deleted: bool
+    nameless: bool  # Deleted, or part of a stage.
     overrides: Overrides
     paused: bool
     patterns: list[str]
@@ -83,7 +83,27 @@ class _OutcomePart(_Part, tag=7):
     result: bytes
 
 
-_AnyPart = _Head | _QueuePart | _PagePart | _LeasePart | _ReaderPart | _DedupPart | _OutcomePart
+class _StagePart(_Part, tag=8):
+    token: str
+    touched_at_ms: int
+    queues: list[int]
+
+
+class _WritersPart(_Part, tag=9):
+    numbers: dict[str, int]
+
+
+_AnyPart = (
+    _Head
+    | _QueuePart
+    | _PagePart
+    | _LeasePart
+    | _ReaderPart
+    | _DedupPart
+    | _OutcomePart
+    | _StagePart
+    | _WritersPart
+)
 _decoder: "msgspec.msgpack.Decoder[_AnyPart]" = msgspec.msgpack.Decoder(_AnyPart)
 
 
@@ -95,7 +115,9 @@ class Frozen:
     pages: list[tuple[int, int, Page]]  # With each one's queue and alarm.
     dedup_buckets: list[bytes]
     outcomes: dict[bytes, Outcome]
+    # Not stored, but what they refer to must be kept.
     claim_notes: set[int]
+    looks: list[Look]
 
     def encode(self) -> Iterator[bytes]:
         encode = msgspec.msgpack.Encoder().encode
@@ -114,12 +136,12 @@ def freeze(state: State) -> Frozen:
     pages = []
     for queue in state.generations.values():
         table = queue.table
-        deleted = state.queues.get(queue.name) is not queue
+        nameless = state.queues.get(queue.name) is not queue
         parts.append(
             _QueuePart(
                 queue.generation,
                 queue.name,
-                deleted,
+                nameless,
                 queue.overrides,
                 queue.paused,
                 queue.patterns,
@@ -131,10 +153,15 @@ def freeze(state: State) -> Frozen:
             (queue.generation, table.alarms.rank(each), each.freeze()) for each in table.pages
         ]
     parts += map(_lease_part, state.leases.values())
+    for token, stage in state.stages.items():
+        generations = [queue.generation for queue in stage.queues.values()]
+        parts.append(_StagePart(token, stage.touched_at_ms, generations))
+    parts.append(_WritersPart(dict(state.writers)))
     readers = [_reader_part(reader) for reader in state.readers.values()]
     notes = {note for reader in readers for _, _, note in reader.rejects}
     buckets = list(state.dedup_ids.buckets.values())
-    return Frozen([*parts, *readers], pages, buckets, state.outcomes.latest.copy(), notes)
+    outcomes = state.outcomes.latest.copy()
+    return Frozen([*parts, *readers], pages, buckets, outcomes, notes, list(state.looks.values()))
 
 
 def restore(state: State, data: bytes) -> None:
@@ -147,7 +174,7 @@ def restore(state: State, data: bytes) -> None:
         case _QueuePart():
             queue = state.add_generation(part.generation, part.name)
             queue.counters, queue.table.next_position = part.counters, part.next_position
-            if not part.deleted:
+            if not part.nameless:
                 state.queues[part.name] = queue
                 state.configure(queue, part.overrides, part.paused, part.patterns)
         case _PagePart():
@@ -170,6 +197,13 @@ def restore(state: State, data: bytes) -> None:
                 queue = state.generations[part.queue]
                 reader.claim = Claim(queue, part.positions, RangeMap(part.rejects))
             state.readers[part.queue_name, part.name] = reader
+        case _StagePart():
+            queues = [state.generations[generation] for generation in part.queues]
+            state.stages[part.token] = Stage(
+                part.touched_at_ms, {each.name: each for each in queues}
+            )
+        case _WritersPart():
+            state.writers = part.numbers
         case _DedupPart():
             state.dedup_ids.adopt(part.bucket)
         case _OutcomePart():

@@ -6,7 +6,7 @@ from typing import Protocol, assert_never
 from headrace.core import ranges, records
 from headrace.core.consumers import Consumers
 from headrace.core.dedup import DedupIds
-from headrace.core.entities import Claim, Lease, Now, Queue, Reader, Term
+from headrace.core.entities import Claim, Lease, Look, Now, Queue, Reader, Stage, Term
 from headrace.core.heap import KeyedHeap
 from headrace.core.outcomes import Outcome, Outcomes
 from headrace.core.ranges import RangeMap, Ranges
@@ -42,14 +42,17 @@ class State:
         self.next_serial = 1
         self.next_generation = 1
         self.queues: dict[str, Queue] = {}
-        self.generations: dict[int, Queue] = {}  # Also deleted queues that claims still hold.
+        self.generations: dict[int, Queue] = {}  # Also stages, and deleted queues with claims.
         self.leases: dict[int, Lease] = {}
         self.readers: dict[tuple[str, str], Reader] = {}  # By queue name and reader name.
+        self.stages: dict[str, Stage] = {}
+        self.writers: dict[str, int] = {}  # The number of each one's last commit, oldest first.
         self.dedup_ids = DedupIds()
         self.outcomes = Outcomes()
 
         # Derived from the above, or lost at a restart.
         self.depth = 0
+        self.looks: dict[int, Look] = {}
         self.topics = Topics()
         self.consumers = Consumers()
         self.queue_alarms: KeyedHeap[Queue] = KeyedHeap()  # Wall clock.
@@ -92,6 +95,17 @@ class State:
             case records.Relocated():
                 for run in record.runs:
                     self.generations[record.queue].table.repoint(*run)
+            case records.Rewritten():
+                for message in record.messages:
+                    self.generations[record.queue].table.rewrite(*message)
+            case records.StageTouched():
+                self._touch_stage(record)
+            case records.StageClosed():
+                for queue in self.stages.pop(record.token).queues.values():
+                    self.depth -= self.generations.pop(queue.generation).table.depth
+            case records.WriterAdvanced():
+                self.writers.pop(record.writer, None)
+                self.writers[record.writer] = record.number
             case records.Claimed():
                 self._claim(record)
             case records.RejectsNoted():
@@ -142,7 +156,7 @@ class State:
     def notice(self, queue: Queue) -> None:
         """Messages may have become ready, or gained a deadline."""
         self.consumers.stir(queue.name)
-        if queue.table.alarms:
+        if queue.table.alarms and self.queues.get(queue.name) is queue:
             self.queue_alarms.lower(queue, queue.table.alarms.lowest())
 
     # Messages
@@ -215,6 +229,13 @@ class State:
         if self.queues.get(queue.name) is not queue and not queue.table.depth:
             del self.generations[queue.generation]
             self.queue_alarms.discard(queue)
+
+    def _touch_stage(self, record: records.StageTouched) -> None:
+        stage = self.stages.setdefault(record.token, Stage(record.at_ms))
+        stage.touched_at_ms = record.at_ms
+        if record.queue_name not in stage.queues:
+            self.next_generation = record.queue + 1
+            stage.queues[record.queue_name] = self.add_generation(record.queue, record.queue_name)
 
     # Leases
 

@@ -210,6 +210,13 @@ class Table:
                 for run in list(page.runs(low, high)):
                     page.repoint(*run.range, address, slot + run.position - start, note)
 
+    def rewrite(self, position: int, address: int, slot: int, size_bytes: int) -> None:
+        """Give one message other content."""
+        page, first, _ = next(self._slots([(position, position + 1)]))
+        page.repoint(position, position + 1, address, slot, 0)
+        self.size_bytes += size_bytes - page.sizes[first]
+        page.sizes[first] = size_bytes
+
     def repack(self, page: Page) -> None:
         """Free the slots of a mostly empty page, moving its survivors into the page before.
 

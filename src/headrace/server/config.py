@@ -10,9 +10,9 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 
 from headrace.core.settings import Limits
 from headrace.errors import InvalidArgument
-from headrace.files import Duration, YamlFile, explain
 from headrace.wire.address import DEFAULT_HOST, DEFAULT_PORT, Address
 from headrace.wire.units import parse_size
+from headrace.yaml_file import Duration, YamlFile, explain
 
 _Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value))), Field(gt=0)]
 _RequestSize = Annotated[_Size, Field(le=2**30)]  # A frame's length has 32 bits.

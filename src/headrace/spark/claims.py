@@ -4,23 +4,15 @@ import secrets
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from headrace.client.blocking_client import Client
-from headrace.client.protocol import Command, Endpoint, Word
+from headrace.client.protocol import Command, Word
 from headrace.client.values import spell
-from headrace.spark.arrow import to_arrow
-from headrace.wire.batch import Batch
-
-RETRY_SECONDS = 120  # Long enough for a broker to restart.
+from headrace.spark.slices import fetch
 
 _REJECTS_PER_CALL = 2000
-_ROWS_PER_SLICE = 10_000  # Fewer are not worth a task of their own.
-
-
-def patient_client(url: str) -> Client:
-    """For a task, which may begin while the broker is away: even its first connection waits."""
-    return Client(Endpoint.of(url, timeout=10, retry_for=RETRY_SECONDS, label=""))
 
 
 class Progress(NamedTuple):
@@ -43,12 +35,13 @@ class Claim(NamedTuple):
         return Progress(self.epoch, self.number)
 
     def fetch(self, url: str, start: int, stop: int) -> Iterator[pa.RecordBatch]:
-        with patient_client(url) as client:
-            while start < stop:
-                words: list[Word] = ["HR.READ_CLAIM", *self[:4], start, stop - start, "PACKED"]
-                batch = Batch.decode(client._call(Command(words)))
-                yield to_arrow(batch, self.claimed_at_ms)
-                start += len(batch)
+        return fetch(url, ["HR.READ_CLAIM", *self[:4]], start, stop, self.claimed_at_ms)
+
+    def fetch_numbered(self, url: str, start: int, stop: int) -> Iterator[pa.RecordBatch]:
+        """With each message's `place` in the claim."""
+        for batch in self.fetch(url, start, stop):
+            yield batch.append_column("place", pa.array(np.arange(start, start + len(batch))))
+            start += len(batch)
 
 
 class Reader:
@@ -84,9 +77,3 @@ class Reader:
             words: list[Word] = ["HR.REJECT_CLAIMED", *claim[:4], *([] if start else ["REPLACE"])]
             words += [word for pair in reasons[start : start + _REJECTS_PER_CALL] for word in pair]
             self._client._call(Command(words))
-
-
-def split(size: int, at_least: int | None, cores: int) -> list[tuple[int, int]]:
-    """Divide rows evenly among tasks."""
-    parts = min(size, max(at_least or 1, min(cores, size // _ROWS_PER_SLICE)))
-    return [(size * part // parts, size * (part + 1) // parts) for part in range(parts)]

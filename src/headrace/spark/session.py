@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,14 +18,19 @@ from headrace.errors import HeadraceError
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
-_DEFAULTS = {
-    "spark.sql.session.timeZone": "UTC",
+RETRY_SECONDS = 120  # How long Spark's side waits for a broker that has gone, as for a restart.
+
+_LOCAL = re.compile(r"local(\[.*\])?")
+_MAX_LOG_BYTES = 32 * 2**20
+_FILE_SETTINGS = {
     "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",
     "spark.sql.parquet.datetimeRebaseModeInWrite": "CORRECTED",
 }
+_DEFAULTS = {**_FILE_SETTINGS, "spark.sql.session.timeZone": "UTC"}
 _CLASSIC_DEFAULTS = {
     "spark.driver.memory": "3g",
     "spark.ui.showConsoleProgress": "false",
+    "spark.sql.inMemoryColumnarStorage.compressed": "false",  # A batch is cached for seconds.
 }
 _LOCAL_DEFAULTS = {"spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.0.0.1"}
 
@@ -45,19 +50,54 @@ def require_packages(*names: str) -> None:
 
 @contextmanager
 def spark_session(
-    name: str, master: str | None, conf: Mapping[str, str], log_path: Path
+    name: str,
+    master: str | None = None,
+    conf: Mapping[str, str] | None = None,
+    log_path: Path | None = None,
 ) -> Iterator["SparkSession"]:
     """All that Spark prints goes to the log file, and any Spark error becomes one line."""
     require_packages()
-    from pyspark.errors import PySparkException
-    from py4j.protocol import Py4JError
-
-    try:
-        spark = _start(name, master, conf, log_path)
+    log_path = log_path or default_log_path(name)
+    with _one_line_errors(log_path):
+        spark = _start(name, master, conf or {}, log_path)
         try:
             yield spark
         finally:
             spark.stop()
+
+
+@contextmanager
+def borrowed(spark: "SparkSession") -> Iterator[None]:
+    """Give someone else's session, for a while, the settings that our files depend on."""
+    before = {key: spark.conf.get(key) for key in _FILE_SETTINGS}
+    try:
+        for key, value in _FILE_SETTINGS.items():
+            spark.conf.set(key, value)
+        yield
+    finally:
+        with suppress(Exception):  # If Spark has died, the cause is already on its way.
+            for key, old in before.items():
+                spark.conf.set(key, str(old))
+
+
+def active_session() -> "SparkSession | None":
+    from pyspark.sql import SparkSession
+
+    return SparkSession.getActiveSession()
+
+
+def default_log_path(name: str) -> Path:
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+    return state / "headrace" / f"{name}.spark.log"
+
+
+@contextmanager
+def _one_line_errors(log_path: Path) -> Iterator[None]:
+    from py4j.protocol import Py4JError
+    from pyspark.errors import PySparkException
+
+    try:
+        yield
     except (PySparkException, Py4JError) as error:
         with log_path.open("a") as log:
             print(error, file=log)
@@ -72,6 +112,11 @@ def cores(spark: "SparkSession") -> int:
 
 def is_connect(spark: "SparkSession") -> bool:
     return ".connect." in type(spark).__module__
+
+
+def is_distributed(spark: "SparkSession") -> bool:
+    """Whether tasks may run on other machines."""
+    return is_connect(spark) or not _LOCAL.fullmatch(spark.sparkContext.master or "")
 
 
 def ui_address(spark: "SparkSession") -> str | None:
@@ -102,6 +147,8 @@ def _start(
     from pyspark.sql import SparkSession
 
     log_path.parent.mkdir(parents=True, exist_ok=True)
+    if log_path.exists() and log_path.stat().st_size > _MAX_LOG_BYTES:
+        log_path.replace(log_path.with_suffix(".old"))
     for noisy in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
         PySparkLogger.getLogger(noisy).setLevel(logging.CRITICAL)
     builder = SparkSession.Builder().appName(f"headrace {name}")

@@ -1,14 +1,16 @@
-"""`spark.readStream.format("headrace")`."""
+"""`format("headrace")`: stream and batch, read and write."""
 
-from pyspark.sql.datasource import DataSource, DataSourceStreamReader
+from pyspark.sql.datasource import DataSource, DataSourceReader, DataSourceStreamReader
 from pyspark.sql.pandas.types import from_arrow_schema
 from pyspark.sql.types import StructType
 
 from headrace.errors import InvalidArgument
 from headrace.spark import arrow
+from headrace.spark.batch_reader import BatchReader
 from headrace.spark.options import Options
 from headrace.spark.shipping import Shipped
 from headrace.spark.stream_reader import StreamReader
+from headrace.spark.writers import BatchWriter, StreamWriter
 
 
 class HeadraceSource(Shipped, DataSource):
@@ -22,6 +24,16 @@ class HeadraceSource(Shipped, DataSource):
     def streamReader(self, schema: StructType) -> DataSourceStreamReader:
         self._check(schema)
         return StreamReader(Options(self.options, *StreamReader.OPTIONS))
+
+    def reader(self, schema: StructType) -> DataSourceReader:
+        self._check(schema)
+        return BatchReader(Options(self.options, *BatchReader.OPTIONS))
+
+    def streamWriter(self, schema: StructType, overwrite: bool) -> StreamWriter:
+        return StreamWriter(Options(self.options, "queue"), schema, overwrite)
+
+    def writer(self, schema: StructType, overwrite: bool) -> BatchWriter:
+        return BatchWriter(Options(self.options, "queue"), schema, overwrite)
 
     def _check(self, schema: StructType) -> None:
         if schema.simpleString() != self.schema().simpleString():

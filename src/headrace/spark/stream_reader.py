@@ -16,9 +16,11 @@ from pyspark.sql.streaming.datasource import ReadLimit, ReadMaxRows, SupportsTri
 from headrace.client import admin_operations
 from headrace.client.blocking_client import Client, connect
 from headrace.errors import CheckpointMismatch
-from headrace.spark.claims import RETRY_SECONDS, Claim, Progress, Reader, split
+from headrace.spark.claims import Claim, Progress, Reader
 from headrace.spark.options import Options
+from headrace.spark.session import RETRY_SECONDS
 from headrace.spark.shipping import Shipped
+from headrace.spark.slices import split
 
 Offset = dict[str, Any]
 
@@ -91,7 +93,7 @@ class StreamReader(Shipped, DataSourceStreamReader, SupportsTriggerAvailableNow)
         return slices
 
     def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
-        if partition is not None:  # Spark gives an empty batch one such partition.
+        if partition and partition.value:  # Spark gives an empty batch a blank partition.
             claim, start, stop = partition.value
             yield from Claim(*claim).fetch(self.url, start, stop)
 
@@ -104,6 +106,9 @@ class StreamReader(Shipped, DataSourceStreamReader, SupportsTriggerAvailableNow)
         room = limit.max_rows if isinstance(limit, ReadMaxRows) else 2**31
         max_bytes = self.max_bytes // len(self.queues) if self.max_bytes and limited else None
         self.queues = [*self.queues[1:], self.queues[0]]  # Each in turn gets the first share.
+        if limited and self.max_messages and 1 < len(self.queues) <= room:
+            # The shortest first, so that what it leaves of its share goes to the others.
+            self.queues.sort(key=lambda queue: self._client.stats(queue).ready)
         claims: list[Claim] = []
         for turn, queue in enumerate(self.queues):
             share = -(-max(room, 0) // (len(self.queues) - turn))

@@ -17,6 +17,7 @@ _DATE = r"[12][0-9]{3}-[0-9]{2}-[0-9]{2}"
 _LOCAL_TIME = _DATE + r"[T ][0-9]{2}:[0-9]{2}:[0-5][0-9](\.[0-9]{1,6})?"
 _ZONED_TIME = _LOCAL_TIME + r"(Z|[-+][01][0-9]:[0-5][0-9])"
 _PLAIN_NUMBER = r"-?[0-9]{1,18}(\.[0-9]{1,18})?"
+_WHOLE_NUMBER = r"-?[0-9]{1,18}(\.0{1,18})?"
 
 
 class Column:
@@ -54,14 +55,13 @@ class Column:
         texts = pa.array(values, pa.string())
         if types.is_string(kind):
             return texts
-        if types.is_floating(kind) or types.is_decimal(kind) or types.is_integer(kind):
-            if not _all_match(texts, _PLAIN_NUMBER):
-                return None
-            if types.is_floating(kind):
-                return texts.cast(pa.float64()).cast(kind)
-            return texts.cast(pa.decimal128(38, kind.scale if types.is_decimal(kind) else 0)).cast(
-                kind
-            )
+        if types.is_floating(kind) and _all_match(texts, _PLAIN_NUMBER):
+            return texts.cast(pa.float64()).cast(kind)
+        if types.is_integer(kind) and _all_match(texts, _WHOLE_NUMBER):
+            return texts.cast(pa.decimal128(38, 0)).cast(kind)
+        # Arrow lets some decimals overflow in silence, so it is given only those that surely fit.
+        if types.is_decimal(kind) and _all_match(texts, _fitting(kind.precision, kind.scale)):
+            return texts.cast(kind)
         if self._converters.timestamp_format:
             return None
         if types.is_date(kind) and _all_match(texts, _DATE):
@@ -110,6 +110,11 @@ def _native(kind: pa.DataType) -> type | None:
     if pa.types.is_integer(kind):
         return int
     return {pa.string(): str, pa.bool_(): bool}.get(kind)
+
+
+def _fitting(precision: int, scale: int) -> str:
+    whole = f"[0-9]{{1,{precision - scale}}}" if precision > scale else "0"
+    return f"-?{whole}" + (rf"(\.[0-9]{{1,{scale}}})?" if scale else "")
 
 
 def _all_match(texts: pa.Array, pattern: str) -> bool:

@@ -1,6 +1,6 @@
 """Messages to rows: the schema's columns, and a few of the pipeline's own."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from itertools import repeat
@@ -15,16 +15,19 @@ from headrace.pipeline.decoding.columns import Column
 from headrace.pipeline.decoding.values import Converters
 from headrace.spark import arrow
 from headrace.spark.shipping import Shipped
+from headrace.spark.slices import Batches
 
 ID = "_headrace_id"
 ORDER = "_headrace_order"  # Its place in the batch.
 REDRIVES = "_headrace_redrives"
+CLAIMED_AT = "_headrace_claimed_at"
 REASON = "_headrace_reason"  # Why it is rejected, or null.
 UNKNOWN = "_headrace_unknown"  # Its fields that the schema lacks, one a line, or null.
 OWN_FIELDS = [
     pa.field(ID, pa.string()),
     pa.field(ORDER, pa.int64()),
     pa.field(REDRIVES, pa.int32()),
+    pa.field(CLAIMED_AT, pa.timestamp("us", "UTC")),
     pa.field(REASON, pa.string()),
     pa.field(UNKNOWN, pa.string()),
 ]
@@ -61,7 +64,10 @@ class Decoder(Shipped):
         """Raises `Unsupported` for a type that cannot be decoded."""
         _ = self._columns
 
-    def decode_all(self, batches: Iterable[pa.RecordBatch], first: int) -> Iterator[pa.RecordBatch]:
+    def decode_slice(self, fetch: Callable[[int, int], Batches], start: int, stop: int) -> Batches:
+        return self.decode_all(fetch(start, stop), start)
+
+    def decode_all(self, batches: Iterable[pa.RecordBatch], first: int = 0) -> Batches:
         for messages in batches:
             yield self.decode(messages, first)
             first += len(messages)
@@ -74,8 +80,11 @@ class Decoder(Shipped):
         unknown_names = {row: _one_a_line(names) for row, names in unknown.items()}
         own = [
             messages["id"],
-            pa.array(np.arange(first, first + count)),
+            messages["place"]
+            if "place" in messages.schema.names
+            else np.arange(first, first + count),
             messages["redrives"],
+            messages["claimed_at"],
             _sparse(reasons, count),
             _sparse(unknown_names, count),
         ]
@@ -96,7 +105,8 @@ class Decoder(Shipped):
         if self.format == "csv":
             width = len(self._columns)
             read_record = partial(bodies.csv_record, self.delimiter, width)
-            records = bodies.each(read_record, values, reasons, [None] * width)
+            blank: list[str | None] = [None] * width
+            records = bodies.each(read_record, values, reasons, blank)
             cells = [[record[index] for record in records] for index in range(width)]
         else:
             cells = [bodies.each(bodies.text, values, reasons, "")]

@@ -11,6 +11,7 @@ from headrace.broker.broker import Broker
 from headrace.broker.session import Session
 from headrace.errors import HeadraceError
 from headrace.protocols.resp import (  # noqa: F401  (importing them registers their commands)
+    bulk_commands,
     claim_commands,
     connection_commands,
     message_commands,

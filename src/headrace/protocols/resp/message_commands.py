@@ -1,22 +1,18 @@
 """Commands that publish, deliver and settle messages."""
 
 from collections.abc import Awaitable
-from dataclasses import replace
 from typing import Any
 
 from headrace.core.outcomes import Request
-from headrace.core.publishing import Options
-from headrace.core.run import MAX_PRIORITY
 from headrace.core.settings import positive_duration
-from headrace.errors import LeaseLost, TooLarge
+from headrace.errors import LeaseLost
 from headrace.protocols.resp import replies
 from headrace.protocols.resp.call import COMMANDS, Call, Then, command
+from headrace.protocols.resp.message_options import BATCH, OPTIONS, read_batch, read_options
 from headrace.protocols.resp.replies import OK
 from headrace.wire.batch import Batch
 from headrace.wire.tokens import Receipt, format_id, format_ids, format_receipt, parse_receipt
 
-_OPTIONS = "[KEY key] [PRIORITY 0-9] [DELAY time] [TTL time] [DEDUP_ID id] [HEADER name value]..."
-_OPTION_KEYWORDS = ("KEY", "PRIORITY", "DELAY", "TTL", "DEDUP_ID", "HEADER")
 _SETTLE_KEYWORDS = (b"ERROR", b"REASON", b"DELAY", b"BACK", b"LEASE")
 
 
@@ -41,38 +37,23 @@ def publish_plain(call: Call) -> Any:
     return OK
 
 
-@command(f"HR.PUBLISH queue body {_OPTIONS}")
+@command(f"HR.PUBLISH queue body {OPTIONS}")
 def publish(call: Call) -> str:
     queue, body = call.text(), call.blob()
-    options = [_read_options(call)] if call.more else []
+    options = [read_options(call)] if call.more else []
     [(serial, writer, _)] = call.session.publish(queue, [body], options, call.request)
     return format_id(serial, writer)
 
 
-@command("HR.PUBLISH_MANY queue count body... [option]... [FOR index option...]...")
+@command(f"HR.PUBLISH_MANY queue {BATCH}")
 def publish_many(call: Call) -> replies.Encoded:
-    queue = call.text()
-    bodies = call.blobs(call.number("the count"))
-    options: list[Options] = []
-    if call.more:
-        shared = current = _read_options(call, until=b"FOR")
-        _check_multiplied(call, shared, len(bodies))
-        options = [shared] * len(bodies)
-        for keyword in call.options("FOR", *_OPTION_KEYWORDS):
-            if keyword == "FOR":
-                index = call.number("the index", 0, len(bodies) - 1)
-                if options[index] is shared:
-                    options[index] = replace(shared, headers=dict(shared.headers))
-                current = options[index]
-            else:
-                _read_option(call, keyword, current)
-    ids = call.session.publish(queue, bodies, options, call.request)
+    ids = call.session.publish(call.text(), *read_batch(call), call.request)
     return replies.strings_of_one_length(format_ids(ids))
 
 
-@command(f"HR.PUBLISH_TOPIC routing_key body {_OPTIONS}")
+@command(f"HR.PUBLISH_TOPIC routing_key body {OPTIONS}")
 def publish_topic(call: Call) -> dict[str, str]:
-    ids = call.session.publish_topic(call.text(), call.blob(), _read_options(call), call.request)
+    ids = call.session.publish_topic(call.text(), call.blob(), read_options(call), call.request)
     return {queue: format_id(id.serial, id.writer) for queue, id in ids.items()}
 
 
@@ -162,41 +143,6 @@ def _count(call: Call) -> int:
 
 def _lease(call: Call) -> int:
     return positive_duration(call.text())
-
-
-def _read_options(call: Call, until: bytes | None = None) -> Options:
-    options, keywords = Options(), call.options(*_OPTION_KEYWORDS)
-    while call.more and not (until and call.next_is(until)):
-        _read_option(call, next(keywords), options)
-    return options
-
-
-def _check_multiplied(call: Call, shared: Options, count: int) -> None:
-    """Options that are sent once are stored with each message."""
-    texts = [shared.key or "", *shared.headers, *shared.headers.values()]
-    size_bytes = count * sum(4 + len(text.encode()) for text in texts)
-    if size_bytes > (limit := call.session.limits.max_request):
-        raise TooLarge(
-            f"the shared key and headers of {count:,} messages come to {size_bytes:,} bytes, over "
-            f"the limit of {limit:,} (max_request); send fewer messages at a time"
-        )
-
-
-def _read_option(call: Call, keyword: str, options: Options) -> None:
-    match keyword:
-        case "KEY":
-            options.key = call.text()
-        case "PRIORITY":
-            options.priority = call.number("priority", 0, MAX_PRIORITY)
-        case "DELAY":
-            options.delay_ms = call.duration()
-        case "TTL":
-            options.ttl_ms = positive_duration(call.text())
-        case "DEDUP_ID":
-            options.dedup_id = call.text()
-        case _:
-            name = call.text()
-            options.headers[name] = call.text()
 
 
 def _read_receipts(call: Call) -> tuple[list[Receipt], list[str]]:

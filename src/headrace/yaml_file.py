@@ -1,6 +1,5 @@
-"""Reading the text and YAML files that people write, with errors that say where to look."""
+"""Reading the YAML files that people write, with errors that say where to look."""
 
-import codecs
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,25 +9,13 @@ from pydantic import BeforeValidator, ValidationError
 
 from headrace.errors import InvalidArgument
 from headrace.spelling import suggestion
+from headrace.text import evident_encoding
 from headrace.wire.units import parse_duration
 
 Duration = Annotated[int, BeforeValidator(lambda value: parse_duration(str(value)))]
 """Written like `30s`; held as milliseconds."""
 
 Keys = Sequence[str | int]
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-
-
-def marked_encoding(head: bytes) -> str | None:
-    """The encoding that a file's first bytes declare, if any."""
-    return next((encoding for mark, encoding in _MARKS if head.startswith(mark)), None)
 
 
 def explain(invalid: ValidationError, known: Iterable[str]) -> tuple[Keys, str]:
@@ -55,7 +42,7 @@ class YamlFile:
         self._lines: dict[tuple[str | int, ...], int] = {}
         try:
             data = path.read_bytes()
-            root = yaml.compose(data.decode(marked_encoding(data) or "utf-8"), yaml.SafeLoader)
+            root = yaml.compose(data.decode(evident_encoding(data) or "utf-8"), yaml.SafeLoader)
         except OSError as error:
             raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
         except UnicodeDecodeError as error:

@@ -1,0 +1,77 @@
+"""What the commands that run on Spark share."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import TYPE_CHECKING
+
+import headrace
+from headrace.cli import options, output
+from headrace.spark import session
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
+
+
+@dataclass(frozen=True)
+class Job:
+    spark: "SparkSession"
+    client: headrace.Client
+    show: Callable[[str], None]  # Changes the line of progress.
+
+
+@contextmanager
+def spark_job(
+    name: str, doing: str, url: str | None, master: str | None, conf: list[str] | None
+) -> Iterator[Job]:
+    """The broker is tried first, since Spark takes seconds to start."""
+    settings = options.pairs(conf, "--conf")
+    session.require_packages()
+    with ExitStack() as stack:
+        client = stack.enter_context(headrace.connect(url, retry_for=session.RETRY_SECONDS))
+        show = stack.enter_context(output.progress("starting Spark"))
+        spark = stack.enter_context(session.spark_session(name, master, settings))
+        show(doing)
+        yield Job(spark, client, show)
+
+
+def note(text: str) -> None:
+    print(output.printable(text), file=sys.stderr, flush=True)
+
+
+@dataclass(frozen=True)
+class Rows:
+    names: list[str]
+    values: list[list[object]]
+
+    @classmethod
+    def of(cls, rows: "DataFrame") -> "Rows":
+        """Through Arrow, so that timestamps stay in UTC whatever this machine's zone."""
+        from headrace.pipeline.expressions import column
+
+        names = rows.columns
+        rows = rows.toDF(*(f"c{index}" for index in range(len(names))))
+        cells = [
+            column(name).cast("string") if "variant" in kind else name for name, kind in rows.dtypes
+        ]
+        table = rows.select(*cells).toArrow()
+        columns = [each.to_pylist(maps_as_pydicts="lossy") for each in table.columns]
+        return cls(names, [list(row) for row in zip(*columns, strict=True)])
+
+    def as_dicts(self) -> list[dict[str, object]]:
+        return [dict(zip(self.names, row, strict=True)) for row in self.values]
+
+    def print(self) -> None:
+        output.print_table(self.names, [[_shown(cell) for cell in row] for row in self.values])
+
+
+def _shown(cell: object) -> object:
+    if isinstance(cell, str | bytes | dict | list):
+        return output.printable(cell if isinstance(cell, bytes) else str(cell), 100)
+    if type(cell) is int:
+        return Decimal(
+            cell
+        )  # Aligned like a number, but without commas: it may be a code or a year.
+    return "null" if cell is None else cell

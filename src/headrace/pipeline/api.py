@@ -1,0 +1,121 @@
+"""Pipelines from Python."""
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from headrace.client.blocking_client import connect
+from headrace.client.values import Duration
+from headrace.pipeline.spec import Dedupe, Sink, Source, Spec
+from headrace.pipeline.summary import Summary
+from headrace.spark.session import (
+    RETRY_SECONDS,
+    active_session,
+    borrowed,
+    require_packages,
+    spark_session,
+)
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
+
+    from headrace.pipeline.deployment import Deployment
+
+_Path = str | os.PathLike[str]
+
+
+class Pipeline:
+    """Takes the keys of a pipeline file. Paths are relative to the current folder.
+
+    Each method uses the Spark session that it is given, or else the active one, or else starts a
+    local one for the call.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        source: Source | Mapping[str, Any],
+        sinks: Sequence[Sink | Mapping[str, Any]],
+        schema: str | None = None,
+        expect: Mapping[str, str] | None = None,
+        dedupe: Dedupe | Mapping[str, Any] | None = None,
+        lookups: Mapping[str, _Path] | None = None,
+        transform: "str | Callable[[DataFrame], DataFrame] | None" = None,
+        archive: _Path | None = None,
+        checkpoint: _Path | None = None,
+        every: Duration | str | None = None,
+    ) -> None:
+        given = {key: value for key, value in locals().items() if value is not None}
+        del given["self"]
+        self._spec = Spec.build(given)
+
+    @classmethod
+    def from_file(cls, path: _Path) -> Self:
+        pipeline = cls.__new__(cls)
+        pipeline._spec = Spec.read(Path(path))
+        return pipeline
+
+    def check(self, url: str | None = None, *, spark: "SparkSession | None" = None) -> None:
+        """Raise for whatever would stop a run before its first claim."""
+        with self._deployed(url, spark) as deployment:
+            deployment.check()
+
+    def run(
+        self,
+        url: str | None = None,
+        *,
+        spark: "SparkSession | None" = None,
+        until_empty: bool = False,
+        stop: threading.Event | None = None,
+        on_batch: Callable[[Summary], None] = lambda so_far: None,
+    ) -> Summary:
+        """Run until `stop` is set, or with `until_empty` until no message is ready."""
+        with self._deployed(url, spark) as deployment:
+            from headrace.pipeline import runner
+
+            saved = runner.start(deployment)
+            for warning in deployment.warnings():
+                warnings.warn(warning, stacklevel=2)
+            return runner.run(deployment, saved, until_empty, stop or threading.Event(), on_batch)
+
+    def rebuild(
+        self, url: str | None = None, *, spark: "SparkSession | None" = None, force: bool = False
+    ) -> Summary:
+        """Recompute the table sinks from the archive."""
+        with self._deployed(url, spark) as deployment:
+            from headrace.pipeline import upkeep
+
+            return upkeep.rebuild(deployment, force)
+
+    def reset(self, url: str | None = None, *, spark: "SparkSession | None" = None) -> None:
+        """Replace a lost or outdated checkpoint with one that agrees with the broker."""
+        with self._deployed(url, spark) as deployment:
+            from headrace.pipeline import upkeep
+
+            upkeep.reset(deployment)
+
+    def compact(
+        self, url: str | None = None, *, spark: "SparkSession | None" = None
+    ) -> dict[str, tuple[int, int]]:
+        """Merge the tables' small files. Returns each one's number of files before and after."""
+        with self._deployed(url, spark) as deployment:
+            from headrace.pipeline import upkeep
+
+            return upkeep.compact(deployment)
+
+    @contextmanager
+    def _deployed(self, url: str | None, spark: "SparkSession | None") -> Iterator["Deployment"]:
+        require_packages()
+        from headrace.pipeline.deployment import Deployment
+        from headrace.pipeline.plan import Plan
+
+        with ExitStack() as stack:
+            client = stack.enter_context(connect(url, retry_for=RETRY_SECONDS))
+            spark = spark or active_session() or stack.enter_context(spark_session(self._spec.name))
+            stack.enter_context(borrowed(spark))
+            yield Deployment(Plan(self._spec, spark), client)

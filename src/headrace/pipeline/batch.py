@@ -1,0 +1,151 @@
+"""One claim's way into the sinks.
+
+Everything is staged first, where nobody looks. Then the rejects are noted against the claim, and
+each sink is committed. Any of this can be repeated, so after a crash the claim is done again.
+"""
+
+from collections import Counter
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as sql
+
+from headrace.errors import HeadraceError
+from headrace.pipeline.decoding.decoder import ID, ORDER, REASON, UNKNOWN
+from headrace.pipeline.deployment import Deployment
+from headrace.pipeline.expressions import column
+from headrace.pipeline.file_set import Staged
+from headrace.pipeline.isolation import SPARK_ERRORS, Isolator, with_reasons
+from headrace.pipeline.summary import MAX_UNKNOWN_FIELDS, Summary
+from headrace.spark import arrow
+from headrace.spark.claims import Claim
+from headrace.spark.session import cores
+from headrace.spark.slices import read_slices, split
+
+
+@dataclass
+class Prepared:
+    summary: Summary
+    rejects: list[tuple[str, str]]
+    passed: DataFrame
+    sinks: list[Any] = field(default_factory=list)
+    archive: Staged | None = None
+    keys: Staged | None = None
+
+
+class BatchProcessor:
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self._plan = deployment.plan
+        self._spark = deployment.plan.spark
+        self._isolator = Isolator(deployment.plan)
+        self._known_good: DataFrame | None = None
+
+    def prepare(self, claim: Claim) -> Prepared:
+        decoder = self._plan.decoder
+        read = partial(decoder.decode_slice, partial(claim.fetch, self._deployment.client.url))
+        decoded = read_slices(
+            self._spark, self._bounds(claim), read, decoder.output_schema
+        ).persist()
+        try:
+            try:
+                prepared = self._stage(claim, decoded)
+            except SPARK_ERRORS:
+                # Nearly every batch has no row that throws, so none pays to look for one.
+                if not (culprits := self._isolator.culprits(decoded, self._known_good)):
+                    raise
+                prepared = self._stage(claim, with_reasons(decoded, culprits))
+            if self._known_good is None and prepared.summary.passed and self._can_throw():
+                example = prepared.passed.limit(1).toArrow()
+                self._known_good = self._spark.createDataFrame(example, self._plan.decoded_schema)
+        finally:
+            with suppress(*SPARK_ERRORS):
+                decoded.unpersist()
+        return prepared
+
+    def commit(self, prepared: Prepared, claim: Claim, again: bool) -> None:
+        deployment = self._deployment
+        deployment.reader.reject(claim, prepared.rejects)
+        # The archive goes first, so that no table ever holds a row that it cannot be rebuilt with.
+        if deployment.archive and prepared.archive:
+            deployment.archive.commit(prepared.archive, claim.progress, again)
+        for (label, _, target), staged in zip(deployment.sinks, prepared.sinks, strict=True):
+            try:
+                target.commit(staged, claim.progress, again)
+            except (OSError, HeadraceError) as error:
+                raise HeadraceError(f"{label}: {error}; nothing is lost, run again") from error
+        # The keys go last, so that no row is remembered unless every sink has it.
+        if deployment.seen and prepared.keys:
+            deployment.seen.commit(prepared.keys, claim, again)
+
+    def _stage(self, claim: Claim, decoded: DataFrame) -> Prepared:
+        deployment, plan = self._deployment, self._plan
+        judged = plan.judge(decoded)
+        rejects, unknown_fields = _findings(judged)
+        rows = passed = judged.where(judged[REASON].isNull())
+        duplicates = 0
+        if deployment.seen:
+            repeats = deployment.seen.duplicates(passed, claim).toArrow()
+            if duplicates := len(repeats):
+                rows = passed.join(
+                    sql.broadcast(self._spark.createDataFrame(repeats)), ORDER, "anti"
+                )
+
+        kept = claim.size - len(rejects) - duplicates
+        summary = Summary(claim.size, kept, len(rejects), duplicates, 1, Counter(), unknown_fields)
+        prepared = Prepared(
+            summary, rejects, passed.select(*map(column, plan.decoded_schema.names))
+        )
+        with ExitStack() as always, ExitStack() as on_failure:
+            output = plan.transform(rows)
+            if plan.spec.transform and len(deployment.sinks) > 1:  # All must get the same rows.
+                always.callback(output.persist().unpersist)
+            for label, sink, target in deployment.sinks:
+                prepared.sinks.append(staged := target.stage(plan.for_sink(sink, output)))
+                on_failure.callback(target.discard, staged)
+                summary.written[label] = staged.rows
+            if deployment.archive:
+                prepared.archive = deployment.archive.stage(self._originals(claim, rejects))
+                on_failure.callback(deployment.archive.discard, prepared.archive)
+            if deployment.seen:
+                prepared.keys = deployment.seen.stage(passed)
+            on_failure.pop_all()
+        return prepared
+
+    def _originals(self, claim: Claim, rejects: list[tuple[str, str]]) -> DataFrame:
+        read = partial(claim.fetch_numbered, self._deployment.client.url)
+        schema = arrow.SCHEMA.append(pa.field("place", pa.int64()))
+        messages = read_slices(self._spark, self._bounds(claim), read, schema)
+        if not rejects:
+            return messages.withColumn("rejected", sql.lit(None).cast("string"))
+        ids, reasons = zip(*rejects, strict=True)
+        table = self._spark.createDataFrame(pa.table({"id": ids, "rejected": reasons}))
+        return messages.join(sql.broadcast(table), "id", "left")
+
+    def _bounds(self, claim: Claim) -> list[tuple[int, int]]:
+        return split(claim.size, None, cores(self._spark))
+
+    def _can_throw(self) -> bool:
+        spec = self._plan.spec
+        return bool(spec.transform or spec.expect or any(s.where or s.key for s in spec.sinks))
+
+
+def _findings(judged: DataFrame) -> tuple[list[tuple[str, str]], Counter[str]]:
+    """The rejected ids with their reasons, and how often each unknown field came."""
+    rejected = judged[REASON].isNotNull()
+    notable = judged.where(rejected | judged[UNKNOWN].isNotNull())
+    table = notable.select(sql.when(rejected, judged[ID]).alias(ID), REASON, UNKNOWN).toArrow()
+    rejects = table.filter(table[REASON].is_valid())
+    names = pc.list_flatten(pc.split_pattern(table[UNKNOWN].drop_null(), "\n"))
+    counts = Counter(
+        {each["values"]: each["counts"] for each in pc.value_counts(names).to_pylist()}
+    )
+    return (
+        list(zip(rejects[ID].to_pylist(), rejects[REASON].to_pylist(), strict=True)),
+        Counter(dict(counts.most_common(MAX_UNKNOWN_FIELDS))),
+    )

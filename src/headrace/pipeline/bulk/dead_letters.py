@@ -1,0 +1,97 @@
+"""Triage: what is in a dead-letter queue, and sending some of it back, perhaps repaired."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as sql
+from pyspark.sql.pandas.types import to_arrow_schema
+
+from headrace.client.blocking_client import Client
+from headrace.client.operations import batch_words
+from headrace.client.protocol import Command
+from headrace.errors import HeadraceError, InvalidArgument
+from headrace.pipeline.expressions import JSON_OPTIONS
+from headrace.spark import stages
+
+_NOTE_HEADERS = [f"headrace-{name}" for name in ("reason", "error", "attempts", "queue")]
+_PARTICULARS = r"(?s) \((got|at|it has|.*, at character) .*\)$|(?<=The value )'.*'(?= of the type)"
+_STEP = 2000
+_EXAMPLES = 5
+
+
+def report(dead: DataFrame) -> DataFrame:
+    """The commonest reason first. Reasons that differ only in the offending value are one."""
+    general = [
+        sql.regexp_replace(name, _PARTICULARS, "").alias(name) for name in ("reason", "error")
+    ]
+    groups = dead.groupBy(*general).agg(
+        sql.count(sql.lit(1)).alias("count"),
+        sql.min("published_at").alias("oldest"),
+        sql.max("published_at").alias("newest"),
+        sql.min("id").alias("example"),
+    )
+    return groups.orderBy(sql.desc("count"), "reason", "error")
+
+
+def redrive(
+    client: Client,
+    queue: str,
+    dead: DataFrame,
+    where: str | None,
+    new_body: str | None,
+    limit: int | None,
+    dry_run: bool,
+) -> tuple[int, list[dict[str, Any]]]:
+    """Returns how many match, and a few of them."""
+    chosen = dead.where(where) if where else dead
+    chosen = chosen.limit(limit) if limit else chosen
+    columns = [sql.col("id"), sql.col("reason"), sql.col("value").alias("body")]
+    if new_body:
+        own_headers = sql.map_filter("headers", lambda name, _: ~name.isin(_NOTE_HEADERS))
+        columns += [
+            _as_body(chosen, new_body).alias("value"),
+            sql.col("key"),
+            own_headers.alias("headers"),
+        ]
+    chosen = chosen.select(*columns).persist()
+    try:
+        # Everything is computed before anything moves, so an expression that fails changes nothing.
+        matched = chosen.count()
+        if new_body and (blank := chosen.where("value IS NULL").first()):
+            raise InvalidArgument(f"--set-body gives null for {blank.id}; narrow it with --where")
+        shown = chosen.drop("key", "headers").withColumnRenamed("value", "new_body")
+        examples = [row.asDict() for row in shown.head(_EXAMPLES)]
+        moved = 0
+        try:
+            for rows in [] if dry_run else _batches(chosen.drop("reason", "body")):
+                moved += _move(client, queue, rows)
+        except HeadraceError as error:
+            raise HeadraceError(f"{error}; {moved:,} of {matched:,} were moved first") from error
+        return matched, examples
+    finally:
+        chosen.unpersist()
+
+
+def _as_body(rows: DataFrame, expression: str) -> Any:
+    value = sql.expr(expression)
+    kind = rows.select(value).schema[0].dataType.typeName()
+    if kind in ("struct", "map", "array", "variant"):
+        value = sql.to_json(value, JSON_OPTIONS)
+    return value if kind == "binary" else value.cast("string").cast("binary")
+
+
+def _batches(rows: DataFrame) -> Iterator[pa.RecordBatch]:
+    schema, remaining = to_arrow_schema(rows.schema), rows.toLocalIterator()
+    while some := [row.asDict() for row in islice(remaining, _STEP)]:
+        yield from stages.pieces(pa.RecordBatch.from_pylist(some, schema))
+
+
+def _move(client: Client, queue: str, rows: pa.RecordBatch) -> int:
+    ids = rows["id"].to_pylist()
+    if "value" not in rows.schema.names:
+        return client.redrive(queue, ids=ids)
+    repaired = batch_words(stages.outgoing(rows))
+    return int(client._call(Command(["HR.REPAIR", queue, len(ids), *ids, *repaired], once=True)))

@@ -1,0 +1,100 @@
+"""Users' files on Spark: as messages to load, or as a table to join."""
+
+import glob
+import io
+from dataclasses import replace
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import json as arrow_json
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as sql
+
+from headrace.errors import InvalidArgument
+from headrace.pipeline.bulk import file_tasks
+from headrace.pipeline.bulk.csv_files import CsvFile
+from headrace.pipeline.bulk.formats import format_of
+from headrace.pipeline.bulk.text_files import Reading, TextFile
+from headrace.pipeline.expressions import row_as_json
+from headrace.pipeline.locations import is_local, to_read
+from headrace.pipeline.storage import storage_for
+from headrace.spark.slices import Task
+
+
+def as_messages(spark: SparkSession, locations: list[str], reading: Reading) -> DataFrame:
+    """A `value` for each row, in order. A few rows have a `note` on their file instead."""
+    tables = [_one_file(spark, path, reading) for path in _with_remote_globs(spark, locations)]
+    while len(tables) > 1:  # In pairs, since a long chain of unions is slow to plan.
+        tables = [
+            reduce(type(tables[0]).union, tables[n : n + 2]) for n in range(0, len(tables), 2)
+        ]
+    return tables[0]
+
+
+def as_lookup(spark: SparkSession, location: str) -> DataFrame:
+    if is_local(location) and not Path(location).exists():
+        raise InvalidArgument(f"there is no file {location}")
+    if (format := format_of(location, None)) == "parquet":
+        return spark.read.parquet(to_read(location))
+    # A lookup is small, so the driver reads it, and executors need not see the file.
+    content = None if is_local(location) else storage_for(spark, location).read(location)
+    file = TextFile(location, content)
+    if format == "jsonl":
+        lines = [
+            line for chunk in file_tasks.json_lines(file, Reading()) for line in chunk.to_pylist()
+        ]
+        return spark.createDataFrame(arrow_json.read_json(io.BytesIO("\n".join(lines).encode())))
+    table = CsvFile.examine(file, Reading(delimiter="\t" if format == "tsv" else None))
+    chunks = list(table.chunks())
+    columns = {
+        name: pa.chunked_array([each[name] for each in chunks], pa.string())
+        for name in table.names.values()
+    }
+    return spark.createDataFrame(
+        pa.table(columns | {name: _numbers(columns[name]) for name in table.marks})
+    )
+
+
+def _numbers(texts: pa.ChunkedArray) -> pa.ChunkedArray:
+    places = pc.max(pc.utf8_length(pc.replace_substring_regex(texts, r"^[^.]*\.?", ""))).as_py()
+    if places is None:
+        return texts
+    return texts.cast(
+        pa.float64()
+        if places > 18
+        else pa.decimal128(18 + places, places)
+        if places
+        else pa.int64()
+    )
+
+
+def _with_remote_globs(spark: SparkSession, locations: list[str]) -> list[str]:
+    found = []
+    for location in locations:
+        if is_local(location) or not glob.has_magic(location):
+            found.append(location)
+        else:
+            storage_for(spark, location)  # Says so if Spark lacks its jars.
+            found += sorted(spark.read.format("binaryFile").load(location).inputFiles())
+    return found
+
+
+def _one_file(spark: SparkSession, path: str, reading: Reading) -> DataFrame:
+    format = format_of(path, reading.format)
+    storage_for(spark, path)
+    if format == "parquet":
+        rows = spark.read.option("mergeSchema", True).parquet(to_read(path))
+        return rows.select(
+            row_as_json(rows).alias("value"), sql.lit(None).cast("string").alias("note")
+        )
+    if format == "tsv":
+        reading = replace(reading, delimiter=reading.delimiter or "\t")
+    if is_local(path):
+        one_row = spark.range(1, numPartitions=1)
+    else:
+        one_row = spark.read.format("binaryFile").load(to_read(path)).select("content")
+    task: Any = Task(file_tasks.read_text_file, path, format, reading)
+    return one_row.mapInArrow(task, "value string, note string")

@@ -1,0 +1,150 @@
+"""One pipeline's Parquet files in a folder, which plain readers may list at any time.
+
+Executors write into a scratch folder, and the driver renames the files into place. A file's name
+says which claim it came from, so doing a claim again replaces its files and doubles nothing.
+"""
+
+import json
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import blake2b
+from typing import Any
+
+from pyarrow import parquet
+from pyspark.sql import DataFrame, Observation, SparkSession
+from pyspark.sql import functions as sql
+
+from headrace.pipeline.locations import is_local, to_read, to_write
+from headrace.pipeline.storage import storage_for
+from headrace.spark.claims import Progress
+from headrace.spark.session import SparkFailed, cores, is_distributed
+from headrace.spark.slices import Task, report_if_missing
+
+
+@dataclass(frozen=True)
+class Staged:
+    folder: str
+    files: dict[str, int]  # Sizes, by relative path.
+    rows: int
+
+
+def batch_label(batch: Progress) -> str:
+    return f"{batch.epoch:016x}-{batch.number:010d}"
+
+
+class FileSet:
+    def __init__(self, spark: SparkSession, folder: str, owner: str) -> None:
+        self.folder = folder
+        self.storage = storage_for(spark, folder)
+        self._spark = spark
+        self._tag = blake2b(owner.encode(), digest_size=4).hexdigest()
+
+    @cached_property
+    def _scratch(self) -> str:
+        return f"{self.storage.scratch_for(self.folder)}/{self._tag}"
+
+    def own(self, label: str = "") -> dict[str, int]:
+        """This pipeline's files, or those of them whose label begins so."""
+        prefix = f"part-{self._tag}-{label}"
+        files = self.storage.files(self.folder).items()
+        return {path: size for path, size in files if path.rpartition("/")[2].startswith(prefix)}
+
+    def label_of(self, path: str) -> str:
+        return path.rpartition("/")[2].removeprefix(f"part-{self._tag}-").rpartition("-")[0]
+
+    def read(self, paths: Iterable[str], schema: str | None = None) -> DataFrame:
+        """The files as they are: their folders' names do not become columns."""
+        reader = self._spark.read.option("recursiveFileLookup", True)
+        reader = reader.schema(schema) if schema else reader.option("mergeSchema", True)
+        return reader.parquet(*(to_read(f"{self.folder}/{path}") for path in paths))
+
+    def check_access(self) -> None:
+        """The driver must be able to write here, and the executors to see what it writes."""
+        probe = f"{self._scratch}-probe-{secrets.token_hex(4)}"
+        self.storage.write(probe, b"")
+        try:
+            if is_local(probe) and is_distributed(self._spark):
+                tasks = 2 * cores(self._spark)
+                look: Any = Task(report_if_missing, probe)
+                blind = self._spark.range(tasks, numPartitions=tasks).mapInArrow(
+                    look, "host string"
+                )
+                if blind_row := blind.first():
+                    raise SparkFailed(
+                        f"the executor on {blind_row.host} does not see {self.folder} as this "
+                        "machine does; use a mount that they share, or a URI such as hdfs://"
+                    )
+        finally:
+            self.storage.remove([probe])
+
+    def recover(self) -> None:
+        """Finish a swap that was interrupted, and clear away unfinished work."""
+        if intent := self.storage.read(f"{self._scratch}/swap.json"):
+            self._carry_out(**json.loads(intent))
+        self.storage.remove([self._scratch])
+
+    def stage(self, rows: DataFrame, partition_by: Sequence[str] = ()) -> Staged:
+        # A new folder each time, since the tasks of a killed run may still be writing to theirs.
+        folder, counted = f"{self._scratch}/{secrets.token_hex(8)}", Observation()
+        writer = rows.observe(counted, sql.count(sql.lit(1)).alias("rows")).write
+        try:
+            (writer.partitionBy(*partition_by) if partition_by else writer).parquet(
+                to_write(folder)
+            )
+        except BaseException:
+            self.storage.remove([folder])
+            raise
+        count = counted.get.get("rows", 0)
+        staged = Staged(folder, self.storage.files(folder) if count else {}, count)
+        if count and is_local(folder) and is_distributed(self._spark):
+            _check_all_arrived(staged)
+        return staged
+
+    def discard(self, staged: Staged) -> None:
+        self.storage.remove([staged.folder])
+
+    def publish(self, staged: Staged, label: str, again: bool) -> dict[str, int]:
+        """Returns the new files. `again` if an earlier run may have published this label."""
+        if again:
+            self.storage.remove(f"{self.folder}/{path}" for path in self.own(label + "-"))
+        names = self._names(staged, label)
+        self.storage.move((f"{staged.folder}/{old}", f"{self.folder}/{new}") for old, new in names)
+        self.discard(staged)
+        return {new: staged.files[old] for old, new in names}
+
+    def swap(self, old_files: Iterable[str], staged: Staged, label: str, within: str = "") -> None:
+        """Replace files. If this is interrupted, `recover` finishes it."""
+        ready = f"{self._scratch}/ready"
+        names = [(old, within + new) for old, new in self._names(staged, label)]
+        self.storage.move((f"{staged.folder}/{old}", f"{ready}/{new}") for old, new in names)
+        intent = {"old": list(old_files), "new": [new for _, new in names]}
+        self.storage.write(f"{self._scratch}/swap.json", json.dumps(intent).encode())
+        self._carry_out(**intent)
+        self.discard(staged)
+
+    def _carry_out(self, old: list[str], new: list[str]) -> None:
+        ready = f"{self._scratch}/ready"
+        self.storage.remove(f"{self.folder}/{path}" for path in old)
+        waiting = self.storage.files(ready)
+        self.storage.move(
+            (f"{ready}/{each}", f"{self.folder}/{each}") for each in new if each in waiting
+        )
+        self.storage.remove([f"{self._scratch}/swap.json", ready])
+
+    def _names(self, staged: Staged, label: str) -> list[tuple[str, str]]:
+        return [
+            (path, f"{path[: path.rfind('/') + 1]}part-{self._tag}-{label}-{number:04d}.parquet")
+            for number, path in enumerate(staged.files)
+        ]
+
+
+def _check_all_arrived(staged: Staged) -> None:
+    """An executor that joined later may have written to a disk of its own."""
+    found = sum(parquet.read_metadata(f"{staged.folder}/{path}").num_rows for path in staged.files)
+    if found != staged.rows:
+        raise SparkFailed(
+            f"executors wrote {staged.rows:,} rows to {staged.folder}, and this machine sees "
+            f"{found:,}; they do not all share that folder"
+        )

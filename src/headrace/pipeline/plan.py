@@ -1,0 +1,185 @@
+"""A pipeline's schema, rules and transform, as Spark understands them.
+
+Making a plan runs no job and claims nothing. Each mistake is reported with its place in the file.
+"""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+from pyspark import cloudpickle
+from pyspark.errors import PySparkException
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as sql
+from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
+from pyspark.sql.types import BooleanType
+
+from headrace.errors import HeadraceError
+from headrace.pipeline.bulk.inputs import as_lookup
+from headrace.pipeline.decoding.decoder import REASON, Decoder
+from headrace.pipeline.decoding.values import Unsupported
+from headrace.pipeline.dedupe import key_columns
+from headrace.pipeline.expressions import column
+from headrace.pipeline.sinks.queue import as_messages
+from headrace.pipeline.spec import Sink, Spec
+from headrace.spark.session import cause_of
+from headrace.spelling import suggestion
+
+
+class Plan:
+    def __init__(self, spec: Spec, spark: SparkSession) -> None:
+        self.spec = spec
+        self.spark = spark
+        with self._blaming("schema"):
+            self.decoder = self._make_decoder()
+        self.decoded_schema = from_arrow_schema(
+            self.decoder.output_schema, prefer_timestamp_ntz=True
+        )
+        self.columns = [field.name for field in self.decoder.fields]
+        nothing = spark.createDataFrame([], self.decoded_schema)
+
+        for name, rule in spec.expect.items():
+            with self._blaming("expect", name):
+                _check_condition(nothing.select(*map(column, self.columns)), rule)
+        if spec.dedupe:
+            with self._blaming("dedupe", "keys"):
+                _ = nothing.select(*key_columns(_spelled(spec.dedupe.keys, self.columns))).schema
+        for name, location in spec.lookups.items():
+            with self._blaming("lookups", name):
+                as_lookup(spark, spec.resolve(location)).createOrReplaceTempView(name)
+        with self._blaming("transform"):
+            self._function = self._load_function()
+            output = self.transform(nothing)
+            self.output_schema = output.schema
+            _check_unique(output.columns)
+        for index, sink in enumerate(spec.sinks):
+            self._check_sink(index, sink, output)
+
+    def judge(self, decoded: DataFrame) -> DataFrame:
+        """Give a reason to each row for which a rule is not true."""
+        reasons = [
+            sql.when(~sql.expr(rule).eqNullSafe(True), f"{name}: expected {' '.join(rule.split())}")
+            for name, rule in self.spec.expect.items()
+        ]
+        return decoded.withColumn(REASON, sql.coalesce(REASON, *reasons))
+
+    def transform(self, passed: DataFrame) -> DataFrame:
+        messages = passed.select(*map(column, self.columns))
+        if isinstance(self.spec.transform, str):
+            messages.createOrReplaceTempView("messages")
+            return self.spark.sql(self.spec.transform)
+        result = self._function(messages) if self._function else messages
+        if not isinstance(result, DataFrame):
+            raise HeadraceError(f"it must return a DataFrame, not {type(result).__name__}")
+        return result
+
+    def for_sink(self, sink: Sink, output: DataFrame) -> DataFrame:
+        return output.where(sink.where) if sink.where else output
+
+    def partitions(self, sink: Sink) -> list[str]:
+        return _spelled(sink.partition_by, self.output_schema.names)
+
+    def dedupe_keys(self) -> list[str]:
+        return _spelled(self.spec.dedupe.keys, self.columns) if self.spec.dedupe else []
+
+    def _make_decoder(self) -> Decoder:
+        source, schema = self.spec.source, None
+        if self.spec.columns:
+            parsed = self.spark.createDataFrame([], self.spec.columns.strip().rstrip(",")).schema
+            if parsed.names == ["value"] and "value" not in self.spec.columns.lower():
+                raise HeadraceError("write each column's name and type, like `id string, n int`")
+            _check_unique([*parsed.names, *("_" + name for name in source.metadata)])
+            if source.format == "binary" or (source.format == "text" and len(parsed) > 1):
+                columns = "no schema" if source.format == "binary" else "a schema of one column"
+                raise HeadraceError(f"the format {source.format} takes {columns}")
+            schema = to_arrow_schema(parsed, timezone="UTC")
+        decoder = Decoder(
+            source.format,
+            schema,
+            tuple(source.metadata),
+            source.delimiter,
+            source.timezone,
+            source.timestamp_format,
+        )
+        decoder.check()
+        return decoder
+
+    def _load_function(self) -> Callable[[DataFrame], Any] | None:
+        if self.spec.transform is None or isinstance(self.spec.transform, str):
+            return None
+        if callable(target := self.spec.transform.python):
+            return target
+        module_name, _, name = target.partition(":")
+        if str(self.spec.folder) not in sys.path:
+            sys.path.insert(0, str(self.spec.folder))
+        module = import_module(module_name)
+        if not callable(function := getattr(module, name, None)):
+            raise HeadraceError(f'{module_name} has no function {name!r}; write "module:function"')
+        if str(getattr(module, "__file__", "")).startswith(str(self.spec.folder)):
+            cloudpickle.register_pickle_by_value(module)  # type: ignore[no-untyped-call]
+        return function  # type: ignore[no-any-return]
+
+    def _check_sink(self, index: int, sink: Sink, output: DataFrame) -> None:
+        if sink.where:
+            with self._blaming("sinks", index, "where"):
+                _check_condition(output, sink.where)
+        with self._blaming("sinks", index, "partition_by"):
+            partitions = self.partitions(sink)
+            if partitions and len(partitions) == len(output.columns):
+                raise HeadraceError("at least one column must be left to store in the files")
+            for name in partitions:
+                kind = output.schema[name].dataType.simpleString()
+                if kind not in _PARTITION_TYPES:
+                    raise HeadraceError(
+                        f"{name} is {kind}; partition by text, an integer or a date"
+                    )
+        with self._blaming("sinks", index, sink.kind):
+            if sink.queue == self.spec.source.queue:
+                raise HeadraceError("this is the source, so the pipeline would read its own rows")
+            for field in [] if sink.queue else output.schema:
+                if re.search(r"\b(void|interval)\b", field.dataType.simpleString()):
+                    raise HeadraceError(f"a table cannot store {field.simpleString()}; cast it")
+        with self._blaming("sinks", index, "key"):
+            _ = as_messages(output, sink.key).schema if sink.queue else None
+
+    @contextmanager
+    def _blaming(self, *keys: str | int) -> Iterator[None]:
+        try:
+            yield
+        except (PySparkException, HeadraceError, Unsupported) as error:
+            raise self.spec.error(keys, cause_of(error)) from error
+        except Exception as error:
+            if keys != ("transform",):
+                raise
+            raise self.spec.error(keys, f"{type(error).__name__}: {error}") from error
+
+
+_PARTITION_TYPES = ("string", "boolean", "date", "tinyint", "smallint", "int", "bigint")
+
+
+def _check_condition(rows: DataFrame, condition: str) -> None:
+    kind = rows.select(sql.expr(condition)).schema[0].dataType
+    if not isinstance(kind, BooleanType):
+        raise HeadraceError(
+            f"this must be true or false for each row, and is {kind.simpleString()}"
+        )
+    _ = rows.where(condition).schema  # Refuses aggregates.
+
+
+def _check_unique(names: list[str]) -> None:
+    lowered = [name.lower() for name in names]
+    for name in names:
+        if lowered.count(name.lower()) > 1:
+            raise HeadraceError(f"there are two columns named {name}")
+
+
+def _spelled(names: list[str], known: list[str]) -> list[str]:
+    """The names in the letter case that their columns have."""
+    spellings = {name.lower(): name for name in known}
+    for name in names:
+        if name.lower() not in spellings:
+            raise HeadraceError(f"there is no column {name}; {suggestion(name, known)}")
+    return [spellings[name.lower()] for name in names]

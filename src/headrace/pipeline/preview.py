@@ -1,0 +1,63 @@
+"""What a pipeline would make of the first few messages. Nothing is consumed or written."""
+
+import time
+from dataclasses import dataclass
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession
+
+from headrace.client.blocking_client import Client
+from headrace.pipeline.decoding.decoder import ID, ORDER, REASON, UNKNOWN
+from headrace.pipeline.decoding.inference import SAMPLE, propose_schema
+from headrace.pipeline.dedupe import drop_duplicates
+from headrace.pipeline.isolation import Isolator, with_reasons
+from headrace.pipeline.plan import Plan
+from headrace.pipeline.spec import Spec
+from headrace.spark.looks import looking
+
+
+@dataclass(frozen=True)
+class Preview:
+    schema: str | None  # Proposed, and used here, if the pipeline has none.
+    read: int
+    rows: DataFrame
+    rejects: list[tuple[str, str]]
+    unknown_fields: list[str]
+    sink_rows: list[int]
+
+
+def _first_messages(client: Client, queue: str, count: int) -> pa.Table:
+    with looking(client, queue) as look:
+        return look.first(client.url, count, claimed_at_ms=time.time_ns() // 1_000_000)
+
+
+def _proposed_schema(spec: Spec, client: Client) -> str | None:
+    if spec.columns or spec.source.format not in ("json", "csv"):
+        return None
+    bodies = _first_messages(client, spec.source.queue, SAMPLE)["value"].to_pylist()
+    return propose_schema(bodies, spec.source.format, spec.source.delimiter)
+
+
+def preview(spec: Spec, spark: SparkSession, client: Client, count: int) -> Preview:
+    proposal = _proposed_schema(spec, client)
+    plan = Plan(spec.model_copy(update={"columns": proposal}) if proposal else spec, spark)
+    messages = _first_messages(client, spec.source.queue, count)
+    table = pa.Table.from_batches(
+        list(plan.decoder.decode_all(messages.to_batches())), plan.decoder.output_schema
+    )
+    decoded = spark.createDataFrame(table, plan.decoded_schema)
+    judged = plan.judge(with_reasons(decoded, Isolator(plan).culprits(decoded, None)))
+    passed = judged.where(judged[REASON].isNull())
+    if spec.dedupe:
+        passed = drop_duplicates(passed, plan.dedupe_keys(), spec.dedupe.within).orderBy(ORDER)
+    output = plan.transform(passed)
+    rejects = judged.where(judged[REASON].isNotNull()).select(ID, REASON).collect()
+    unknown = {name for names in table[UNKNOWN].drop_null() for name in names.as_py().split("\n")}
+    return Preview(
+        proposal,
+        len(messages),
+        output,
+        [(id, reason) for id, reason in rejects],
+        sorted(unknown),
+        [plan.for_sink(sink, output).count() for sink in spec.sinks],
+    )

@@ -1,0 +1,73 @@
+"""The loop: claim, write, checkpoint, ack.
+
+The broker's claims already number the batches and replay them, so each is a plain Spark job and
+there is no streaming query. That is what lets a row that makes a rule throw be set aside, where it
+would end a stream, and lets the same loop run under Spark Connect.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+
+from headrace.pipeline.batch import BatchProcessor
+from headrace.pipeline.checkpoint import Saved
+from headrace.pipeline.deployment import Deployment
+from headrace.pipeline.summary import Summary
+from headrace.spark.claims import Claim
+
+_POLL_SECONDS = 1.0  # Also the longest wait for an idle run to notice that it should stop.
+
+
+def start(deployment: Deployment) -> Saved:
+    """Check everything, and take the reader. Nothing is claimed yet."""
+    deployment.check_access()
+    saved = deployment.check_progress()
+    deployment.hold_reader(saved.progress)
+    deployment.check_tables()
+    return saved
+
+
+def run(
+    deployment: Deployment,
+    saved: Saved,
+    until_empty: bool,
+    stop: threading.Event,
+    on_batch: Callable[[Summary], None],
+) -> Summary:
+    reader, source = deployment.reader, deployment.spec.source
+    processor = BatchProcessor(deployment)
+    total = Summary()
+    total.written.update(dict.fromkeys([label for label, _, _ in deployment.sinks], 0))
+    wait = 0 if until_empty else _POLL_SECONDS
+    while not stop.is_set():
+        claim = reader.advance(saved.progress, source.max_messages, source.max_bytes, wait=wait)
+        if claim is None:
+            if until_empty:
+                break
+            continue
+        began = time.monotonic()
+        saved = _process(deployment, processor, saved, claim, total)
+        on_batch(total)
+        backlog = deployment.client.stats(reader.queue)
+        batch_is_waiting = (
+            backlog.ready >= source.max_messages or backlog.size_bytes >= source.max_bytes
+        )
+        if not (until_empty or (backlog.ready and batch_is_waiting)):
+            stop.wait(began + deployment.spec.every - time.monotonic())
+    return total
+
+
+def _process(
+    deployment: Deployment, processor: BatchProcessor, saved: Saved, claim: Claim, total: Summary
+) -> Saved:
+    prepared = processor.prepare(claim)
+    # If the broker has restarted meanwhile, another run may hold the reader now. This would raise.
+    deployment.reader.advance(saved.progress, max_messages=0)
+    processor.commit(prepared, claim, again=total.batches == 0)
+    if deployment.seen:
+        deployment.seen.tidy(claim)
+    saved = deployment.advanced(saved, claim.progress)
+    deployment.checkpoint.save(saved)
+    deployment.reader.advance(saved.progress, max_messages=0)
+    total.add(prepared.summary)
+    return saved

@@ -1,0 +1,61 @@
+"""Where a pipeline's rows go. A batch is staged in every sink before it is committed in any."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, runtime_checkable
+
+from pyspark.sql import DataFrame
+from pyspark.sql.types import StructType
+
+from headrace.spark.claims import Progress
+
+
+class Incompatible(Exception):
+    """The table that is there cannot take the pipeline's rows as they are now."""
+
+
+class Target(Protocol):
+    def check_access(self) -> None: ...
+
+    def check_schema(self, schema: StructType) -> None:
+        """Raises `Incompatible`."""
+
+    def recover(self) -> None:
+        """Tidy up after a run that was killed."""
+
+    def stage(self, rows: DataFrame) -> Any:
+        """Write where nobody looks. The result has the number of `rows`."""
+
+    def discard(self, staged: Any) -> None: ...
+
+    def commit(self, staged: Any, batch: Progress, again: bool) -> None:
+        """Durably, and so that each row is there once even if this batch was committed before."""
+
+
+@runtime_checkable
+class Table(Protocol):
+    def rebuild(
+        self, rows: Callable[[bool], DataFrame], open_batch: Progress | None
+    ) -> Callable[[], int]:
+        """Stage new content. Returns what puts it in place, and gives the number of rows.
+
+        `rows` is told whether to include the batch that is open, which the next run does again.
+        """
+
+    def compact(self, open_batch: Progress | None) -> tuple[int, int]:
+        """Merge small files. Returns how many files there were, and are."""
+
+
+def check_evolution(
+    table: StructType, table_partitions: list[str], rows: StructType, partitions: list[str]
+) -> None:
+    """A column may be added. Nothing else may change."""
+    if table_partitions != partitions:
+        old, new = (", ".join(each) or "nothing" for each in (table_partitions, partitions))
+        raise Incompatible(f"the table is partitioned by {old}, and the pipeline now by {new}")
+    kinds = {field.name: field.dataType.simpleString() for field in rows}
+    for field in table:
+        old = field.dataType.simpleString()
+        if field.name not in kinds:
+            raise Incompatible(f"the table has the column {field.name}, which the rows now lack")
+        if kinds[field.name] != old:
+            raise Incompatible(f"{field.name} is {old} in the table, and now {kinds[field.name]}")

@@ -1,0 +1,50 @@
+"""Another queue. Each row becomes a JSON message, unless it is only a `value` already."""
+
+from hashlib import blake2b
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as sql
+from pyspark.sql.types import StructType
+
+from headrace.client.blocking_client import Client
+from headrace.pipeline.expressions import row_as_json
+from headrace.spark import stages
+from headrace.spark.claims import Progress
+
+
+class QueueTarget:
+    def __init__(self, client: Client, queue: str, key: str | None, owner: str) -> None:
+        """`owner` tells this sink from every other, of any pipeline."""
+        self._client = client
+        self._queue = queue
+        self._key = key
+        self._name = "sink:" + blake2b(f"{owner}\0{queue}".encode(), digest_size=8).hexdigest()
+
+    def check_access(self) -> None:
+        self._client.stats(self._queue)
+
+    def check_schema(self, schema: StructType) -> None:
+        """A queue takes any rows."""
+
+    def recover(self) -> None:
+        stages.abort(self._client, self._name)
+
+    def stage(self, rows: DataFrame) -> stages.Staged:
+        job = f"{self._name}:{stages.new_job()}"
+        return stages.stage_all(as_messages(rows, self._key), self._client, job, self._queue)
+
+    def discard(self, staged: stages.Staged) -> None:
+        stages.abort(self._client, staged.job)
+
+    def commit(self, staged: stages.Staged, batch: Progress, again: bool) -> None:
+        writer = f"{self._name}:{batch.epoch:016x}"
+        stages.commit(self._client, staged.job, staged.tokens, writer, batch.number)
+
+
+def as_messages(rows: DataFrame, key: str | None) -> DataFrame:
+    is_body = rows.dtypes in ([("value", "string")], [("value", "binary")])
+    body = (
+        sql.coalesce(rows["value"].cast("binary"), sql.lit(b"")) if is_body else row_as_json(rows)
+    )
+    keys = [sql.expr(key).cast("string").alias("key")] if key else []
+    return rows.select(body.alias("value"), *keys)

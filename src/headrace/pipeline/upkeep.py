@@ -1,0 +1,117 @@
+"""What a pipeline needs now and then, while it is not running: rebuild, reset and compact."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pyspark.sql import DataFrame
+
+from headrace.errors import CheckpointMismatch, HeadraceError
+from headrace.pipeline.decoding.decoder import REASON
+from headrace.pipeline.dedupe import drop_duplicates
+from headrace.pipeline.deployment import Deployment
+from headrace.pipeline.file_set import batch_label
+from headrace.pipeline.sinks import Table
+from headrace.pipeline.spec import Sink
+from headrace.pipeline.summary import Summary
+from headrace.spark.claims import Progress
+from headrace.spark.slices import Task
+
+
+def reset(deployment: Deployment) -> Progress:
+    """Write a checkpoint that agrees with the broker. A batch left open is done again, once."""
+    known = deployment.known_to_broker()
+    progress = Progress(known.epoch, known.acked) if known else Progress()
+    deployment.hold_reader(progress)
+    saved, archive = deployment.blank_checkpoint(), deployment.archive
+    try:
+        old = deployment.checkpoint.load()
+    except CheckpointMismatch:
+        old = None
+    if old:
+        saved = replace(saved, archive=old.archive)
+    elif progress.number and not (
+        archive and archive.files.own(batch_label(progress._replace(number=1)))
+    ):
+        saved = replace(saved, archive=None)  # Nothing shows that it goes back to the start.
+    saved = deployment.advanced(saved, progress)
+    if old and old.dedupe_keys != saved.dedupe_keys:
+        deployment.checkpoint.storage.remove([f"{deployment.checkpoint.folder}/seen"])
+    deployment.checkpoint.save(saved)
+    return progress
+
+
+def compact(deployment: Deployment) -> dict[str, tuple[int, int]]:
+    """For each table, its number of files before and after."""
+    claim = deployment.hold_reader(deployment.check_progress().progress)
+    tables: dict[str, Table] = {
+        label: target for label, _, target in deployment.sinks if isinstance(target, Table)
+    }
+    if deployment.archive:
+        tables[f"archive {deployment.spec.archive}"] = deployment.archive
+    return {
+        label: table.compact(claim.progress if claim else None) for label, table in tables.items()
+    }
+
+
+def rebuild(deployment: Deployment, force: bool) -> Summary:
+    """Replace each table with what the pipeline, as it is now, makes of the archive.
+
+    Messages that were rejected stay out: they are dead letters, and come back by redrive.
+    """
+    plan, spec, archive = deployment.plan, deployment.spec, deployment.archive
+    if archive is None:
+        raise spec.error(["archive"], "a rebuild needs the original messages, and none are kept")
+    deployment.check_access()
+    saved = deployment.check_progress()
+    claim = deployment.hold_reader(saved.progress)
+    if not force and saved.archive != spec.archive:
+        raise spec.error(
+            ["archive"],
+            "it was added or moved after the pipeline's first batch, so a rebuild could lose the "
+            "rows from before; pass --force to rebuild from what it has",
+        )
+    every_file = list(archive.files.own())
+    unsettled = archive.files.own(batch_label(claim.progress)) if claim else {}
+    settled = [path for path in every_file if path not in unsettled]
+    if not settled:
+        raise HeadraceError(f"the archive in {archive.files.folder} is empty; nothing was changed")
+
+    def judged(paths: list[str]) -> DataFrame:
+        decode: Any = Task(plan.decoder.decode_all)
+        originals = archive.files.read(paths).where("rejected IS NULL")
+        return plan.judge(originals.mapInArrow(decode, plan.decoded_schema))
+
+    def kept(rows: DataFrame) -> DataFrame:
+        passed = rows.where(rows[REASON].isNull())
+        return (
+            drop_duplicates(passed, plan.dedupe_keys(), spec.dedupe.within)
+            if spec.dedupe
+            else passed
+        )
+
+    rows = judged(settled).persist()
+    output = plan.transform(kept(rows)).persist()
+
+    def rows_for(sink: Sink, with_open_batch: bool) -> DataFrame:
+        return plan.for_sink(
+            sink, plan.transform(kept(judged(every_file))) if with_open_batch else output
+        )
+
+    try:
+        # Every table is staged before any is replaced, so a transform that throws changes nothing.
+        replacements = {
+            label: target.rebuild(partial(rows_for, sink), claim.progress if claim else None)
+            for label, sink, target in deployment.sinks
+            if isinstance(target, Table)
+        }
+        read, rejected = rows.count(), rows.where(rows[REASON].isNotNull()).count()
+        passed = kept(rows).count()
+        summary = Summary(read, passed, rejected, read - passed - rejected)
+        summary.written.update(
+            {label: put_in_place() for label, put_in_place in replacements.items()}
+        )
+    finally:
+        output.unpersist()
+        rows.unpersist()
+    return summary

@@ -1,0 +1,82 @@
+"""Dividing a claim or a look among tasks, each of which fetches its part from the broker."""
+
+import socket
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from headrace.client.blocking_client import Client
+from headrace.client.protocol import Command, Endpoint, Word
+from headrace.spark.arrow import to_arrow
+from headrace.spark.session import RETRY_SECONDS
+from headrace.spark.shipping import Shipped
+from headrace.wire.batch import Batch
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
+
+_ROWS_PER_SLICE = 10_000  # Fewer are not worth a task of their own.
+
+Batches = Iterator[pa.RecordBatch]
+
+
+def patient_client(url: str) -> Client:
+    """For a task, which may begin while the broker is away: even its first connection waits."""
+    return Client(Endpoint.of(url, timeout=10, retry_for=RETRY_SECONDS, label=""))
+
+
+def split(size: int, at_least: int | None, cores: int) -> list[tuple[int, int]]:
+    parts = min(size, max(at_least or 1, min(cores, size // _ROWS_PER_SLICE)))
+    return [(size * part // parts, size * (part + 1) // parts) for part in range(parts)]
+
+
+def fetch(
+    url: str, source: list[Word], start: int, stop: int, claimed_at_ms: int | None
+) -> Batches:
+    with patient_client(url) as client:
+        while start < stop:
+            batch = Batch.decode(client._call(Command([*source, start, stop - start, "PACKED"])))
+            yield to_arrow(batch, claimed_at_ms)
+            start += len(batch)
+
+
+class Task(Shipped):
+    """A function of this package, with its first arguments, for executors to call."""
+
+    def __init__(self, function: Callable[..., Batches], *arguments: Any) -> None:
+        self.function = function
+        self.arguments = arguments
+
+    def __call__(self, batches: Batches) -> Batches:
+        return self.function(*self.arguments, batches)
+
+
+def read_slices(
+    spark: "SparkSession",
+    bounds: list[tuple[int, int]],
+    read: Callable[[int, int], Batches],
+    schema: pa.Schema,
+) -> "DataFrame":
+    """A task for each slice. Unlike a data source, this starts no process to plan the read."""
+    from pyspark.sql.pandas.types import from_arrow_schema
+
+    numbers = spark.range(len(bounds), numPartitions=max(len(bounds), 1))
+    task: Any = Task(_read_numbered, bounds, read)
+    return numbers.mapInArrow(task, from_arrow_schema(schema, prefer_timestamp_ntz=True))
+
+
+def _read_numbered(
+    bounds: list[tuple[int, int]], read: Callable[[int, int], Batches], numbers: Batches
+) -> Batches:
+    for batch in numbers:
+        for number in batch["id"].to_pylist():
+            yield from read(*bounds[number])
+
+
+def report_if_missing(path: str, batches: Batches) -> Batches:
+    """A task that gives its host's name if it cannot see a file."""
+    for _ in batches:
+        if not Path(path).exists():
+            yield pa.record_batch({"host": [socket.gethostname()]})

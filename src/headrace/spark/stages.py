@@ -1,0 +1,146 @@
+"""Writing rows to queues: each task attempt stages its own, and the driver commits the winners."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from headrace.client.blocking_client import Client
+from headrace.client.operations import batch_words
+from headrace.client.protocol import Command, Word
+from headrace.client.values import Outgoing
+from headrace.errors import InvalidArgument, Unavailable
+from headrace.spark.slices import Batches, Task, patient_client
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
+_OPTIONAL = ("key", "headers", "priority", "delay")
+_CALL_BYTES = 2**20
+_RESULT = pa.schema({"token": pa.string(), "size": pa.int64(), "notes": pa.list_(pa.string())})
+
+
+@dataclass(frozen=True)
+class Staged:
+    job: str
+    tokens: list[str]
+    rows: int
+    notes: list[str]
+
+
+def new_job() -> str:
+    """The prefix of all of one job's tokens."""
+    return secrets.token_hex(12) + ":"
+
+
+def stage(url: str, job: str, queue: str | None, batches: Batches) -> str | None:
+    """Returns this attempt's token, or None if it had no rows."""
+    token = None
+    with patient_client(url) as client:
+        for batch in batches:
+            for name, rows in _by_queue(batch, queue):
+                for piece in pieces(rows):
+                    token = token or job + secrets.token_hex(8)
+                    words = ["HR.STAGE", token, name, *batch_words(outgoing(piece))]
+                    client._call(Command(words, once=True))
+    return token
+
+
+def stage_all(rows: "DataFrame", client: Client, job: str, queue: str) -> Staged:
+    """Spark returns the output of one attempt at each task, so these are the winners, in order.
+
+    A row that has a `note` is no message: the note is only passed back.
+    """
+    task: Any = Task(_stage_task, client.url, job, queue)
+    try:
+        results = rows.mapInArrow(task, "token string, size bigint, notes array<string>").collect()
+    except BaseException:
+        abort(client, job)
+        raise
+    tokens = [each.token for each in results if each.token]
+    notes = [note for each in results for note in each.notes]
+    return Staged(job, tokens, sum(each.size for each in results), notes)
+
+
+def commit(
+    client: Client, job: str, tokens: Sequence[str], writer: str = "", number: int = 0
+) -> int | None:
+    """How many messages were published. None if the writer had already committed this number."""
+    words: list[Word] = ["HR.COMMIT_STAGES", len(tokens), *tokens, "WRITER", writer, number]
+    try:
+        count: int | None = client._call(Command(words, once=True, wait=60))
+    finally:
+        # What failed attempts left, or everything if the commit was refused. It expires anyway.
+        with suppress(Unavailable):
+            abort(client, job)
+    return count
+
+
+def abort(client: Client, job: str) -> None:
+    client._call(Command(["HR.ABORT_STAGES", job]))
+
+
+def pieces(rows: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """Halve until each part makes a request of modest size."""
+    if len(rows) > 1 and rows.nbytes > _CALL_BYTES:
+        yield from pieces(rows.slice(0, len(rows) // 2))
+        yield from pieces(rows.slice(len(rows) // 2))
+    elif len(rows):
+        yield rows
+
+
+def outgoing(rows: pa.RecordBatch) -> list[Any]:
+    columns = {name.lower(): rows[name] for name in rows.schema.names}
+    if columns["value"].null_count:
+        raise InvalidArgument("the column value has a null; a message needs a body, even if empty")
+    bodies: list[bytes] = columns["value"].cast(pa.binary()).to_numpy(zero_copy_only=False).tolist()
+    options = {
+        name: column.to_pylist()
+        for name in _OPTIONAL
+        if (column := columns.get(name)) is not None and column.null_count < len(column)
+    }
+    if not options:
+        return bodies
+    if "key" in options:
+        options["key"] = columns["key"].cast(pa.string()).to_pylist()
+    if "headers" in options:
+        options["headers"] = [dict(pairs or ()) for pairs in options["headers"]]
+    if "delay" in options and not pa.types.is_duration(columns["delay"].type):
+        options["delay"] = columns["delay"].cast(pa.float64()).to_pylist()
+    return [
+        Outgoing(
+            body, **{name: value for name, value in zip(options, values, strict=True) if value}
+        )
+        for body, *values in zip(bodies, *options.values(), strict=True)
+    ]
+
+
+def _by_queue(batch: pa.RecordBatch, queue: str | None) -> Iterator[tuple[str, pa.RecordBatch]]:
+    if queue is not None:
+        yield queue, batch
+        return
+    names = next(batch[name] for name in batch.schema.names if name.lower() == "queue")
+    if names.null_count:
+        raise InvalidArgument("the column queue has a null")
+    for name in names.unique():
+        yield name.as_py(), batch.filter(pc.equal(names, name))
+
+
+def _stage_task(url: str, job: str, queue: str, batches: Batches) -> Batches:
+    count, notes = 0, []
+
+    def messages() -> Batches:
+        nonlocal count
+        for batch in batches:
+            if "note" in batch.schema.names:
+                notes.extend(batch["note"].drop_null().to_pylist())
+                batch = batch.filter(batch["note"].is_null())
+            count += len(batch)
+            yield batch
+
+    token = stage(url, job, queue, messages())
+    yield pa.RecordBatch.from_pylist([{"token": token, "size": count, "notes": notes}], _RESULT)

@@ -1,0 +1,98 @@
+"""Writing a DataFrame to queues: a batch all or nothing, a stream exactly once."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pyspark import TaskContext
+from pyspark.sql import types
+from pyspark.sql.datasource import (
+    DataSourceArrowWriter,
+    DataSourceStreamArrowWriter,
+    WriterCommitMessage,
+)
+
+from headrace.client.blocking_client import connect
+from headrace.errors import InvalidArgument
+from headrace.spark import stages
+from headrace.spark.options import Options
+from headrace.spark.shipping import Shipped
+from headrace.spark.slices import Batches, patient_client
+
+_TEXT = (types.StringType, types.BinaryType)
+_COLUMNS: dict[str, tuple[Any, str]] = {
+    "value": (_TEXT, "string or binary"),
+    "key": (_TEXT, "string or binary"),
+    "queue": (types.StringType, "string"),
+    "headers": (types.MapType, "map<string,string>"),
+    "priority": (types.IntegralType, "an integer"),
+    "delay": ((types.NumericType, types.DayTimeIntervalType), "seconds or an interval"),
+}
+
+
+@dataclass
+class _Staged(WriterCommitMessage):
+    job: str
+    token: str | None
+    writer: str = ""
+
+
+class _Writer(Shipped):
+    def __init__(self, options: Options, schema: types.StructType, overwrite: bool) -> None:
+        self.url = options.url
+        self.queue = options.text("queue")
+        if overwrite:
+            raise InvalidArgument('a queue can only be added to; use the mode "append"')
+        columns = {field.name.lower(): field.dataType for field in schema}
+        if "value" not in columns:
+            raise InvalidArgument(
+                "the rows need a column named value, such as to_json(struct(*)) AS value"
+            )
+        if self.queue is None and "queue" not in columns:
+            raise InvalidArgument('name the queue with .option("queue", ...) or a column queue')
+        for name, (wanted, spelled) in _COLUMNS.items():
+            if name in columns and not isinstance(columns[name], (wanted, types.NullType)):
+                found = columns[name].simpleString()
+                raise InvalidArgument(f"the column {name} must be {spelled}, not {found}")
+
+    def _commit(self, messages: list[Any], number: int) -> None:
+        if messages:
+            tokens = [message.token for message in messages if message.token]
+            with patient_client(self.url) as client:
+                stages.commit(client, messages[0].job, tokens, messages[0].writer, number)
+
+    def _abort(self, job: str) -> None:
+        with connect(self.url) as client:
+            stages.abort(client, job)
+
+
+class BatchWriter(_Writer, DataSourceArrowWriter):
+    def __init__(self, options: Options, schema: types.StructType, overwrite: bool) -> None:
+        super().__init__(options, schema, overwrite)
+        self.job = stages.new_job()
+        connect(self.url).close()  # Tasks would wait patiently for a broker that was never there.
+
+    def write(self, iterator: Batches) -> WriterCommitMessage:
+        return _Staged(self.job, stages.stage(self.url, self.job, self.queue, iterator))
+
+    def commit(self, messages: list[WriterCommitMessage | None]) -> None:
+        self._commit(messages, 0)
+
+    def abort(self, messages: list[WriterCommitMessage | None]) -> None:
+        self._abort(self.job)
+
+
+class StreamWriter(_Writer, DataSourceStreamArrowWriter):
+    def write(self, iterator: Batches) -> WriterCommitMessage:
+        # Only tasks are told the query's id, so it travels back in their commit messages.
+        context = TaskContext.get()
+        assert context is not None
+        writer = f"query:{context.getLocalProperty('sql.streaming.queryId')}"
+        job = f"{writer}:{context.getLocalProperty('streaming.sql.batchId')}:"
+        return _Staged(job, stages.stage(self.url, job, self.queue, iterator), writer)
+
+    def commit(self, messages: list[WriterCommitMessage | None], batchId: int) -> None:
+        self._commit(messages, batchId)
+
+    def abort(self, messages: list[WriterCommitMessage | None], batchId: int) -> None:
+        for job in {message.job for message in messages if isinstance(message, _Staged)}:
+            self._abort(job)

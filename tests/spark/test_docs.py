@@ -1,0 +1,112 @@
+"""The examples in the README, docs/ and examples/ are run.
+
+A page's blocks run in order, in one folder and against one broker. A block whose first line names a
+file is saved as that file. `shell` marks commands that install or run until stopped.
+"""
+
+import json
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+from decimal import Decimal
+
+import pytest
+
+from headrace import errors
+from headrace.cli import main
+from headrace.protocols.resp import connection
+from headrace.server.config import Config
+from tests.spark.support import browse_all, in_delta, in_parquet
+from tests.support import ROOT, port_of, require, succeed
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+RUNNABLE = [page for page in PAGES if re.search("^```(sh|python)$", page.read_text(), re.MULTILINE)]
+
+
+@pytest.fixture
+def headrace(command, own_broker, monkeypatch):
+    """Runs a command line against this test's broker, on the shared Spark."""
+    monkeypatch.setenv("HEADRACE_URL", own_broker.url)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", shlex.split(line, comments=True))
+        with pytest.raises(SystemExit) as ended:
+            main()
+        assert ended.value.code == 0, line
+
+    return run
+
+
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
+def test_the_examples_on_a_page_run(page, headrace, own_broker, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "app", raising=False)
+    for language, code in BLOCK.findall(page.read_text()):
+        if named := re.match(r"# (\w+\.\w+)\n", code):
+            (tmp_path / named[1]).write_text(code[named.end() :])
+        if language == "python":
+            exec(compile(code, page.name, "exec"), {"__name__": "example"})
+        for line in code.splitlines() if language == "sh" else []:
+            if line.startswith("redis-cli"):
+                require("redis-cli")
+                words = shlex.split(line.replace("7379", str(port_of(own_broker))))
+                subprocess.run([words[0], "-e", *words[1:]], check=True, timeout=30)
+            else:
+                headrace(line)
+    with own_broker.connect() as client:
+        assert any(stats.published for stats in client.queues())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / target if target else page).read_text()
+        headings = [each.lower().replace(" ", "-") for each in re.findall(r"^#+ (.*)", text, re.M)]
+        assert not anchor or anchor in headings, f"{target}#{anchor}"
+
+
+def test_the_reference_pages_leave_nothing_out():
+    protocol, running = (
+        (ROOT / "docs" / name).read_text() for name in ("protocol.md", "running.md")
+    )
+    codes = [each.code for each in vars(errors).values() if getattr(each, "code", None)]
+    assert [name for name in connection.COMMANDS if f"`{name.decode()}" not in protocol] == []
+    assert [code for code in codes if f"| `{code}` |" not in protocol] == []
+    assert [key for key in Config.model_fields if f"| `{key}` |" not in running] == []
+
+
+def test_the_order_pipeline(headrace, own_broker, tmp_path):
+    shutil.copy(ROOT / "examples/orders.yaml", tmp_path)
+    headrace("headrace publish orders-lake --orders --count 500")
+    headrace("headrace pipeline run orders.yaml --until-empty")
+    totals = in_parquet(tmp_path / "out/orders", "total")
+    assert len(totals) == 500
+    assert in_delta(tmp_path / "out/orders_delta", "total") == totals
+    with own_broker.connect() as client:
+        assert client.stats("large-orders").ready == sum(total > 250 for total in totals)
+
+
+def test_revenue_by_country(headrace, own_broker, tmp_path, capsys):
+    headrace("headrace publish order-events --orders --count 200")
+    with own_broker.connect() as client:
+        messages = browse_all(client, "order-events")
+    orders = [json.loads(message.body, parse_float=Decimal) for message in messages]
+    runpy.run_path(shutil.copy(ROOT / "examples/revenue_by_country.py", tmp_path))
+    shown = re.findall(r"\|JP +\|([\d.]+)", capsys.readouterr().out)
+    assert sum(map(Decimal, shown)) == sum(
+        order["quantity"] * order["price"] for order in orders if order["country"] == "JP"
+    )
+
+
+def test_the_demo_adds_up(tmp_path):
+    require("java")
+    said = succeed("demo", "--count", 2000, cwd=tmp_path)
+    acked, dead = re.search(r"2,000 published = ([\d,]+) acked \+ (\d+) dead", said).groups()
+    assert int(dead) > 0
+    assert int(acked.replace(",", "")) + int(dead) == 2000
+    assert "2,000 published = 2,000 rows" in said
+    assert list(tmp_path.iterdir()) == []
