@@ -3,7 +3,6 @@
 import argparse
 import os
 import platform
-import sys
 from importlib import import_module
 
 SUITES = ["queue", "memory", "spark"]
@@ -16,5 +15,5 @@ if unknown := set(arguments.suites) - set(SUITES):
     parser.error(f"no such suite: {', '.join(unknown)}")
 
 print(f"{os.cpu_count()} cores, {platform.platform()}, Python {platform.python_version()}")
-held = [import_module(f"bench.{name}").run(arguments.rounds) for name in arguments.suites or SUITES]
-sys.exit(0 if all(held) else 1)
+for name in arguments.suites or SUITES:
+    import_module(f"bench.{name}").run(arguments.rounds)

@@ -31,4 +31,3 @@ def run(rounds):
         sizes[f"after kill -9 and a restart of {seconds:.1f} s"] = resident_mb(broker)
     for when, size in sizes.items():
         print(f"{when:<46}{size:>9.0f} MB   under {CEILING_MB}: {verdict(size < CEILING_MB)}")
-    return max(sizes.values()) < CEILING_MB

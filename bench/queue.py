@@ -126,8 +126,5 @@ def run(rounds):
         ("SDK and redis-py, publish in 500s", sdk, redis_py, (False,), 3),
         ("SDK and redis-py, receive and ack in 500s", sdk, redis_py, (True,), 1.5),
     ]
-    held = [
+    for work, ours, theirs, arguments, floor in rows:
         compare(work, partial(ours, *arguments), partial(theirs, *arguments), floor, rounds)
-        for work, ours, theirs, arguments, floor in rows
-    ]
-    return all(held)

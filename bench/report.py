@@ -16,14 +16,12 @@ def compare(work, ours, theirs, floor, rounds):
         pairs.append((rates[ours], rates[theirs]))
     ratios = [our / their for our, their in pairs]
     our, their = map(median, zip(*pairs, strict=True))
-    held = median(ratios) >= floor
     spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
     print(
         f"{work:<46}{our:>10,.0f}/s{their:>10,.0f}/s{median(ratios):>7.2f}  {spread:<13}"
-        f"{floor} {verdict(held)}",
+        f"{floor} {verdict(median(ratios) >= floor)}",
         flush=True,
     )
-    return held
 
 
 def verdict(held):

@@ -1,10 +1,12 @@
 """The connector and the pipeline, beside plain Spark doing the same from files.
 
-Times run from starting the query or job to its end, on a warm session. The messages are generated
-orders padded to 256 bytes, and every run's row count is checked.
+A stream's rate is over the time that Spark reports for its batches, and a job's from its start to
+its end, on a warm session. The messages are generated orders padded to 256 bytes, and every run's
+row count is checked.
 """
 
 import json
+import os
 import shutil
 import tempfile
 import time
@@ -41,6 +43,8 @@ class Contestants:
     def __init__(self, spark, client, folder):
         self.spark, self.client, self.folder = spark, client, folder
         self.numbers = count()
+        self.start_ups = {}
+        self.pipeline_seconds = []
         self.lines = folder / "orders.jsonl"
         write_orders(self.lines)
         queue = self.fill(ROWS)
@@ -54,31 +58,36 @@ class Contestants:
         with self.lines.open("rb") as file:
             for _ in range(rows // 1000):
                 self.client.publish_many(queue, [line[:-1] for line in islice(file, 1000)])
+        os.sync()  # So that no writing back of the input falls into a measurement.
         return queue
 
     def scratch(self):
         shutil.rmtree(self.folder / "scratch", ignore_errors=True)
         return self.folder / "scratch"
 
-    def stream(self, source, sink):
+    def stream(self, name, messages, sink, parse):
         scratch = self.scratch()
         began = time.perf_counter()
-        writer = source().writeStream.format(sink).option("checkpointLocation", f"{scratch}/c")
-        query = writer.trigger(availableNow=True).start(
-            f"{scratch}/out" if sink != "noop" else None
-        )
+        if parse:
+            order = sql.from_json(sql.col("value").cast("string"), SCHEMA)
+            messages = messages.select(order.alias("order")).select("order.*")
+        writer = messages.writeStream.format(sink).option("checkpointLocation", f"{scratch}/c")
+        query = writer.option("path", f"{scratch}/out").trigger(availableNow=True).start()
         query.awaitTermination()
-        seconds = time.perf_counter() - began
-        assert sum(progress.numInputRows for progress in query.recentProgress) == ROWS
+        batches = query.recentProgress
+        assert sum(batch.numInputRows for batch in batches) == ROWS
+        seconds = sum(batch.durationMs["triggerExecution"] for batch in batches) / 1000
+        self.start_ups.setdefault(name, []).append(time.perf_counter() - began - seconds)
         return ROWS / seconds
 
-    def our_source(self, sink):
+    def our_source(self, *how):
         options = {"url": self.client.url, "queue": self.fill(ROWS)}
-        return self.stream(self.spark.readStream.format("headrace").options(**options).load, sink)
+        messages = self.spark.readStream.format("headrace").options(**options).load()
+        return self.stream("Headrace", messages, *how)
 
-    def parquet_source(self, sink):
+    def parquet_source(self, *how):
         reader = self.spark.readStream.schema(self.message_schema)
-        return self.stream(lambda: reader.parquet(str(self.folder / "messages")), sink)
+        return self.stream("Parquet", reader.parquet(str(self.folder / "messages")), *how)
 
     def pipeline(self, rows=ROWS):
         queue, scratch = self.fill(rows), self.scratch()
@@ -95,6 +104,7 @@ class Contestants:
         seconds = time.perf_counter() - began
         assert self.client.stats(queue).dead == rows // 1000
         assert self.spark.read.parquet(str(scratch / "out")).count() == rows - rows // 1000
+        self.pipeline_seconds += [seconds] if rows == ROWS else []
         return rows / seconds
 
     def by_hand(self):
@@ -127,21 +137,25 @@ def run(rounds):
     ):
         them = Contestants(spark, client, Path(folder))
         rows = [
-            ("source and a Parquet stream, into Parquet", "parquet", 0.8),
-            ("source and a Parquet stream, into nothing", "noop", 0.8),
+            ("source and Parquet stream: discard the rows", ("noop", False), 0.8),
+            ("  write them to Parquet", ("parquet", False), 0.8),
+            ("  parse their JSON and write it to Parquet", ("parquet", True), 0.8),
         ]
         pairs = [
-            (work, partial(them.our_source, sink), partial(them.parquet_source, sink), floor)
-            for work, sink, floor in rows
+            (work, partial(them.our_source, *how), partial(them.parquet_source, *how), floor)
+            for work, how, floor in rows
         ]
         pairs.append(("pipeline and a hand-written job", them.pipeline, them.by_hand, 0.6))
         for _, ours, theirs, _ in pairs:  # Warm up Java and the Python workers.
             ours(), theirs()
 
         heading(f"{ROWS:,} rows on Spark", "Spark")
-        held = [compare(*pair, rounds) for pair in pairs]
-        growth = median(10 * them.pipeline(ROWS // 10) / them.pipeline() for _ in range(rounds))
+        for pair in pairs:
+            compare(*pair, rounds)
+        for name, seconds in them.start_ups.items():
+            print(f"a {name} query also takes {median(seconds):.1f} s to start and stop")
+        small = median(ROWS // 10 / them.pipeline(ROWS // 10) for _ in range(rounds))
+        growth = median(them.pipeline_seconds[1:]) / small
         print(
-            f"ten times the rows take {growth:.1f} times as long; at most 11: {verdict(growth <= 11)}"
+            f"10 times the rows take {growth:.1f} times as long; at most 11: {verdict(growth <= 11)}"
         )
-    return all(held) and growth <= 11

@@ -162,10 +162,7 @@ class Compactor:
     async def _copy_forward(self, queue: Queue, runs: list[Run]) -> None:
         """The index points at the copies only after they have been synced and read back."""
         blocks, group = self._loader.blocks, self._engine.group
-        pieces = [
-            (await blocks.get(run.origin.address)).cut(run.origin.slot, run.origin.slot + len(run))
-            for run in runs
-        ]
+        pieces = [await self._loader.content(run.origin._replace(note=0), len(run)) for run in runs]
         notes = {note: await blocks.get(note) for note in {run.origin.note for run in runs} if note}
 
         copies = [Block.join(pieces).encode(), *(note.encode() for note in notes.values())]

@@ -91,7 +91,7 @@ class Courier:
         runs, contents = [], []
         for run in grant.runs:
             try:
-                contents.append(await self._loader.content(run))
+                contents.append(await self._loader.content(run.origin, len(run)))
                 runs.append(run)
             except Damaged as damage:
                 self._quarantine(grant, run, damage)

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Coroutine, Sequence
 from typing import Any, TypeVar
 
-from headrace.core.run import PRIORITY_OF, Run
+from headrace.core.run import PRIORITY_OF, Origin, Run
 from headrace.journal.blocks import BlockReader
 from headrace.wire.batch import STRETCH, Batch
 from headrace.wire.block import Block
@@ -34,15 +34,26 @@ class Loader:
         for task in self._reads:
             task.cancel()
 
-    async def content(self, run: Run) -> Block:
-        origin = run.origin
-        block = (await self.blocks.get(origin.address)).cut(origin.slot, origin.slot + len(run))
+    async def content(self, origin: Origin, count: int) -> Block:
+        block = (await self.blocks.get(origin.address)).cut(origin.slot, origin.slot + count)
         if origin.note:
             block = block.with_headers((await self.blocks.get(origin.note)).headers(0))
         return block
 
     async def batch(self, queue: str, runs: Sequence[Run]) -> Batch:
-        return assemble(queue, runs, [await self.content(run) for run in runs])
+        return assemble(queue, runs, [await self.content(*each) for each in _whole_pieces(runs)])
+
+
+def _whole_pieces(runs: Sequence[Run]) -> list[tuple[Origin, int]]:
+    """Rejoin runs that a page's end divided, so that their block is used whole, without a copy."""
+    pieces: list[tuple[Origin, int]] = []
+    for run in runs:
+        if pieces and pieces[-1][0].skip(pieces[-1][1]) == run.origin:
+            origin, count = pieces.pop()
+            pieces.append((origin, count + len(run)))
+        else:
+            pieces.append((run.origin, len(run)))
+    return pieces
 
 
 def assemble(

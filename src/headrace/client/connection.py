@@ -15,7 +15,7 @@ class Connection:
         self._endpoint = endpoint
         self._socket = socket.create_connection(endpoint.address, endpoint.timeout)
         self._reader = new_reader()
-        self._buffer = bytearray(2**17)
+        self._buffer = bytearray(2**18)
         self._wait = 0.0
         try:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -38,7 +38,7 @@ class File:
     def read(self, offset: int, length: int) -> bytes:
         return os.pread(self._descriptor, length, offset)
 
-    def read_cached(self, offset: int, length: int) -> bytes | None:
+    def read_cached(self, offset: int, length: int) -> bytearray | None:
         """None if reading would wait for the disk."""
         if _NO_WAIT is None:
             return None
@@ -47,7 +47,7 @@ class File:
             count = os.preadv(self._descriptor, [buffer], offset, _NO_WAIT)
         except OSError:
             return None
-        return bytes(buffer) if count == length else None
+        return buffer if count == length else None
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         view = memoryview(data)

@@ -279,7 +279,7 @@ class FileStore:
 
     # Reading
 
-    async def read(self, address: int, length: int) -> bytes:
+    async def read(self, address: int, length: int) -> bytes | bytearray:
         start, stop = self._extents[self._index_of(address)]
         offset, length = segment.offset_of(address, start), max(0, min(length, stop - address))
         name = segment.name(start)

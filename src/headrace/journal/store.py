@@ -62,7 +62,7 @@ class Store(Protocol):
     async def append(self, frame: Frame) -> None:
         """Returns once the frame is durable. After a failure, never call it again."""
 
-    async def read(self, address: int, length: int) -> bytes:
+    async def read(self, address: int, length: int) -> bytes | bytearray:
         """Bytes of a durable frame: fewer, if it ends sooner."""
 
     def describe(self, address: int) -> str:

@@ -194,6 +194,6 @@ class Deployment:
         try:
             yield
         except OSError as error:
-            raise self.spec.error(keys, f"{error.filename}: {error.strerror or error}") from error
+            raise self.spec.error(keys, f"cannot use it: {error}") from error
         except (HeadraceError, PySparkException, Py4JError) as error:
             raise self.spec.error(keys, cause_of(error)) from error

@@ -102,13 +102,13 @@ class LocalStorage:
             sync(folder)
 
     def scratch_for(self, folder: str) -> str:
-        path = Path(folder)
-        self.make_folder(path)
+        self.make_folder(Path(folder))
+        path = Path(folder).resolve()
         for each in (path, *path.parents):  # An earlier run may have died before it synced them.
             if os.access(each, os.R_OK | os.W_OK):
                 sync(each)
         if path.stat().st_dev == path.parent.stat().st_dev and os.access(path.parent, os.W_OK):
-            return _beside(folder)
+            return _beside(str(path) if Path(folder).is_symlink() else folder)
         return folder + "/_staging"
 
     def make_folder(self, folder: Path) -> None:

@@ -15,6 +15,7 @@ from contextlib import suppress
 import structlog
 import uvloop
 
+from headrace.allocator import keep_freed_buffers
 from headrace.broker.broker import Broker
 from headrace.errors import InvalidArgument
 from headrace.journal.disk import Disk
@@ -33,6 +34,7 @@ def serve(config: Config, stop_with_stdin: bool = False) -> None:
     # The port is claimed first, so that a taken one is reported before any data is touched.
     with _bind(config.resp_addr, config.allow_anonymous) as listening:
         _allow_descriptors(config.max_connections + _OWN_DESCRIPTORS)
+        keep_freed_buffers()
         uvloop.run(_serve(config, listening, stop_with_stdin))
 
 

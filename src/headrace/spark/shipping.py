@@ -50,7 +50,7 @@ def _bootstrap() -> Callable[[bytes, bytes], Any]:
             files = marshal.loads(zlib.decompress(sources))
 
             class Importer:
-                def find_spec(self, name: str, *_: object) -> Any:
+                def find_spec(self, name: str, *_: object) -> object:
                     stem = name.replace(".", "/")
                     for path in (f"{stem}/__init__.py", f"{stem}.py"):
                         if path in files:
@@ -61,10 +61,10 @@ def _bootstrap() -> Callable[[bytes, bytes], Any]:
                             )
                     return None
 
-                def create_module(self, spec: Any) -> None:
+                def create_module(self, spec: object) -> None:
                     return None
 
-                def exec_module(self, module: Any) -> None:
+                def exec_module(self, module: "Any") -> None:
                     path = module.__spec__.origin
                     module.__file__ = path
                     exec(compile(files[path], path, "exec"), vars(module))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from headrace.allocator import keep_freed_buffers
 from headrace.client.blocking_client import Client
 from headrace.client.protocol import Command, Endpoint, Word
 from headrace.spark.arrow import to_arrow
@@ -35,6 +36,7 @@ def split(size: int, at_least: int | None, cores: int) -> list[tuple[int, int]]:
 def fetch(
     url: str, source: list[Word], start: int, stop: int, claimed_at_ms: int | None
 ) -> Batches:
+    keep_freed_buffers()
     with patient_client(url) as client:
         while start < stop:
             batch = Batch.decode(client._call(Command([*source, start, stop - start, "PACKED"])))

@@ -67,16 +67,16 @@ class Batch:
         return column[index] if column else 0
 
     def encode(self) -> bytes:
-        return sections.pack(
-            [
-                self.queue.encode(),
-                _LEASE.pack(self.lease, self.lease_ms),
-                self.stretches,
-                self.priorities,
-                self.content.encode(),
-                *(self.extras[each].tobytes() if each in self.extras else b"" for each in _EXTRAS),
-            ]
-        )
+        return b"".join(self.pieces())
+
+    def pieces(self) -> list[Bytes]:
+        """The encoding, not yet joined, so that a caller can add to it and copy the bodies once."""
+        lease = _LEASE.pack(self.lease, self.lease_ms)
+        before: list[Bytes] = [self.queue.encode(), lease, self.stretches, self.priorities]
+        content = [sections.head([len(part) for part in self.content.parts]), *self.content.parts]
+        after = [self.extras[each].tobytes() if each in self.extras else b"" for each in _EXTRAS]
+        lengths = [*map(len, before), sum(map(len, content)), *map(len, after)]
+        return [sections.head(lengths), *before, *content, *after]
 
     @classmethod
     def decode(cls, data: Bytes) -> "Batch":

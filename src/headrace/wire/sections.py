@@ -16,10 +16,15 @@ Bytes = bytes | bytearray | memoryview
 
 
 def pack(sections: Sequence[Bytes]) -> bytes:
-    lengths = [len(section) for section in sections]
-    while lengths and not lengths[-1]:
-        lengths.pop()
-    return b"".join([struct.pack(f"<{len(lengths) + 1}I", len(lengths), *lengths), *sections])
+    return b"".join([head([len(section) for section in sections]), *sections])
+
+
+def head(lengths: list[int]) -> bytes:
+    """What goes before sections of these lengths."""
+    count = len(lengths)
+    while count and not lengths[count - 1]:
+        count -= 1
+    return struct.pack(f"<{count + 1}I", count, *lengths[:count])
 
 
 def unpack(data: Bytes, wanted: int) -> list[memoryview]:

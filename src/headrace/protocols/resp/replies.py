@@ -39,6 +39,9 @@ def encode(value: Any, protocol: int) -> bytes:
     match value:
         case Encoded():
             return value
+        case Batch():
+            pieces = value.pieces()
+            return b"".join([b"$%d\r\n" % sum(map(len, pieces)), *pieces, b"\r\n"])
         case bytes():
             return b"$%d\r\n%b\r\n" % (len(value), value)
         case str():
@@ -60,10 +63,10 @@ def push(items: Sequence[Any], protocol: int) -> bytes:
     return b"".join([head % len(items), *(encode(each, protocol) for each in items)])
 
 
-def messages(batch: Batch | None, packed: bool) -> bytes | list[dict[str, Any]] | None:
+def messages(batch: Batch | None, packed: bool) -> Batch | list[dict[str, Any]] | None:
     """A batch in its own format, for the SDK, or as one map for each message."""
     if packed:
-        return batch.encode() if batch else None
+        return batch or None
     if not batch:
         return []
     content = batch.content
