@@ -157,5 +157,5 @@ def run(rounds):
         small = median(ROWS // 10 / them.pipeline(ROWS // 10) for _ in range(rounds))
         growth = median(them.pipeline_seconds[1:]) / small
         print(
-            f"10 times the rows take {growth:.1f} times as long; at most 11: {verdict(growth <= 11)}"
+            f"10 times the rows take {growth:.1f} times as long; limit 11 {verdict(growth <= 11)}"
         )

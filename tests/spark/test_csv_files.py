@@ -44,6 +44,7 @@ SAVED = {
     "padded title": "Sales 2010;;;\n;;;\n" + SEMICOLONS,
     "Excel's hint": "sep=;\n" + SEMICOLONS,
     "spaces in the header": CLEAN.replace("code,name", " code , name"),
+    "a space after each delimiter": SEMICOLONS.replace(";", "; "),
     "repeated header": CLEAN.replace("\n12", "\ncode,name,n,price\n12"),
     "decimal commas": SEMICOLONS.replace(".", ","),
     "thousands": SEMICOLONS.replace("1234.50", "1.234,50").replace("0.85", "0,85"),
@@ -54,6 +55,10 @@ SAVED = {
 @pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
 def test_it_reads_like_the_clean_file(content):
     assert messages(content) == MESSAGES
+
+
+def test_a_value_that_equals_the_only_header_is_kept():
+    assert messages("word\ncat\nword\n") == ['{"word":"cat"}', '{"word":"word"}']
 
 
 def test_gzip():
@@ -72,6 +77,12 @@ def test_gzip():
             '{"a,b":"x,y","c":"z"}',
         ),
         ("x,1\ny,2\n", "in.csv:1: .* --columns", {"columns": ("a", "b")}, '{"a":"x","b":1}'),
+        (
+            "a,,\nx,y,z\nu,v,w\n",
+            "could be the header",
+            {"header_row": 1},
+            '{"a":"x","column2":"y","column3":"z"}',
+        ),
         ("k,2024\nx,2\n", "--header-row", {"header_row": 1}, '{"k":"x","2024":2}'),
         ("a,A\n1,2\n", "two columns", {"columns": ("a", "b"), "header_row": 1}, '{"a":1,"b":2}'),
         (b"a\n\xc3\xa9\n\xe9\n", "part of this is UTF-8", {"encoding": "latin-1"}, '{"a":"Ã©"}'),

@@ -91,6 +91,7 @@ def test_a_value_is_accepted_where_nothing_is_lost(kind, sent, value):
         (MONEY, "123456789", "x: is too large for decimal(10,2) (got 123456789)"),
         (MONEY, "NaN", 'x: is not a number (got "NaN")'),
         (pa.float64(), "1e400", 'x: is too large for its floating-point column (got "1e400")'),
+        (pa.float64(), '"İNF"', "x: is not a number"),
         (TEXT, "[1]", "x: is not text (got [1])"),
         (TEXT, r'"\ud800"', r'x: has half of a surrogate pair (got "\ud800")'),
         (INSTANT, '"2010"', 'x: is not a timestamp (got "2010")'),
@@ -135,6 +136,12 @@ def test_a_bad_body_spoils_no_neighbour(body, reason):
     before, bad, after = decode([b'{"n": 1}', body, b'\xef\xbb\xbf {"N": 3}\r\n'], {"n": INT})
     assert bad[REASON].startswith(reason)
     assert [(row["n"], row[REASON]) for row in (before, after)] == [(1, None), (3, None)]
+
+
+@pytest.mark.parametrize("kind", [INT, TEXT, pa.bool_(), pa.binary(), INSTANT])
+def test_no_depth_of_nesting_is_more_than_a_reason(kind):
+    sent = [f'{{"x": {"[" * depth}{"]" * depth}}}' for depth in range(700, 1100)]
+    assert all(row[REASON] for row in decode(sent, {"x": kind}))
 
 
 def test_required_columns_and_unknown_fields():

@@ -68,7 +68,7 @@ def test_several_sinks_each_get_their_rows(pipeline, client, queue, tmp_path):
     assert (summary.batches, list(summary.written.values())) == (2, [9, 3, 9, 4, 1])
     assert len(parquet.read_table(tmp_path / "out [1]")) == 9
     assert in_parquet(tmp_path / "parted", "region") == ["a/b é=1%"] * 3
-    delta = delta_table(tmp_path / "delta").sort_by("n").to_pylist()
+    delta = sorted(delta_table(tmp_path / "delta").to_pylist(), key=lambda row: row["n"])
     assert [row["region"] for row in delta] == ["a/b é=1%"] * 6 + [None] * 3
     assert delta[3]["tax"] == Decimal("1.5")
     assert in_queue(client, queue + "-out") == [0, 5, 6, 7, 8]
@@ -149,6 +149,30 @@ def test_a_row_that_throws_is_isolated_wherever_it_throws(pipeline, client, queu
     }
     survivors = sorted(set(range(40)) - {3, 20, 39})
     assert in_parquet(tmp_path / "out") == in_queue(client, queue + "-out") == survivors
+
+
+def test_rows_that_fail_a_filter_or_a_sink_never_stop_a_later_run(
+    pipeline, client, queue, tmp_path
+):
+    strict = pipeline(
+        schema="n string, kind string",
+        transform="SELECT * FROM messages WHERE cast(n AS int) > 0",
+        sinks=[{"parquet": tmp_path / "out", "partition_by": "kind"}],
+    )
+    client.publish_many(queue, ['{"n": "cancelled"}', '{"n": "x"}', *numbered(1, 2, kind="/" * 99)])
+    client.publish_many(queue, numbered(2, 3, kind="a"))
+    assert counts(strict.run()) == (4, 1, 3, 0)
+    assert "the folder name for kind is over 255" in list(dead_letters(client, queue).values())[2]
+    client.redrive(queue, limit=2)
+    client.publish(queue, '{"n": "y"}')
+    assert counts(strict.run()) == (3, 0, 3, 0)
+    assert in_parquet(tmp_path / "out") == ["2"]
+
+
+def test_a_sink_that_copies_to_the_source_is_refused(pipeline, client, queue):
+    client.configure(queue + "-out", copy_to=[queue])
+    with pytest.raises(HeadraceError, match="would read its own rows"):
+        pipeline(sinks=[{"queue": queue + "-out"}]).check()
 
 
 def test_a_python_transform_and_a_lone_bad_row(command, client, queue, tmp_path):

@@ -39,6 +39,12 @@ def write(tmp_path, queue):
         ("name: orders\n", "", "p.yaml:1: name: this key is required"),
         ("name: orders", "name: ../x", "p.yaml:1: name: "),
         ("QUEUE}", "QUEUE, format: xml}", "p.yaml:2: source.format: must be 'json', 'csv'"),
+        (
+            "QUEUE}",
+            "QUEUE, timestamp_format: dd/MM/yyyy}",
+            "p.yaml:2: source.timestamp_format: write",
+        ),
+        ("QUEUE}", "QUEUE.dlq}", "p.yaml:2: source.queue: a dead letter cannot be rejected"),
         ("1h", "soon", "p.yaml:6: dedupe.within: 'soon' is not a duration"),
         ("  positive", "\tpositive", "p.yaml:5: found character '\\t'"),
         ("transform:", "schema: n int\ntransform:", "p.yaml:7: schema: this key appears twice"),

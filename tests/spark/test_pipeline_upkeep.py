@@ -10,6 +10,7 @@ from headrace import CheckpointMismatch, HeadraceError, InvalidArgument
 from headrace.pipeline.checkpoint import Checkpoint
 from headrace.pipeline.storage import LocalStorage
 from tests.spark.support import delta_table, in_delta, in_parquet, in_queue, numbered
+from tests.support import eventually
 
 
 @pytest.fixture
@@ -171,3 +172,38 @@ def test_compaction_merges_files_and_survives_an_interruption(pipeline, client, 
     small.run()
     assert in_parquet(tmp_path / "out") == in_delta(tmp_path / "delta") == list(range(5))
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["kind=007", "kind=b"]
+
+
+def test_a_replay_keeps_its_verdicts_when_the_rules_change(tables, client, queue):
+    client.publish_many(queue, numbered(0, 4))
+    interrupted_before_its_checkpoint(tables(expect={"rule": "n > 1"}))
+    tables(expect={"rule": "n < 3"}).run()
+    assert (tables.values(), in_queue(client, queue + ".dlq")) == ([2, 3], [0, 1])
+
+
+def test_a_rebuild_counts_a_requeued_claim_once_and_notices_missing_files(
+    pipeline, client, queue, tmp_path
+):
+    archiving = pipeline(schema="n int", archive=tmp_path / "raw")
+    client.publish_many(queue, numbered(0, 2))
+    interrupted_before_its_checkpoint(archiving)
+    eventually(lambda: not client.readers(queue)[0].running)
+    client.release_reader(queue, "lake", requeue=True)
+    archiving.run()
+    archiving.rebuild()
+    assert in_parquet(tmp_path / "out") == [0, 1]
+
+    earlier = list((tmp_path / "raw").iterdir())
+    client.publish_many(queue, numbered(2, 3))
+    archiving.run()
+    for path in earlier:
+        path.unlink()
+    with pytest.raises(InvalidArgument, match="--force"):
+        archiving.rebuild()
+
+
+def test_reset_leaves_another_pipelines_checkpoint_alone(pipeline, client, queue):
+    client.publish(queue, "{}")
+    pipeline().run()
+    with pytest.raises(CheckpointMismatch, match="belongs to the pipeline"):
+        pipeline({"queue": queue + "-other"}).reset()

@@ -1,5 +1,6 @@
 """The `headrace` command. Each command imports what it needs when it runs, to start quickly."""
 
+import io
 import sys
 from importlib.metadata import version
 from typing import Annotated, NoReturn
@@ -33,6 +34,8 @@ def _root(
 
 def main() -> NoReturn:
     """Exits 0 on success, 1 on failure and 2 on misuse. An expected error is one line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Under an ASCII locale, say.
     try:
         status = app(prog_name="headrace", standalone_mode=False)
     except HeadraceError as error:

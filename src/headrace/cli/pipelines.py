@@ -119,7 +119,7 @@ def preview(
 def rebuild(
     file: _File,
     force: Annotated[
-        bool, typer.Option("--force", help="Even if the archive lacks the earliest batches.")
+        bool, typer.Option("--force", help="Even if the archive may be incomplete.")
     ] = False,
     master: Master = None,
     conf: Conf = None,

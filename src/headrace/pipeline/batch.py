@@ -44,7 +44,7 @@ class BatchProcessor:
         self._plan = deployment.plan
         self._spark = deployment.plan.spark
         self._isolator = Isolator(deployment.plan)
-        self._known_good: DataFrame | None = None
+        self._has_example = False
 
     def prepare(self, claim: Claim) -> Prepared:
         decoder = self._plan.decoder
@@ -53,16 +53,17 @@ class BatchProcessor:
             self._spark, self._bounds(claim), read, decoder.output_schema
         ).persist()
         try:
+            earlier = self._deployment.checkpoint.load_rejects(claim.progress)
             try:
-                prepared = self._stage(claim, decoded)
+                prepared = self._stage(claim, decoded, earlier)
             except SPARK_ERRORS:
                 # Nearly every batch has no row that throws, so none pays to look for one.
-                if not (culprits := self._isolator.culprits(decoded, self._known_good)):
+                if not (culprits := self._isolator.culprits(decoded, self._known_good())):
                     raise
-                prepared = self._stage(claim, with_reasons(decoded, culprits))
-            if self._known_good is None and prepared.summary.passed and self._can_throw():
-                example = prepared.passed.limit(1).toArrow()
-                self._known_good = self._spark.createDataFrame(example, self._plan.decoded_schema)
+                prepared = self._stage(claim, with_reasons(decoded, culprits), earlier)
+            if not self._has_example and prepared.summary.passed:
+                self._deployment.checkpoint.save_example(prepared.passed.limit(1).toArrow())
+                self._has_example = True
         finally:
             with suppress(*SPARK_ERRORS):
                 decoded.unpersist()
@@ -71,6 +72,10 @@ class BatchProcessor:
     def commit(self, prepared: Prepared, claim: Claim, again: bool) -> None:
         deployment = self._deployment
         deployment.reader.reject(claim, prepared.rejects)
+        if not all(sink.parquet for sink in deployment.spec.sinks):
+            # Such a sink cannot take a batch back. So a replay keeps these verdicts, even if the
+            # rules have changed, or a row could end in neither that sink nor the dead letters.
+            deployment.checkpoint.save_rejects(claim.progress, prepared.rejects)
         # The archive goes first, so that no table ever holds a row that it cannot be rebuilt with.
         if deployment.archive and prepared.archive:
             deployment.archive.commit(prepared.archive, claim.progress, again)
@@ -83,9 +88,9 @@ class BatchProcessor:
         if deployment.seen and prepared.keys:
             deployment.seen.commit(prepared.keys, claim, again)
 
-    def _stage(self, claim: Claim, decoded: DataFrame) -> Prepared:
+    def _stage(self, claim: Claim, decoded: DataFrame, earlier: dict[str, str] | None) -> Prepared:
         deployment, plan = self._deployment, self._plan
-        judged = plan.judge(decoded)
+        judged = plan.judge(decoded) if earlier is None else with_reasons(decoded, earlier)
         rejects, unknown_fields = _findings(judged)
         rows = passed = judged.where(judged[REASON].isNull())
         duplicates = 0
@@ -130,9 +135,11 @@ class BatchProcessor:
     def _bounds(self, claim: Claim) -> list[tuple[int, int]]:
         return split(claim.size, None, cores(self._spark))
 
-    def _can_throw(self) -> bool:
-        spec = self._plan.spec
-        return bool(spec.transform or spec.expect or any(s.where or s.key for s in spec.sinks))
+    def _known_good(self) -> DataFrame | None:
+        row = self._deployment.checkpoint.load_example()
+        if row is None or not row.schema.equals(self._plan.decoder.output_schema):
+            return None
+        return self._spark.createDataFrame(row, self._plan.decoded_schema)
 
 
 def _findings(judged: DataFrame) -> tuple[list[tuple[str, str]], Counter[str]]:

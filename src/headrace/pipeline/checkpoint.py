@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field
 
+import pyarrow as pa
 from pyspark.sql import SparkSession
 
 from headrace.errors import CheckpointMismatch
@@ -20,6 +21,7 @@ class Saved:
     number: int = 0
     dedupe_keys: list[str] = field(default_factory=list)  # With their types.
     archive: str | None = None  # Set only if every batch so far is in it.
+    archived: int = 0  # How many messages that is.
 
     @property
     def progress(self) -> Progress:
@@ -47,3 +49,23 @@ class Checkpoint:
 
     def save(self, saved: Saved) -> None:
         self.storage.write(self._path, json.dumps({"version": _VERSION, **asdict(saved)}).encode())
+
+    def load_rejects(self, batch: Progress) -> dict[str, str] | None:
+        """The reasons by id, if an earlier run began to commit this batch."""
+        content = json.loads(self.storage.read(self.folder + "/rejects.json") or "{}")
+        return dict(content["rejects"]) if content.get("batch") == list(batch) else None
+
+    def save_rejects(self, batch: Progress, rejects: list[tuple[str, str]]) -> None:
+        content = json.dumps({"batch": batch, "rejects": rejects})
+        self.storage.write(self.folder + "/rejects.json", content.encode())
+
+    def load_example(self) -> pa.Table | None:
+        """A row that once passed. It tells a few bad rows from a transform that is broken."""
+        data = self.storage.read(self.folder + "/example.arrow")
+        return pa.ipc.open_stream(data).read_all() if data else None
+
+    def save_example(self, row: pa.Table) -> None:
+        buffer = pa.BufferOutputStream()
+        with pa.ipc.new_stream(buffer, row.schema) as stream:
+            stream.write_table(row)
+        self.storage.write(self.folder + "/example.arrow", buffer.getvalue().to_pybytes())

@@ -20,6 +20,7 @@ from headrace.pipeline.sinks import Incompatible, Target
 from headrace.pipeline.sinks.parquet import ParquetTarget
 from headrace.pipeline.sinks.queue import QueueTarget
 from headrace.pipeline.spec import Sink
+from headrace.pipeline.storage import storage_for
 from headrace.spark.claims import Claim, Progress, Reader
 from headrace.spark.session import cause_of, require_packages
 
@@ -58,6 +59,10 @@ class Deployment:
         self.check_tables()
 
     def check_access(self) -> None:
+        source = self.spec.source
+        if source.queue.endswith(".dlq") and (source.format != "binary" or self.spec.expect):
+            problem = "a dead letter cannot be rejected again; use format binary, with no expect"
+            raise self.spec.error(("source", "queue"), problem)
         with self._blaming("checkpoint"):
             self.checkpoint.storage.write(f"{self.checkpoint.folder}/probe", b"")
             self.checkpoint.storage.remove([f"{self.checkpoint.folder}/probe"])
@@ -69,6 +74,10 @@ class Deployment:
         for index, (_, sink, target) in enumerate(self.sinks):
             with self._blaming("sinks", index, sink.kind):
                 target.check_access()
+                if sink.queue and source.queue in self._reached_from(sink.queue):
+                    raise HeadraceError(
+                        "this is the source, or copies to it, so it would read its own rows"
+                    )
 
     def check_tables(self) -> None:
         for index, (_, sink, target) in enumerate(self.sinks):
@@ -79,14 +88,17 @@ class Deployment:
                     way = "run `headrace pipeline rebuild`" if self.archive else "undo the change"
                     raise HeadraceError(f"{problem}; {way}, or write to a new path") from None
 
+    def check_owner(self, saved: Saved) -> None:
+        if (saved.queue, saved.reader) != (self.reader.queue, self.reader.name):
+            raise CheckpointMismatch(
+                f"{self.checkpoint.folder} belongs to the pipeline {saved.reader!r} on "
+                f"{saved.queue!r}; give this one a checkpoint of its own"
+            )
+
     def check_progress(self) -> Saved:
         """The checkpoint, if it fits both this pipeline and what the broker knows of it."""
         saved, folder = self.checkpoint.load() or self.blank_checkpoint(), self.checkpoint.folder
-        if (saved.queue, saved.reader) != (self.reader.queue, self.reader.name):
-            raise CheckpointMismatch(
-                f"{folder} belongs to the pipeline {saved.reader!r} on {saved.queue!r}; "
-                "give this one a checkpoint of its own"
-            )
+        self.check_owner(saved)
         if saved.dedupe_keys and self.seen and saved.dedupe_keys != self._dedupe_keys():
             raise self.spec.error(
                 ("dedupe", "keys"),
@@ -125,32 +137,47 @@ class Deployment:
     def hold_reader(self, done: Progress) -> Claim | None:
         """Keep other runs out, and tidy up after the last. Returns the open claim, if any."""
         claim = self.reader.advance(done, max_messages=0)
+        owners = [self.archive, self.seen, *(target for _, _, target in self.sinks)]
+        folders: list[FileSet] = [each.files for each in owners if each and hasattr(each, "files")]
+        for files in folders:
+            files.finish_swap()
         if self.known_to_broker():  # Until its first claim, there is no reader to hold.
-            self._recover()
+            for files in folders:
+                files.clear_scratch()
+            for _, _, target in self.sinks:
+                if isinstance(target, QueueTarget):
+                    target.clear_stages()
         return claim
-
-    def _recover(self) -> None:
-        for _, _, target in self.sinks:
-            target.recover()
-        for files in (self.archive and self.archive.files, self.seen and self.seen.files):
-            if files:
-                files.recover()
 
     def known_to_broker(self) -> ReaderInfo | None:
         readers = self.client.readers(self.reader.queue)
         return next((each for each in readers if each.name == self.reader.name), None)
 
     def blank_checkpoint(self) -> Saved:
-        return Saved(self.reader.queue, self.reader.name, archive=self.spec.archive)
+        """A Delta table is rebuilt whole, so rows already in it make the archive incomplete."""
+        logs = [
+            self.spec.resolve(each.delta) + "/_delta_log" for each in self.spec.sinks if each.delta
+        ]
+        in_use = any(storage_for(self.plan.spark, log).exists(log) for log in logs)
+        return Saved(
+            self.reader.queue, self.reader.name, archive=None if in_use else self.spec.archive
+        )
 
-    def advanced(self, saved: Saved, progress: Progress) -> Saved:
+    def advanced(self, saved: Saved, progress: Progress, read: int = 0) -> Saved:
         """The checkpoint once this pipeline, as it is now, has come so far."""
         return replace(
             saved,
             **progress._asdict(),
             dedupe_keys=self._dedupe_keys(),
-            archive=saved.archive if self.spec.archive else None,
+            archive=saved.archive if saved.archive == self.spec.archive else None,
+            archived=saved.archived + read if self.spec.archive else 0,
         )
+
+    def _reached_from(self, queue: str) -> list[str]:
+        reached = [queue]
+        for name in reached:
+            reached += [each for each in self.client.settings(name).copy_to if each not in reached]
+        return reached
 
     def _dedupe_keys(self) -> list[str]:
         schema = self.plan.decoded_schema

@@ -79,10 +79,11 @@ class FileSet:
         finally:
             self.storage.remove([probe])
 
-    def recover(self) -> None:
-        """Finish a swap that was interrupted, and clear away unfinished work."""
+    def finish_swap(self) -> None:
         if intent := self.storage.read(f"{self._scratch}/swap.json"):
             self._carry_out(**json.loads(intent))
+
+    def clear_scratch(self) -> None:
         self.storage.remove([self._scratch])
 
     def stage(self, rows: DataFrame, partition_by: Sequence[str] = ()) -> Staged:
@@ -115,7 +116,7 @@ class FileSet:
         return {new: staged.files[old] for old, new in names}
 
     def swap(self, old_files: Iterable[str], staged: Staged, label: str, within: str = "") -> None:
-        """Replace files. If this is interrupted, `recover` finishes it."""
+        """Replace files. If this is interrupted, `finish_swap` completes it."""
         ready = f"{self._scratch}/ready"
         names = [(old, within + new) for old, new in self._names(staged, label)]
         self.storage.move((f"{staged.folder}/{old}", f"{ready}/{new}") for old, new in names)

@@ -1,35 +1,43 @@
 """Finding the rows that make a pipeline's SQL or Python throw, so that the others can pass."""
 
 import re
+from typing import Any
 
 import pyarrow as pa
 from py4j.protocol import Py4JError
 from pyspark.errors import PySparkException
-from pyspark.sql import DataFrame
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 
-from headrace.pipeline.decoding.decoder import ORDER, REASON
-from headrace.pipeline.plan import Plan
+from headrace.pipeline.decoding.decoder import ID, REASON, mark_rejected
+from headrace.pipeline.expressions import column
+from headrace.pipeline.plan import Plan, TransformFailed
 from headrace.pipeline.sinks.queue import as_messages
+from headrace.pipeline.spec import Sink
 from headrace.spark.session import SparkFailed, cause_of
+from headrace.spark.slices import Task
 
-SPARK_ERRORS = (PySparkException, Py4JError)
+SPARK_ERRORS = (PySparkException, Py4JError, TransformFailed)
 
-_THROWN = "_headrace_thrown"
 _SAMPLES = 16
 _FEW = 2  # So few rows prove nothing against a transform by all failing.
+# Matched at the start only, since the rest of a message may quote the row.
 _NOT_A_ROWS_FAULT = re.compile(
-    "ExecutorLostFailure|OutOfMemory|No space left|FAILED_READ_FILE|SparkContext|cancelled|"
-    r"headrace\.errors\.|ModuleNotFoundError|ConnectionRefusedError"
+    r"\[(FAILED_READ_FILE|SPARK_JOB_CANCELLED|UNABLE_TO_ACQUIRE_MEMORY)|ModuleNotFoundError|"
+    r"Job (aborted|\d+ cancelled)|Java heap space|No space left|Cannot call methods on a stopped"
 )
+_ESCAPED_IN_PATHS = r"""[\x00-\x1f"#%'*/:=?\\\x7f{\[\]^]"""
+_MAX_KEY_BYTES = 1024
+_MAX_BODY_BYTES = 16 * 2**20
+_MAX_FOLDER_NAME_BYTES = 255
 
 
 class Isolator:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
 
-    def culprits(self, decoded: DataFrame, known_good: DataFrame | None) -> dict[int, str]:
-        """The reason for each row, by its ORDER, that fails on its own.
+    def culprits(self, decoded: DataFrame, known_good: DataFrame | None) -> dict[str, str]:
+        """The reason for each row, by its id, that fails on its own.
 
         Raises if the fault is not that of some rows. `known_good` has passed before.
         """
@@ -40,7 +48,7 @@ class Isolator:
             raise SparkFailed(
                 f"it fails on every row, so the run has stopped with nothing lost: {cause}"
             )
-        found: dict[int, str] = {}
+        found: dict[str, str] = {}
         self._search(rows, cause, found)
         return found
 
@@ -54,10 +62,10 @@ class Isolator:
         nulls = pa.table([pa.nulls(1, each.type) for each in rows.schema], rows.schema.names)
         return len(rows) <= _FEW and self._failure(nulls, judging=False) is None
 
-    def _search(self, rows: pa.Table, cause: str, found: dict[int, str]) -> None:
+    def _search(self, rows: pa.Table, cause: str, found: dict[str, str]) -> None:
         """These rows fail together. Halve them until each culprit stands alone."""
         if len(rows) == 1:
-            found[rows[ORDER][0].as_py()] = cause
+            found[rows[ID][0].as_py()] = cause
             return
         for half in (rows.slice(0, len(rows) // 2), rows.slice(len(rows) // 2)):
             if (its_cause := self._failure(half)) is not None:
@@ -80,22 +88,38 @@ class Isolator:
             _evaluate(output)
             for number, sink in enumerate(plan.spec.sinks, 1):
                 step = f"sink {number}"
-                if sink.where or sink.key:
-                    _evaluate(as_messages(plan.for_sink(sink, output), sink.key))
+                _evaluate(self._size_checks(sink, plan.for_sink(sink, output)))
         except SPARK_ERRORS as error:
-            if _NOT_A_ROWS_FAULT.search(cause_of(error)):
+            if _NOT_A_ROWS_FAULT.match(cause_of(error)):
                 raise
             return f"{step}: {cause_of(error)}"
         return None
 
+    def _size_checks(self, sink: Sink, rows: DataFrame) -> DataFrame:
+        """Throws for a row that is too large for the sink to take."""
+        if sink.queue:
+            rows = as_messages(rows, sink.key)
+            checks = [_within(sql.octet_length("value"), _MAX_BODY_BYTES, "the message")]
+            checks += (
+                [_within(sql.octet_length("key"), _MAX_KEY_BYTES, "the key")] if sink.key else []
+            )
+            return rows.select(*checks)
+        checks = []
+        for name in self._plan.partitions(sink):
+            escaped = sql.regexp_replace(column(name).cast("string"), _ESCAPED_IN_PATHS, "%00")
+            size = sql.octet_length(escaped) + len(name.encode()) + 1
+            checks.append(_within(size, _MAX_FOLDER_NAME_BYTES, f"the folder name for {name}"))
+        return rows.select(sql.lit(1), *checks)
 
-def with_reasons(decoded: DataFrame, reasons: dict[int, str]) -> DataFrame:
-    """Mark the culprits as rejected. No rule or transform is evaluated on a rejected row."""
-    if not reasons:
-        return decoded
-    table = pa.table({ORDER: list(reasons), _THROWN: list(reasons.values())})
-    joined = decoded.join(sql.broadcast(decoded.sparkSession.createDataFrame(table)), ORDER, "left")
-    return joined.withColumn(REASON, sql.coalesce(REASON, _THROWN)).drop(_THROWN)
+
+def with_reasons(decoded: DataFrame, reasons: dict[str, str]) -> DataFrame:
+    """Reject these ids. In Python, so that Spark can move no filter of the user's ahead of it."""
+    mark: Any = Task(mark_rejected, reasons)
+    return decoded.mapInArrow(mark, decoded.schema) if reasons else decoded
+
+
+def _within(size: Column, limit: int, what: str) -> Column:
+    return sql.when(size > limit, sql.raise_error(f"{what} is over {limit:,} bytes"))
 
 
 def _evaluate(rows: DataFrame) -> None:

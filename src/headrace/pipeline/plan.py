@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
+import pyarrow as pa
+from py4j.protocol import Py4JError
 from pyspark import cloudpickle
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
@@ -27,6 +29,10 @@ from headrace.pipeline.sinks.queue import as_messages
 from headrace.pipeline.spec import Sink, Spec
 from headrace.spark.session import cause_of
 from headrace.spelling import suggestion
+
+
+class TransformFailed(HeadraceError):
+    """A Python transform raised on the driver."""
 
 
 class Plan:
@@ -71,7 +77,12 @@ class Plan:
         if isinstance(self.spec.transform, str):
             messages.createOrReplaceTempView("messages")
             return self.spark.sql(self.spec.transform)
-        result = self._function(messages) if self._function else messages
+        try:
+            result = self._function(messages) if self._function else messages
+        except (PySparkException, Py4JError):
+            raise
+        except Exception as error:
+            raise TransformFailed(f"{type(error).__name__}: {error}") from error
         if not isinstance(result, DataFrame):
             raise HeadraceError(f"it must return a DataFrame, not {type(result).__name__}")
         return result
@@ -137,8 +148,6 @@ class Plan:
                         f"{name} is {kind}; partition by text, an integer or a date"
                     )
         with self._blaming("sinks", index, sink.kind):
-            if sink.queue == self.spec.source.queue:
-                raise HeadraceError("this is the source, so the pipeline would read its own rows")
             for field in [] if sink.queue else output.schema:
                 if re.search(r"\b(void|interval)\b", field.dataType.simpleString()):
                     raise HeadraceError(f"a table cannot store {field.simpleString()}; cast it")
@@ -149,7 +158,13 @@ class Plan:
     def _blaming(self, *keys: str | int) -> Iterator[None]:
         try:
             yield
-        except (PySparkException, HeadraceError, Unsupported) as error:
+        except (
+            PySparkException,
+            Py4JError,
+            HeadraceError,
+            Unsupported,
+            pa.ArrowException,
+        ) as error:
             raise self.spec.error(keys, cause_of(error)) from error
         except Exception as error:
             if keys != ("transform",):

@@ -66,7 +66,7 @@ def _process(
     processor.commit(prepared, claim, again=total.batches == 0)
     if deployment.seen:
         deployment.seen.tidy(claim)
-    saved = deployment.advanced(saved, claim.progress)
+    saved = deployment.advanced(saved, claim.progress, claim.size)
     deployment.checkpoint.save(saved)
     deployment.reader.advance(saved.progress, max_messages=0)
     total.add(prepared.summary)

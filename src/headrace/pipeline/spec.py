@@ -1,7 +1,8 @@
 """What a pipeline file may say. Python's `Pipeline` takes the same keys."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -41,6 +42,24 @@ def _zone(name: str) -> str:
         raise ValueError(f"{name!r} is not a time zone; write it like Europe/London") from None
 
 
+def _pattern(pattern: str) -> str:
+    try:
+        if "%Z" in pattern or not re.search("%[Yy]", pattern):  # strptime reads %Z and drops it.
+            raise ValueError
+        datetime.strptime(datetime.now(UTC).strftime(pattern), pattern)
+    except (ValueError, re.error):
+        raise ValueError(
+            "write a strptime pattern with a year, like %d/%m/%Y %H:%M, and a zone as %z"
+        ) from None
+    return pattern
+
+
+def _name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w .-]{0,49}", name):
+        raise ValueError("use up to 50 letters, digits, spaces, dots and dashes")
+    return name
+
+
 _Text = Annotated[str, Field(min_length=1)]
 _Location = Annotated[
     str,
@@ -64,7 +83,7 @@ class Source(_Model):
     metadata: Annotated[list[_Metadata], BeforeValidator(_listed)] = []
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] = ","
     timezone: Annotated[str, AfterValidator(_zone)] = "UTC"
-    timestamp_format: _Text | None = None
+    timestamp_format: Annotated[str, AfterValidator(_pattern)] | None = None
     max_messages: Annotated[int, Field(gt=0, le=1_000_000)] = 1_000_000
     max_bytes: Annotated[int, BeforeValidator(lambda size: parse_size(str(size)))] = 256 * 2**20
 
@@ -104,7 +123,7 @@ class PythonTransform(_Model):
 
 
 class Spec(_Model):
-    name: Annotated[str, Field(pattern=r"^\w[\w .-]{0,59}$")]
+    name: Annotated[str, AfterValidator(_name)]
     source: Source
     every: _Seconds = 1
     checkpoint: _Location | None = None

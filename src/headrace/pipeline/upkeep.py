@@ -22,17 +22,14 @@ def reset(deployment: Deployment) -> Progress:
     """Write a checkpoint that agrees with the broker. A batch left open is done again, once."""
     known = deployment.known_to_broker()
     progress = Progress(known.epoch, known.acked) if known else Progress()
-    deployment.hold_reader(progress)
-    saved, archive = deployment.blank_checkpoint(), deployment.archive
     try:
         old = deployment.checkpoint.load()
     except CheckpointMismatch:
         old = None
-    if old:
-        saved = replace(saved, archive=old.archive)
-    elif progress.number and not (
-        archive and archive.files.own(batch_label(progress._replace(number=1)))
-    ):
+    saved = old or deployment.blank_checkpoint()
+    deployment.check_owner(saved)
+    deployment.hold_reader(progress)
+    if progress.number and not old:
         saved = replace(saved, archive=None)  # Nothing shows that it goes back to the start.
     saved = deployment.advanced(saved, progress)
     if old and old.dedupe_keys != saved.dedupe_keys:
@@ -65,21 +62,27 @@ def rebuild(deployment: Deployment, force: bool) -> Summary:
     deployment.check_access()
     saved = deployment.check_progress()
     claim = deployment.hold_reader(saved.progress)
-    if not force and saved.archive != spec.archive:
-        raise spec.error(
-            ["archive"],
-            "it was added or moved after the pipeline's first batch, so a rebuild could lose the "
-            "rows from before; pass --force to rebuild from what it has",
-        )
     every_file = list(archive.files.own())
     unsettled = archive.files.own(batch_label(claim.progress)) if claim else {}
     settled = [path for path in every_file if path not in unsettled]
     if not settled:
         raise HeadraceError(f"the archive in {archive.files.folder} is empty; nothing was changed")
+    complete = (
+        saved.archive == spec.archive and archive.files.read(settled).count() >= saved.archived
+    )
+    if not (complete or force):
+        raise spec.error(
+            ["archive"],
+            "it may not hold every message behind the tables, so a rebuild could lose rows; "
+            "pass --force to rebuild from what it has",
+        )
 
     def judged(paths: list[str]) -> DataFrame:
         decode: Any = Task(plan.decoder.decode_all)
-        originals = archive.files.read(paths).where("rejected IS NULL")
+        # A claim that was requeued after it had been archived is there twice.
+        originals = (
+            archive.files.read(paths).where("rejected IS NULL").dropDuplicates(["id", "redrives"])
+        )
         return plan.judge(originals.mapInArrow(decode, plan.decoded_schema))
 
     def kept(rows: DataFrame) -> DataFrame:

@@ -49,8 +49,9 @@ def _bootstrap() -> Callable[[bytes, bytes], Any]:
         if "headrace" not in sys.modules and importlib.util.find_spec("headrace") is None:
             files = marshal.loads(zlib.decompress(sources))
 
+            # Types are quoted here, since pickling does not carry the names that a class body uses.
             class Importer:
-                def find_spec(self, name: str, *_: object) -> object:
+                def find_spec(self, name: str, *_: object) -> "Any":
                     stem = name.replace(".", "/")
                     for path in (f"{stem}/__init__.py", f"{stem}.py"):
                         if path in files:

@@ -86,7 +86,7 @@ def _rows(file: TextFile, layout: Layout) -> Iterator[list[str]]:
     with file.open(layout.encoding) as text:
         for _ in islice(text, layout.header_line):
             pass
-        for line, cells in records(text, layout.delimiter, file, layout.header_line):
+        for line, cells in records(text, layout.delimiter, file, layout.header_line, layout.padded):
             if len(cells) != width:
                 if len(cells) < named or any(cells[width:]):
                     raise file.error(
@@ -95,7 +95,8 @@ def _rows(file: TextFile, layout: Layout) -> Iterator[list[str]]:
                         line,
                     )
                 cells = (cells + [""] * width)[:width]
-            if cells != layout.names:  # Files that were joined repeat their header.
+            # Files that were joined repeat their header. One word proves nothing.
+            if cells != layout.names or named < 2 or not layout.header_line:
                 yield cells
 
 

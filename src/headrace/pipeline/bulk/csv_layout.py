@@ -23,6 +23,7 @@ class Layout:
     names: list[str]  # Blank where the header has none.
     header_line: int  # The line on which the header ends; 0 if there is none.
     title_rows: int
+    padded: bool = False  # A space follows each delimiter.
 
 
 Record = tuple[int, list[str]]
@@ -30,11 +31,17 @@ Record = tuple[int, list[str]]
 
 
 def records(
-    lines: Iterable[str], delimiter: str, file: TextFile | None = None, lines_before: int = 0
+    lines: Iterable[str],
+    delimiter: str,
+    file: TextFile | None = None,
+    lines_before: int = 0,
+    padded: bool = False,
 ) -> Iterator[Record]:
     """Leaves out blank rows. With a file to blame, bad quoting is an error."""
     csv.field_size_limit(2**24)
-    reader = csv.reader(lines, delimiter=delimiter, strict=file is not None)
+    reader = csv.reader(
+        lines, delimiter=delimiter, strict=file is not None, skipinitialspace=padded
+    )
     began = lines_before + 1
     try:
         for cells in reader:
@@ -61,12 +68,14 @@ def find_layout(file: TextFile, reading: Reading) -> Layout:
         raise file.error("it has no header row")
     titles = 0 if reading.header_row else _count_titles(file, rows)
     line, cells = rows[titles]
+    if padded := len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]):
+        cells = dict(records(head, delimiter, padded=True)).get(line, cells)
     names = list(reading.columns) or [cell.strip().strip("\ufeff") for cell in cells]
     for name, count in Counter(name.lower() for name in names if name).items():
         if count > 1:
             problem = f"two columns are named {name}; rename one, or name them all with --columns"
             raise file.error(f"{problem} and --header-row {line}", line)
-    return Layout(encoding, delimiter, names, line, titles)
+    return Layout(encoding, delimiter, names, line, titles, padded)
 
 
 def _delimiter(file: TextFile, head: list[str]) -> str:
@@ -90,6 +99,10 @@ def _count_titles(file: TextFile, rows: list[Record]) -> int:
     fullest = max(filled)
     titles = next(index for index, count in enumerate(filled) if count * 2 > fullest)
     line, cells = rows[titles]
+    # A row as wide as this one, right above it, may be a header with blank names.
+    crowded = titles and rows[titles - 1][0] == line - 1 and len(rows[titles - 1][1]) == len(cells)
+    if crowded and all(len(cell.split()) < 2 for cell in rows[titles - 1][1]):
+        raise file.error("this row or the next could be the header; use --header-row", line - 1)
     if any(_DATA.fullmatch(cell.strip()) for cell in cells):
         raise file.error(
             "this row looks like data, not a header; give the header's line with --header-row, "

@@ -38,7 +38,7 @@ def as_lookup(spark: SparkSession, location: str) -> DataFrame:
     if is_local(location) and not Path(location).exists():
         raise InvalidArgument(f"there is no file {location}")
     if (format := format_of(location, None)) == "parquet":
-        return spark.read.parquet(to_read(location))
+        return spark.createDataFrame(spark.read.parquet(to_read(location)).toArrow())
     # A lookup is small, so the driver reads it, and executors need not see the file.
     content = None if is_local(location) else storage_for(spark, location).read(location)
     file = TextFile(location, content)

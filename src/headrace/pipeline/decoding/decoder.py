@@ -149,3 +149,10 @@ def _sparse(texts: dict[int, str], count: int) -> pa.Array:
     if not texts:
         return pa.nulls(count, pa.string())
     return pa.array(list(map(texts.get, range(count))), pa.string())
+
+
+def mark_rejected(reasons: dict[str, str], batches: Batches) -> Batches:
+    for batch in batches:
+        given = pa.array(list(map(reasons.get, batch[ID].to_pylist())), pa.string())
+        place = batch.schema.get_field_index(REASON)
+        yield batch.set_column(place, REASON, pc.coalesce(batch[REASON], given))

@@ -23,7 +23,7 @@ from headrace.pipeline.decoding import times
 Convert = Callable[[Any], Any]
 
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,4})?")
-_NOT_FINITE = re.compile(r"nan|[-+]?inf(inity)?", re.IGNORECASE)
+_NOT_FINITE = re.compile(r"nan|[-+]?inf(inity)?", re.IGNORECASE | re.ASCII)
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1"), True)
 _TRUTH |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
 _FLOAT32_MAX = 3.4028235e38
@@ -36,7 +36,12 @@ class Misfit(Exception):
         self.path = ""
         self.cause = cause
         for value in values:
-            shown = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
+            try:
+                shown = (
+                    json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
+                )
+            except RecursionError:
+                shown = "something nested very deeply"
             self.cause += f" (got {shown if len(shown) <= 40 else shown[:39] + '…'})"
 
     def __str__(self) -> str:
@@ -162,7 +167,7 @@ def _string(value: Any) -> str:
 
 def _number(value: Any) -> Decimal:
     if type(value) is int or (isinstance(value, str) and _NUMBER.fullmatch(value.strip())):
-        return Decimal(value)
+        return Decimal(str(value).strip())
     raise Misfit("is not a number", value)
 
 
@@ -188,7 +193,7 @@ def _decimal(precision: int, scale: int, value: Any) -> Decimal:
 
 def _float(largest: float, value: Any) -> float:
     if isinstance(value, str) and _NOT_FINITE.fullmatch(value.strip()):
-        return float(value)
+        return float(value.strip())
     number = float(_number(value))
     if math.isinf(number) or abs(number) > largest:
         raise Misfit("is too large for its floating-point column", value)
@@ -196,7 +201,7 @@ def _float(largest: float, value: Any) -> float:
 
 
 def _boolean(value: Any) -> bool:
-    truth = _TRUTH.get(str(value).strip().lower())
+    truth = None if isinstance(value, list | dict) else _TRUTH.get(str(value).strip().lower())
     if truth is None:
         raise Misfit("is not true or false", value)
     return truth

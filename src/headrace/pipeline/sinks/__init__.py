@@ -19,9 +19,6 @@ class Target(Protocol):
     def check_schema(self, schema: StructType) -> None:
         """Raises `Incompatible`."""
 
-    def recover(self) -> None:
-        """Tidy up after a run that was killed."""
-
     def stage(self, rows: DataFrame) -> Any:
         """Write where nobody looks. The result has the number of `rows`."""
 

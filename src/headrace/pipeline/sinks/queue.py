@@ -26,7 +26,7 @@ class QueueTarget:
     def check_schema(self, schema: StructType) -> None:
         """A queue takes any rows."""
 
-    def recover(self) -> None:
+    def clear_stages(self) -> None:
         stages.abort(self._client, self._name)
 
     def stage(self, rows: DataFrame) -> stages.Staged:
