@@ -2,18 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import yaml
-from pydantic import BeforeValidator, ValidationError
+from pydantic import ValidationError
 
 from headrace.errors import InvalidArgument
 from headrace.spelling import suggestion
 from headrace.text import evident_encoding
-from headrace.wire.units import parse_duration
-
-Duration = Annotated[int, BeforeValidator(lambda value: parse_duration(str(value)))]
-"""Written like `30s`; held as milliseconds."""
 
 Keys = Sequence[str | int]
 

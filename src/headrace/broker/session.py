@@ -73,10 +73,9 @@ class Session:
         request: Request | None = None,
     ) -> list[IdRun]:
         def rule(state: State) -> list[IdRun]:
-            self._broker.check_accepting()
             return publishing.publish(state, queue, bodies, options)
 
-        return self._once(request, list[IdRun], rule)
+        return self._accept_once(request, list[IdRun], rule)
 
     def publish_each(self, queue: str, bodies: list[bytes], refused: Refused) -> None:
         """The cheapest way to publish: no ids, and each body succeeds or fails alone."""
@@ -92,10 +91,9 @@ class Session:
         self, routing_key: str, body: bytes, options: Options, request: Request | None = None
     ) -> dict[str, IdRun]:
         def rule(state: State) -> dict[str, IdRun]:
-            self._broker.check_accepting()
             return publishing.publish_topic(state, routing_key, body, options)
 
-        return self._once(request, dict[str, IdRun], rule)
+        return self._accept_once(request, dict[str, IdRun], rule)
 
     def stage(
         self,
@@ -106,10 +104,9 @@ class Session:
         request: Request | None = None,
     ) -> None:
         def rule(state: State) -> None:
-            self._broker.check_accepting()
             staging.stage(state, token, queue, bodies, options)
 
-        self._once(request, type(None), rule)
+        self._accept_once(request, type(None), rule)
 
     def commit_stages(
         self, tokens: list[str], writer: str, number: int, request: Request | None = None
@@ -330,10 +327,9 @@ class Session:
         request: Request | None = None,
     ) -> int:
         def rule(state: State) -> int:
-            self._broker.check_accepting()
             return dead_letters.repair(state, queue, ids, bodies, options)
 
-        return self._once(request, int, rule)
+        return self._accept_once(request, int, rule)
 
     async def compact(self) -> dict[str, int]:
         compactor = self._broker.compactor
@@ -346,6 +342,17 @@ class Session:
 
     def _once(self, request: Request | None, result_type: type[T], rule: Callable[[State], T]) -> T:
         return self._apply(retries.once, request, result_type, rule)
+
+    def _accept_once(
+        self, request: Request | None, result_type: type[T], rule: Callable[[State], T]
+    ) -> T:
+        """For rules that store content. A retry is answered even while new content is refused."""
+
+        def if_accepting(state: State) -> T:
+            self._broker.check_accepting()
+            return rule(state)
+
+        return self._once(request, result_type, if_accepting)
 
     def _load(self, queue: str, runs: list[Run]) -> Awaitable[Batch]:
         synced, loader = self._engine.committer.synced(), self._broker.loader

@@ -46,7 +46,7 @@ class State:
         self.leases: dict[int, Lease] = {}
         self.readers: dict[tuple[str, str], Reader] = {}  # By queue name and reader name.
         self.stages: dict[str, Stage] = {}
-        self.writers: dict[str, int] = {}  # The number of each one's last commit, oldest first.
+        self.writers: dict[str, int] = {}  # The number of each one's last commit.
         self.dedup_ids = DedupIds()
         self.outcomes = Outcomes()
 
@@ -104,7 +104,6 @@ class State:
                 for queue in self.stages.pop(record.token).queues.values():
                     self.depth -= self.generations.pop(queue.generation).table.depth
             case records.WriterAdvanced():
-                self.writers.pop(record.writer, None)
                 self.writers[record.writer] = record.number
             case records.Claimed():
                 self._claim(record)

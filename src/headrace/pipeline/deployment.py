@@ -137,16 +137,12 @@ class Deployment:
     def hold_reader(self, done: Progress) -> Claim | None:
         """Keep other runs out, and tidy up after the last. Returns the open claim, if any."""
         claim = self.reader.advance(done, max_messages=0)
-        owners = [self.archive, self.seen, *(target for _, _, target in self.sinks)]
-        folders: list[FileSet] = [each.files for each in owners if each and hasattr(each, "files")]
-        for files in folders:
-            files.finish_swap()
-        if self.known_to_broker():  # Until its first claim, there is no reader to hold.
-            for files in folders:
-                files.clear_scratch()
-            for _, _, target in self.sinks:
-                if isinstance(target, QueueTarget):
-                    target.clear_stages()
+        held = self.known_to_broker() is not None  # Until its first claim, there is none to hold.
+        for _, _, target in self.sinks:
+            target.recover(held)
+        for owner in (self.archive, self.seen):
+            if owner:
+                owner.files.recover(held)
         return claim
 
     def known_to_broker(self) -> ReaderInfo | None:

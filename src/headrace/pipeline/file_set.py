@@ -79,12 +79,12 @@ class FileSet:
         finally:
             self.storage.remove([probe])
 
-    def finish_swap(self) -> None:
+    def recover(self, held: bool) -> None:
+        """Finish an interrupted swap. If the reader is `held`, clear unfinished work too."""
         if intent := self.storage.read(f"{self._scratch}/swap.json"):
             self._carry_out(**json.loads(intent))
-
-    def clear_scratch(self) -> None:
-        self.storage.remove([self._scratch])
+        if held:
+            self.storage.remove([self._scratch])
 
     def stage(self, rows: DataFrame, partition_by: Sequence[str] = ()) -> Staged:
         # A new folder each time, since the tasks of a killed run may still be writing to theirs.
@@ -116,7 +116,7 @@ class FileSet:
         return {new: staged.files[old] for old, new in names}
 
     def swap(self, old_files: Iterable[str], staged: Staged, label: str, within: str = "") -> None:
-        """Replace files. If this is interrupted, `finish_swap` completes it."""
+        """Replace files. If this is interrupted, `recover` finishes it."""
         ready = f"{self._scratch}/ready"
         names = [(old, within + new) for old, new in self._names(staged, label)]
         self.storage.move((f"{staged.folder}/{old}", f"{ready}/{new}") for old, new in names)

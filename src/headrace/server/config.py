@@ -11,9 +11,10 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 from headrace.core.settings import Limits
 from headrace.errors import InvalidArgument
 from headrace.wire.address import DEFAULT_HOST, DEFAULT_PORT, Address
-from headrace.wire.units import parse_size
-from headrace.yaml_file import Duration, YamlFile, explain
+from headrace.wire.units import parse_duration, parse_size
+from headrace.yaml_file import YamlFile, explain
 
+_Milliseconds = Annotated[int, BeforeValidator(lambda value: parse_duration(str(value)))]
 _Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value))), Field(gt=0)]
 _RequestSize = Annotated[_Size, Field(le=2**30)]  # A frame's length has 32 bits.
 _Count = Annotated[int, Field(gt=0)]
@@ -27,7 +28,7 @@ class Config(BaseSettings):
     data_dir: Path = Path("headrace-data")
     resp_addr: _Address = Address(DEFAULT_HOST, DEFAULT_PORT)
     allow_anonymous: bool = False
-    shutdown_timeout: Duration = Field(default="15s")  # type: ignore[assignment]
+    shutdown_timeout: _Milliseconds = Field(default="15s")  # type: ignore[assignment]
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["auto", "json", "text"] = "auto"
     segment_size: Annotated[_RequestSize, Field(ge=4096)] = 64 * 2**20

@@ -19,6 +19,9 @@ class Target(Protocol):
     def check_schema(self, schema: StructType) -> None:
         """Raises `Incompatible`."""
 
+    def recover(self, held: bool) -> None:
+        """Tidy up after a killed run. Unless the reader is `held`, another may be at work."""
+
     def stage(self, rows: DataFrame) -> Any:
         """Write where nobody looks. The result has the number of `rows`."""
 

@@ -28,6 +28,7 @@ class DeltaTarget:
     def __init__(self, files: FileSet, partition_by: list[str], schema: StructType) -> None:
         self.files = files
         self.partition_by = partition_by
+        self.recover = files.recover
         self.discard = files.discard
         self._schema = schema
         self._synced: set[Path] = set()

@@ -20,6 +20,7 @@ class ParquetTarget:
         self.files = files
         self.partition_by = partition_by
         self.check_access = files.check_access
+        self.recover = files.recover
         self.discard = files.discard
 
     def check_schema(self, schema: StructType) -> None:

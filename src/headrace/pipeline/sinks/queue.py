@@ -26,8 +26,9 @@ class QueueTarget:
     def check_schema(self, schema: StructType) -> None:
         """A queue takes any rows."""
 
-    def clear_stages(self) -> None:
-        stages.abort(self._client, self._name)
+    def recover(self, held: bool) -> None:
+        if held:
+            stages.abort(self._client, self._name)
 
     def stage(self, rows: DataFrame) -> stages.Staged:
         job = f"{self._name}:{stages.new_job()}"
