@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo run test lint bench setup java redis lock clean
+.PHONY: demo scenarios run test lint bench setup java redis lock clean
 
 demo: setup java  ## Orders flow through workers and Spark, and the figures add up
 	@$(BIN)/headrace demo
+
+scenarios: setup  ## Load balancing, crashes, restarts, dead letters and back-pressure, narrated
+	@for file in examples/scenarios/*.py; do echo "== $$file"; $(BIN)/python $$file || exit; echo; done
 
 run: setup  ## Start a broker
 	@$(BIN)/headrace serve
