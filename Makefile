@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo scenarios run test lint bench setup java redis lock clean
+.PHONY: demo scenarios run test lint bench setup java redis lock protos clean
 
 demo: setup java  ## Orders flow through workers and Spark, and the figures add up
 	@$(BIN)/headrace demo
@@ -13,6 +13,8 @@ run: setup  ## Start a broker
 	@$(BIN)/headrace serve
 
 test: lint java redis  ## Every check and test
+	@# Hundreds of processes import it, and Python may have been told to keep no bytecode.
+	@$(BIN)/python -m compileall -q src
 	$(BIN)/pytest
 
 lint: setup
@@ -28,7 +30,8 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml requirements.txt
 	@scripts/make-venv $(PYTHON)
-	$(BIN)/uv pip install --quiet --python .venv --requirement requirements.txt --editable .
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv \
+		--requirement requirements.txt --editable .
 	@touch $@
 
 java redis:
@@ -38,6 +41,10 @@ lock:  ## Pin requirements.txt afresh from pyproject.toml
 	@scripts/make-venv $(PYTHON)
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
 		--all-extras --group dev --output-file requirements.txt pyproject.toml
+
+protos: setup  ## Generate Python afresh from the .proto files
+	$(BIN)/python -m grpc_tools.protoc -I src --python_out=src --pyi_out=src \
+		$(wildcard src/headrace/protocols/compat/*/*.proto)
 
 clean:
 	rm -rf .venv .*_cache .hypothesis dist

@@ -1,7 +1,8 @@
 """The first bytes of every segment and snapshot. Magic and version stay put in all formats."""
 
 import struct
-from zlib import crc32
+
+from zlib_ng.zlib_ng import crc32
 
 from headrace.errors import Damaged
 from headrace.journal.store import StoreError

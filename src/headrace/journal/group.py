@@ -2,7 +2,8 @@
 
 import struct
 from collections.abc import Iterator
-from zlib import crc32
+
+from zlib_ng.zlib_ng import crc32
 
 from headrace.journal.store import FRAME_HEADER_BYTES, Frame, Mark
 

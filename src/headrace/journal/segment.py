@@ -2,7 +2,8 @@
 
 import re
 import struct
-from zlib import crc32
+
+from zlib_ng.zlib_ng import crc32
 
 from headrace.journal import file_header
 from headrace.journal.store import FRAME_HEADER_BYTES, Frame

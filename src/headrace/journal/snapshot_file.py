@@ -3,7 +3,8 @@
 import struct
 from array import array
 from collections.abc import Iterable, Iterator
-from zlib import crc32
+
+from zlib_ng.zlib_ng import crc32
 
 from headrace.errors import Damaged
 from headrace.journal import file_header
