@@ -12,6 +12,7 @@ from headrace.client.message import Message
 from headrace.core.entities import Now
 from headrace.journal.disk import Disk
 from headrace.journal.file_store import FileStore
+from headrace.protocols.resp.call import Manners
 from headrace.protocols.resp.connection import Connection
 
 
@@ -189,7 +190,7 @@ class Peer:
         self.reading = True
         self.closed = False
         self._embedded = embedded
-        self._connection = Connection(embedded.broker, set())
+        self._connection = Connection(embedded.broker, set(), Manners())
         self._connection.connection_made(self)
 
     def send(self, *commands):
@@ -215,6 +216,9 @@ class Peer:
         self._connection.connection_lost(None)
 
     write_eof = close
+
+    def can_write_eof(self):
+        return True
 
     def is_closing(self):
         return self.closed

@@ -12,6 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 HEADRACE = [sys.executable, "-m", "headrace"]
+FREE_PORTS = [f"--{name}-addr=127.0.0.1:0" for name in ("resp", "http", "grpc")]
 
 
 def eventually(condition, timeout=30):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, require
+from tests.support import FREE_PORTS, ROOT, require
 
 UV = shutil.which("uv", path=Path(sys.executable).parent) or "uv"
 
@@ -41,9 +41,7 @@ def test_it_serves_publishes_and_consumes(source, spawn, tmp_path):
     shutil.rmtree(copy)
 
     headrace = tmp_path / "venv/bin/headrace"
-    server = spawn(
-        [headrace, "serve", "--resp-addr", "127.0.0.1:0"], cwd=tmp_path, stderr=subprocess.PIPE
-    )
+    server = spawn([headrace, "serve", *FREE_PORTS], cwd=tmp_path, stderr=subprocess.PIPE)
     url = ["--url", json.loads(server.stderr.readline())["url"]]
     call(headrace, "publish", "orders", "hello", *url, cwd=tmp_path)
     assert call(headrace, "consume", "orders", "--count", 1, *url, cwd=tmp_path) == b"hello\n"

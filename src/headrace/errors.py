@@ -16,6 +16,24 @@ class InvalidArgument(HeadraceError, ValueError):
     code = "invalid_argument"
 
 
+class Stalled(HeadraceError):
+    """The rest of a request did not arrive in time. Nothing changed."""
+
+    code = "stalled"
+
+
+class Unauthenticated(HeadraceError):
+    """The broker needs a key, and got none or one that it does not have."""
+
+    code = "unauthenticated"
+
+
+class PermissionDenied(HeadraceError):
+    """The key has no grant for this."""
+
+    code = "permission_denied"
+
+
 class NotFound(HeadraceError):
     """No such message, reader or claim."""
 
@@ -73,6 +91,11 @@ class ShuttingDown(Unavailable):
     """The broker is stopping, and takes no new messages."""
 
     code = "shutting_down"
+
+    def __init__(
+        self, text: str = "the broker is shutting down; try again when it is back"
+    ) -> None:
+        super().__init__(text)
 
 
 class OutcomeUnknown(HeadraceError):

@@ -21,10 +21,11 @@ from headrace.errors import HeadraceError
 __all__ = ["Broker"]
 
 _PATIENCE_SECONDS = 60
+_LOCATIONS = {"resp_addr": "url", "http_addr": "http_url", "grpc_addr": "grpc_addr"}
 
 
 class Broker:
-    """A `headrace serve` process on a free loopback port, which it keeps across restarts."""
+    """A `headrace serve` process on free loopback ports, which it keeps across restarts."""
 
     def __init__(self, data_dir: str | os.PathLike[str] | None = None, **config: object) -> None:
         """`config` takes the keys of the broker's configuration file.
@@ -34,8 +35,8 @@ class Broker:
         self._scratch = tempfile.TemporaryDirectory(prefix="headrace-")
         self._folder = Path(self._scratch.name)
         self.data_dir = Path(data_dir or self._folder / "data").absolute()
-        self.url = ""
-        self._config = {"resp_addr": "127.0.0.1:0", "shutdown_timeout": 1, **config}
+        self.url = self.http_url = self.grpc_addr = ""
+        self._config = {**dict.fromkeys(_LOCATIONS, "127.0.0.1:0"), "shutdown_timeout": 1, **config}
         self._process: subprocess.Popen[bytes] | None = None
 
     @property
@@ -73,8 +74,10 @@ class Broker:
                 stderr=log,
                 start_new_session=True,
             )
-        self.url = self._await_url(self._process)
-        self._config["resp_addr"] = self.url.removeprefix("headrace://")
+        ready = self._await_ready(self._process)
+        for setting, name in _LOCATIONS.items():
+            setattr(self, name, ready.get(name, ""))
+            self._config[setting] = ready.get(name, "off").rpartition("/")[2]
         return self
 
     def stop(self) -> int:
@@ -114,12 +117,12 @@ class Broker:
             process.kill()
             process.communicate()
 
-    def _await_url(self, process: "subprocess.Popen[bytes]") -> str:
+    def _await_ready(self, process: "subprocess.Popen[bytes]") -> dict[str, str]:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while process.poll() is None and time.monotonic() < deadline:
             for line in self.log.splitlines(keepends=True):
                 if '"event": "ready"' in line and line.endswith("\n"):
-                    return str(json.loads(line)["url"])
+                    return dict(json.loads(line))
             time.sleep(0.01)
         self.kill()
         raise HeadraceError(f"the broker did not start: {self.log.strip()}")

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from headrace.errors import InvalidArgument
 from headrace.spelling import suggestion
 from headrace.text import evident_encoding
 
+M = TypeVar("M", bound=BaseModel)
 Keys = Sequence[str | int]
 
 
@@ -30,6 +31,17 @@ def explain(invalid: ValidationError, known: Iterable[str]) -> tuple[Keys, str]:
             return keys, problem
 
 
+def read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        return data.decode(evident_encoding(data) or "utf-8")
+    except OSError as error:
+        raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InvalidArgument(f"{path}:{line}: this is not UTF-8; save it as UTF-8") from None
+
+
 class YamlFile:
     """A YAML mapping in which every value is text, so that `no`, `007` and `1:30` stay as typed."""
 
@@ -37,23 +49,27 @@ class YamlFile:
         self.path = path
         self._lines: dict[tuple[str | int, ...], int] = {}
         try:
-            data = path.read_bytes()
-            root = yaml.compose(data.decode(evident_encoding(data) or "utf-8"), yaml.SafeLoader)
-        except OSError as error:
-            raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
-        except UnicodeDecodeError as error:
-            line = data.count(b"\n", 0, error.start) + 1
-            raise InvalidArgument(f"{path}:{line}: this is not UTF-8; save it as UTF-8") from None
+            root = yaml.compose(read_text(path), yaml.SafeLoader)
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             problem = error.problem or "this is not YAML"
             hint = "; indent with spaces, not tabs" if "'\\t'" in problem else ""
+            if "alias" in f"{error.context} {problem}":
+                hint = "; put quotes round a value that begins with *"
             raise InvalidArgument(f"{path}:{line}: {problem}{hint}") from None
         except yaml.YAMLError:
             raise InvalidArgument(f"{path}: this is not YAML text; save it as UTF-8") from None
         if root is not None and not isinstance(root, yaml.MappingNode):
             raise InvalidArgument(f"{path}:1: expected keys and values, like `name: value`")
         self.content: dict[str, Any] = self._read(root, ()) if root else {}
+
+    def validate(self, model: type[M], known: Iterable[str]) -> M:
+        """`known` has the keys to suggest for a misspelt one."""
+        try:
+            return model.model_validate(self.content)
+        except ValidationError as invalid:
+            keys, problem = explain(invalid, known)
+            raise InvalidArgument(f"{self.locate(keys)}: {problem}") from None
 
     def resolve(self, relative: str) -> Path:
         return self.path.absolute().parent / Path(relative).expanduser()

@@ -4,10 +4,11 @@ import asyncio
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import structlog
 
+from headrace.broker.access import Keyring
 from headrace.broker.clock import Clock, system_clock
 from headrace.broker.compactor import Compactor
 from headrace.broker.courier import Courier
@@ -15,7 +16,7 @@ from headrace.broker.engine import Engine
 from headrace.broker.loader import Loader
 from headrace.core import timers
 from headrace.core.settings import Limits, Settings
-from headrace.errors import DiskFull, ShuttingDown
+from headrace.errors import DiskFull, HeadraceError, ShuttingDown, Unavailable
 from headrace.journal.blocks import BlockReader
 from headrace.journal.store import Store
 
@@ -23,6 +24,13 @@ log = structlog.get_logger()
 
 _TICK_SECONDS = 1.0
 _DRAIN_POLL_SECONDS = 0.02
+
+
+class Attached(Protocol):
+    """What a broker asks of its sessions."""
+
+    def review(self) -> None: ...
+    def interrupt(self, cause: HeadraceError) -> None: ...
 
 
 class Broker:
@@ -40,7 +48,9 @@ class Broker:
         self.loader = Loader(BlockReader(store))
         self.courier = Courier(self.engine, self.loader)
         self.compactor = Compactor(self.engine, self.loader)
-        self.sessions = 0
+        self.keyring: Keyring | None = None  # Without one, anyone may do anything.
+        self.sessions: set[Attached] = set()
+        self.ready = False  # For clients. It is recovered, and any import is done.
         self.draining = False
         self.closing = False
 
@@ -77,9 +87,26 @@ class Broker:
         finally:
             self.closing = True  # From here on, a connection that ends is the broker's doing.
 
+    async def dismiss(self) -> None:
+        """End all waits and subscriptions, and let the last replies go out."""
+        for session in list(self.sessions):
+            session.interrupt(ShuttingDown())
+        await self.engine.committer.synced()
+
+    def use_keys(self, keyring: Keyring) -> None:
+        self.keyring = keyring
+        for session in list(self.sessions):
+            session.review()
+
+    def check_open(self) -> None:
+        if self.closing:
+            raise ShuttingDown
+        if not self.ready:
+            raise Unavailable("the broker is starting; /readyz says when it is ready")
+
     def check_accepting(self) -> None:
         if self.draining:
-            raise ShuttingDown("the broker is shutting down; try again when it is back")
+            raise ShuttingDown
         if not self.engine.store.has_room():
             raise DiskFull(
                 "the broker's disk is nearly full; consume or purge messages, or free some space"

@@ -51,7 +51,7 @@ class Courier:
 
     def take(self, consumer: Consumer, id: str, handover: Handover) -> None:
         if self.stopped:
-            raise ShuttingDown("the broker is shutting down; try again when it is back")
+            raise ShuttingDown
         self._send(self._engine.apply(delivery.take, consumer, id), _Recipient(handover))
 
     async def wait_for_messages(self, queue: str, wait_ms: int) -> None:

@@ -1,8 +1,10 @@
 """Single publishes from all connections, gathered so that they are stored as batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from headrace.core import publishing
+from headrace.core.publishing import Options
 from headrace.core.state import State
 from headrace.errors import HeadraceError
 
@@ -10,32 +12,52 @@ Refused = Callable[[int, HeadraceError], None]
 """Told the index of a body that was not stored, and why."""
 
 
+@dataclass(slots=True)
+class Parcel:
+    """Bodies from one sender. None has a dedup id, so stored together their ids are one run."""
+
+    bodies: list[bytes]
+    refused: Refused
+    options: Options | None = None
+    serial: int = 0  # Of its last body, once stored.
+
+
 class Intake:
     def __init__(self, state: State) -> None:
         self.size_bytes = 0
         self._state = state
-        self._waiting: dict[str, list[tuple[list[bytes], Refused]]] = {}
+        self._waiting: dict[str, list[Parcel]] = {}
 
-    def add(self, queue: str, bodies: list[bytes], refused: Refused) -> None:
-        self._waiting.setdefault(queue, []).append((bodies, refused))
-        self.size_bytes += sum(map(len, bodies))
+    def add(self, queue: str, parcel: Parcel) -> None:
+        self._waiting.setdefault(queue, []).append(parcel)
+        self.size_bytes += sum(map(len, parcel.bodies))
 
     def flush(self) -> None:
         if not self._waiting:
             return
         waiting, self._waiting, self.size_bytes = self._waiting, {}, 0
-        for queue, senders in waiting.items():
+        for queue, parcels in waiting.items():
             try:
-                everything = [body for bodies, _ in senders for body in bodies]
-                publishing.publish(self._state, queue, everything)
+                self._publish(queue, parcels)
             except HeadraceError:
                 # A batch is all or nothing, but these were never one: each has its own fate.
-                for bodies, refused in senders:
-                    self._publish_singly(queue, bodies, refused)
+                for parcel in parcels:
+                    self._publish_singly(queue, parcel)
 
-    def _publish_singly(self, queue: str, bodies: list[bytes], refused: Refused) -> None:
-        for index, body in enumerate(bodies):
+    def _publish(self, queue: str, parcels: list[Parcel]) -> None:
+        bodies = [body for parcel in parcels for body in parcel.bodies]
+        options: Sequence[Options] = ()
+        if any(parcel.options for parcel in parcels):
+            options = [each.options or publishing.PLAIN for each in parcels for _ in each.bodies]
+        [(serial, _, _)] = publishing.publish(self._state, queue, bodies, options)
+        for parcel in parcels:
+            serial += len(parcel.bodies)
+            parcel.serial = serial - 1
+
+    def _publish_singly(self, queue: str, parcel: Parcel) -> None:
+        options = [parcel.options] if parcel.options else []
+        for index, body in enumerate(parcel.bodies):
             try:
-                publishing.publish(self._state, queue, [body])
+                [(parcel.serial, _, _)] = publishing.publish(self._state, queue, [body], options)
             except HeadraceError as error:
-                refused(index, error)
+                parcel.refused(index, error)

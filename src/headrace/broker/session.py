@@ -1,67 +1,76 @@
-"""The one API that every protocol calls. A session stands for one connection.
+"""The one API that every protocol calls. A session stands for one connection, or one request.
 
 A plain method takes effect at once, so requests keep their order, but its result or error must not
 leave the broker before `after_sync` calls back. What an awaitable yields is already durable.
+Each method checks the caller's grants, so no protocol can go round them.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, TypeVar, cast
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any, Concatenate, NamedTuple, ParamSpec
 
+from headrace.broker.access import UNRESTRICTED, Right
 from headrace.broker.broker import Broker
-from headrace.broker.intake import Refused
-from headrace.core import (
-    admin,
-    claiming,
-    dead_letters,
-    delivery,
-    looks,
-    publishing,
-    ranges,
-    retries,
-    settling,
-    staging,
-    views,
-)
-from headrace.core.claiming import ClaimId, ClaimRequest
-from headrace.core.consumers import Consumer, Holder
+from headrace.broker.bulk import BulkOperations
+from headrace.broker.intake import Parcel, Refused
+from headrace.core import admin, by_id, dead_letters, delivery, publishing, settling, views
+from headrace.core.consumers import Consumer
+from headrace.core.names import check_name, check_queue_name, with_dead_letters
 from headrace.core.outcomes import Request
 from headrace.core.publishing import Options
-from headrace.core.run import Run
 from headrace.core.state import State
-from headrace.errors import Damaged, HeadraceError, InvalidArgument, LimitReached
+from headrace.errors import Damaged, HeadraceError, InvalidArgument, LimitReached, ShuttingDown
 from headrace.wire.batch import Batch
-from headrace.wire.tokens import IdRun, Receipt
+from headrace.wire.tokens import IdRun, Receipt, format_id, format_ids
 
-T = TypeVar("T")
+P = ParamSpec("P")
 
 _MAX_SUBSCRIPTIONS = 1000  # On one connection.
 
 
-class Session:
-    def __init__(self, broker: Broker) -> None:
-        if broker.sessions >= broker.limits.max_connections:
-            raise LimitReached(f"the broker is at its max_connections of {broker.sessions:,}")
-        broker.sessions += 1
-        self.limits = broker.limits
-        self.holder = Holder(broker.limits.max_unsent)
-        self.after_sync = broker.engine.committer.after_sync
-        self._broker = broker
-        self._engine = broker.engine
-        self._apply = broker.engine.apply
-        self._subscriptions: dict[str, Consumer] = {}
+class _Wish(NamedTuple):
+    """A subscription or a long poll, and how to tell the client that the broker has ended it."""
 
-    @property
-    def congested(self) -> bool:
-        return self._engine.congested
+    consumer: Consumer
+    interrupted: Callable[[HeadraceError], None]
+
+
+class Session(BulkOperations):
+    def __init__(self, broker: Broker) -> None:
+        if len(broker.sessions) >= (limit := broker.limits.max_connections):
+            raise LimitReached(f"the broker is at its max_connections of {limit:,}")
+        super().__init__(broker)
+        self._subscriptions: dict[str, _Wish] = {}
+        self._polls: set[_Wish] = set()
+        broker.sessions.add(self)
 
     def close(self) -> None:
-        self._broker.sessions -= 1
+        self._broker.sessions.discard(self)
+        self.holder.open = False
         for queue in list(self._subscriptions):
             self.unsubscribe(queue)
-        if not self._broker.closing:
+        if self.holder.leases and not self._broker.closing:
             self._apply(settling.lose_holder, self.holder)
+
+    def sign_in_by_digest(self, digest: bytes) -> None:
+        super().sign_in_by_digest(digest)
+        self.review()
+
+    def review(self) -> None:
+        """Stop deliveries that the caller's grants no longer cover."""
+        try:
+            for wish in (*self._subscriptions.values(), *self._polls):
+                self.grants().require(Right.CONSUME, wish.consumer.queue)
+        except HeadraceError as refusal:
+            self.interrupt(refusal)
+
+    def interrupt(self, cause: HeadraceError) -> None:
+        wishes = [*self._subscriptions.values(), *self._polls]
+        self._subscriptions.clear()
+        for consumer, interrupted in wishes:
+            self._broker.courier.remove(consumer)
+            interrupted(cause)
 
     # Publishing
 
@@ -75,67 +84,75 @@ class Session:
         def rule(state: State) -> list[IdRun]:
             return publishing.publish(state, queue, bodies, options)
 
+        self.grants().require(Right.PUBLISH, queue)
         return self._accept_once(request, list[IdRun], rule)
 
     def publish_each(self, queue: str, bodies: list[bytes], refused: Refused) -> None:
         """The cheapest way to publish: no ids, and each body succeeds or fails alone."""
-        try:
-            self._broker.check_accepting()
-        except HeadraceError as error:
-            for index in range(len(bodies)):
-                refused(index, error)
-        else:
-            self._engine.intake.add(queue, bodies, refused)
+        self._hand_in(queue, Parcel(bodies, refused))
+
+    async def publish_one(self, queue: str, body: bytes, options: Options | None = None) -> str:
+        """Stored in one batch with whatever else arrives for the queue. Returns the id."""
+        if options and options.dedup_id:
+            [(serial, writer, _)] = self.publish(queue, [body], [options])
+            await self.synced()
+            return format_id(serial, writer)
+        refusals: dict[int, HeadraceError] = {}
+        self._hand_in(queue, parcel := Parcel([body], refusals.__setitem__, options))
+        await self.synced()
+        if refusals:
+            raise refusals[0]
+        return format_id(parcel.serial, self._engine.state.writer)
 
     def publish_topic(
         self, routing_key: str, body: bytes, options: Options, request: Request | None = None
     ) -> dict[str, IdRun]:
         def rule(state: State) -> dict[str, IdRun]:
+            grants.require(Right.PUBLISH, *state.topics.route(routing_key))
             return publishing.publish_topic(state, routing_key, body, options)
 
+        check_name(routing_key, "a routing key")
+        (grants := self.grants()).require_somewhere(Right.PUBLISH)
         return self._accept_once(request, dict[str, IdRun], rule)
 
-    def stage(
-        self,
-        token: str,
-        queue: str,
-        bodies: Sequence[bytes],
-        options: Sequence[Options],
-        request: Request | None = None,
-    ) -> None:
-        def rule(state: State) -> None:
-            staging.stage(state, token, queue, bodies, options)
-
-        self._accept_once(request, type(None), rule)
-
-    def commit_stages(
-        self, tokens: list[str], writer: str, number: int, request: Request | None = None
-    ) -> int | None:
-        def rule(state: State) -> int | None:
-            return staging.commit(state, tokens, writer, number)
-
-        return self._once(request, cast(type[int | None], int | None), rule)
-
-    def abort_stages(self, prefix: str) -> int:
-        return self._apply(staging.abort, prefix)
+    def _hand_in(self, queue: str, parcel: Parcel) -> None:
+        try:
+            self.grants().require(Right.PUBLISH, queue)
+            self._broker.check_accepting()
+        except HeadraceError as error:
+            for index in range(len(parcel.bodies)):
+                parcel.refused(index, error)
+        else:
+            self._engine.intake.add(queue, parcel)
 
     # Consuming
+
+    def check_can_consume(self, queue: str) -> None:
+        self.grants().require(Right.CONSUME, queue)
+        check_queue_name(queue)
 
     def receive(
         self, queue: str, max_messages: int, wait_ms: int, lease_ms: int | None
     ) -> "asyncio.Future[Batch | None]":
         """Cancel the future if the client leaves."""
+        self.grants().require(Right.CONSUME, queue)
         loop, courier = asyncio.get_running_loop(), self._broker.courier
         consumer = Consumer(queue, max_messages, lease_ms=lease_ms)
         answer: asyncio.Future[Batch | None] = loop.create_future()
+        poll = _Wish(consumer, partial(_fail, answer))
 
         def give_up() -> None:
             if consumer.active and not answer.done():
                 courier.remove(consumer)
                 answer.set_result(None)
 
+        def finish(_: object) -> None:
+            courier.remove(consumer)
+            self._polls.remove(poll)
+
         courier.add(consumer, lambda batch, _: _fulfil(answer, batch))
-        answer.add_done_callback(lambda _: courier.remove(consumer))
+        self._polls.add(poll)
+        answer.add_done_callback(finish)
         if wait_ms:
             timer = loop.call_later(wait_ms / 1000, self.after_sync, give_up)
             answer.add_done_callback(lambda _: timer.cancel())
@@ -144,25 +161,33 @@ class Session:
         return answer
 
     def take(self, queue: str, id: str, lease_ms: int | None) -> "asyncio.Future[Batch]":
+        self.grants().require(Right.CONSUME, queue)
         answer: asyncio.Future[Batch] = asyncio.get_running_loop().create_future()
 
         def handover(batch: Batch, _: int) -> bool:
-            if not batch and not answer.done():
-                answer.set_exception(Damaged(f"the content of message {id} is damaged"))
+            if not batch:
+                _fail(answer, Damaged(f"the content of message {id} is damaged"))
             return _fulfil(answer, batch)
 
         self._broker.courier.take(Consumer(queue, 1, lease_ms=lease_ms), id, handover)
         return answer
 
     def subscribe(
-        self, queue: str, prefetch: int, lease_ms: int | None, push: Callable[[Batch, int], None]
+        self,
+        queue: str,
+        prefetch: int,
+        lease_ms: int | None,
+        push: Callable[[Batch, int], None],
+        interrupted: Callable[[HeadraceError], None] = lambda cause: None,
+        loss_spends_attempt: bool = True,
     ) -> None:
         """`push` gets each batch with its cost, to pass to `sent` once the batch has left."""
+        self.grants().require(Right.CONSUME, queue)
         if queue in self._subscriptions:
             raise InvalidArgument(f"this connection is already subscribed to {queue!r}")
         if len(self._subscriptions) == _MAX_SUBSCRIPTIONS:
             raise LimitReached(f"a connection can have {_MAX_SUBSCRIPTIONS:,} subscriptions")
-        consumer = Consumer(queue, prefetch, self.holder, lease_ms)
+        consumer = Consumer(queue, prefetch, self.holder, lease_ms, loss_spends_attempt)
 
         def handover(batch: Batch, cost_bytes: int) -> bool:
             if consumer.active and batch:
@@ -172,11 +197,11 @@ class Session:
             return False
 
         self._broker.courier.add(consumer, handover)
-        self._subscriptions[queue] = consumer
+        self._subscriptions[queue] = _Wish(consumer, interrupted)
 
     def unsubscribe(self, queue: str) -> None:
-        if consumer := self._subscriptions.pop(queue, None):
-            self._broker.courier.remove(consumer)
+        if wish := self._subscriptions.pop(queue, None):
+            self._broker.courier.remove(wish.consumer)
 
     def sent(self, cost_bytes: int) -> None:
         delivery.replenish(self._engine.state, self.holder, cost_bytes)
@@ -186,7 +211,7 @@ class Session:
     # Settling. Each returns the receipts that were stale.
 
     def ack(self, receipts: list[Receipt], request: Request | None = None) -> list[Receipt]:
-        return self._once(request, list[Receipt], lambda state: settling.ack(state, receipts))
+        return self._settle(request, settling.ack, receipts)
 
     def nack(
         self,
@@ -196,10 +221,7 @@ class Session:
         to_back: bool,
         request: Request | None = None,
     ) -> list[Receipt]:
-        def rule(state: State) -> list[Receipt]:
-            return settling.nack(state, receipts, error, delay_ms, to_back)
-
-        return self._once(request, list[Receipt], rule)
+        return self._settle(request, settling.nack, receipts, error, delay_ms, to_back)
 
     def release(
         self,
@@ -208,106 +230,113 @@ class Session:
         to_back: bool,
         request: Request | None = None,
     ) -> list[Receipt]:
-        def rule(state: State) -> list[Receipt]:
-            return settling.release(state, receipts, delay_ms, to_back)
-
-        return self._once(request, list[Receipt], rule)
+        return self._settle(request, settling.release, receipts, delay_ms, to_back)
 
     def reject(
         self, receipts: list[Receipt], reason: str, request: Request | None = None
     ) -> list[Receipt]:
-        def rule(state: State) -> list[Receipt]:
-            return settling.reject(state, receipts, reason)
-
-        return self._once(request, list[Receipt], rule)
+        return self._settle(request, settling.reject, receipts, reason)
 
     def extend(self, receipts: list[Receipt], length_ms: int) -> list[Receipt]:
-        return self._apply(settling.extend, receipts, length_ms)
+        return self._settle(None, settling.extend, receipts, length_ms)
 
-    # Claims
+    def is_held(self, receipt: Receipt) -> bool:
+        return settling.is_held(self._engine.state, receipt)
 
-    async def claim(self, request: ClaimRequest, wait_ms: int) -> dict[str, int] | None:
+    def _settle(
+        self,
+        request: Request | None,
+        rule: Callable[Concatenate[State, list[Receipt], P], list[Receipt]],
+        receipts: list[Receipt],
+        *args: P.args,
+        **kw: P.kwargs,
+    ) -> list[Receipt]:
+        """A receipt can be guessed, so it is no substitute for a grant on its queue."""
+        if (grants := self.grants()) is not UNRESTRICTED:
+            grants.require_somewhere(Right.CONSUME)
+            grants.require(Right.CONSUME, *settling.queues_of(self._engine.state, receipts))
+        return self._once(request, list[Receipt], lambda state: rule(state, receipts, *args, **kw))
+
+    # Consuming by id
+
+    def offered_ids(self, queue: str, cursor: int, limit: int) -> tuple[list[str], int]:
+        self.grants().require(Right.CONSUME, queue)
+        ids, cursor = self._apply(by_id.offered, queue, cursor, limit)
+        return format_ids(ids), cursor
+
+    def lock(self, queue: str, id: str) -> None:
+        self.grants().require(Right.CONSUME, queue)
         if self._broker.draining:
-            request = replace(request, max_messages=0)
-        reader = self._apply(claiming.advance, self.holder, request)
-        if reader is None and wait_ms:
-            await self._broker.courier.wait_for_messages(request.done.queue, wait_ms)
-            return await self.claim(request, 0)
-        result = None
-        if reader and reader.claim:
-            count = ranges.total(reader.claim.positions)
-            result = {"epoch": reader.epoch, "number": reader.number, "count": count}
-            result["claimed_at_ms"] = reader.claimed_at_ms
-        await self._engine.committer.synced()
-        return result
+            raise ShuttingDown
+        self._apply(by_id.lock, queue, id)
 
-    def read_claim(self, id: ClaimId, skip: int, count: int) -> Awaitable[Batch]:
-        return self._load(id.queue, self._apply(claiming.read, id, skip, count))
+    def unlock(self, queue: str, id: str) -> None:
+        self.grants().require(Right.CONSUME, queue)
+        self._apply(by_id.unlock, queue, id)
 
-    def reject_claimed(self, id: ClaimId, reasons: Mapping[str, str], replace: bool) -> None:
-        self._apply(claiming.note_rejects, id, reasons, replace)
-
-    def readers(self, queue: str | None) -> list[dict[str, Any]]:
-        return self._apply(views.readers, queue)
-
-    def release_reader(
-        self, queue: str, reader: str, requeue: bool, request: Request | None = None
-    ) -> int:
-        def rule(state: State) -> int:
-            return claiming.release_reader(state, queue, reader, requeue)
-
-        return self._once(request, int, rule)
+    def ack_id(self, queue: str, id: str) -> None:
+        self.grants().require(Right.CONSUME, queue)
+        self._apply(by_id.ack, queue, id)
 
     # Looking
 
     def stats(self, queue: str) -> dict[str, Any]:
+        self.grants().require(Right.LOOK, queue)
         return self._apply(views.stats, queue)
 
     def queues(self, after: str, limit: int) -> list[dict[str, Any]]:
-        return self._apply(views.queues, after, limit)
+        return self._apply(views.queues, after, limit, partial(self.grants().allow, Right.LOOK))
+
+    def queue_names(self) -> list[str]:
+        return self._apply(views.queue_names, partial(self.grants().allow, Right.LOOK))
 
     def settings(self, queue: str) -> dict[str, Any]:
+        self.grants().require(Right.LOOK, queue)
         return self._apply(views.settings, queue)
 
     def consumers(self, queue: str) -> list[dict[str, Any]]:
+        self.grants().require(Right.LOOK, queue)
         return self._apply(views.consumers, queue)
 
     def browse(
         self, queue: str, state: str, cursor: int, limit: int
     ) -> tuple[Awaitable[Batch], int]:
+        self.grants().require(Right.CONSUME, queue)
         runs, next_cursor = self._apply(views.browse, queue, state, cursor, limit)
         return self._load(queue, runs), next_cursor
 
     def peek(self, queue: str, id: str) -> Awaitable[Batch]:
+        self.grants().require(Right.CONSUME, queue)
         return self._load(queue, self._apply(views.find, queue, id))
-
-    def open_look(self, queue: str) -> dict[str, int]:
-        return self._apply(looks.open_look, queue)
-
-    def read_look(self, token: int, skip: int, count: int) -> Awaitable[Batch]:
-        return self._load(*self._apply(looks.read, token, skip, count))
-
-    def close_look(self, token: int) -> None:
-        self._apply(looks.close, token)
 
     # Administering
 
-    def configure(self, queue: str, changes: Iterable[tuple[str, str]]) -> None:
+    def configure(self, queue: str, changes: Sequence[tuple[str, str]]) -> None:
+        grants = self.grants()
+        grants.require(Right.ADMIN, queue)
+        # Publishers need no grant on the copies, so whoever orders them must have one.
+        targets = [text for name, text in changes if name == "copy_to" and text]
+        grants.require(Right.PUBLISH, *targets)
         self._apply(admin.configure, queue, changes)
 
     def set_paused(self, queue: str, paused: bool) -> None:
+        self.grants().require(Right.ADMIN, queue)
         self._apply(admin.set_paused, queue, paused)
 
     def bind(self, queue: str, pattern: str) -> None:
+        self.grants().require(Right.ADMIN, queue)
         self._apply(admin.bind, queue, pattern)
 
     def unbind(self, queue: str, pattern: str, request: Request | None = None) -> bool:
+        self.grants().require(Right.ADMIN, queue)
         return self._once(request, bool, lambda state: admin.unbind(state, queue, pattern))
 
     def purge(self, queue: str, request: Request | None = None) -> int:
+        self.grants().require(Right.PURGE, queue)
         return self._once(request, int, lambda state: admin.purge(state, queue))
 
     def delete(self, queue: str, request: Request | None = None) -> int:
+        self.grants().require(Right.ADMIN, queue)
         return self._once(request, int, lambda state: admin.delete(state, queue))
 
     def redrive(
@@ -316,22 +345,11 @@ class Session:
         def rule(state: State) -> int:
             return dead_letters.redrive(state, queue, limit, ids, before)
 
+        self.grants().require(Right.ADMIN, *with_dead_letters(queue))
         return self._once(request, int, rule)
 
-    def repair(
-        self,
-        queue: str,
-        ids: list[str],
-        bodies: list[bytes],
-        options: list[Options],
-        request: Request | None = None,
-    ) -> int:
-        def rule(state: State) -> int:
-            return dead_letters.repair(state, queue, ids, bodies, options)
-
-        return self._accept_once(request, int, rule)
-
     async def compact(self) -> dict[str, int]:
+        self.grants().require_everywhere(Right.ADMIN)
         compactor = self._broker.compactor
         before_bytes = compactor.disk_bytes()
         try:
@@ -340,32 +358,14 @@ class Session:
             raise HeadraceError(f"could not write a snapshot: {error.strerror}") from error
         return {"before_bytes": before_bytes, "after_bytes": compactor.disk_bytes()}
 
-    def _once(self, request: Request | None, result_type: type[T], rule: Callable[[State], T]) -> T:
-        return self._apply(retries.once, request, result_type, rule)
-
-    def _accept_once(
-        self, request: Request | None, result_type: type[T], rule: Callable[[State], T]
-    ) -> T:
-        """For rules that store content. A retry is answered even while new content is refused."""
-
-        def if_accepting(state: State) -> T:
-            self._broker.check_accepting()
-            return rule(state)
-
-        return self._once(request, result_type, if_accepting)
-
-    def _load(self, queue: str, runs: list[Run]) -> Awaitable[Batch]:
-        synced, loader = self._engine.committer.synced(), self._broker.loader
-
-        async def load() -> Batch:
-            await synced
-            return await loader.batch(queue, runs)
-
-        return loader.start(load())
-
 
 def _fulfil(answer: "asyncio.Future[Any]", batch: Batch) -> bool:
     if answer.done():
         return False
     answer.set_result(batch)
     return True
+
+
+def _fail(answer: "asyncio.Future[Any]", cause: HeadraceError) -> None:
+    if not answer.done():
+        answer.set_exception(cause)

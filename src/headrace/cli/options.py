@@ -1,5 +1,6 @@
 """Arguments that many commands share."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -14,9 +15,17 @@ Url = Annotated[
         "--url",
         envvar="HEADRACE_URL",
         metavar="URL",
-        help="The broker.",
+        help="The broker. A key goes before the host, or in HEADRACE_KEY.",
         show_default="headrace://127.0.0.1:7379",
     ),
+]
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", envvar="HEADRACE_CONFIG", help="The broker's YAML file."),
+]
+DataDir = Annotated[Path | None, typer.Option(metavar="DIR", show_default="./headrace-data")]
+KeysFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", show_default="keys.yaml in the data folder")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]

@@ -1,4 +1,4 @@
-"""Commands that run until they are stopped: the broker and the worker."""
+"""The command that runs a worker."""
 
 import importlib
 import sys
@@ -12,47 +12,6 @@ from headrace.cli.options import Url, duration
 from headrace.errors import InvalidArgument
 
 commands = typer.Typer()
-
-_Level = Annotated[str | None, typer.Option(metavar="debug|info|warning|error")]
-
-
-@commands.command(rich_help_panel="Run")
-def serve(
-    config: Annotated[
-        Path | None, typer.Option(metavar="FILE", envvar="HEADRACE_CONFIG", help="A YAML file.")
-    ] = None,
-    data_dir: Annotated[
-        Path | None, typer.Option(metavar="DIR", show_default="./headrace-data")
-    ] = None,
-    resp_addr: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", show_default="127.0.0.1:7379")
-    ] = None,
-    allow_anonymous: Annotated[
-        bool, typer.Option("--allow-anonymous", help="Allow an address other than loopback.")
-    ] = False,
-    shutdown_timeout: Annotated[
-        str | None, typer.Option(metavar="TIME", help="To wait for acks.", show_default="15s")
-    ] = None,
-    log_level: _Level = None,
-    log_format: Annotated[str | None, typer.Option(metavar="auto|json|text")] = None,
-    stop_with_stdin: Annotated[bool, typer.Option(hidden=True)] = False,
-) -> None:
-    """Run the broker. Flags beat HEADRACE_* variables, which beat the file."""
-    from headrace import logs
-    from headrace.server import config as configuration
-    from headrace.server import process
-
-    flags = {
-        "data_dir": data_dir,
-        "resp_addr": resp_addr,
-        "allow_anonymous": allow_anonymous or None,
-        "shutdown_timeout": shutdown_timeout,
-        "log_level": log_level,
-        "log_format": log_format,
-    }
-    settings = configuration.load(config, flags)
-    logs.configure(settings.log_level, settings.log_format)
-    process.serve(settings, stop_with_stdin)
 
 
 @commands.command(rich_help_panel="Run")

@@ -37,7 +37,8 @@ class AsyncClient:
 
     @property
     def url(self) -> str:
-        return self._endpoint.address.url
+        """Without the key."""
+        return self._endpoint.location.url
 
     publish = awaited(operations.publish)
     publish_many = awaited(operations.publish_many)

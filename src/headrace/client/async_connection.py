@@ -26,8 +26,9 @@ class AsyncConnection(asyncio.Protocol):
     @classmethod
     async def open(cls, endpoint: Endpoint) -> Self:
         loop = asyncio.get_running_loop()
+        address, tls = endpoint.location.address, endpoint.location.tls
         async with asyncio.timeout(endpoint.timeout):
-            _, connection = await loop.create_connection(lambda: cls(endpoint), *endpoint.address)
+            _, connection = await loop.create_connection(lambda: cls(endpoint), *address, ssl=tls)
         try:
             greeting = await connection.call(endpoint.greeting(), 0)
             connection.max_request = endpoint.max_request(greeting)

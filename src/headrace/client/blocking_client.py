@@ -19,6 +19,7 @@ def connect(
 ) -> "Client":
     """Connect to the broker at `url`, or else `HEADRACE_URL`, or else the default address.
 
+    A key goes before the host, like `headrace://KEY@host`, or else in `HEADRACE_KEY`.
     `timeout` is how long the broker may be silent before a connection is given up. A call that
     fails that way, or finds the broker gone, is retried for `retry_for`, and takes effect once.
     `label` names this client in the broker's list of consumers.
@@ -41,7 +42,13 @@ class Client:
 
     @property
     def url(self) -> str:
-        return self._pool.endpoint.address.url
+        """Without the key."""
+        return self._pool.endpoint.location.url
+
+    @property
+    def _url_with_key(self) -> str:
+        """For Spark's tasks, which connect by themselves."""
+        return self._pool.endpoint.location.url_with_key
 
     publish = blocking(operations.publish)
     publish_many = blocking(operations.publish_many)

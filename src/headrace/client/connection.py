@@ -13,13 +13,16 @@ from headrace.wire.address import keep_alive
 class Connection:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._socket = socket.create_connection(endpoint.address, endpoint.timeout)
+        address, tls = endpoint.location.address, endpoint.location.tls
+        self._socket = socket.create_connection(address, endpoint.timeout)
         self._reader = new_reader()
         self._buffer = bytearray(2**18)
         self._wait = 0.0
         try:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             keep_alive(self._socket)
+            if tls:
+                self._socket = tls.wrap_socket(self._socket, server_hostname=address.host)
             self._poller = select.poll()
             self._poller.register(self._socket, select.POLLIN)
             self.max_request = endpoint.max_request(self.call(endpoint.greeting(), 0))

@@ -5,6 +5,7 @@ import os
 import random
 import secrets
 import socket
+import ssl
 import time
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -12,9 +13,9 @@ from typing import Any, TypeVar
 
 from headrace import errors
 from headrace.client import codec
+from headrace.client.location import Location
 from headrace.client.values import Duration, seconds
 from headrace.errors import InvalidArgument, OutcomeUnknown, ShuttingDown, TooLarge, Unavailable
-from headrace.wire.address import Address
 
 T = TypeVar("T")
 Word = bytes | str | int
@@ -37,7 +38,7 @@ def just(command: Command) -> Operation[Any]:
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
-    address: Address
+    location: Location
     label: str
     timeout: float
     retry_for: float
@@ -46,11 +47,12 @@ class Endpoint:
     def of(cls, url: str | None, timeout: Duration, retry_for: Duration, label: str) -> "Endpoint":
         if not (patience := seconds(timeout, "timeout")):
             raise InvalidArgument("timeout must be more than 0")
-        return cls(resolve_url(url), label, patience, seconds(retry_for, "retry_for"))
+        return cls(Location.parse(url), label, patience, seconds(retry_for, "retry_for"))
 
     def greeting(self) -> bytes:
         label = self.label or f"{socket.gethostname()}:{os.getpid()}"
-        return pack(["HELLO", 3, "SETNAME", label])
+        signing_in = ["AUTH", "default", self.location.key] if self.location.key else []
+        return pack(["HELLO", 3, *signing_in, "SETNAME", label])
 
     def max_request(self, greeting: Any) -> int:
         if isinstance(greeting, Exception) and type(greeting) is not errors.HeadraceError:
@@ -60,15 +62,9 @@ class Endpoint:
         return int(greeting[b"max_request"])
 
     def not_a_broker(self) -> InvalidArgument:
-        return InvalidArgument(f"what listens at {self.address} is not Headrace's RESP port")
-
-
-def resolve_url(url: str | None) -> Address:
-    url = url or os.environ.get("HEADRACE_URL") or ""
-    scheme, separator, rest = url.rpartition("://")
-    if separator and scheme != "headrace":
-        raise InvalidArgument(f"a broker's URL begins with headrace://, not {scheme:.20}://")
-    return Address.parse(rest)
+        return InvalidArgument(
+            f"what listens at {self.location.address} is not Headrace's RESP port"
+        )
 
 
 def pack(words: list[Word]) -> bytes:
@@ -137,7 +133,7 @@ class Attempts:
         if in_doubt:  # Even if a retry was turned away at the door, the first try got in.
             cause = cause_of(failure) if isinstance(failure, OSError) else failure
             raise OutcomeUnknown(
-                f"the broker at {self._endpoint.address.url} did not answer ({cause}); "
+                f"the broker at {self._endpoint.location.url} did not answer ({cause}); "
                 "the request may or may not have taken effect"
             ) from failure
         if isinstance(failure, OSError):
@@ -146,13 +142,24 @@ class Attempts:
 
 
 def cause_of(failure: OSError) -> str:
+    if isinstance(failure, ssl.SSLCertVerificationError):
+        return f"its certificate is not trusted: {failure.verify_message.rstrip('.')}"
+    if isinstance(failure, ssl.SSLError):  # Its errno is not the system's.
+        return f"TLS: {(failure.reason or 'the broker hung up').lower().replace('_', ' ')}"
     if failure.errno and failure.errno > 0:
         return os.strerror(failure.errno).lower()
     return (failure.strerror or str(failure) or "timed out").lower()
 
 
 def unreachable(endpoint: Endpoint, failure: OSError) -> Unavailable:
+    advice = "start one with `headrace serve`, or check the URL"
+    answered = isinstance(failure, ssl.SSLError | ConnectionError)
+    if answered and not isinstance(failure, ConnectionRefusedError):
+        advice = (
+            "check that it uses TLS, and the URL's ca, cert and cert_key"
+            if endpoint.location.secure
+            else "if it uses TLS, begin the URL with headraces://"
+        )
     return Unavailable(
-        f"cannot reach a broker at {endpoint.address.url} ({cause_of(failure)}); "
-        "start one with `headrace serve`, or check the URL"
+        f"cannot reach a broker at {endpoint.location.url} ({cause_of(failure)}); {advice}"
     )

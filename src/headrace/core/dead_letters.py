@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from headrace.core import admin, publishing, ranges, records
 from headrace.core.entities import Queue
-from headrace.core.names import DEAD_LETTER_SUFFIX, is_dead_letter_queue
+from headrace.core.names import DEAD_LETTER_SUFFIX, is_dead_letter_queue, with_dead_letters
 from headrace.core.ranges import Ranges
 from headrace.core.records import Move
 from headrace.core.run import WAITING
@@ -96,7 +96,7 @@ def repair(
 
 
 def _dead_letters_of(state: State, name: str) -> Queue:
-    return admin.queue_or_blank(state, name.removesuffix(DEAD_LETTER_SUFFIX) + DEAD_LETTER_SUFFIX)
+    return admin.queue_or_blank(state, with_dead_letters(name)[1])
 
 
 def _admit(state: State, dead: Queue, positions: Ranges, size_bytes: int) -> Queue:

@@ -21,5 +21,11 @@ def check_queue_name(name: str) -> None:
     check_name(name.removesuffix(DEAD_LETTER_SUFFIX), "a queue name")
 
 
+def with_dead_letters(name: str) -> tuple[str, str]:
+    """A queue and its dead-letter queue, given either."""
+    source = name.removesuffix(DEAD_LETTER_SUFFIX)
+    return source, source + DEAD_LETTER_SUFFIX
+
+
 def is_dead_letter_queue(name: str) -> bool:
     return name.endswith(DEAD_LETTER_SUFFIX)

@@ -33,7 +33,7 @@ class Options:
     dedup_id: str | None = None
 
 
-_PLAIN = Options()
+PLAIN = Options()
 _schedule = attrgetter("priority", "delay_ms", "ttl_ms")
 
 
@@ -156,7 +156,7 @@ def measure(state: State, bodies: Sequence[bytes], options: Sequence[Options]) -
         raise TooLarge(
             f"a body of {largest:,} bytes is over the limit of {state.limits.max_body:,} (max_body)"
         )
-    previous, added_bytes = _PLAIN, 0
+    previous, added_bytes = PLAIN, 0
     for place, each in enumerate(options):
         if each is not previous:
             previous, added_bytes = each, _check_options(state, each)

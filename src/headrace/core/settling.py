@@ -76,6 +76,15 @@ def extend(state: State, receipts: Iterable[Receipt], length_ms: int) -> list[Re
     return lost
 
 
+def is_held(state: State, receipt: Receipt) -> bool:
+    return not _verify(state, [receipt])[1]
+
+
+def queues_of(state: State, receipts: Iterable[Receipt]) -> set[str]:
+    tokens = {receipt.lease for receipt in receipts}
+    return {state.leases[token].queue.name for token in tokens if token in state.leases}
+
+
 def lose_holder(state: State, holder: Holder) -> None:
     """A connection has gone: its subscriptions end, and what they held is redelivered."""
     holder.open = False

@@ -79,9 +79,19 @@ def commit(state: State, tokens: list[str], writer: str, number: int) -> int | N
 def abort(state: State, prefix: str) -> int:
     """Drop the stages whose tokens begin like this: a whole job's, failed attempts included."""
     check_name(prefix, "a prefix of tokens")
-    tokens = [token for token in state.stages if token.startswith(prefix)]
+    tokens = tokens_like(state, prefix)
     _close(state, tokens)
     return len(tokens)
+
+
+def tokens_like(state: State, prefix: str) -> list[str]:
+    return [token for token in state.stages if token.startswith(prefix)]
+
+
+def destinations(state: State, tokens: list[str]) -> set[str]:
+    return {
+        name for token in tokens if token in state.stages for name in state.stages[token].queues
+    }
 
 
 def expire(state: State) -> None:

@@ -1,5 +1,6 @@
 """Looking at queues without changing them."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from heapq import nsmallest
 from typing import Any
@@ -61,10 +62,16 @@ def consumers(state: State, name: str) -> list[dict[str, Any]]:
     ]
 
 
-def queues(state: State, after: str, limit: int) -> list[dict[str, Any]]:
-    """The stats of the queues whose names follow `after`, in order."""
-    names = nsmallest(min(limit, MAX_QUEUES), filter(after.__lt__, state.queues))
-    return [stats(state, name) for name in names]
+def queues(
+    state: State, after: str, limit: int, wanted: Callable[[str], bool]
+) -> list[dict[str, Any]]:
+    """The stats of the wanted queues whose names follow `after`, in order."""
+    following = filter(wanted, filter(after.__lt__, state.queues))
+    return [stats(state, name) for name in nsmallest(min(limit, MAX_QUEUES), following)]
+
+
+def queue_names(state: State, wanted: Callable[[str], bool]) -> list[str]:
+    return sorted(filter(wanted, state.queues))
 
 
 def readers(state: State, name: str | None) -> list[dict[str, Any]]:

@@ -48,7 +48,9 @@ class BatchProcessor:
 
     def prepare(self, claim: Claim) -> Prepared:
         decoder = self._plan.decoder
-        read = partial(decoder.decode_slice, partial(claim.fetch, self._deployment.client.url))
+        read = partial(
+            decoder.decode_slice, partial(claim.fetch, self._deployment.client._url_with_key)
+        )
         decoded = read_slices(
             self._spark, self._bounds(claim), read, decoder.output_schema
         ).persist()
@@ -123,7 +125,7 @@ class BatchProcessor:
         return prepared
 
     def _originals(self, claim: Claim, rejects: list[tuple[str, str]]) -> DataFrame:
-        read = partial(claim.fetch_numbered, self._deployment.client.url)
+        read = partial(claim.fetch_numbered, self._deployment.client._url_with_key)
         schema = arrow.SCHEMA.append(pa.field("place", pa.int64()))
         messages = read_slices(self._spark, self._bounds(claim), read, schema)
         if not rejects:

@@ -28,7 +28,7 @@ class Preview:
 
 def _first_messages(client: Client, queue: str, count: int) -> pa.Table:
     with looking(client, queue) as look:
-        return look.first(client.url, count, claimed_at_ms=time.time_ns() // 1_000_000)
+        return look.first(client._url_with_key, count, claimed_at_ms=time.time_ns() // 1_000_000)
 
 
 def _proposed_schema(spec: Spec, client: Client) -> str | None:

@@ -1,4 +1,4 @@
-"""The broker's configuration. Flags beat `HEADRACE_*` variables, which beat the YAML file."""
+"""The broker's configuration. Flags beat variables, which beat the YAML file."""
 
 from collections.abc import Mapping
 from dataclasses import fields
@@ -8,29 +8,73 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
-from headrace.core.settings import Limits
+from headrace.core.settings import Limits, Settings, positive_duration
 from headrace.errors import InvalidArgument
+from headrace.protocols.tls import TlsFiles
+from headrace.server.layers import Given, Layer, layer_of
+from headrace.server.profiles.profile import Profile
 from headrace.wire.address import DEFAULT_HOST, DEFAULT_PORT, Address
 from headrace.wire.units import parse_duration, parse_size
 from headrace.yaml_file import YamlFile, explain
 
+Listener = Literal["resp", "http", "grpc", "metrics"]
+
+PATH_KEYS = ("data_dir", "keys_file", "log_path", "tls_cert", "tls_key", "tls_client_ca")
+_LIMITS = Limits()
+_SETTINGS = Settings()
+
+
+def _listening(port: int) -> BeforeValidator:
+    def parse(value: object) -> Address | None:
+        return None if str(value).lower() == "off" else Address.parse(str(value), "", port)
+
+    return BeforeValidator(parse)
+
+
+def _split(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
 _Milliseconds = Annotated[int, BeforeValidator(lambda value: parse_duration(str(value)))]
+_Patience = Annotated[int, BeforeValidator(lambda value: positive_duration(str(value)))]
 _Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value))), Field(gt=0)]
 _RequestSize = Annotated[_Size, Field(le=2**30)]  # A frame's length has 32 bits.
 _Count = Annotated[int, Field(gt=0)]
-_Address = Annotated[Address, NoDecode, BeforeValidator(lambda value: Address.parse(str(value)))]
-_LIMITS = Limits()
+_Address = Annotated[Address | None, NoDecode]
+_Level = Annotated[
+    Literal["debug", "info", "warning", "error", "off"],
+    BeforeValidator(lambda value: {"warn": "warning"}.get(text := str(value).lower(), text)),
+]
 
 
 class Config(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="HEADRACE_", env_ignore_empty=True, extra="forbid")
+    model_config = SettingsConfigDict(
+        env_prefix="HEADRACE_", env_ignore_empty=True, extra="forbid", validate_default=False
+    )
 
     data_dir: Path = Path("headrace-data")
-    resp_addr: _Address = Address(DEFAULT_HOST, DEFAULT_PORT)
+    resp_addr: Annotated[_Address, _listening(DEFAULT_PORT)] = Address(DEFAULT_HOST, DEFAULT_PORT)
+    http_addr: Annotated[_Address, _listening(8080)] = Address(DEFAULT_HOST, 8080)
+    grpc_addr: Annotated[_Address, _listening(50051)] = Address(DEFAULT_HOST, 50051)
+    metrics_addr: Annotated[_Address, _listening(5050)] = None
+
+    keys_file: Path | None = None
     allow_anonymous: bool = False
-    shutdown_timeout: _Milliseconds = Field(default="15s")  # type: ignore[assignment]
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    allowed_hosts: Annotated[list[str], NoDecode, BeforeValidator(_split)] = []
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    tls_for: Annotated[list[Listener] | None, NoDecode, BeforeValidator(_split)] = None
+
+    read_timeout: Annotated[_Patience, Field(le=86_400_000)] = 10_000
+    shutdown_timeout: _Milliseconds = 15_000
+    log_level: _Level = "info"
     log_format: Literal["auto", "json", "text"] = "auto"
+    log_path: Path | None = None
+
+    default_lease: _Patience = _SETTINGS.lease_ms
+    default_max_attempts: Annotated[int, Field(ge=0, le=2**31)] = _SETTINGS.max_attempts
+
     segment_size: Annotated[_RequestSize, Field(ge=4096)] = 64 * 2**20
     min_free_disk: _Size = 256 * 2**20
     max_body: _RequestSize = _LIMITS.max_body
@@ -46,26 +90,51 @@ class Config(BaseSettings):
     def limits(self) -> Limits:
         return Limits(**{field.name: getattr(self, field.name) for field in fields(Limits)})
 
+    @property
+    def queue_defaults(self) -> Settings:
+        return Settings(self.default_lease, self.default_max_attempts)
 
-def load(path: Path | None, flags: Mapping[str, Any]) -> Config:
-    file = YamlFile(path) if path else None
-    given = {name: value for name, value in flags.items() if value is not None}
-    variables = EnvSettingsSource(Config)()
-    from_file = dict(file.content) if file else {}
-    if file and isinstance(from_file.get("data_dir"), str):
-        from_file["data_dir"] = file.resolve(from_file["data_dir"])
-    for name in from_file:
-        if file and name.startswith("_"):  # pydantic-settings would take it for its own option.
-            raise InvalidArgument(f"{file.locate([name])}: unknown key")
+    @property
+    def keys_path(self) -> Path:
+        return self.keys_file or self.data_dir / "keys.yaml"
+
+    def tls(self, listener: Listener) -> TlsFiles | None:
+        if self.tls_cert and self.tls_key and (self.tls_for is None or listener in self.tls_for):
+            return TlsFiles(self.tls_cert, self.tls_key, self.tls_client_ca)
+        return None
+
+
+def load(path: Path | None, flags: Mapping[str, Any], profile: Profile | None = None) -> Config:
+    """At each level, Headrace's own spelling of a setting beats that of the profile."""
+    profile = profile or Profile()
+    given = {
+        **{name: Given(value, "the profile") for name, value in profile.defaults.items()},
+        **profile.file,
+        **(layer_of(YamlFile(path), PATH_KEYS) if path else {}),
+        **profile.variables,
+        **_variables(),
+        **profile.flags,
+        **_flags(flags),
+    }
+    for name in given:
+        if name.startswith("_"):  # pydantic-settings would take it for its own option.
+            raise InvalidArgument(f"{given[name].source}: unknown key")
     try:
-        return Config(**{**from_file, **variables, **given})
+        config = Config(**{name: each.value for name, each in given.items()})
     except ValidationError as invalid:
         keys, problem = explain(invalid, Config.model_fields)
-        name = str(keys[0])
-        if name in given:
-            source = "--" + name.replace("_", "-")
-        elif file and name not in variables:
-            source = file.locate(keys)
-        else:
-            source = "HEADRACE_" + name.upper()
-        raise InvalidArgument(f"{source}: {problem}") from None
+        raise InvalidArgument(f"{given[str(keys[0])].source}: {problem}") from None
+    for name in ("tls_cert", "tls_key", "tls_client_ca"):
+        if name in given and not (config.tls_cert and config.tls_key):
+            raise InvalidArgument(f"{given[name].source}: TLS takes both a certificate and its key")
+    return config
+
+
+def _variables() -> Layer:
+    found = EnvSettingsSource(Config)()
+    return {name: Given(value, "HEADRACE_" + name.upper()) for name, value in found.items()}
+
+
+def _flags(flags: Mapping[str, Any]) -> Layer:
+    given = {name: value for name, value in flags.items() if value is not None}
+    return {name: Given(value, "--" + name.replace("_", "-")) for name, value in given.items()}

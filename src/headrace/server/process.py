@@ -1,28 +1,33 @@
 """Running a broker until a signal stops it."""
 
 import asyncio
-import errno
 import gc
-import ipaddress
 import os
 import resource
 import signal
-import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import AsyncExitStack, ExitStack, closing, suppress
 
 import structlog
 import uvloop
 
 from headrace.allocator import keep_freed_buffers
 from headrace.broker.broker import Broker
-from headrace.errors import InvalidArgument
+from headrace.broker.session import Session
 from headrace.journal.disk import Disk
 from headrace.journal.file_store import FileStore
-from headrace.protocols.resp import listener
+from headrace.protocols.compat.fsmq.ledger import Ledger
+from headrace.protocols.compat.fsmq.pool import import_pool
+from headrace.protocols.compat.fsmq.routes import Fsmq
+from headrace.protocols.compat.fsmq.webhooks import Webhooks
+from headrace.protocols.tls import TlsFiles
+from headrace.server import keys_file, sockets
 from headrace.server.config import Config
-from headrace.wire.address import Address, keep_alive
+from headrace.server.foreign_data import refuse_foreign_data
+from headrace.server.key_sources import KeySource, KeySources
+from headrace.server.listeners import Listeners
+from headrace.server.profiles.profile import Profile
 
 log = structlog.get_logger()
 
@@ -30,72 +35,83 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _OWN_DESCRIPTORS = 200
 
 
-def serve(config: Config, stop_with_stdin: bool = False) -> None:
-    # The port is claimed first, so that a taken one is reported before any data is touched.
-    with _bind(config.resp_addr, config.allow_anonymous) as listening:
-        _allow_descriptors(config.max_connections + _OWN_DESCRIPTORS)
+def serve(config: Config, profile: Profile, stop_with_stdin: bool = False) -> None:
+    """Whatever can be wrong with the settings is found before any data is touched."""
+    refuse_foreign_data(config.data_dir)
+    if config.tls_cert and config.tls_key:
+        TlsFiles(config.tls_cert, config.tls_key, config.tls_client_ca).context()
+    own_keys = KeySource(config.keys_path, keys_file.access, required=bool(config.keys_file))
+    keys = KeySources([*profile.key_sources, own_keys])
+    with ExitStack() as stack:
+        claimed = sockets.claim(config, keys.keyring() is not None, bool(profile.name), stack)
+        for source in profile.ignored:
+            log.warning("ignoring a setting that has no meaning here", setting=source)
+        _allow_descriptors(len(claimed) * config.max_connections + _OWN_DESCRIPTORS)
         keep_freed_buffers()
-        uvloop.run(_serve(config, listening, stop_with_stdin))
+        if stop_with_stdin:
+            threading.Thread(target=_terminate_at_end_of_input, daemon=True).start()
+        uvloop.run(_serve(config, profile, keys, claimed))
 
 
-async def _serve(config: Config, listening: socket.socket, stop_with_stdin: bool) -> None:
-    signals: asyncio.Queue[int] = asyncio.Queue()
-    for number in _STOP_SIGNALS:
-        if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup
-            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    if stop_with_stdin:
-        threading.Thread(target=_terminate_at_end_of_input, daemon=True).start()
-
-    began = time.monotonic()
+async def _serve(
+    config: Config, profile: Profile, keys: KeySources, claimed: sockets.Sockets
+) -> None:
+    signals, began = _catch_signals(), time.monotonic()
     store = FileStore(Disk(config.data_dir), config.segment_size, config.min_free_disk)
-    broker = Broker(store, config.limits)
-    async with broker.running(), listener.serving(broker, listening):
+    broker = Broker(store, config.limits, config.queue_defaults)
+    ledger, webhooks = Ledger(config.data_dir), Webhooks(profile.fsmq_hooks)
+    listeners = Listeners(broker, config, claimed)
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        await enter(listeners.http(Fsmq(ledger, webhooks).routes(profile.fsmq_prefix)))
+        await enter(broker.running())
+        ledger.open(create=profile.fsmq_pool is not None)
+        if profile.fsmq_pool:
+            with closing(Session(broker)) as session:
+                await import_pool(profile.fsmq_pool, session, ledger, config.data_dir)
+        broker.keyring, broker.ready = keys.keyring(), True
+        stack.callback(asyncio.create_task(keys.watch(broker.use_keys)).cancel)
+        await enter(webhooks.running())
+        await enter(listeners.others(profile.pong))
         gc.freeze()  # What start-up made is here to stay, so collections need not look at it.
         log.info(
             "ready",
-            url=Address(*listening.getsockname()[:2]).url,
+            **listeners.locations(),
             data_dir=str(config.data_dir),
+            keys=None if broker.keyring is None else len(broker.keyring),
             queues=len(broker.engine.state.queues),
             messages=broker.engine.state.depth,
             recovery_seconds=round(time.monotonic() - began, 3),
         )
         cause = signal.Signals(await signals.get()).name
-        log.info("draining", cause=cause, leases=len(broker.engine.state.leases))
-        waits = [broker.drain(config.shutdown_timeout), signals.get()]  # A second signal hurries.
-        tasks = [asyncio.ensure_future(wait) for wait in waits]
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in tasks:
-            task.cancel()
+        await listeners.announce_shutdown()
+        await _drain(broker, config.shutdown_timeout, cause, signals)
     log.info("stopped")
+
+
+def _catch_signals() -> "asyncio.Queue[int]":
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in _STOP_SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup
+            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    return signals
+
+
+async def _drain(
+    broker: Broker, timeout_ms: int, cause: str, signals: "asyncio.Queue[int]"
+) -> None:
+    log.info("draining", cause=cause, leases=len(broker.engine.state.leases))
+    waits = [broker.drain(timeout_ms), signals.get()]  # A second signal hurries.
+    tasks = [asyncio.ensure_future(wait) for wait in waits]
+    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in tasks:
+        task.cancel()
 
 
 def _terminate_at_end_of_input() -> None:
     while os.read(0, 4096):
         pass
     os.kill(os.getpid(), signal.SIGTERM)
-
-
-def _bind(address: Address, allow_anonymous: bool) -> socket.socket:
-    try:
-        found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
-        family, *_, resolved = min(found, key=lambda each: each[0] != socket.AF_INET)
-        if not (allow_anonymous or ipaddress.ip_address(resolved[0]).is_loopback):
-            raise InvalidArgument(
-                f"anyone who can reach {address} could read and purge every queue; "
-                "listen on 127.0.0.1, or pass --allow-anonymous on a network that you trust"
-            )
-        listening = socket.create_server(resolved, family=family)
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise InvalidArgument(
-                f"{address} is already in use; stop what listens there, or choose another "
-                "address with --resp-addr"
-            ) from None
-        raise InvalidArgument(
-            f"cannot listen on {address}: {error.strerror}; choose another with --resp-addr"
-        ) from None
-    keep_alive(listening)
-    return listening
 
 
 def _allow_descriptors(wanted: int) -> None:

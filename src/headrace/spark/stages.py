@@ -55,7 +55,7 @@ def stage_all(rows: "DataFrame", client: Client, job: str, queue: str) -> Staged
 
     A row that has a `note` is no message: the note is only passed back.
     """
-    task: Any = Task(_stage_task, client.url, job, queue)
+    task: Any = Task(_stage_task, client._url_with_key, job, queue)
     try:
         results = rows.mapInArrow(task, "token string, size bigint, notes array<string>").collect()
     except BaseException:

@@ -15,11 +15,11 @@ class Address(NamedTuple):
     port: int
 
     @classmethod
-    def parse(cls, text: str) -> "Address":
+    def parse(cls, text: str, host: str = DEFAULT_HOST, port: int = DEFAULT_PORT) -> "Address":
         """From `host:port`, where either may be left out, or a port alone."""
         try:
             parts = urlsplit("//" + (f":{text}" if text.isdigit() else text))
-            port = DEFAULT_PORT if parts.port is None else parts.port
+            port = port if parts.port is None else parts.port
             if parts.path.strip("/") or parts.query or parts.fragment or "@" in parts.netloc:
                 raise ValueError
             (parts.hostname or "").encode("idna")  # As the resolver will, less politely.
@@ -28,14 +28,10 @@ class Address(NamedTuple):
             raise InvalidArgument(
                 f"{shown!r} is not an address; write it like {DEFAULT_HOST}:{DEFAULT_PORT}"
             ) from None
-        return cls(parts.hostname or DEFAULT_HOST, port)
+        return cls(parts.hostname or host, port)
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-    @property
-    def url(self) -> str:
-        return f"headrace://{self}"
 
 
 def keep_alive(connection: socket.socket) -> None:

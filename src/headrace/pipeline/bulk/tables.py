@@ -41,7 +41,7 @@ def queue_table(
             columns |= {
                 name: sql.col("headers")[f"headrace-{name}"] for name in ("reason", "error")
             }
-        yield look.table(spark, client.url).drop("claimed_at").withColumns(columns)
+        yield look.table(spark, client._url_with_key).drop("claimed_at").withColumns(columns)
 
 
 @contextmanager
@@ -71,7 +71,7 @@ def query(
 
 def _decoded(spark: SparkSession, client: Client, look: Look, schema: str) -> DataFrame:
     if schema == "auto":
-        bodies = look.first(client.url, SAMPLE)["value"].to_pylist()
+        bodies = look.first(client._url_with_key, SAMPLE)["value"].to_pylist()
         if not (schema := propose_schema(bodies, "json", ",") or ""):
             raise InvalidArgument("--schema auto needs a queue with JSON objects in it")
     columns = to_arrow_schema(spark.createDataFrame([], schema).schema, timezone="UTC")
@@ -80,6 +80,6 @@ def _decoded(spark: SparkSession, client: Client, look: Look, schema: str) -> Da
         decoder.check()
     except Unsupported as error:
         raise InvalidArgument(f"--schema: {error}") from None
-    read = partial(decoder.decode_slice, partial(look.fetch, client.url))
+    read = partial(decoder.decode_slice, partial(look.fetch, client._url_with_key))
     rows = read_slices(spark, split(look.size, None, cores(spark)), read, decoder.output_schema)
     return rows.withColumn("_error", rows[REASON]).drop(*(field.name for field in OWN_FIELDS))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from headrace.broker.session import Session
 from headrace.core.outcomes import Request
 from headrace.errors import InvalidArgument
+from headrace.protocols.compat.miniqueue.subscriber import Subscriber
 from headrace.wire.units import parse_count, parse_duration
 
 
@@ -14,10 +15,20 @@ class Peer(Protocol):
 
     session: Session
     protocol: int
+    manners: "Manners"
+    subscriber: Subscriber | None
 
     def push(self, data: bytes, cost_bytes: int) -> None: ...
     def expect_heartbeats(self, timeout_ms: int) -> None: ...
     def hang_up(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class Manners(NamedTuple):
+    """How one listener treats its connections."""
+
+    read_timeout_ms: int = 10_000
+    pong: str = "PONG"
 
 
 class Then(NamedTuple):
@@ -25,6 +36,7 @@ class Then(NamedTuple):
 
     result: Awaitable[Any]
     to_reply: Callable[[Any], Any] = lambda result: result
+    meanwhile: bytes = b""  # A first reply, which does not wait.
 
 
 Handler = Callable[["Call"], Any]

@@ -9,21 +9,26 @@ import structlog
 
 from headrace.broker.broker import Broker
 from headrace.broker.session import Session
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, Stalled, Unauthenticated
+from headrace.protocols.compat.miniqueue.subscriber import Subscriber
+from headrace.protocols.failures import presentable
 from headrace.protocols.resp import (  # noqa: F401  (importing them registers their commands)
     bulk_commands,
     claim_commands,
     connection_commands,
     message_commands,
+    miniqueue_commands,
     queue_commands,
     replies,
 )
-from headrace.protocols.resp.call import COMMANDS, Call, Then
+from headrace.protocols.resp.call import COMMANDS, Call, Manners, Then
 from headrace.protocols.resp.parser import Parser
 
 log = structlog.get_logger()
 
 _PUBLISH = (b"PUBLISH", b"publish")
+OPEN_COMMANDS = {b"AUTH", b"HELLO", b"PING", b"QUIT"}  # The others need a key, if there are keys.
+_STRANGERS_BYTES = 2**20  # Of one command, from a client that has not signed in.
 _COMMANDS_PER_TURN = 256  # Then other connections get theirs.
 _REPLY_BYTES_PER_TURN = 2**20
 _TURNS_PER_SYNC = 64  # So that replies do not pile up behind a slow disk.
@@ -34,8 +39,10 @@ _LINGER_SECONDS = 2.0
 class Connection(asyncio.Protocol):
     session: Session
 
-    def __init__(self, broker: Broker, everyone: set["Connection"]) -> None:
+    def __init__(self, broker: Broker, everyone: set["Connection"], manners: Manners) -> None:
         self.protocol = 2
+        self.manners = manners
+        self.subscriber: Subscriber | None = None
         self._broker = broker
         self._everyone = everyone
         self._parser = Parser(broker.limits.max_request)
@@ -50,6 +57,7 @@ class Connection(asyncio.Protocol):
         self._input_ended = False
         self._held_cost_bytes = 0
         self._heard = True
+        self._progressed = True
         self._watchdog: asyncio.TimerHandle | None = None
 
     # The transport's calls
@@ -67,7 +75,7 @@ class Connection(asyncio.Protocol):
         self.session.holder.label = "{}:{}".format(*transport.get_extra_info("peername") or "??")
 
     def data_received(self, data: bytes) -> None:
-        self._heard = True
+        self._heard = self._progressed = True
         if self._deaf:
             return
         commands: list[list[bytes]] = []
@@ -79,10 +87,12 @@ class Connection(asyncio.Protocol):
             self._deaf = True
         self._backlog_bytes += len(data)
         self._take_turn()
+        if self._parser.pending_bytes > _STRANGERS_BYTES and not self._commands:
+            self._refuse_if_stranger()
 
     def eof_received(self) -> bool:
         """A client may stop sending and still want its replies, but not wait for messages."""
-        if self not in self._everyone:
+        if self not in self._everyone or not self._transport.can_write_eof():  # TLS cannot.
             return False
         if not self._deaf:
             self._commands.append([])
@@ -109,6 +119,15 @@ class Connection(asyncio.Protocol):
                 pending.cancel()
         self.session.close()
 
+    def check_progress(self) -> None:
+        """Called once in each read timeout. Only a client that has signed in may sit idle."""
+        if not self._progressed and not self._commands:
+            if self._parser.pending_bytes:
+                self._end_with(Stalled("the rest of the command did not arrive (read_timeout)"))
+            else:
+                self._refuse_if_stranger()
+        self._progressed = not self._reading
+
     # What commands may ask for
 
     def push(self, data: bytes, cost_bytes: int) -> None:
@@ -133,6 +152,18 @@ class Connection(asyncio.Protocol):
 
     def close(self) -> None:
         self._transport.close()
+
+    def _refuse_if_stranger(self) -> None:
+        try:
+            self.session.grants()
+        except Unauthenticated as refusal:
+            self._end_with(refusal)
+
+    def _end_with(self, error: HeadraceError) -> None:
+        if not self._deaf:
+            self._deaf = True
+            self._commands.append(error)
+            self._take_turn()
 
     # Running commands
 
@@ -192,19 +223,21 @@ class Connection(asyncio.Protocol):
         self.session.publish_each(queue.decode(), bodies, partial(_refuse, turn, offset))
 
     def _execute(self, words: list[bytes]) -> bytes:
-        known = COMMANDS.get(words[0].upper())
+        known = COMMANDS.get(spelled := words[0].upper())
         if known is None:
             name = words[0][:40].decode(errors="replace")
             return replies.redis_error("ERR", f"unknown command {name!r}; HR.HELP lists them")
         try:
+            if spelled not in OPEN_COMMANDS:
+                self.session.grants()
             result = known[0](Call(self, words, known[1]))
         except Exception as error:
-            return _error_reply(error)
+            return replies.error(presentable(error))
         if not isinstance(result, Then):
             return replies.encode(result, self.protocol)
         self._awaited = asyncio.ensure_future(result.result)
         self._awaited.add_done_callback(partial(self._finish, result))
-        return b""
+        return result.meanwhile
 
     def _finish(self, then: Then, done: "asyncio.Future[Any]") -> None:
         if done.cancelled():
@@ -212,7 +245,7 @@ class Connection(asyncio.Protocol):
         self._awaited = None
         error = done.exception()
         reply = (
-            _error_reply(error)
+            replies.error(presentable(error))
             if error
             else replies.encode(then.to_reply(done.result()), self.protocol)
         )
@@ -236,7 +269,7 @@ class Connection(asyncio.Protocol):
         if self._transport.is_closing():
             return
         self.connection_lost(None)
-        if self._input_ended:
+        if self._input_ended or not self._transport.can_write_eof():
             self._transport.close()
         else:
             self._transport.write_eof()
@@ -253,10 +286,3 @@ class Connection(asyncio.Protocol):
 
 def _refuse(turn: list[bytes], offset: int, index: int, error: HeadraceError) -> None:
     turn[offset + index] = replies.error(error)
-
-
-def _error_reply(error: BaseException) -> bytes:
-    if not isinstance(error, HeadraceError):
-        log.error("a command failed", exc_info=error)
-        error = HeadraceError("the command failed inside the broker; its log has the details")
-    return replies.error(error)

@@ -11,7 +11,6 @@ from headrace.protocols.resp.replies import OK, Encoded
 _VERSION = version("headrace")
 _REDIS_VERSION = "7.0.0"  # Clients choose features by it.
 _CONFIG = {"appendonly": "yes", "appendfsync": "always", "save": "", "databases": "1"}
-_PONG = replies.simple("PONG")
 
 
 @command("HELLO [2|3 [AUTH user password] [SETNAME label]]")
@@ -19,7 +18,8 @@ def hello(call: Call) -> Any:
     wanted = call.text() if call.more else str(call.peer.protocol)
     if wanted not in ("2", "3"):
         return replies.redis_error("NOPROTO", "unsupported protocol version")
-    call.read_options(AUTH=lambda call: call.blobs(2), SETNAME=_set_label)
+    call.read_options(AUTH=lambda call: call.session.sign_in(call.blobs(2)[1]), SETNAME=_set_label)
+    call.session.grants()
     call.peer.protocol = int(wanted)
     return {
         "server": "headrace",
@@ -48,7 +48,7 @@ def help_(call: Call) -> list[str]:
 
 @command("PING [text]")
 def ping(call: Call) -> bytes:
-    return call.blob() if call.more else _PONG
+    return call.blob() if call.more else replies.simple(call.peer.manners.pong)
 
 
 @command("ECHO text")
@@ -64,6 +64,11 @@ def quit_(call: Call) -> Encoded:
 
 @command("AUTH [user] password")
 def auth(call: Call) -> Encoded:
+    """The key is the password. It names itself, so the user is ignored."""
+    words = call.blobs()
+    if len(words) not in (1, 2):
+        raise call.misuse("it takes a key")
+    call.session.sign_in(words[-1])
     return OK
 
 

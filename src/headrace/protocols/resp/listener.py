@@ -2,24 +2,43 @@
 
 import asyncio
 import socket
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import NoReturn
 
 from headrace.broker.broker import Broker
+from headrace.protocols.resp.call import Manners
 from headrace.protocols.resp.connection import Connection
 
 
 @asynccontextmanager
-async def serving(broker: Broker, listening: socket.socket) -> AsyncIterator[None]:
+async def serving(
+    broker: Broker, listening: socket.socket, manners: Manners, tls: ssl.SSLContext | None
+) -> AsyncIterator[None]:
     connections: set[Connection] = set()
+    timeout_seconds = manners.read_timeout_ms / 1000
     server = await asyncio.get_running_loop().create_server(
-        lambda: Connection(broker, connections), sock=listening, backlog=4096
+        lambda: Connection(broker, connections, manners),
+        sock=listening,
+        backlog=4096,
+        ssl=tls,
+        ssl_handshake_timeout=timeout_seconds if tls else None,
     )
+    watching = asyncio.create_task(_watch(connections, timeout_seconds))
     try:
         yield
-        await broker.engine.committer.synced()  # So that the last replies go out.
     finally:
         broker.closing = True
+        watching.cancel()
         server.close()
         for connection in list(connections):
             connection.close()
+
+
+async def _watch(connections: set[Connection], timeout_seconds: float) -> NoReturn:
+    """One round for all is cheaper than a timer for each read."""
+    while True:
+        await asyncio.sleep(timeout_seconds)
+        for connection in list(connections):
+            connection.check_progress()

@@ -83,7 +83,8 @@ def subscribe(call: Call) -> replies.Encoded:
         items = ["messages", queue, replies.messages(batch, "PACKED" in found)]
         peer.push(replies.push(items, peer.protocol), cost_bytes)
 
-    call.session.subscribe(queue, found.get("PREFETCH", 1), found.get("LEASE"), push)
+    prefetch, lease_ms = found.get("PREFETCH", 1), found.get("LEASE")
+    call.session.subscribe(queue, prefetch, lease_ms, push, lambda cause: peer.close())
     return OK
 
 

@@ -29,6 +29,11 @@ class Parser:
         self._uncounted_bytes = 0  # At most this much of it came with the command before.
         self._pending_arguments = 0
 
+    @property
+    def pending_bytes(self) -> int:
+        """Of a command that is still arriving: at least this many, and not 0 if there is one."""
+        return self._pending_bytes + len(self._held) or int(self._reader.has_data())
+
     def feed(self, data: bytes, commands: list[list[bytes]]) -> None:
         """Append each command that these bytes complete. After an error, feed no more."""
         if self._held:

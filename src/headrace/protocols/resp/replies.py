@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from headrace.errors import HeadraceError
-from headrace.wire.batch import Batch, Extra
-from headrace.wire.tokens import format_id, format_receipt
+from headrace.protocols.messages import unpack
+from headrace.wire.batch import Batch
+from headrace.wire.tokens import format_receipt
 
 
 class Encoded(bytes):
@@ -67,33 +68,10 @@ def messages(batch: Batch | None, packed: bool) -> Batch | list[dict[str, Any]] 
     """A batch in its own format, for the SDK, or as one map for each message."""
     if packed:
         return batch or None
-    if not batch:
-        return []
-    content = batch.content
-    maps: list[dict[str, Any]] = []
-    for stretch in batch.iter_stretches():
-        for offset in range(stretch.length):
-            index, position = len(maps), stretch.position + offset
-            maps.append(
-                {
-                    "id": format_id(stretch.serial + offset, stretch.writer),
-                    "receipt": format_receipt(batch.lease, position, position + 1)
-                    if batch.lease
-                    else None,
-                    "body": content.body(index),
-                    "headers": content.headers(index),
-                    "key": content.key(index),
-                    "priority": batch.priorities[index],
-                    "attempt": batch.extra(Extra.ATTEMPTS_SPENT, index) + 1,
-                    "deliveries": batch.extra(Extra.DELIVERIES, index),
-                    "deferrals": batch.extra(Extra.DEFERRALS, index),
-                    "redrives": stretch.redrives,
-                    "published_at_ms": stretch.published_at_ms,
-                    "due_at_ms": batch.extra(Extra.DUE_AT, index) or None,
-                    "expires_at_ms": batch.extra(Extra.EXPIRES_AT, index) or None,
-                }
-            )
-    return maps
+    return [
+        each._asdict() | {"receipt": format_receipt(*each.receipt) if each.receipt.lease else None}
+        for each in unpack(batch)
+    ]
 
 
 def _one_line(text: str) -> bytes:

@@ -1,0 +1,128 @@
+"""Commands that edit the keys file. They need no broker, and a running one follows the file."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from headrace.cli import output
+from headrace.cli.options import ConfigFile, DataDir, Json, KeysFile
+
+if TYPE_CHECKING:
+    from headrace.server.keys_file import Grant
+
+commands = typer.Typer()
+keys = typer.Typer(help="Make, list and remove keys.", no_args_is_help=True)
+commands.add_typer(keys, name="keys", rich_help_panel="Run")
+
+
+def _patterns(help: str) -> Any:
+    return typer.Option(metavar="PATTERN", help=f"{help} * matches anything. Repeat it for more.")
+
+
+_Name = Annotated[str, typer.Argument(metavar="NAME", help="What errors and lists call the key.")]
+_Publish = Annotated[list[str] | None, _patterns("Queues to publish to.")]
+_Consume = Annotated[list[str] | None, _patterns("Queues to read and settle.")]
+_Admin = Annotated[list[str] | None, _patterns("Queues to do anything with.")]
+
+
+@keys.command()
+def add(
+    name: _Name,
+    publish: _Publish = None,
+    consume: _Consume = None,
+    admin: _Admin = None,
+    config: ConfigFile = None,
+    data_dir: DataDir = None,
+    keys_file: KeysFile = None,
+) -> None:
+    """Make a key and print it. Only its hash is kept."""
+    from headrace.server.keys_file import editing
+
+    if not (publish or consume or admin):
+        raise typer.BadParameter("give the key a grant, with --publish, --consume or --admin")
+    with editing(path := _path(config, data_dir, keys_file)) as content:
+        secret = content.add(name, _grant(publish, consume, admin))
+    print(secret)
+    _note(f"Added {name!r} to {path}. Keep the key now: it cannot be shown again.")
+
+
+@keys.command()
+def anonymous(
+    publish: _Publish = None,
+    consume: _Consume = None,
+    admin: _Admin = None,
+    config: ConfigFile = None,
+    data_dir: DataDir = None,
+    keys_file: KeysFile = None,
+) -> None:
+    """Set all that callers without a key may do. With no grant, that is nothing."""
+    from headrace.server.keys_file import editing
+
+    with editing(path := _path(config, data_dir, keys_file)) as content:
+        content.anonymous = _grant(publish, consume, admin)
+    _note(f"Set the anonymous grants in {path}.")
+
+
+@keys.command()
+def remove(
+    name: _Name, config: ConfigFile = None, data_dir: DataDir = None, keys_file: KeysFile = None
+) -> None:
+    """Revoke a key. Its subscriptions end."""
+    from headrace.server.keys_file import editing
+
+    with editing(path := _path(config, data_dir, keys_file)) as content:
+        content.remove(name)
+    _note(f"Removed {name!r} from {path}.")
+    if not content.keys:
+        _note("No key is left. To run without keys, delete that file and restart the broker.")
+
+
+@keys.command("list")
+def list_keys(
+    config: ConfigFile = None,
+    data_dir: DataDir = None,
+    keys_file: KeysFile = None,
+    as_json: Json = False,
+) -> None:
+    """Show each key's name and grants."""
+    from headrace.server.keys_file import Content, read
+
+    path = _path(config, data_dir, keys_file)
+    content = read(path) if path.exists() else Content()
+    grants: dict[str | None, Grant] = dict(content.keys.items())
+    if any(content.anonymous.patterns().values()):
+        grants[None] = content.anonymous
+    if as_json:
+        output.print_json([{"name": name, **each.patterns()} for name, each in grants.items()])
+    elif grants:
+        rows = [
+            [name or "(anonymous)", *map(", ".join, each.patterns().values())]
+            for name, each in grants.items()
+        ]
+        output.print_table(["NAME", "PUBLISH", "CONSUME", "ADMIN"], rows)
+    else:
+        _note(f"There are no keys in {path}.")
+
+
+def _path(config: Path | None, data_dir: Path | None, keys_file: Path | None) -> Path:
+    from headrace.server.config import load
+
+    return load(config, {"data_dir": data_dir, "keys_file": keys_file}).keys_path
+
+
+def _grant(
+    publish: list[str] | None, consume: list[str] | None, admin: list[str] | None
+) -> "Grant":
+    from headrace.core.names import check_queue_name
+    from headrace.server.keys_file import Grant
+
+    publish, consume, admin = publish or [], consume or [], admin or []
+    for pattern in (*publish, *consume, *admin):
+        check_queue_name(pattern)
+    return Grant(publish=publish, consume=consume, admin=admin)
+
+
+def _note(text: str) -> None:
+    print(output.printable(text), file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Translators for the clients of four other brokers."""

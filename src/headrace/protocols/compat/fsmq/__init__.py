@@ -1,0 +1,1 @@
+"""FSMQ: jobs that are read, locked and acked by id, through forms with one-time tokens."""

@@ -1,0 +1,1 @@
+"""Messager: publishing and subscribing over gRPC."""

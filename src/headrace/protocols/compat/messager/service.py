@@ -1,0 +1,89 @@
+"""Messager's gRPC service."""
+
+import asyncio
+from typing import NoReturn
+
+from headrace.core.delivery import MAX_PREFETCH
+from headrace.core.publishing import Options
+from headrace.errors import InvalidArgument
+from headrace.protocols.compat.messager import messager_pb2 as pb
+from headrace.protocols.inbox import Inbox
+from headrace.protocols.messages import Message
+from headrace.protocols.rpc.call import Call, Service
+from headrace.wire.tokens import Receipt
+
+
+async def _publish(call: Call) -> pb.PublishResponse:
+    request = await call.request(pb.PublishRequest)
+    headers = {each.key: each.value for each in request.headers}
+    options = Options(headers) if headers else None
+    id = await call.session.publish_one(request.queue, request.payload, options)
+    return pb.PublishResponse(message_id=id)
+
+
+async def _subscribe(call: Call) -> None:
+    first = await call.request(pb.ConsumerMessage)
+    if not first.HasField("subscribe"):
+        raise InvalidArgument("the first message of a stream must be a subscribe")
+    stream = _Stream(call, first.subscribe)
+    tasks = [asyncio.create_task(stream.deliver()), asyncio.create_task(stream.settle())]
+    try:
+        await next(asyncio.as_completed(tasks))
+    finally:
+        for task in tasks:
+            task.cancel()
+    call.session.close()
+    await call.session.synced()
+
+
+class _Stream:
+    def __init__(self, call: Call, request: pb.SubscribeRequest) -> None:
+        self._call = call
+        self._session = call.session
+        self._queue = request.queue
+        self._prefetch = min(max(request.prefetch_limit, 1), MAX_PREFETCH)
+        self._receipts: dict[str, Receipt] = {}
+        self._session.holder.label = call.peer
+        self._inbox = Inbox(self._session, self._queue, self._prefetch)
+
+    async def deliver(self) -> NoReturn:
+        while True:
+            for message in await self._inbox.get():
+                self._remember(message)
+                await self._call.send(_event(self._queue, message))
+
+    async def settle(self) -> None:
+        """Until the client has no more to say."""
+        while (said := await self._call.next_request(pb.ConsumerMessage)) is not None:
+            if said.ack.outcome not in (pb.ACK, pb.NACK):
+                raise InvalidArgument(f"an outcome is ACK or NACK, not {said.ack.outcome}")
+            if receipt := self._receipts.pop(said.ack.message_id, None):
+                if said.ack.outcome == pb.ACK:
+                    self._session.ack([receipt])
+                else:
+                    self._session.nack([receipt], "", delay_ms=0, to_back=True)
+
+    def _remember(self, message: Message) -> None:
+        if len(self._receipts) > 2 * self._prefetch:  # So most of these leases have expired.
+            self._receipts = {
+                id: each for id, each in self._receipts.items() if self._session.is_held(each)
+            }
+        self._receipts[message.id] = message.receipt
+
+
+def _event(queue: str, message: Message) -> pb.SubscribeEvent:
+    return pb.SubscribeEvent(
+        message=pb.Message(
+            id=message.id,
+            queue=queue,
+            payload=message.body,
+            headers=[pb.Header(key=key, value=value) for key, value in message.headers.items()],
+            retry_count=message.attempt - 1,
+            enqueue_time_unix=message.published_at_ms * 1_000_000,
+        )
+    )
+
+
+SERVICE = Service(
+    pb.DESCRIPTOR.services_by_name["Broker"], {"Publish": _publish, "Subscribe": _subscribe}
+)

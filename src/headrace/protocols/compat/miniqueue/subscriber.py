@@ -1,0 +1,35 @@
+"""What miniqueue's two protocols share: one outstanding message, held until it is answered for."""
+
+from headrace.broker.session import Session
+from headrace.protocols.inbox import Inbox
+from headrace.protocols.messages import Message
+from headrace.wire.tokens import Receipt
+from headrace.wire.units import MAX_DURATION_MS, parse_count
+
+
+class Subscriber:
+    """miniqueue has no deadlines and no dead letters, so nothing here spends an attempt."""
+
+    def __init__(self, session: Session, topic: str) -> None:
+        self._session = session
+        self._inbox = Inbox(session, topic, prefetch=1, lease_ms=0, loss_spends_attempt=False)
+        self._outstanding: list[Receipt] = []
+
+    async def next(self) -> Message:
+        while True:
+            [message] = await self._inbox.get()
+            if self._session.is_held(message.receipt):  # It may have been purged meanwhile.
+                self._outstanding = [message.receipt]
+                return message
+
+    def ack(self) -> None:
+        self._session.ack(self._outstanding)
+
+    def give_back(self, delay_ms: int | None = None, to_back: bool = False) -> None:
+        self._session.release(self._outstanding, delay_ms, to_back)
+
+
+def parse_seconds(argument: str) -> int:
+    """The argument of DACK, in milliseconds."""
+    what = "the argument of DACK, its delay in seconds,"
+    return 1000 * parse_count(argument, what, high=MAX_DURATION_MS // 1000)

@@ -1,0 +1,1 @@
+"""VFMP: publishing over HTTP, and consuming over gRPC."""

@@ -1,0 +1,64 @@
+"""VFMP's HTTP routes."""
+
+from importlib.metadata import version
+
+import msgspec
+
+from headrace.core.publishing import Options
+from headrace.errors import InvalidArgument, NotFound
+from headrace.protocols.compat.vfmp import naming
+from headrace.protocols.http import forms
+from headrace.protocols.http.exchange import JSON, Exchange, Response
+from headrace.protocols.http.routing import Entry, Route
+from headrace.protocols.messages import unpack
+
+_VERSION = version("headrace").encode()
+
+
+async def _publish(exchange: Exchange, topic: str) -> Response:
+    headers = {}
+    if given := exchange.headers.get(b"x-correlation-id", b"").decode(errors="replace"):
+        if not (correlation_id := naming.parse_uuid(given)):
+            raise InvalidArgument(f"X-Correlation-ID must be a UUID, not {given!r:.60}")
+        headers[naming.CORRELATION_HEADER] = correlation_id
+    body, options = await exchange.read_message(), Options(headers) if headers else None
+    id = await exchange.session.publish_one(naming.queue_of(topic), body, options)
+    correlation_id = naming.correlation_id(id, headers)
+    return Response(200, headers=[(b"x-correlation-id", correlation_id.encode())])
+
+
+async def _look(exchange: Exchange, topic: str) -> Response:
+    session, queue = exchange.session, naming.queue_of(topic)
+    match dict(forms.fields(exchange.query)).get("data"):
+        case b"count":
+            reply = {"count": session.stats(queue)["ready"]}
+            await session.synced()
+        case b"peek":
+            if not (found := unpack(await session.browse(queue, "ready", 0, 1)[0])):
+                raise NotFound(f"no message is ready in {topic!r}")
+            reply = {
+                "topic": topic,
+                "correlationID": naming.correlation_id(found[0].id, found[0].headers),
+                "data": found[0].body,
+                "leaseId": "",
+                "sendCount": found[0].deliveries,
+            }
+        case _:
+            raise InvalidArgument("ask for ?data=count or ?data=peek")
+    return Response(200, msgspec.json.encode(reply), JSON)
+
+
+async def _healthcheck(_: Exchange) -> Response:
+    return Response(200)
+
+
+async def _version(_: Exchange) -> Response:
+    return Response(200, _VERSION)
+
+
+ROUTES = [
+    Route("POST", "/messages/{topic...}", _publish),
+    Route("GET", "/messages/{topic...}", _look),
+    Route("GET", "/control/healthcheck", _healthcheck, entry=Entry.OPEN),
+    Route("GET", "/control/version", _version),
+]

@@ -1,0 +1,1 @@
+"""What all HTTP routes share: the server, routing, reading requests, and letting them in."""

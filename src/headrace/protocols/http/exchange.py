@@ -1,0 +1,139 @@
+"""One HTTP request and its response, over ASGI. Nothing is read past a limit or waited for long."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing, suppress
+from typing import Any, NamedTuple, TypeVar
+
+from headrace.broker.session import Session
+from headrace.errors import InvalidArgument, Stalled, TooLarge
+
+T = TypeVar("T")
+Event = dict[str, Any]
+Receive = Callable[[], Awaitable[Event]]
+Send = Callable[[Event], Awaitable[None]]
+
+TEXT = b"text/plain; charset=utf-8"
+JSON = b"application/json"
+BINARY = b"application/octet-stream"
+
+_NO_SNIFFING = (b"x-content-type-options", b"nosniff")  # A body is never taken for a page.
+_LINGER_SECONDS = 2.0
+
+
+class Response(NamedTuple):
+    status: int
+    body: bytes | AsyncGenerator[bytes, None] = b""
+    content_type: bytes = TEXT
+    headers: Sequence[tuple[bytes, bytes]] = ()
+
+
+class ClientGone(InvalidArgument):
+    """Usually nobody is left to hear this. One who garbled a chunk is."""
+
+    def __init__(self) -> None:
+        super().__init__("the request's body was cut short or malformed")
+
+
+class Exchange:
+    session: Session
+
+    def __init__(self, scope: Event, receive: Receive, send: Send, read_timeout_ms: int) -> None:
+        self.method: str = scope["method"]
+        self.path: bytes = scope["raw_path"]
+        self.query: bytes = scope["query_string"]
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.client: tuple[str, str] = scope["client"]
+        self._receive = receive
+        self._send = send
+        self._timeout_seconds = read_timeout_ms / 1000
+        length = self.headers.get(b"content-length")
+        self._length = int(length) if length else None
+        self._unread = self._length != 0
+
+    async def read(self, limit: int, limit_name: str = "") -> bytes:
+        """The whole body. It is refused as soon as it is known to be too large."""
+        while self.session.congested:
+            await self.session.synced()
+        chunks, size_bytes = [], 0
+        while self._unread and max(size_bytes, self._length or 0) <= limit:
+            chunks.append(await self.promptly(self.read_chunk()))
+            size_bytes += len(chunks[-1])
+            if size_bytes == self._length:  # Waiting to be told so would cost a change of threads.
+                self._unread = False
+        if max(size_bytes, self._length or 0) > limit:
+            named = f" ({limit_name})" if limit_name else ""
+            raise TooLarge(f"the request's body is over the limit of {limit:,} bytes{named}")
+        if size_bytes < (self._length or 0):  # An HTTP/2 reset can look like a proper end.
+            raise ClientGone
+        return b"".join(chunks)
+
+    async def promptly(self, arrival: Awaitable[T]) -> T:
+        try:
+            async with asyncio.timeout(self._timeout_seconds):
+                return await arrival
+        except TimeoutError:
+            raise Stalled("the rest of the request did not arrive (read_timeout)") from None
+
+    def read_message(self) -> Awaitable[bytes]:
+        return self.read(self.session.limits.max_body, "max_body")
+
+    async def read_chunk(self) -> bytes:
+        """Whatever comes next, however long that takes. Empty at the end of the body."""
+        while self._unread:
+            event = await self._receive()
+            self._unread = event.get("more_body", False)
+            if event["type"] == "http.disconnect":
+                raise ClientGone
+            if chunk := event["body"]:
+                return bytes(chunk)
+        return b""
+
+    async def departure(self) -> None:
+        """Returns when the client leaves. The rest of the body is dropped."""
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
+    async def while_present(self, wait: Awaitable[T]) -> T:
+        """The result of a long wait, which is cancelled if the client leaves."""
+        departure = asyncio.create_task(self.departure())
+        try:
+            return await until(departure, wait)
+        finally:
+            departure.cancel()
+
+    async def respond(self, response: Response) -> None:
+        status, body, content_type, extra = response
+        headers = [(b"content-type", content_type), _NO_SNIFFING, *extra] if body else extra
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        if not isinstance(body, bytes):
+            async with aclosing(body):
+                await self._write(b"")  # Sends the head at once.
+                async for chunk in body:
+                    await self._write(chunk)
+            body = b""
+        await self._send({"type": "http.response.body", "body": body})
+
+    async def linger(self) -> None:
+        """Closing with a body unread would reset the connection, and lose the refusal."""
+        with suppress(TimeoutError, ClientGone):
+            async with asyncio.timeout(_LINGER_SECONDS):
+                while await self.read_chunk():
+                    pass
+
+    async def _write(self, chunk: bytes) -> None:
+        try:
+            await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+        except RuntimeError:  # How Granian says that the stream is closed.
+            raise ClientGone from None
+
+
+async def until(departure: "asyncio.Future[Any]", wait: Awaitable[T]) -> T:
+    waiting = asyncio.ensure_future(wait)
+    try:
+        await asyncio.wait([waiting, departure], return_when=asyncio.FIRST_COMPLETED)
+        if not waiting.done():
+            raise ClientGone
+        return waiting.result()
+    finally:
+        waiting.cancel()

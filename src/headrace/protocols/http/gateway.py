@@ -1,0 +1,94 @@
+"""The ASGI application: it finds the route, lets the caller in, and words any refusal."""
+
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+
+from headrace.broker.broker import Broker
+from headrace.broker.session import Session
+from headrace.errors import HeadraceError, InvalidArgument, NotFound
+from headrace.protocols.bearer import secret_of
+from headrace.protocols.failures import presentable
+from headrace.protocols.http import browsers, forms
+from headrace.protocols.http.exchange import ClientGone, Event, Exchange, Receive, Response, Send
+from headrace.protocols.http.routing import Entry, Route, Router
+
+_HEADERS_BY_STATUS = {
+    401: [(b"www-authenticate", b"Bearer")],
+    429: [(b"retry-after", b"1")],
+    503: [(b"retry-after", b"1")],
+}
+
+
+class Gateway:
+    def __init__(
+        self,
+        broker: Broker,
+        routes: Iterable[Route],
+        refuse: Callable[[HeadraceError], Response],
+        read_timeout_ms: int,
+        hosts: Collection[str] | None,
+    ) -> None:
+        """`refuse` is for requests with no route. `hosts` is None where any name will do."""
+        self._broker = broker
+        self._router = Router(routes)
+        self._refuse = refuse
+        self._read_timeout_ms = read_timeout_ms
+        self._hosts = hosts
+
+    async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, send, self._read_timeout_ms)
+        found = self._router.find(exchange.method, exchange.path)
+        if found is None:
+            return await _turn_away(exchange, self._no_route(exchange))
+        route, names = found
+        if route.entry is Entry.OPEN:
+            return await exchange.respond(await route.handler(exchange))
+        try:
+            self._broker.check_open()
+            exchange.session = Session(self._broker)
+        except HeadraceError as error:
+            return await _turn_away(exchange, route.refuse(error))
+        try:
+            await self._serve(exchange, route, names)
+        finally:
+            exchange.session.close()
+
+    async def _serve(self, exchange: Exchange, route: Route, names: dict[str, bytes]) -> None:
+        try:
+            browsers.check_origin(exchange.headers)
+            if route.entry is Entry.KEY:
+                self._admit(exchange)
+            decoded = {
+                name: forms.text(forms.unescape(value), "the path") for name, value in names.items()
+            }
+            response = await route.handler(exchange, **decoded)
+        except Exception as error:
+            await exchange.session.synced()  # A refusal, too, may rest on what is not yet durable.
+            return await _turn_away(exchange, route.refuse(presentable(error)))
+        try:
+            await exchange.respond(response)
+        except Exception as error:  # In mid-stream, too late for a status.
+            presentable(error)
+
+    def _admit(self, exchange: Exchange) -> None:
+        if secret := secret_of(exchange.headers.get(b"authorization")):
+            exchange.session.sign_in(secret)
+        if exchange.session.grants().name is None and self._hosts is not None:
+            browsers.check_host(exchange.headers, self._hosts)
+
+    def _no_route(self, exchange: Exchange) -> Response:
+        shown = exchange.path.decode(errors="replace")
+        methods = self._router.methods_for(exchange.path)
+        # miniqueue's DELETE fits any single segment, which does not make that a known path.
+        if methods and not (methods == ["DELETE"] and shown.count("/") == 1):
+            allowed = ", ".join(methods)
+            refusal = self._refuse(InvalidArgument(f"{shown!r:.100} takes {allowed}"))
+            return refusal._replace(status=405, headers=[(b"allow", allowed.encode())])
+        return self._refuse(NotFound(f"there is no route {shown!r:.100}; see /openapi.json"))
+
+
+async def _turn_away(exchange: Exchange, refusal: Response) -> None:
+    headers = [*refusal.headers, *_HEADERS_BY_STATUS.get(refusal.status, ())]
+    with suppress(ClientGone):
+        await exchange.respond(refusal._replace(headers=headers))
+        await exchange.linger()

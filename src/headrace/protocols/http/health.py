@@ -1,0 +1,31 @@
+"""Liveness and readiness. They need no key, and answer while the journal is still being read."""
+
+import msgspec
+
+from headrace.broker.broker import Broker
+from headrace.protocols.http.exchange import JSON, Exchange, Response
+from headrace.protocols.http.routing import Entry, Route
+
+
+def routes(broker: Broker) -> list[Route]:
+    async def alive(_: Exchange) -> Response:
+        return _report(200, status="alive")
+
+    async def ready(_: Exchange) -> Response:
+        if broker.draining:
+            return _report(503, status="shutting_down")
+        if not broker.ready:
+            return _report(503, status="starting", records_read=broker.engine.group.record_count)
+        if not broker.engine.store.has_room():
+            return _report(503, status="disk_full")
+        return _report(200, status="ready")
+
+    return [
+        Route(method, path, handler, entry=Entry.OPEN)
+        for path, handler in (("/healthz", alive), ("/readyz", ready))
+        for method in ("GET", "HEAD")
+    ]
+
+
+def _report(code: int, **fields: object) -> Response:
+    return Response(code, msgspec.json.encode(fields), JSON)

@@ -1,0 +1,86 @@
+"""Routes, and finding the one for a request.
+
+Paths are matched before they are decoded, so a name may contain `/` if it is written as `%2F`.
+"""
+
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from enum import Enum, auto
+from typing import NamedTuple
+
+from headrace import errors
+from headrace.errors import HeadraceError
+from headrace.protocols.http.exchange import Response
+
+ANY_METHOD = "*"
+
+_STATUSES = {
+    errors.InvalidArgument.code: 400,
+    errors.Unauthenticated.code: 401,
+    errors.PermissionDenied.code: 403,
+    errors.NotFound.code: 404,
+    errors.Unroutable.code: 404,
+    errors.Stalled.code: 408,
+    errors.LeaseLost.code: 409,
+    errors.ReaderBusy.code: 409,
+    errors.TooLarge.code: 413,
+    errors.QueueFull.code: 429,
+    errors.LimitReached.code: 429,
+    errors.Unavailable.code: 503,
+    errors.ShuttingDown.code: 503,
+    errors.DiskFull.code: 507,
+}
+_PLACEHOLDER = re.compile(r"\{(\w+)(\.\.\.)?\}")
+
+
+def status_of(error: HeadraceError) -> int:
+    return _STATUSES.get(error.code, 500)
+
+
+def refuse_in_text(error: HeadraceError) -> Response:
+    return Response(status_of(error), f"{error}\n".encode(errors="replace"))
+
+
+class Entry(Enum):
+    """How a caller gets in."""
+
+    KEY = auto()
+    TOKEN = auto()  # The route signs its caller in itself.
+    OPEN = auto()  # For health checks, which get no session.
+
+
+class Route(NamedTuple):
+    method: str
+    path: str  # `{name}` is one segment, and `{name...}` all that follow.
+    handler: Callable[..., Awaitable[Response]]  # Given the exchange, and the names by keyword.
+    refuse: Callable[[HeadraceError], Response] = refuse_in_text
+    entry: Entry = Entry.KEY
+
+
+class Router:
+    """The first route that matches wins."""
+
+    def __init__(self, routes: Iterable[Route]) -> None:
+        compiled = [(_compile(route.path), route) for route in routes]
+        self._by_method = {
+            method: [pair for pair in compiled if pair[1].method in (method, ANY_METHOD)]
+            for method in {ANY_METHOD, *(route.method for _, route in compiled)}
+        }
+
+    def find(self, method: str, path: bytes) -> tuple[Route, dict[str, bytes]] | None:
+        for pattern, route in self._by_method.get(method) or self._by_method[ANY_METHOD]:
+            if match := pattern.fullmatch(path):
+                return route, match.groupdict()
+        return None
+
+    def methods_for(self, path: bytes) -> list[str]:
+        return sorted(method for method in self._by_method if self.find(method, path))
+
+
+def _compile(template: str) -> re.Pattern[bytes]:
+    pattern, done = "", 0
+    for each in _PLACEHOLDER.finditer(template):
+        pattern += re.escape(template[done : each.start()])
+        pattern += f"(?P<{each[1]}>{'.*' if each[2] else '[^/]+'})"
+        done = each.end()
+    return re.compile((pattern + re.escape(template[done:])).encode())

@@ -1,0 +1,50 @@
+"""A batch as single messages, for the protocols that carry them one by one."""
+
+from typing import NamedTuple
+
+from headrace.wire.batch import Batch, Extra
+from headrace.wire.tokens import Receipt, format_id
+
+
+class Message(NamedTuple):
+    id: str
+    receipt: Receipt  # Its lease is 0 unless the message is being delivered.
+    body: bytes
+    headers: dict[str, str]
+    key: str | None
+    priority: int
+    attempt: int
+    deliveries: int
+    deferrals: int
+    redrives: int
+    published_at_ms: int
+    due_at_ms: int | None
+    expires_at_ms: int | None
+
+
+def unpack(batch: Batch | None) -> list[Message]:
+    if not batch:
+        return []
+    content = batch.content
+    messages: list[Message] = []
+    for stretch in batch.iter_stretches():
+        for offset in range(stretch.length):
+            index, position = len(messages), stretch.position + offset
+            messages.append(
+                Message(
+                    format_id(stretch.serial + offset, stretch.writer),
+                    Receipt(batch.lease, position, position + 1),
+                    content.body(index),
+                    content.headers(index),
+                    content.key(index),
+                    batch.priorities[index],
+                    batch.extra(Extra.ATTEMPTS_SPENT, index) + 1,
+                    batch.extra(Extra.DELIVERIES, index),
+                    batch.extra(Extra.DEFERRALS, index),
+                    stretch.redrives,
+                    stretch.published_at_ms,
+                    batch.extra(Extra.DUE_AT, index) or None,
+                    batch.extra(Extra.EXPIRES_AT, index) or None,
+                )
+            )
+    return messages

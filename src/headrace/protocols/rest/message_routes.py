@@ -1,0 +1,142 @@
+"""Routes that publish, deliver, settle and show messages."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+from headrace.core.publishing import Options
+from headrace.core.settings import positive_duration
+from headrace.errors import InvalidArgument, LeaseLost
+from headrace.protocols.http.exchange import Exchange
+from headrace.protocols.messages import unpack
+from headrace.protocols.rest import shapes
+from headrace.protocols.rest.operation import Operations
+from headrace.wire.batch import Batch
+from headrace.wire.tokens import Receipt, format_id, format_ids, parse_receipt
+from headrace.wire.units import parse_count, parse_duration
+
+operation = Operations()
+
+_NO_OPTIONS = shapes.PublishOptions()
+
+
+@operation("POST", "/queues/{queue}/messages", 201)
+async def publish(
+    exchange: Exchange, queue: str, query: shapes.PublishOptions, body: bytes
+) -> shapes.Published:
+    """Publish the request's body as it is."""
+    options = None if query == _NO_OPTIONS else _options(query, _headers(query))
+    return shapes.Published(await exchange.session.publish_one(queue, body, options))
+
+
+@operation("POST", "/queues/{queue}/batch", 201)
+def publish_many(exchange: Exchange, queue: str, body: shapes.Batch) -> shapes.PublishedBatch:
+    """Publish several messages, all or none."""
+    bodies = [each.content() for each in body.messages]
+    options = [_options(each, each.headers) for each in body.messages]
+    return shapes.PublishedBatch(format_ids(exchange.session.publish(queue, bodies, options)))
+
+
+@operation("POST", "/topics/{routing_key}/messages", 201)
+def publish_topic(
+    exchange: Exchange, routing_key: str, query: shapes.PublishOptions, body: bytes
+) -> shapes.Routed:
+    """Publish the request's body to every queue that is bound by a matching pattern."""
+    ids = exchange.session.publish_topic(routing_key, body, _options(query, _headers(query)))
+    return shapes.Routed({queue: format_id(id.serial, id.writer) for queue, id in ids.items()})
+
+
+@operation("POST", "/queues/{queue}/receive")
+async def receive(exchange: Exchange, queue: str, query: shapes.ReceiveOptions) -> shapes.Messages:
+    """Lease messages, as soon as there are any, or none once `wait` has passed."""
+    wait_ms = parse_duration(query.wait)
+    poll = exchange.session.receive(queue, query.max_messages, wait_ms, _lifetime(query.lease))
+    return shapes.Messages(_shown(await (exchange.while_present(poll) if wait_ms else poll)))
+
+
+@operation("POST", "/queues/{queue}/messages/{id}/take")
+async def take(
+    exchange: Exchange, queue: str, id: str, query: shapes.TakeOptions
+) -> shapes.Message:
+    """Lease one waiting message, out of turn."""
+    return _shown(await exchange.session.take(queue, id, _lifetime(query.lease)))[0]
+
+
+@operation("POST", "/ack")
+def ack(exchange: Exchange, body: shapes.Ack) -> None:
+    """Finish with messages. In this and the next four, stale receipts do not stop the others."""
+    _settle(body, exchange.session.ack)
+
+
+@operation("POST", "/nack")
+def nack(exchange: Exchange, body: shapes.Nack) -> None:
+    """Spend an attempt, and have the messages retried or dead-lettered."""
+    _settle(body, exchange.session.nack, body.error, _delay(body.delay), body.back)
+
+
+@operation("POST", "/release")
+def release(exchange: Exchange, body: shapes.Release) -> None:
+    """Give messages back, with no attempt spent."""
+    _settle(body, exchange.session.release, _delay(body.delay), body.back)
+
+
+@operation("POST", "/reject")
+def reject(exchange: Exchange, body: shapes.Reject) -> None:
+    """Move messages to the dead-letter queue."""
+    _settle(body, exchange.session.reject, body.reason)
+
+
+@operation("POST", "/extend")
+def extend(exchange: Exchange, body: shapes.Extend) -> None:
+    """Make leases end this long from now."""
+    _settle(body, exchange.session.extend, _lifetime(body.lease))
+
+
+@operation("GET", "/queues/{queue}/messages")
+async def browse(exchange: Exchange, queue: str, query: shapes.BrowseOptions) -> shapes.Page:
+    """Look at messages in order of delivery, without leasing them."""
+    cursor = parse_count(query.cursor, "the cursor")
+    page, cursor = exchange.session.browse(queue, query.state, cursor, query.limit)
+    return shapes.Page(_shown(await page), str(cursor) if cursor else None)
+
+
+@operation("GET", "/queues/{queue}/messages/{id}")
+async def peek(exchange: Exchange, queue: str, id: str) -> shapes.Message:
+    """Look at one message, in whatever state."""
+    return _shown(await exchange.session.peek(queue, id))[0]
+
+
+def _options(given: shapes.PublishOptions | shapes.Outgoing, headers: dict[str, str]) -> Options:
+    delay_ms, ttl_ms = _delay(given.delay or None) or 0, _lifetime(given.ttl)
+    return Options(headers, given.key, given.priority, delay_ms, ttl_ms, given.dedup_id)
+
+
+def _headers(query: shapes.PublishOptions) -> dict[str, str]:
+    split = [each.partition("=") for each in query.header]
+    if not all(equals for _, equals, _ in split):
+        raise InvalidArgument("write a header like header=name=value")
+    return {name: value for name, _, value in split}
+
+
+def _delay(given: float | str | None) -> int | None:
+    return None if given is None else parse_duration(shapes.spell(given))
+
+
+def _lifetime(given: float | str | None) -> int | None:
+    return None if given is None else positive_duration(shapes.spell(given))
+
+
+def _shown(batch: Batch | None) -> list[shapes.Message]:
+    return [shapes.Message.of(batch.queue, each) for each in unpack(batch)] if batch else []
+
+
+def _settle(body: shapes.Ack, how: Callable[..., list[Receipt]], *details: object) -> None:
+    parsed = {text: parse_receipt(text) for text in body.receipts}
+    lost = how([each for each in parsed.values() if each], *details)
+    if stale := [text for text, each in parsed.items() if not each or _is_among(each, lost)]:
+        raise LeaseLost(f"{len(stale):,} of {len(parsed):,} receipts are no longer held", stale)
+
+
+def _is_among(receipt: Receipt, lost: list[Receipt]) -> bool:
+    """The core reports neighbours as one range, in order. The client knows them one by one."""
+    following = bisect_left(lost, (receipt.lease, receipt.stop))
+    return following > 0 and (receipt.lease, receipt.start) < lost[following - 1][::2]

@@ -1,0 +1,96 @@
+"""The OpenAPI file, made from the operations that serve the requests."""
+
+import re
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+
+from headrace.protocols.rest import shapes
+from headrace.protocols.rest.operation import Operation
+
+Json = dict[str, Any]
+
+_REFERENCE = "#/components/schemas/{name}"
+_FAILURES = {
+    400: "`invalid_argument`",
+    401: "`unauthenticated`: the broker has keys, and got none of them",
+    403: "`permission_denied`",
+    404: "`not_found`, or `unroutable` for a routing key that reaches no queue",
+    408: "`stalled`",
+    409: "`lease_lost` or `reader_busy`",
+    413: "`too_large`",
+    429: "`queue_full` or `limit_reached`",
+    503: "`unavailable` or `shutting_down`",
+    507: "`disk_full`",
+}
+_RAW = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+
+
+def document(operations: Sequence[Operation]) -> Json:
+    used = {shape for each in operations for shape in (each.body, each.result)} - {None, bytes}
+    ordered = sorted({*used, shapes.Error}, key=lambda shape: shape.__name__)
+    references, schemas = msgspec.json.schema_components(ordered, ref_template=_REFERENCE)
+
+    def content(shape: Any) -> Json:
+        return {"application/json": {"schema": references[ordered.index(shape)]}}
+
+    paths: Json = {}
+    for each in operations:
+        paths.setdefault(each.path, {})[each.method.lower()] = _describe(each, content)
+    failures = {
+        str(status): {"description": meaning, "content": content(shapes.Error)}
+        for status, meaning in _FAILURES.items()
+    }
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Headrace", "version": version("headrace")},
+        "security": [{"key": []}, {}],
+        "paths": paths,
+        "components": {
+            "schemas": schemas,
+            "responses": failures,
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _describe(operation: Operation, content: Callable[[Any], Json]) -> Json:
+    success: Json = {"description": "Done, and durable."}
+    if operation.result:
+        success["content"] = content(operation.result)
+    failures = {str(status): {"$ref": f"#/components/responses/{status}"} for status in _FAILURES}
+    described: Json = {
+        "operationId": operation.function.__name__,
+        "summary": operation.function.__doc__,
+        "parameters": _path_parameters(operation.path) + _query_parameters(operation.query),
+        "responses": {str(operation.status): success, **failures},
+    }
+    if operation.body is bytes:
+        described["requestBody"] = {"content": _RAW}
+    elif operation.body:
+        required = any(field.required for field in msgspec.structs.fields(operation.body))
+        described["requestBody"] = {"required": required, "content": content(operation.body)}
+    return described
+
+
+def _path_parameters(path: str) -> list[Json]:
+    schema = {"type": "string", "minLength": 1}
+    names = re.findall(r"\{(\w+)\}", path)
+    return [{"name": name, "in": "path", "required": True, "schema": schema} for name in names]
+
+
+def _query_parameters(shape: Any) -> list[Json]:
+    if shape is None:
+        return []
+    [schema] = msgspec.json.schema_components([shape])[1].values()
+    return [
+        {
+            "name": name,
+            "in": "query",
+            "required": name in schema["required"],
+            "schema": field.get("anyOf", [field])[0],  # A parameter is left out, never null.
+        }
+        for name, field in schema["properties"].items()
+    ]

@@ -1,0 +1,142 @@
+"""Routes that look at queues and administer them."""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from headrace.core.heap import NEVER
+from headrace.core.names import with_dead_letters
+from headrace.protocols.http.exchange import Exchange
+from headrace.protocols.rest import shapes
+from headrace.protocols.rest.operation import Operations
+
+T = TypeVar("T")
+
+operation = Operations()
+
+_REMOVABLE = ("ttl", "max_depth", "max_bytes")
+
+
+@operation("GET", "/queues")
+def queues(exchange: Exchange, query: shapes.ListOptions) -> shapes.Queues:
+    """List queues by name, with their stats."""
+    page = [
+        _shape(shapes.Stats, each) for each in exchange.session.queues(query.after, query.limit)
+    ]
+    return shapes.Queues(page, page[-1].name if len(page) == query.limit else None)
+
+
+@operation("GET", "/queues/{queue}")
+def stats(exchange: Exchange, queue: str) -> shapes.Stats:
+    """Count a queue's messages."""
+    return _shape(shapes.Stats, exchange.session.stats(queue))
+
+
+@operation("DELETE", "/queues/{queue}")
+def delete(exchange: Exchange, queue: str) -> shapes.Affected:
+    """Purge a queue and forget its settings. Its dead-letter queue stays."""
+    return shapes.Affected(exchange.session.delete(queue))
+
+
+@operation("GET", "/queues/{queue}/consumers")
+def consumers(exchange: Exchange, queue: str) -> shapes.Consumers:
+    """List a queue's subscribers."""
+    found = exchange.session.consumers(queue)
+    return shapes.Consumers([_shape(shapes.Consumer, each) for each in found])
+
+
+@operation("GET", "/queues/{queue}/settings")
+def settings(exchange: Exchange, queue: str) -> shapes.Settings:
+    """Show a queue's settings."""
+    return _shape(shapes.Settings, exchange.session.settings(queue))
+
+
+@operation("PATCH", "/queues/{queue}/settings")
+def configure(exchange: Exchange, queue: str, body: shapes.SettingChanges) -> shapes.Settings:
+    """Change the settings that are named, and leave the others."""
+    changes: list[tuple[str, str]] = []
+    for name, value in msgspec.to_builtins(body).items():
+        if name == "copy_to":
+            changes += [(name, target) for target in value or [""]]
+        elif value is None:
+            changes.append((name, "none" if name in _REMOVABLE else "default"))
+        else:
+            changes.append((name, shapes.spell(value)))
+    exchange.session.configure(queue, changes)
+    return settings(exchange, queue)
+
+
+@operation("PUT", "/queues/{queue}/bindings/{pattern}")
+def bind(exchange: Exchange, queue: str, pattern: str) -> None:
+    """Copy matching topic messages to a queue. `*` is one word, and `#` (`%23`) any number."""
+    exchange.session.bind(queue, pattern)
+
+
+@operation("DELETE", "/queues/{queue}/bindings/{pattern}")
+def unbind(exchange: Exchange, queue: str, pattern: str) -> shapes.Unbound:
+    """Remove a binding."""
+    return shapes.Unbound(exchange.session.unbind(queue, pattern))
+
+
+@operation("POST", "/queues/{queue}/pause")
+def pause(exchange: Exchange, queue: str) -> None:
+    """Stop deliveries and claims. Publishing goes on."""
+    exchange.session.set_paused(queue, True)
+
+
+@operation("POST", "/queues/{queue}/resume")
+def resume(exchange: Exchange, queue: str) -> None:
+    """Deliver again."""
+    exchange.session.set_paused(queue, False)
+
+
+@operation("POST", "/queues/{queue}/purge")
+def purge(exchange: Exchange, queue: str) -> shapes.Affected:
+    """Drop every message that Spark has not claimed."""
+    return shapes.Affected(exchange.session.purge(queue))
+
+
+@operation("POST", "/queues/{queue}/redrive")
+async def redrive(exchange: Exchange, queue: str, body: shapes.Redrive) -> shapes.Affected:
+    """Move dead letters back to their queue. Any that die again meanwhile are not moved twice."""
+    session, limit = exchange.session, body.limit or NEVER
+    if body.ids is not None:
+        ids = body.ids[:limit]
+        moved = session.redrive(queue, len(ids), ids, NEVER)
+    else:
+        moved, before = 0, session.stats(with_dead_letters(queue)[1])["next_position"]
+        while moved < limit and (step := session.redrive(queue, limit - moved, [], before)):
+            moved += step
+            await session.synced()
+    await session.synced()
+    return shapes.Affected(moved)
+
+
+@operation("POST", "/compact")
+async def compact(exchange: Exchange) -> shapes.Compaction:
+    """Free now the disk space of messages that are gone."""
+    return shapes.Compaction(**await exchange.session.compact())
+
+
+@operation("GET", "/readers")
+def readers(exchange: Exchange, query: shapes.ReaderFilter) -> shapes.Readers:
+    """List the Spark queries and pipelines that have read a queue, or any queue."""
+    found = [
+        each | {"epoch": str(each["epoch"]), "seen_at": shapes.instant(each.pop("seen_at_ms"))}
+        for each in exchange.session.readers(query.queue)
+    ]
+    return shapes.Readers(msgspec.convert(found, list[shapes.Reader]))
+
+
+@operation("DELETE", "/queues/{queue}/readers/{reader}")
+def release_reader(
+    exchange: Exchange, queue: str, reader: str, query: shapes.ReaderFate
+) -> shapes.Affected:
+    """Forget a reader that has stopped. The count is that of its open claim."""
+    return shapes.Affected(exchange.session.release_reader(queue, reader, query.requeue))
+
+
+def _shape(shape: type[T], view: dict[str, Any]) -> T:
+    """The core counts in milliseconds, and this API, like the SDK, in seconds."""
+    seconds = {name[:-3]: ms and ms / 1000 for name, ms in view.items() if name.endswith("_ms")}
+    return msgspec.convert(view | seconds, shape)

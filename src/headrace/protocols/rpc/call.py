@@ -1,0 +1,60 @@
+"""One gRPC call, as a handler sees it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from typing import NamedTuple, TypeVar
+from urllib.parse import unquote
+
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import DecodeError, Message
+from grpc.aio import ServicerContext
+
+from headrace.broker.session import Session
+from headrace.errors import InvalidArgument, Stalled
+
+M = TypeVar("M", bound=Message)
+Context = ServicerContext[bytes, bytes]
+
+
+class Call:
+    def __init__(self, session: Session, context: Context, read_timeout_ms: int) -> None:
+        self.session = session
+        self._context = context
+        self._timeout_seconds = read_timeout_ms / 1000
+
+    @property
+    def peer(self) -> str:
+        return unquote(self._context.peer().partition(":")[2])
+
+    async def request(self, kind: type[M]) -> M:
+        """The first request, which must come promptly."""
+        while self.session.congested:
+            await self.session.synced()
+        try:
+            async with asyncio.timeout(self._timeout_seconds):
+                request = await self.next_request(kind)
+        except TimeoutError:
+            raise Stalled("the request did not arrive (read_timeout)") from None
+        if request is None:
+            raise InvalidArgument(f"the call ended without a {kind.DESCRIPTOR.name}")
+        return request
+
+    async def next_request(self, kind: type[M]) -> M | None:
+        """However long it takes. None after the last."""
+        data = await self._context.read()
+        try:
+            return kind.FromString(data) if isinstance(data, bytes) else None
+        except DecodeError:
+            raise InvalidArgument(f"the request is not a valid {kind.DESCRIPTOR.name}") from None
+
+    async def send(self, reply: Message) -> None:
+        await self._context.write(reply.SerializeToString())
+
+
+Handler = Callable[[Call], Awaitable[Message | None]]
+"""Returns its reply, or sends a stream of them."""
+
+
+class Service(NamedTuple):
+    descriptor: ServiceDescriptor
+    handlers: Mapping[str, Handler]

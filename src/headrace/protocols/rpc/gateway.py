@@ -1,0 +1,72 @@
+"""Running a handler: letting the caller in, and wording any refusal."""
+
+from functools import partial
+
+import grpc
+
+from headrace import errors
+from headrace.broker.broker import Broker
+from headrace.broker.session import Session
+from headrace.errors import PermissionDenied
+from headrace.protocols.bearer import secret_of
+from headrace.protocols.failures import presentable
+from headrace.protocols.rpc.call import Call, Context, Handler, Service
+
+_Status = grpc.StatusCode
+_STATUSES = {
+    errors.InvalidArgument.code: _Status.INVALID_ARGUMENT,
+    errors.Unauthenticated.code: _Status.UNAUTHENTICATED,
+    errors.PermissionDenied.code: _Status.PERMISSION_DENIED,
+    errors.Stalled.code: _Status.DEADLINE_EXCEEDED,
+    errors.TooLarge.code: _Status.RESOURCE_EXHAUSTED,
+    errors.QueueFull.code: _Status.RESOURCE_EXHAUSTED,
+    errors.LimitReached.code: _Status.RESOURCE_EXHAUSTED,
+    errors.DiskFull.code: _Status.RESOURCE_EXHAUSTED,
+    errors.Unavailable.code: _Status.UNAVAILABLE,
+    errors.ShuttingDown.code: _Status.UNAVAILABLE,
+}
+
+
+class Gateway:
+    def __init__(self, broker: Broker, read_timeout_ms: int) -> None:
+        self._broker = broker
+        self._read_timeout_ms = read_timeout_ms
+
+    def expose(self, service: Service) -> grpc.GenericRpcHandler:
+        """Every request is taken as a stream, so that it is read only once its caller is in."""
+        methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {}
+        for method in service.descriptor.methods:
+            serve = partial(self._serve, service.handlers[method.name])
+            methods[method.name] = (
+                grpc.stream_stream_rpc_method_handler(serve)
+                if method.server_streaming
+                else grpc.stream_unary_rpc_method_handler(serve)
+            )
+        return grpc.method_handlers_generic_handler(service.descriptor.full_name, methods)
+
+    async def _serve(self, handler: Handler, _: object, context: Context) -> bytes | None:
+        try:
+            self._broker.check_open()
+            session = Session(self._broker)
+            try:
+                _admit(session, context)
+                reply = await handler(Call(session, context, self._read_timeout_ms))
+            finally:
+                session.close()
+        except grpc.aio.BaseError:  # The client has gone.
+            return None
+        except Exception as error:
+            refusal = presentable(error)
+            await self._broker.engine.committer.synced()
+            status = _STATUSES.get(refusal.code, _Status.INTERNAL)
+            await context.abort(status, str(refusal), (("headrace-code", refusal.code),))
+        return None if reply is None else reply.SerializeToString()
+
+
+def _admit(session: Session, context: Context) -> None:
+    metadata = dict(context.invocation_metadata() or ())
+    if "origin" in metadata:
+        raise PermissionDenied("this call comes from a page in a browser (see its origin)")
+    if secret := secret_of(str(metadata.get("authorization", "")).encode()):
+        session.sign_in(secret)
+    session.grants()

@@ -1,0 +1,118 @@
+"""The keys file: each key's name, hash and grants, and what callers without a key may do."""
+
+import fcntl
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import yaml
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+
+from headrace.broker.access import Key, Patterns, Right, digest_of
+from headrace.core.names import check_name, check_queue_name
+from headrace.errors import InvalidArgument, NotFound
+from headrace.journal.disk import Disk
+from headrace.server.key_sources import Access
+from headrace.spelling import suggestion
+from headrace.yaml_file import YamlFile
+
+
+def _checked(pattern: str) -> str:
+    check_queue_name(pattern)
+    return pattern
+
+
+def _hexadecimal(digest: str) -> str:
+    if len(digest) != 64 or digest.lower().strip("0123456789abcdef"):
+        raise ValueError("must be the 64 hexadecimal digits of the key's SHA-256")
+    return digest.lower()
+
+
+_Patterns = Annotated[
+    list[Annotated[str, AfterValidator(_checked)]],
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+    Field(default_factory=list),
+]
+
+
+class Grant(BaseModel, extra="forbid"):
+    publish: _Patterns
+    consume: _Patterns
+    admin: _Patterns
+
+    def patterns(self) -> Patterns:
+        return {Right.PUBLISH: self.publish, Right.CONSUME: self.consume, Right.ADMIN: self.admin}
+
+
+class _Entry(Grant):
+    sha256: Annotated[str, AfterValidator(_hexadecimal)]
+
+
+class Content(BaseModel, extra="forbid"):
+    keys: dict[str, _Entry] = {}
+    anonymous: Grant = Grant.model_validate({})
+
+    def add(self, name: str, grant: Grant) -> str:
+        """Returns the key, which is not kept."""
+        check_name(name, "a key's name")
+        if name in self.keys:
+            raise InvalidArgument(f"there is a key named {name!r}; remove it, or use another name")
+        secret = "hr_" + secrets.token_hex(24)
+        self.keys[name] = _Entry(sha256=digest_of(secret.encode()).hex(), **dict(grant))
+        return secret
+
+    def remove(self, name: str) -> None:
+        if self.keys.pop(name, None) is None:
+            hint = f"; {suggestion(name, self.keys)}" if self.keys else ""
+            raise NotFound(f"there is no key named {name!r}{hint}")
+
+
+def read(path: Path) -> Content:
+    file = YamlFile(path)
+    content = file.validate(Content, [*Content.model_fields, *_Entry.model_fields])
+    names: dict[str, str] = {}
+    for name, entry in content.keys.items():
+        if (first := names.setdefault(entry.sha256, name)) != name:
+            raise InvalidArgument(f"{file.locate(['keys', name])}: this is the same key as {first}")
+    return content
+
+
+def access(path: Path) -> Access:
+    content = read(path)
+    keys = [Key(name, bytes.fromhex(e.sha256), e.patterns()) for name, e in content.keys.items()]
+    return Access(keys, content.anonymous.patterns())
+
+
+@contextmanager
+def editing(path: Path) -> Iterator[Content]:
+    """One editor at a time. The file is replaced whole, and synced, if the block succeeds."""
+    path = path.resolve()
+    with closing(Disk(path.parent)) as folder:
+        folder.make_folder()
+        lock = os.open(path.parent, os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            content = read(path) if path.exists() else Content()
+            yield content
+            _replace(path, content)
+            folder.sync_folder()
+        finally:
+            os.close(lock)
+
+
+def _replace(path: Path, content: Content) -> None:
+    fields = content.model_dump()
+    for grant in (*fields["keys"].values(), fields["anonymous"]):
+        for right in [right for right, patterns in grant.items() if not patterns]:
+            del grant[right]
+    new = path.with_name(path.name + ".new")
+    with new.open("w", encoding="utf-8") as file:
+        yaml.safe_dump(fields, file, allow_unicode=True, sort_keys=False)
+        file.flush()
+        if path.exists():
+            os.fchmod(file.fileno(), path.stat().st_mode)
+        os.fsync(file.fileno())
+    new.replace(path)

@@ -1,0 +1,64 @@
+"""What a profile adds to the configuration, and the means to read it."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from headrace.errors import InvalidArgument
+from headrace.protocols.compat.fsmq.webhooks import Hook
+from headrace.server.key_sources import KeySource
+from headrace.server.layers import Given, Layer
+from headrace.spelling import suggestion
+
+
+@dataclass
+class Profile:
+    name: str = ""
+    flags: Layer = field(default_factory=dict)
+    variables: Layer = field(default_factory=dict)
+    file: Layer = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)
+    ignored: list[str] = field(default_factory=list)  # The sources of what has no meaning here.
+    key_sources: list[KeySource] = field(default_factory=list)
+    pong: str = "PONG"
+    fsmq_prefix: str = ""
+    fsmq_pool: Path | None = None
+    fsmq_hooks: list[Hook] = field(default_factory=list)
+
+    def translate(self, theirs: Layer, ours: Mapping[str, str | None]) -> Layer:
+        """Under Headrace's names. A setting without one is noted as ignored."""
+        self.ignored += [each.source for name, each in theirs.items() if not ours.get(name)]
+        return {own: each for name, each in theirs.items() if (own := ours.get(name))}
+
+
+def read_variables(names: Collection[str]) -> Layer:
+    return {name: Given(os.environ[name], name) for name in names if os.environ.get(name)}
+
+
+def read_flags(
+    arguments: Sequence[str], names: Collection[str], switches: Collection[str] = ()
+) -> Layer:
+    """As Go reads them: with one dash or two, as `-x v` or `-x=v`. A switch needs no value."""
+    flags, words = {}, iter(arguments)
+    for word in words:
+        spelled, equals, value = word.partition("=")
+        name = spelled.lstrip("-")
+        if name not in names or name == spelled:
+            hint = suggestion(spelled, [f"-{each}" for each in names]) if names else ""
+            raise InvalidArgument(
+                f"unknown flag {spelled!r}; {hint or 'see `headrace serve --help`'}"
+            )
+        following = value if equals else "true" if name in switches else next(words, None)
+        if following is None:
+            raise InvalidArgument(f"{spelled} needs a value")
+        flags[name] = Given(following, spelled)
+    return {name: each for name, each in flags.items() if each.value}
+
+
+def parse_switch(given: Given) -> bool:
+    text = str(given.value).lower()
+    if text not in ("1", "t", "true", "0", "f", "false"):
+        raise InvalidArgument(f"{given.source}: must be true or false")
+    return text in ("1", "t", "true")
