@@ -6,6 +6,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from headrace.testing import Broker
+from tests.clients import Rpc, web
+from tests.raw import Raw
+from tests.served import Served
 
 settings.register_profile(
     "seeded",
@@ -61,3 +64,50 @@ def spawn():
     for process in processes:
         process.kill()
         process.wait()
+
+
+@pytest.fixture
+def dial(broker):
+    """Opens connections that end with the test."""
+    connections = []
+
+    def connect(to=broker):
+        connections.append(Raw(to))
+        return connections[-1]
+
+    yield connect
+    for each in connections:
+        each.socket.close()
+
+
+@pytest.fixture
+def say(dial):
+    connection = dial()
+    assert connection("HELLO 3")["proto"] == 3
+    return connection
+
+
+@pytest.fixture
+def http(broker):
+    with web(broker) as connected:
+        yield connected
+
+
+@pytest.fixture
+def rpc(broker):
+    with Rpc(broker) as connected:
+        yield connected
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts `headrace serve` in the test's folder, with a command line and variables."""
+    started = []
+
+    def start(*arguments, **variables):
+        started.append(Served(tmp_path, arguments, variables))
+        return started[-1].await_ready()
+
+    yield start
+    for each in started:
+        each.kill()

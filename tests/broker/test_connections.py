@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from headrace.testing import Broker
-from tests.broker.raw import pack
+from tests.raw import pack
 from tests.support import bodies, eventually
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from headrace.errors import InvalidArgument, TooLarge
 from headrace.protocols.resp.parser import Parser
-from tests.broker.raw import pack
+from tests.raw import pack
 
 LOOKALIKES = [b"*", b"*99999999\r\n", b"|99999999", b"\r\n", b"\r\n\r\n*", b"$1\r\n", b"7", b""]
 WORDS = st.lists(st.sampled_from(LOOKALIKES) | st.binary(max_size=4), max_size=3).map(b"".join)

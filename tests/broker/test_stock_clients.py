@@ -5,7 +5,7 @@ import subprocess
 import pytest
 import redis
 
-from tests.broker.raw import pack
+from tests.raw import pack
 from tests.support import bodies, port_of, require
 
 

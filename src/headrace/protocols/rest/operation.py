@@ -56,6 +56,8 @@ class Operation:
             arguments["body"] = await exchange.read_message()
         elif self.body:
             arguments["body"] = await _read_json(exchange, self.body)
+        elif (await exchange.read(_MAX_JSON_BYTES)).strip() not in (b"", b"{}", b"null"):
+            raise InvalidArgument("this route takes no body; any options go in the query")
         result = self.function(exchange, **arguments)
         if self._durable:
             result = await result
