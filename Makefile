@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo scenarios run test lint bench setup java redis lock protos clean
+.PHONY: demo scenarios run test lint bench setup java redis curl h2load lock protos clean
 
 demo: setup java  ## Orders flow through workers and Spark, and the figures add up
 	@$(BIN)/headrace demo
@@ -12,7 +12,7 @@ scenarios: setup  ## Load balancing, crashes, restarts, dead letters and back-pr
 run: setup  ## Start a broker
 	@$(BIN)/headrace serve
 
-test: lint java redis  ## Every check and test
+test: lint java redis curl  ## Every check and test
 	@# Hundreds of processes import it, and Python may have been told to keep no bytecode.
 	@$(BIN)/python -m compileall -q src
 	$(BIN)/pytest
@@ -23,7 +23,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: setup java redis  ## Speed beside Redis Streams and plain Spark, and memory under a backlog
+bench: setup java redis h2load  ## Speed beside Redis Streams and plain Spark, and memory under a backlog
 	$(BIN)/python -m bench $(SUITES)
 
 setup: .venv/installed
@@ -34,7 +34,7 @@ setup: .venv/installed
 		--requirement requirements.txt --editable .
 	@touch $@
 
-java redis:
+java redis curl h2load:
 	@scripts/need $@
 
 lock:  ## Pin requirements.txt afresh from pyproject.toml

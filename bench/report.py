@@ -19,7 +19,7 @@ def compare(work, ours, theirs, floor, rounds):
     spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
     print(
         f"{work:<46}{our:>10,.0f}/s{their:>10,.0f}/s{median(ratios):>7.2f}  {spread:<13}"
-        f"{floor} {verdict(median(ratios) >= floor)}",
+        + (f"{floor} {verdict(median(ratios) >= floor)}" if floor else "none"),
         flush=True,
     )
 

@@ -1,6 +1,5 @@
 """What every operation of a session rests on: who is calling, and how a rule is run for them."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -21,6 +20,7 @@ class Caller:
         self.limits = broker.limits
         self.holder = Holder(broker.limits.max_unsent)
         self.after_sync = broker.engine.committer.after_sync
+        self.synced = broker.engine.committer.synced
         self._broker = broker
         self._engine = broker.engine
         self._apply = broker.engine.apply
@@ -29,9 +29,6 @@ class Caller:
     @property
     def congested(self) -> bool:
         return self._engine.congested
-
-    def synced(self) -> "asyncio.Future[None]":
-        return self._engine.committer.synced()
 
     def sign_in(self, secret: bytes) -> None:
         """A broker without keys takes any, since stock clients send one unasked."""

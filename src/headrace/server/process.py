@@ -33,6 +33,7 @@ log = structlog.get_logger()
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _OWN_DESCRIPTORS = 200
+_GC_THRESHOLD = 20_000  # At the default, collections mostly look at requests still in flight.
 
 
 def serve(config: Config, profile: Profile, stop_with_stdin: bool = False) -> None:
@@ -73,6 +74,7 @@ async def _serve(
         stack.callback(asyncio.create_task(keys.watch(broker.use_keys)).cancel)
         await enter(webhooks.running())
         await enter(listeners.others(profile.pong))
+        gc.set_threshold(_GC_THRESHOLD)
         gc.freeze()  # What start-up made is here to stay, so collections need not look at it.
         log.info(
             "ready",

@@ -6,7 +6,8 @@ from contextlib import aclosing, suppress
 from typing import Any, NamedTuple, TypeVar
 
 from headrace.broker.session import Session
-from headrace.errors import InvalidArgument, Stalled, TooLarge
+from headrace.errors import InvalidArgument, TooLarge
+from headrace.protocols.patience import Patience
 
 T = TypeVar("T")
 Event = dict[str, Any]
@@ -38,42 +39,38 @@ class ClientGone(InvalidArgument):
 class Exchange:
     session: Session
 
-    def __init__(self, scope: Event, receive: Receive, send: Send, read_timeout_ms: int) -> None:
+    def __init__(self, scope: Event, receive: Receive, send: Send, patience: Patience) -> None:
         self.method: str = scope["method"]
         self.path: bytes = scope["raw_path"]
         self.query: bytes = scope["query_string"]
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.client: tuple[str, str] = scope["client"]
+        self.patience = patience
         self._receive = receive
         self._send = send
-        self._timeout_seconds = read_timeout_ms / 1000
         length = self.headers.get(b"content-length")
-        self._length = int(length) if length else None
+        self._length = int(length) if length else -1  # Unknown.
         self._unread = self._length != 0
 
     async def read(self, limit: int, limit_name: str = "") -> bytes:
         """The whole body. It is refused as soon as it is known to be too large."""
         while self.session.congested:
             await self.session.synced()
-        chunks, size_bytes = [], 0
-        while self._unread and max(size_bytes, self._length or 0) <= limit:
-            chunks.append(await self.promptly(self.read_chunk()))
-            size_bytes += len(chunks[-1])
-            if size_bytes == self._length:  # Waiting to be told so would cost a change of threads.
+        chunks: list[bytes] = []
+        size_bytes, length = 0, self._length
+        while size_bytes <= limit and length <= limit:
+            if not self._unread:
+                if size_bytes < length:  # An HTTP/2 reset can look like a proper end.
+                    raise ClientGone
+                return b"".join(chunks)
+            with self.patience:
+                chunk = self._chunk_in(await self._receive())
+            chunks.append(chunk)
+            size_bytes += len(chunk)
+            if size_bytes == length:  # Waiting to be told so would cost a change of threads.
                 self._unread = False
-        if max(size_bytes, self._length or 0) > limit:
-            named = f" ({limit_name})" if limit_name else ""
-            raise TooLarge(f"the request's body is over the limit of {limit:,} bytes{named}")
-        if size_bytes < (self._length or 0):  # An HTTP/2 reset can look like a proper end.
-            raise ClientGone
-        return b"".join(chunks)
-
-    async def promptly(self, arrival: Awaitable[T]) -> T:
-        try:
-            async with asyncio.timeout(self._timeout_seconds):
-                return await arrival
-        except TimeoutError:
-            raise Stalled("the rest of the request did not arrive (read_timeout)") from None
+        named = f" ({limit_name})" if limit_name else ""
+        raise TooLarge(f"the request's body is over the limit of {limit:,} bytes{named}")
 
     def read_message(self) -> Awaitable[bytes]:
         return self.read(self.session.limits.max_body, "max_body")
@@ -81,13 +78,16 @@ class Exchange:
     async def read_chunk(self) -> bytes:
         """Whatever comes next, however long that takes. Empty at the end of the body."""
         while self._unread:
-            event = await self._receive()
-            self._unread = event.get("more_body", False)
-            if event["type"] == "http.disconnect":
-                raise ClientGone
-            if chunk := event["body"]:
-                return bytes(chunk)
+            if chunk := self._chunk_in(await self._receive()):
+                return chunk
         return b""
+
+    def _chunk_in(self, event: Event) -> bytes:
+        self._unread = event.get("more_body", False)
+        if event["type"] == "http.disconnect":
+            raise ClientGone
+        chunk: bytes = event["body"]
+        return chunk
 
     async def departure(self) -> None:
         """Returns when the client leaves. The rest of the body is dropped."""

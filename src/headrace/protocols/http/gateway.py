@@ -8,9 +8,10 @@ from headrace.broker.session import Session
 from headrace.errors import HeadraceError, InvalidArgument, NotFound
 from headrace.protocols.bearer import secret_of
 from headrace.protocols.failures import presentable
-from headrace.protocols.http import browsers, forms
+from headrace.protocols.http import browsers
 from headrace.protocols.http.exchange import ClientGone, Event, Exchange, Receive, Response, Send
 from headrace.protocols.http.routing import Entry, Route, Router
+from headrace.protocols.patience import Patience
 
 _HEADERS_BY_STATUS = {
     401: [(b"www-authenticate", b"Bearer")],
@@ -32,15 +33,15 @@ class Gateway:
         self._broker = broker
         self._router = Router(routes)
         self._refuse = refuse
-        self._read_timeout_ms = read_timeout_ms
+        self._patience = Patience(read_timeout_ms)
         self._hosts = hosts
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send, self._read_timeout_ms)
+        exchange = Exchange(scope, receive, send, self._patience)
         found = self._router.find(exchange.method, exchange.path)
         if found is None:
             return await _turn_away(exchange, self._no_route(exchange))
-        route, names = found
+        route = found.route
         if route.entry is Entry.OPEN:
             return await exchange.respond(await route.handler(exchange))
         try:
@@ -49,26 +50,20 @@ class Gateway:
         except HeadraceError as error:
             return await _turn_away(exchange, route.refuse(error))
         try:
-            await self._serve(exchange, route, names)
-        finally:
-            exchange.session.close()
-
-    async def _serve(self, exchange: Exchange, route: Route, names: dict[str, bytes]) -> None:
-        try:
             browsers.check_origin(exchange.headers)
             if route.entry is Entry.KEY:
                 self._admit(exchange)
-            decoded = {
-                name: forms.text(forms.unescape(value), "the path") for name, value in names.items()
-            }
-            response = await route.handler(exchange, **decoded)
+            response = await route.handler(exchange, **found.names)
         except Exception as error:
             await exchange.session.synced()  # A refusal, too, may rest on what is not yet durable.
-            return await _turn_away(exchange, route.refuse(presentable(error)))
-        try:
-            await exchange.respond(response)
-        except Exception as error:  # In mid-stream, too late for a status.
-            presentable(error)
+            await _turn_away(exchange, route.refuse(presentable(error)))
+        else:
+            try:
+                await exchange.respond(response)
+            except Exception as error:  # In mid-stream, too late for a status.
+                presentable(error)
+        finally:
+            exchange.session.close()
 
     def _admit(self, exchange: Exchange) -> None:
         if secret := secret_of(exchange.headers.get(b"authorization")):

@@ -6,10 +6,12 @@ Paths are matched before they are decoded, so a name may contain `/` if it is wr
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from enum import Enum, auto
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from headrace import errors
 from headrace.errors import HeadraceError
+from headrace.protocols.http import forms
 from headrace.protocols.http.exchange import Response
 
 ANY_METHOD = "*"
@@ -30,6 +32,7 @@ _STATUSES = {
     errors.ShuttingDown.code: 503,
     errors.DiskFull.code: 507,
 }
+_REMEMBERED_PATHS = 1024
 _PLACEHOLDER = re.compile(r"\{(\w+)(\.\.\.)?\}")
 
 
@@ -57,6 +60,18 @@ class Route(NamedTuple):
     entry: Entry = Entry.KEY
 
 
+class Found:
+    def __init__(self, route: Route, escaped: dict[str, bytes]) -> None:
+        self.route = route
+        self._escaped = escaped
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """Raises if one is malformed."""
+        escaped = self._escaped.items()
+        return {name: forms.text(forms.unescape(value), "the path") for name, value in escaped}
+
+
 class Router:
     """The first route that matches wins."""
 
@@ -66,11 +81,15 @@ class Router:
             method: [pair for pair in compiled if pair[1].method in (method, ANY_METHOD)]
             for method in {ANY_METHOD, *(route.method for _, route in compiled)}
         }
+        self._recall = lru_cache(_REMEMBERED_PATHS)(self._search)
 
-    def find(self, method: str, path: bytes) -> tuple[Route, dict[str, bytes]] | None:
+    def find(self, method: str, path: bytes) -> Found | None:
+        return (self._recall if len(method) + len(path) < 1024 else self._search)(method, path)
+
+    def _search(self, method: str, path: bytes) -> Found | None:
         for pattern, route in self._by_method.get(method) or self._by_method[ANY_METHOD]:
             if match := pattern.fullmatch(path):
-                return route, match.groupdict()
+                return Found(route, match.groupdict())
         return None
 
     def methods_for(self, path: bytes) -> list[str]:

@@ -16,15 +16,13 @@ from headrace.wire.units import parse_count, parse_duration
 
 operation = Operations()
 
-_NO_OPTIONS = shapes.PublishOptions()
-
 
 @operation("POST", "/queues/{queue}/messages", 201)
 async def publish(
     exchange: Exchange, queue: str, query: shapes.PublishOptions, body: bytes
 ) -> shapes.Published:
     """Publish the request's body as it is."""
-    options = None if query == _NO_OPTIONS else _options(query, _headers(query))
+    options = _options(query, _headers(query)) if exchange.query else None
     return shapes.Published(await exchange.session.publish_one(queue, body, options))
 
 

@@ -7,6 +7,7 @@ result of a plain function waits for the sync, and that of a coroutine must be d
 import codecs
 import inspect
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, TypeVar, get_type_hints
 
 import msgspec
@@ -47,9 +48,14 @@ class Operation:
     def route(self) -> Route:
         return Route(self.method, self.path, self._answer, refuse)
 
+    @cached_property
+    def _default_query(self) -> Any:
+        return _read_query(b"", self.query)
+
     async def _answer(self, exchange: Exchange, **arguments: Any) -> Response:
         if self.query:
-            arguments["query"] = _read_query(exchange.query, self.query)
+            given = exchange.query
+            arguments["query"] = _read_query(given, self.query) if given else self._default_query
         elif exchange.query:
             raise InvalidArgument("this route takes no query parameters")
         if self.body is bytes:
@@ -77,7 +83,7 @@ class Operations(list[Operation]):
 
 def _read_query(data: bytes, shape: Any) -> Any:
     given: dict[str, Any] = {}
-    for name, raw in forms.fields(data) if data else ():
+    for name, raw in forms.fields(data):
         if name not in shape.__struct_fields__:
             hint = suggestion(name, shape.__struct_fields__)
             raise InvalidArgument(f"unknown query parameter {name!r:.60}; {hint}")

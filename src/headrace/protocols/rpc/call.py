@@ -1,6 +1,5 @@
 """One gRPC call, as a handler sees it."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
@@ -10,17 +9,18 @@ from google.protobuf.message import DecodeError, Message
 from grpc.aio import ServicerContext
 
 from headrace.broker.session import Session
-from headrace.errors import InvalidArgument, Stalled
+from headrace.errors import InvalidArgument
+from headrace.protocols.patience import Patience
 
 M = TypeVar("M", bound=Message)
 Context = ServicerContext[bytes, bytes]
 
 
 class Call:
-    def __init__(self, session: Session, context: Context, read_timeout_ms: int) -> None:
+    def __init__(self, session: Session, context: Context, patience: Patience) -> None:
         self.session = session
         self._context = context
-        self._timeout_seconds = read_timeout_ms / 1000
+        self._patience = patience
 
     @property
     def peer(self) -> str:
@@ -30,11 +30,8 @@ class Call:
         """The first request, which must come promptly."""
         while self.session.congested:
             await self.session.synced()
-        try:
-            async with asyncio.timeout(self._timeout_seconds):
-                request = await self.next_request(kind)
-        except TimeoutError:
-            raise Stalled("the request did not arrive (read_timeout)") from None
+        with self._patience:
+            request = await self.next_request(kind)
         if request is None:
             raise InvalidArgument(f"the call ended without a {kind.DESCRIPTOR.name}")
         return request

@@ -10,6 +10,7 @@ from headrace.broker.session import Session
 from headrace.errors import PermissionDenied
 from headrace.protocols.bearer import secret_of
 from headrace.protocols.failures import presentable
+from headrace.protocols.patience import Patience
 from headrace.protocols.rpc.call import Call, Context, Handler, Service
 
 _Status = grpc.StatusCode
@@ -30,7 +31,7 @@ _STATUSES = {
 class Gateway:
     def __init__(self, broker: Broker, read_timeout_ms: int) -> None:
         self._broker = broker
-        self._read_timeout_ms = read_timeout_ms
+        self._patience = Patience(read_timeout_ms)
 
     def expose(self, service: Service) -> grpc.GenericRpcHandler:
         """Every request is taken as a stream, so that it is read only once its caller is in."""
@@ -50,7 +51,7 @@ class Gateway:
             session = Session(self._broker)
             try:
                 _admit(session, context)
-                reply = await handler(Call(session, context, self._read_timeout_ms))
+                reply = await handler(Call(session, context, self._patience))
             finally:
                 session.close()
         except grpc.aio.BaseError:  # The client has gone.

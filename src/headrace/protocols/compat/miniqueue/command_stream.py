@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import msgspec
 
@@ -36,9 +36,8 @@ class CommandStream:
                 return None
             self._grown.clear()
             # A subscriber may think for ever, but not in the middle of a word.
-            await (
-                self._exchange.promptly(self._grown.wait()) if self._buffer else self._grown.wait()
-            )
+            with self._exchange.patience if self._buffer else nullcontext():
+                await self._grown.wait()
         return command
 
     def _cut(self) -> str | None:
