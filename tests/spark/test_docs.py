@@ -1,7 +1,8 @@
 """The examples in the README, docs/ and examples/ are run.
 
 A page's blocks run in order, in one folder and against one broker. A block whose first line names a
-file is saved as that file. `shell` marks commands that install or run until stopped.
+file is saved as that file. `shell` marks commands that install or run until stopped, and
+`bash` those that tests/test_shell_docs.py runs.
 """
 
 import json
