@@ -2,6 +2,7 @@
 
 import os
 import re
+import zlib
 
 import pytest
 
@@ -117,9 +118,9 @@ def test_a_bit_flipped_anywhere_in_the_snapshot_stops_the_start(hr):
     hr.call("compact")
     hr.stop()
     path = hr.folder / "snapshot"
-    for offset in range(12, path.stat().st_size, 3):
+    for offset in range(0, path.stat().st_size, 3):
         flip_bit(path, offset)
-        with pytest.raises(Damaged, match="snapshot is damaged at offset"):
+        with pytest.raises(Damaged, match=r"snapshot .*is damaged at offset"):
             hr.start()
         flip_bit(path, offset)
     os.truncate(path, path.stat().st_size - 1)
@@ -133,7 +134,8 @@ def test_a_newer_format_is_refused_and_left_alone(hr, pattern):
     hr.call("compact")
     hr.stop()
     path = max(hr.folder.glob(pattern))
-    newer = path.read_bytes()[:8] + b"\2" + path.read_bytes()[9:]
+    fields = path.read_bytes()[:8] + b"\2" + path.read_bytes()[9:36]
+    newer = fields + zlib.crc32(fields).to_bytes(4, "little") + path.read_bytes()[40:]
     path.write_bytes(newer)
     with pytest.raises(StoreError, match=r"has format version 2.*run the newer release"):
         hr.start()

@@ -66,7 +66,8 @@ def test_the_examples_on_a_page_run(page, headrace, own_broker, tmp_path, monkey
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / target if target else page).read_text()
-        headings = [each.lower().replace(" ", "-") for each in re.findall(r"^#+ (.*)", text, re.M)]
+        titles = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        headings = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in titles]
         assert not anchor or anchor in headings, f"{target}#{anchor}"
 
 

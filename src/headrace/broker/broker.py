@@ -16,7 +16,7 @@ from headrace.broker.engine import Engine
 from headrace.broker.loader import Loader
 from headrace.core import timers
 from headrace.core.settings import Limits, Settings
-from headrace.errors import DiskFull, HeadraceError, ShuttingDown, Unavailable
+from headrace.errors import Damaged, DiskFull, HeadraceError, ShuttingDown, Unavailable
 from headrace.journal.blocks import BlockReader
 from headrace.journal.store import Store
 
@@ -24,6 +24,7 @@ log = structlog.get_logger()
 
 _TICK_SECONDS = 1.0
 _DRAIN_POLL_SECONDS = 0.02
+_SALVAGE_ADVICE = "start from a backup, or salvage the rest with `headrace repair`"
 
 
 class Attached(Protocol):
@@ -45,7 +46,7 @@ class Broker:
         self.limits = limits or Limits()
         seed = secrets.randbits(128) if seed is None else seed
         self.engine = Engine(store, clock, seed, defaults or Settings(), self.limits)
-        self.loader = Loader(BlockReader(store))
+        self.loader = Loader(BlockReader(store), clock)
         self.courier = Courier(self.engine, self.loader)
         self.compactor = Compactor(self.engine, self.loader)
         self.keyring: Keyring | None = None  # Without one, anyone may do anything.
@@ -59,7 +60,10 @@ class Broker:
         """Recover, then serve until the block ends. A failed store cancels the block and raises."""
         engine = self.engine
         try:
-            await engine.recover()
+            try:
+                await engine.recover()
+            except Damaged as damage:
+                raise Damaged(f"{damage}; {_SALVAGE_ADVICE}") from None
             async with asyncio.TaskGroup() as tasks:
                 committing = tasks.create_task(engine.committer.run())
                 chores = [tasks.create_task(self._tick()), tasks.create_task(self._tend())]

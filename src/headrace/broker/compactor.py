@@ -8,26 +8,25 @@ copied forward, and another snapshot is taken.
 import asyncio
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from itertools import chain
 
 import structlog
 
+from headrace.broker import copying
 from headrace.broker.engine import Engine
 from headrace.broker.loader import Loader
-from headrace.core import looks, records, snapshot, staging
+from headrace.broker.pacer import Pacer
+from headrace.core import looks, snapshot, staging
 from headrace.core.entities import Queue
 from headrace.core.page import Page
-from headrace.core.publishing import BLOCK_BYTES
 from headrace.core.run import Run
 from headrace.core.state import State
 from headrace.errors import Damaged
 from headrace.journal.store import Extent
-from headrace.wire.block import Block
 
 log = structlog.get_logger()
 
-_SLICE_MS = 3  # Of work, before others get a turn.
 _NOTE_BYTES = 150  # An estimate: the index does not know a note's size.
 _BYTES_PER_RECORD = 500  # Replaying a record takes as long as reading this much.
 
@@ -38,8 +37,7 @@ class Compactor:
         self._store = engine.store
         self._loader = loader
         self._lock = asyncio.Lock()
-        self._slice_began_ms = 0
-        self._snapshot_bytes = 0
+        self._pace = Pacer(engine.clock).pace
         self._records_in_snapshot = 0
         self._stubborn_bytes = 0  # Looked dead, yet the last compaction could not free them.
         self._pinning_looks: set[int] = set()  # Those open then, which may have been the cause.
@@ -59,7 +57,9 @@ class Compactor:
                 usage = await self._snapshot()
                 if self._wasteful():
                     await self._compact(usage, below_share=0.5)
-            elif self._replay_bytes() > max(4 * self._store.extent_bytes, 4 * self._snapshot_bytes):
+            elif self._replay_bytes() > 4 * max(
+                self._store.extent_bytes, self._store.snapshot_bytes
+            ):
                 await self._snapshot()
 
     async def compact(self) -> None:
@@ -113,7 +113,7 @@ class Compactor:
 
         extents = self._store.extents()
         usage = await self._survey(frozen, extents)
-        self._snapshot_bytes = await self._store.write_snapshot(mark, self._encode(frozen), usage)
+        await self._store.write_snapshot(mark, self._encode(frozen), usage)
         engine.snapshot_mark, self._records_in_snapshot = mark, record_count
 
         behind = [extent for extent in extents[:-1] if extent.stop <= mark.address]
@@ -151,7 +151,8 @@ class Compactor:
             if any(is_sparse(address) or is_sparse(note) for address, note, _ in page.footprint()):
                 origins = [(run, run.origin) for run in page.live_runs()]
                 runs = [run for run, at in origins if is_sparse(at.address) or is_sparse(at.note)]
-                for blockful in _blockfuls(runs):
+                await self._engine.committer.synced()  # A note may not be on disk yet.
+                for blockful in copying.blockfuls(runs):
                     if not self._store.has_room(to_compact=True):
                         return
                     try:
@@ -161,24 +162,13 @@ class Compactor:
 
     async def _copy_forward(self, queue: Queue, runs: list[Run]) -> None:
         """The index points at the copies only after they have been synced and read back."""
-        blocks, group = self._loader.blocks, self._engine.group
-        pieces = [await self._loader.content(run.origin._replace(note=0), len(run)) for run in runs]
-        notes = {note: await blocks.get(note) for note in {run.origin.note for run in runs} if note}
-
-        copies = [Block.join(pieces).encode(), *(note.encode() for note in notes.values())]
-        addresses = [group.add_block(copy) for copy in copies]
+        copy = await copying.copy(self._loader, queue, runs, self._engine.group)
         await self._engine.committer.synced()
-        for address, copy in zip(addresses, copies, strict=True):
-            if await blocks.read(address) != copy:
+        for address, block in copy.blocks.items():
+            if await self._loader.blocks.read(address) != block:
                 raise Damaged(f"a copy in {self._store.describe(address)} reads back wrong")
-
-        new_notes = dict(zip(notes, addresses[1:], strict=True))
-        moves, slot = [], 0
-        for run in runs:
-            moves.append((*run.range, addresses[0], slot, new_notes.get(run.origin.note, 0)))
-            slot += len(run)
         if queue.generation in self._engine.state.generations:
-            self._engine.apply(State.commit, records.Relocated(queue.generation, moves))
+            self._engine.apply(State.commit, copy.record)
 
     async def _pages(self) -> AsyncIterator[tuple[Queue, Page]]:
         """Every page that exists now and is still there when its turn comes."""
@@ -188,21 +178,3 @@ class Compactor:
                 position = page.positions[-1] + 1
                 yield queue, page
                 await self._pace()
-
-    async def _pace(self) -> None:
-        if self._engine.clock().monotonic_ms - self._slice_began_ms >= _SLICE_MS:
-            await asyncio.sleep(0)
-            self._slice_began_ms = self._engine.clock().monotonic_ms
-
-
-def _blockfuls(runs: list[Run]) -> Iterator[list[Run]]:
-    blockful: list[Run] = []
-    size_bytes = 0
-    for run in runs:
-        size_bytes += sum(run.sizes)
-        if blockful and size_bytes > BLOCK_BYTES:
-            yield blockful
-            blockful, size_bytes = [], sum(run.sizes)
-        blockful.append(run)
-    if blockful:
-        yield blockful

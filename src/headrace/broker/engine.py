@@ -7,6 +7,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from headrace.broker.clock import Clock
 from headrace.broker.committer import Committer
 from headrace.broker.intake import Intake
+from headrace.broker.pacer import Pacer
 from headrace.core import records, settling, snapshot, timers
 from headrace.core.settings import Limits, Settings
 from headrace.core.state import State
@@ -33,6 +34,7 @@ class Engine:
         self.intake = Intake(self.state)
         self.before_seal: list[Callable[[], None]] = []
         self.snapshot_mark = Mark()
+        self.recovered_share = 0.0
         self._broken: Exception | None = None
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at_ms = 0
@@ -43,14 +45,21 @@ class Engine:
         return self.group.size_bytes + self.intake.size_bytes > _CONGESTED_BYTES
 
     async def recover(self) -> None:
+        """In slices, so that health checks are answered meanwhile."""
         mark = self.snapshot_mark = await self.store.open()
+        tail_bytes = max([0, *(each.stop - mark.address for each in self.store.extents())])
+        total_bytes, pacer = max(1, self.store.snapshot_bytes + tail_bytes), Pacer(self.clock)
         async for part in self.store.read_snapshot():
             snapshot.restore(self.state, part)
+            self.recovered_share += len(part) / total_bytes
+            await pacer.pace()
         address, sequence, skip = mark
         async for frame in self.store.replay(mark):
             for record in list(records_of(frame))[skip:]:
                 self.state.apply(records.decode(record))
                 self.group.record_count += 1
+                await pacer.pace()
+            self.recovered_share += (frame.end - frame.address) / total_bytes
             address, sequence, skip = frame.end, frame.sequence + 1, 0
         self.group.begin(address, sequence)
         self.apply(settling.release_orphans)

@@ -5,6 +5,8 @@ from array import array
 from collections.abc import Coroutine, Sequence
 from typing import Any, TypeVar
 
+from headrace.broker.clock import Clock
+from headrace.broker.pacer import Pacer
 from headrace.core.run import PRIORITY_OF, Origin, Run
 from headrace.journal.blocks import BlockReader
 from headrace.wire.batch import STRETCH, Batch
@@ -14,8 +16,9 @@ T = TypeVar("T")
 
 
 class Loader:
-    def __init__(self, blocks: BlockReader) -> None:
+    def __init__(self, blocks: BlockReader, clock: Clock) -> None:
         self.blocks = blocks
+        self._clock = clock
         self._reads: set[asyncio.Task[Any]] = set()
 
     def start(self, read: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
@@ -40,8 +43,15 @@ class Loader:
             block = block.with_headers((await self.blocks.get(origin.note)).headers(0))
         return block
 
+    async def contents(self, pieces: Sequence[tuple[Origin, int]]) -> list[Block]:
+        pacer, blocks = Pacer(self._clock), []
+        for piece in pieces:
+            await pacer.pace()
+            blocks.append(await self.content(*piece))
+        return blocks
+
     async def batch(self, queue: str, runs: Sequence[Run]) -> Batch:
-        return assemble(queue, runs, [await self.content(*each) for each in _whole_pieces(runs)])
+        return assemble(queue, runs, await self.contents(_whole_pieces(runs)))
 
 
 def _whole_pieces(runs: Sequence[Run]) -> list[tuple[Origin, int]]:

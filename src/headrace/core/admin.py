@@ -6,6 +6,7 @@ from headrace.core import ranges, records, settings
 from headrace.core.entities import Queue
 from headrace.core.names import check_queue_name
 from headrace.core.ranges import Ranges
+from headrace.core.records import Move
 from headrace.core.run import WAITING, Status
 from headrace.core.state import State
 from headrace.core.topics import check_pattern
@@ -69,6 +70,15 @@ def expiry(state: State, queue: Queue, ttl_ms: int | None = None) -> int:
     """When a message that enters the queue now expires, or 0."""
     ttl_ms = ttl_ms or queue.settings.ttl_ms
     return state.now.wall_ms + ttl_ms if ttl_ms else 0
+
+
+def move(
+    state: State, source: Queue, positions: Ranges, target: Queue, how: Move, note: int = 0
+) -> None:
+    """To the back of the target. Entering or leaving a dead-letter queue replaces the TTL."""
+    expires_at_ms = 0 if how is Move.TO_BACK else expiry(state, target)
+    where = target.generation, target.table.next_position
+    state.commit(records.Moved(source.generation, positions, *where, how, note, expires_at_ms))
 
 
 def configure(state: State, name: str, changes: Iterable[tuple[str, str]]) -> None:

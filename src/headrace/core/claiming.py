@@ -182,5 +182,5 @@ def _requeue(state: State, reader: Reader, claim: Claim) -> None:
     state.commit(records.Returned(generation, claim.positions, Status.READY, 0, False, False))
     current = admin.ensure_queue(state, reader.queue_name)
     if current is not claim.queue:
-        state.commit(records.Moved(generation, claim.positions, current.generation, Move.TO_BACK))
+        admin.move(state, claim.queue, claim.positions, current, Move.TO_BACK)
     state.commit(records.ClaimClosed(reader.queue_name, reader.name))

@@ -19,6 +19,7 @@ from headrace.wire.block import Block
 
 MAX_ATTEMPTS = "max_attempts"
 REJECTED = "rejected"
+_REASON = "headrace-reason"
 MAX_TEXT_CHARACTERS = 4096
 MAX_REDRIVE = 10_000  # In one step. Clients repeat the call for more.
 
@@ -38,7 +39,7 @@ def move(state: State, queue: Queue, positions: Ranges, reason: str, error: str 
 
 def write_note(state: State, queue: Queue, reason: str, error: str, attempts: int) -> int:
     headers = {
-        "headrace-reason": reason[:MAX_TEXT_CHARACTERS],
+        _REASON: reason[:MAX_TEXT_CHARACTERS],
         "headrace-error": error[:MAX_TEXT_CHARACTERS],
         "headrace-attempts": str(attempts),
         "headrace-queue": queue.name,
@@ -46,14 +47,13 @@ def write_note(state: State, queue: Queue, reason: str, error: str, attempts: in
     return state.output.add_block(Block.build([b""], headers=[headers]).encode())
 
 
+def is_note(block: Block) -> bool:
+    return len(block) == 1 and not block.body(0) and _REASON in block.headers(0)
+
+
 def move_noted(state: State, queue: Queue, positions: Ranges, note: int) -> None:
     dead = admin.ensure_queue(state, queue.name + DEAD_LETTER_SUFFIX)
-    expires_at_ms = admin.expiry(state, dead)
-    state.commit(
-        records.Moved(
-            queue.generation, positions, dead.generation, Move.DEAD_LETTER, note, expires_at_ms
-        )
-    )
+    admin.move(state, queue, positions, dead, Move.DEAD_LETTER, note)
 
 
 def redrive(state: State, name: str, limit: int, ids: list[str], before: int) -> int:
@@ -66,7 +66,7 @@ def redrive(state: State, name: str, limit: int, ids: list[str], before: int) ->
         positions, _ = dead.table.select(dead.table.codes(*WAITING), count, within=(0, before))
     size_bytes = sum(sum(run.sizes) for run in dead.table.runs(positions))
     if positions:
-        _move_back(state, dead, _admit(state, dead, positions, size_bytes), positions)
+        admin.move(state, dead, positions, _admit(state, dead, positions, size_bytes), Move.REDRIVE)
     return ranges.total(positions)
 
 
@@ -91,7 +91,7 @@ def repair(
     ]
     pairs = zip(admin.locate(dead, ids).values(), contents, strict=True)
     state.commit(records.Rewritten(dead.generation, [(at, *content) for at, content in pairs]))
-    _move_back(state, dead, target, positions)
+    admin.move(state, dead, positions, target, Move.REDRIVE)
     return len(ids)
 
 
@@ -103,10 +103,3 @@ def _admit(state: State, dead: Queue, positions: Ranges, size_bytes: int) -> Que
     name = dead.name.removesuffix(DEAD_LETTER_SUFFIX)
     publishing.admit(state, {name: (ranges.total(positions), size_bytes)})
     return admin.ensure_queue(state, name)
-
-
-def _move_back(state: State, dead: Queue, target: Queue, positions: Ranges) -> None:
-    expires_at_ms = admin.expiry(state, target)
-    state.commit(
-        records.Moved(dead.generation, positions, target.generation, Move.REDRIVE, 0, expires_at_ms)
-    )

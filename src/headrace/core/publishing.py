@@ -231,6 +231,7 @@ def index(state: State, queue: Queue, runs: Iterable[Written]) -> None:
         state.commit(
             records.Published(
                 queue.generation,
+                queue.table.next_position,
                 Origin(state.next_serial, state.writer, now_ms, run.address, run.slot),
                 run.sizes.tobytes(),
                 run.priority,

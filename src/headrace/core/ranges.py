@@ -69,6 +69,10 @@ class RangeMap(Generic[T]):
             outside.append((start, stop))
         return inside, outside
 
+    def within(self, start: int, stop: int) -> list[tuple[int, int, T]]:
+        spans = self.spans[self._overlapping(start, stop)]
+        return [(max(low, start), min(high, stop), value) for low, high, value in spans]
+
     def put(self, start: int, stop: int, value: T) -> None:
         self._replace(start, stop, [(start, stop, value)])
 

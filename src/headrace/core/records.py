@@ -56,6 +56,7 @@ class QueueDeleted(_Record, frozen=True, tag=4):
 
 class Published(_Record, frozen=True, tag=10):
     queue: int
+    position: int  # Of the first. A replay could count, but a repair must step over lost records.
     origin: Origin
     sizes: bytes
     priority: int
@@ -91,6 +92,7 @@ class Moved(_Record, frozen=True, tag=14):
     queue: int
     positions: Ranges
     target: int
+    position: int  # Of the first, in the target.
     move: Move
     note: int = 0
     expires_at_ms: int = 0

@@ -5,7 +5,7 @@ Each call that takes receipts acts on those still held and returns the others, u
 
 from collections.abc import Iterable, Iterator
 
-from headrace.core import dead_letters, ranges, records
+from headrace.core import admin, dead_letters, ranges, records
 from headrace.core.consumers import Holder
 from headrace.core.entities import Lease, Queue
 from headrace.core.names import is_dead_letter_queue
@@ -153,7 +153,7 @@ def _requeue(
     due_at_ms = state.now.wall_ms + delay_ms if delay_ms else 0
     state.commit(records.Returned(queue.generation, positions, status, due_at_ms, spent, deferred))
     if to_back:
-        state.commit(records.Moved(queue.generation, positions, queue.generation, Move.TO_BACK))
+        admin.move(state, queue, positions, queue, Move.TO_BACK)
 
 
 def _verify(state: State, receipts: Iterable[Receipt]) -> tuple[dict[Lease, Ranges], list[Receipt]]:

@@ -4,18 +4,22 @@ Like records, parts are tagged MessagePack arrays and belong to the storage form
 a tag or reorder fields.
 """
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 
 import msgspec
 
 from headrace.core.entities import Claim, Counters, Lease, Look, Reader, Stage, Term
+from headrace.core.names import check_queue_name
 from headrace.core.outcomes import Outcome
 from headrace.core.page import Page
 from headrace.core.ranges import RangeMap, Ranges
 from headrace.core.settings import Overrides
 from headrace.core.state import State
+from headrace.errors import InvalidArgument
 from headrace.wire.batch import Extra
 from headrace.wire.sections import to_array
 
@@ -105,6 +109,8 @@ _AnyPart = (
     | _WritersPart
 )
 _decoder: "msgspec.msgpack.Decoder[_AnyPart]" = msgspec.msgpack.Decoder(_AnyPart)
+# How a queue's part begins: nine fields, the tag, a generation, and the length of a name.
+_QUEUE_PART = re.compile(rb"\x99\x02([\x01-\x7f]|\xcc.|\xcd..|\xce....)([\xa1-\xbf]|\xd9.)", re.S)
 
 
 @dataclass(slots=True)
@@ -209,6 +215,20 @@ def restore(state: State, data: bytes) -> None:
         case _OutcomePart():
             outcome = Outcome(part.sequence, part.result, state.now.monotonic_ms)
             state.outcomes.add(part.producer, outcome)
+
+
+def guess_names(data: bytes) -> dict[int, str]:
+    """The queues that a damaged snapshot seems to name, by generation. Nothing vouches for them."""
+    names: dict[int, str] = {}
+    for found in _QUEUE_PART.finditer(data):
+        length = found[2][1] if found[2][1:] else found[2][0] & 0x1F
+        fields = b"\x93" + data[found.start(1) : found.end() + length + 1]
+        with suppress(msgspec.DecodeError, UnicodeDecodeError, InvalidArgument):
+            generation, name, nameless = msgspec.msgpack.decode(fields, type=tuple[int, str, bool])
+            check_queue_name(name)
+            if not nameless:
+                names.setdefault(generation, name)
+    return names
 
 
 def _page_part(queue: int, alarm_ms: int, page: Page) -> _PagePart:

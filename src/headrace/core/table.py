@@ -86,6 +86,10 @@ class Table:
         for page, first, last in self._slots(wanted):
             yield from page.runs(page.positions[first], page.positions[last - 1] + 1)
 
+    def present(self, wanted: Iterable[Range]) -> Ranges:
+        """Those of these positions that hold a message."""
+        return [each for page, *slots in self._slots(wanted) for each in page.live_ranges(*slots)]
+
     def status(self, position: int) -> Status:
         page, slot, _ = next(self._slots([(position, position + 1)]))
         return Status(page.codes[slot] & STATUS_BITS)

@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 from headrace.errors import Damaged
 from headrace.journal.group import BLOCK_HEADER, block_checksum
-from headrace.journal.store import Store
+from headrace.journal.store import Source
 from headrace.wire.block import Block
 
 _CACHE_BYTES = 16 * 2**20
@@ -13,7 +13,7 @@ _FIRST_READ_BYTES = 4096
 
 
 class BlockReader:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Source) -> None:
         self._store = store
         self._cache: OrderedDict[int, tuple[Block, int]] = OrderedDict()
         self._cached_bytes = 0

@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import os
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -37,6 +38,9 @@ class File:
 
     def read(self, offset: int, length: int) -> bytes:
         return os.pread(self._descriptor, length, offset)
+
+    def read_all(self) -> bytes:
+        return self.read(0, self.size())
 
     def read_cached(self, offset: int, length: int) -> bytearray | None:
         """None if reading would wait for the disk."""
@@ -89,19 +93,32 @@ class Disk:
         """Do blocking work off the event loop."""
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
+    def timer_seconds(self) -> float:
+        """For measuring how long the disk takes."""
+        return time.perf_counter()
+
     def make_folder(self) -> None:
-        folder = self.path.absolute()
-        made = [folder, *(each for each in folder.parents if not each.exists())]
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for each in made:
-            if os.access(each.parent, os.R_OK):
-                _sync_folder(each.parent)
+        self._make_folders()
+        self.sync_parents()
+
+    def _make_folders(self) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def sync_parents(self) -> None:
+        """All in which this run, or one that died, may have made a folder."""
+        device = self.path.stat().st_dev
+        for parent in self.path.resolve().parents:
+            if os.access(parent, os.R_OK | os.W_OK) and parent.stat().st_dev == device:
+                _sync_folder(parent)
 
     def names(self) -> list[str]:
         return sorted(entry.name for entry in self.path.iterdir())
 
     def open(self, name: str, create: bool = False) -> File:
         return File(os.open(self.path / name, os.O_RDWR | (os.O_CREAT if create else 0), 0o600))
+
+    def open_to_read(self, name: str) -> File:
+        return File(os.open(self.path / name, os.O_RDONLY))
 
     def rename(self, old: str, new: str) -> None:
         (self.path / old).replace(self.path / new)

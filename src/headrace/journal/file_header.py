@@ -22,11 +22,14 @@ def decode(magic: bytes, data: bytes | memoryview, path: str) -> tuple[int, int,
     if len(data) < SIZE or data[:8] != magic:
         raise Damaged(f"{path} is damaged at offset 0: it has no header")
     _, version, first, second, third = _FIELDS.unpack_from(data)
+    ours = encode(magic, first, second, third)
     if version > FORMAT_VERSION:
-        raise StoreError(
-            f"{path} has format version {version}, and this Headrace reads up to "
-            f"{FORMAT_VERSION}; run the newer release that wrote it"
+        problem = (
+            f"{path} has format version {version}, and this Headrace reads up to {FORMAT_VERSION}"
         )
-    if data[:SIZE] != encode(magic, first, second, third):
+        if data[_FIELDS.size : SIZE] == ours[_FIELDS.size :]:
+            raise Damaged(f"{problem}; yet no newer release wrote it: it is damaged at offset 8")
+        raise StoreError(f"{problem}; run the newer release that wrote it")
+    if data[:SIZE] != ours:
         raise Damaged(f"{path} is damaged at offset 0: its header fails its checksum")
     return first, second, third

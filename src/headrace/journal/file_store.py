@@ -1,25 +1,26 @@
 """The journal in a local folder: segment files and one snapshot."""
 
-import os
 import secrets
-import time
 from bisect import bisect_right
-from collections.abc import AsyncIterable, AsyncIterator, Iterable
-from contextlib import closing, suppress
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import pairwise
+from typing import TypeVar
 
 import structlog
 
 from headrace.errors import Damaged
-from headrace.journal import file_header, segment, snapshot_file
+from headrace.journal import file_header, lock, segment, snapshot_file
 from headrace.journal.disk import Disk, File
 from headrace.journal.space import Space
 from headrace.journal.store import Extent, Frame, Mark, StoreError
 
 log = structlog.get_logger()
 
-_LOCK_NAME = "lock"
+T = TypeVar("T")
+
+_FIX_THE_DISK = "fix the disk, then start the broker again"
 _UNFINISHED = ".new"
 _SMALL_FRAME_BYTES = 64 * 2**10
 _ZEROS = bytes(2**20)
@@ -30,10 +31,15 @@ _OPEN_FOR_READING = 64
 
 class FileStore:
     def __init__(
-        self, disk: Disk, segment_bytes: int = 64 * 2**20, min_free_bytes: int = 256 * 2**20
+        self,
+        disk: Disk,
+        segment_bytes: int = 64 * 2**20,
+        min_free_bytes: int = 256 * 2**20,
+        random_bits: Callable[[int], int] = secrets.randbits,
     ) -> None:
         self.extent_bytes = segment_bytes
         self._disk = disk
+        self._random_bits = random_bits
         self._space = Space(disk, min_free_bytes)
         self._lock: File | None = None
         self._extents: list[Extent] = []
@@ -46,20 +52,20 @@ class FileStore:
         self._rotate = False
         self._sync_seconds = 0.0  # A moving average.
 
+    @property
+    def snapshot_bytes(self) -> int:
+        return self._space.snapshot_bytes
+
     # Recovery
 
     async def open(self) -> Mark:
-        try:
+        with self._failing("use {} as the data folder", "choose another with --data-dir"):
             return await self._disk.run(self._open)
-        except OSError as error:
-            raise StoreError(
-                f"cannot use {self._disk.path} as the data folder: {error.strerror}; "
-                "choose another with --data-dir"
-            ) from error
 
     def _open(self) -> Mark:
         self._disk.make_folder()
-        self._take_lock()
+        self._lock = self._disk.open(lock.NAME, create=True)
+        lock.take(self._lock, self._disk.path, "stop it, or choose another folder with --data-dir")
         for name in self._disk.names():
             if (start := segment.start_of(name)) is not None:
                 with closing(self._disk.open(name)) as file:
@@ -80,24 +86,13 @@ class FileStore:
             self._space.snapshot_bytes = file.size()
             return snapshot_file.read_mark(file, self._path(snapshot_file.NAME))
 
-    def _take_lock(self) -> None:
-        self._lock = self._disk.open(_LOCK_NAME, create=True)
-        if not self._lock.try_lock():
-            owner = self._lock.read(0, 10).decode(errors="replace").strip() or "unknown"
-            raise StoreError(
-                f"the data folder {self._disk.path} is locked by another broker (process {owner}); "
-                "stop it, or choose another folder with --data-dir"
-            )
-        with suppress(OSError):  # Only a courtesy, so a full disk must not stop the start.
-            self._lock.write(0, f"{os.getpid():<10}".encode())
-
     async def read_snapshot(self) -> AsyncIterator[bytes]:
         if not self._has_snapshot:
             return
         needed: list[Extent] = []
         with closing(self._disk.open(snapshot_file.NAME)) as file:
             chunks = snapshot_file.read_chunks(file, self._path(snapshot_file.NAME), needed)
-            while parts := await self._disk.run(lambda: next(chunks, None)):
+            while parts := await self._recovering(lambda: next(chunks, None)):
                 for part in parts:
                     yield part
         present = dict(self._extents)
@@ -113,7 +108,7 @@ class FileStore:
             if start > address:
                 raise Damaged(f"{self._path(segment.name(address))} is missing")
             path = self._path(segment.name(start))
-            data = await self._disk.run(partial(self._read_whole, start))
+            data = await self._recovering(partial(self._read_whole, start))
             _, _, salt = segment.decode_header(data, path)
             offset = last_offset = segment.offset_of(address, start)
             while frame := segment.decode_frame(data, offset, salt, address, sequence):
@@ -129,21 +124,26 @@ class FileStore:
             if (
                 has_gap
                 or (self._has_snapshot and sequence == mark.sequence)
-                or (is_last and segment.vouched_for(data, offset, salt, sequence))
+                or (is_last and segment.find_later_frame(data, offset, salt, sequence))
             ):
                 raise Damaged(
                     f"{path} is damaged or cut short at offset {offset}, in data that had been "
-                    "synced; restore the folder from a backup"
+                    "synced"
                 )
             if is_last:
+                await self._recovering(partial(self._resume, start, data, last_offset, offset))
                 self._salt = salt
-                await self._disk.run(partial(self._resume, start, data, last_offset, offset))
                 return
+            self._salt = salt
         raise Damaged(f"every journal file is missing from {self._disk.path}")
+
+    async def _recovering(self, work: Callable[[], T]) -> T:
+        with self._failing("recover the journal in {}", _FIX_THE_DISK):
+            return await self._disk.run(work)
 
     def _read_whole(self, start: int) -> bytes:
         with closing(self._disk.open(segment.name(start))) as file:
-            return file.read(0, file.size())
+            return file.read_all()
 
     def _resume(self, start: int, data: bytes, last_frame: int, end: int) -> None:
         """Make the last segment end cleanly and durably at its last whole frame."""
@@ -157,6 +157,10 @@ class FileStore:
                 aside.sync()
             self._disk.sync_folder()
             log.warning("cut an unconfirmed tail", bytes=len(torn), kept_as=self._path(kept_as))
+        if end == file_header.SIZE and len(self._extents) > 1:
+            # The last run may have died between making this segment and sealing the one before.
+            self._file = self._disk.open(segment.name(self._extents[-2].start))
+            self._space.insist(partial(self._seal, self._extents[-2]))
         self._close_segment()
         self._file = self._disk.open(name)
         self._file.truncate(end)
@@ -169,7 +173,9 @@ class FileStore:
     # Writing
 
     async def append(self, frame: Frame) -> None:
-        try:
+        with self._failing(
+            "write the journal in {}", f"nothing more was confirmed, so {_FIX_THE_DISK}"
+        ):
             start, stop = self._extents[-1]
             if stop > start and (self._rotate or stop - start >= self.extent_bytes):
                 begin = partial(self._begin_segment, frame.address, frame.sequence)
@@ -183,17 +189,12 @@ class FileStore:
                 write()
             else:
                 await self._disk.run(write)
-        except OSError as error:
-            raise StoreError(
-                f"cannot write the journal in {self._disk.path}: {error.strerror}; "
-                "nothing more was confirmed. Fix the disk, then start the broker again"
-            ) from error
         self._extents[-1] = Extent(start, frame.end)
 
     def _write(self, frame: Frame, offset: int) -> None:
         file = self._file
         assert file is not None
-        began = time.perf_counter()
+        began = self._disk.timer_seconds()
         data = segment.encode_frame(frame, self._salt)
         self._space.insist(partial(file.write, offset, data))
         self._space.spend(len(data))
@@ -206,22 +207,26 @@ class FileStore:
                 self._space.insist(partial(file.write, end, _ZEROS[:ahead]))
                 self._file_bytes += ahead
         file.sync()
-        self._sync_seconds += (time.perf_counter() - began - self._sync_seconds) / 16
+        self._sync_seconds += (self._disk.timer_seconds() - began - self._sync_seconds) / 16
 
     def _begin_segment(self, start: int, sequence: int) -> Extent:
-        name, salt = segment.name(start), secrets.randbits(32)
+        name, salt = segment.name(start), self._random_bits(32)
         with closing(self._disk.open(name + _UNFINISHED, create=True)) as file:
             file.write(0, segment.encode_header(start, sequence, salt))
             file.sync()
         self._disk.rename(name + _UNFINISHED, name)
         self._disk.sync_folder()
         if self._file:
-            end = segment.offset_of(start, self._extents[-1].start)
-            self._file.write(end, segment.encode_seal(self._salt))
-            self._file.sync()
+            self._seal(self._extents[-1])
         self._close_segment()
         self._file, self._salt, self._file_bytes = self._disk.open(name), salt, file_header.SIZE
         return Extent(start, start)
+
+    def _seal(self, extent: Extent) -> None:
+        assert self._file is not None
+        end = segment.offset_of(extent.stop, extent.start)
+        self._file.write(end, segment.encode_seal(self._salt))
+        self._file.sync()
 
     def _close_segment(self) -> None:
         if self._file:
@@ -233,7 +238,7 @@ class FileStore:
 
     async def write_snapshot(
         self, mark: Mark, parts: AsyncIterable[bytes], needed: Iterable[Extent]
-    ) -> int:
+    ) -> None:
         draft = snapshot_file.NAME + _UNFINISHED
         file = await self._disk.run(partial(self._disk.open, draft, create=True))
         size = 0
@@ -266,7 +271,6 @@ class FileStore:
         finally:
             file.close()
         self._space.snapshot_bytes = size
-        return size
 
     async def drop(self, extents: list[Extent]) -> None:
         gone = set(extents)
@@ -307,7 +311,8 @@ class FileStore:
         return self._space.has_room(to_compact)
 
     async def check_room(self) -> None:
-        await self._disk.run(self._space.measure)
+        with self._failing("keep a reserve in {}", _FIX_THE_DISK):
+            await self._disk.run(self._space.measure)
 
     def close(self) -> None:
         self._disk.close()
@@ -316,6 +321,14 @@ class FileStore:
             if file:
                 file.close()
         self._readers, self._lock = {}, None
+
+    @contextmanager
+    def _failing(self, action: str, advice: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            action = action.format(self._disk.path)
+            raise StoreError(f"cannot {action}: {error.strerror}; {advice}") from error
 
     def _index_of(self, address: int) -> int:
         return bisect_right(self._extents, address, key=lambda extent: extent.start) - 1

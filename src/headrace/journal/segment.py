@@ -2,6 +2,8 @@
 
 import re
 import struct
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
@@ -11,12 +13,21 @@ from headrace.journal.store import FRAME_HEADER_BYTES, Frame
 _SEGMENT_MAGIC = b"HRJOURNL"
 _FRAME_MAGIC = b"\xf3HRF"
 _SEAL_MAGIC = b"\xf3HRS"
-# Magic, payload length, how much of it is records, sequence, the sequence synced before it, and
-# the payload's checksum. The checksum of these fields follows.
 _FIELDS = struct.Struct("<4sIIQQI")
 _NAME = re.compile(r"([0-9a-f]{16})\.journal")
 
 assert _FIELDS.size + 4 == FRAME_HEADER_BYTES
+
+
+class FrameHeader(NamedTuple):
+    """The checksum of these fields follows them."""
+
+    magic: bytes
+    length: int
+    records_bytes: int
+    sequence: int
+    synced_sequence: int
+    checksum: int  # Of the payload.
 
 
 def name(start: int) -> str:
@@ -59,35 +70,48 @@ def encode_seal(salt: int) -> bytes:
     return _SEAL_MAGIC + crc32(_SEAL_MAGIC, salt).to_bytes(4, "little")
 
 
+def without_seal(data: bytes, salt: int) -> bytes:
+    """As it was before the seal, or a part of it, was written."""
+    seal = encode_seal(salt)
+    offset = data.rfind(_SEAL_MAGIC)
+    return data[:offset] if offset >= 0 and seal.startswith(data[offset:].rstrip(b"\0")) else data
+
+
 def decode_frame(data: bytes, offset: int, salt: int, address: int, sequence: int) -> Frame | None:
     """The frame at an offset, or None unless it is intact and the one expected."""
-    fields = _intact_fields(data, offset, salt)
-    if fields is None:
+    header = header_at(data, offset, salt)
+    if header is None or header.sequence != sequence:
         return None
-    _, length, records_bytes, its_sequence, _, checksum = fields
     start = offset + FRAME_HEADER_BYTES
-    payload = memoryview(data)[start : start + length]
-    if its_sequence != sequence or len(payload) != length or crc32(payload, salt) != checksum:
+    payload = memoryview(data)[start : start + header.length]
+    if len(payload) != header.length or crc32(payload, salt) != header.checksum:
         return None
-    return Frame(address, sequence, payload, records_bytes)
+    return Frame(address, sequence, payload, header.records_bytes)
 
 
-def vouched_for(data: bytes, offset: int, salt: int, sequence: int) -> bool:
-    """Whether some frame from this offset on says that `sequence` had been synced."""
+def find_later_frame(data: bytes, offset: int, salt: int, sequence: int) -> int | None:
+    """The offset of the first frame from here on that says that `sequence` had been synced."""
+    for found, _, _ in possible_headers(data, offset):
+        if (header := header_at(data, found, salt)) and header.synced_sequence >= sequence:
+            return found
+    return None
+
+
+def possible_headers(data: bytes, offset: int = 0) -> Iterator[tuple[int, bytes, int]]:
+    """Wherever the magic is: the offset, the fields and their checksum."""
     while (offset := data.find(_FRAME_MAGIC, offset)) >= 0:
-        fields = _intact_fields(data, offset, salt)
-        if fields and fields[4] >= sequence:
-            return True
+        yield offset, *_split_header(data, offset)
         offset += 1
-    return False
 
 
-def _intact_fields(
-    data: bytes, offset: int, salt: int
-) -> tuple[bytes, int, int, int, int, int] | None:
-    header = data[offset : offset + FRAME_HEADER_BYTES]
-    if len(header) < FRAME_HEADER_BYTES or not header.startswith(_FRAME_MAGIC):
-        return None
-    if crc32(header[:-4], salt) != int.from_bytes(header[-4:], "little"):
-        return None
-    return _FIELDS.unpack_from(header)
+def header_at(data: bytes, offset: int, salt: int) -> FrameHeader | None:
+    fields, checksum = _split_header(data, offset)
+    whole = len(data) >= offset + FRAME_HEADER_BYTES and fields.startswith(_FRAME_MAGIC)
+    if whole and crc32(fields, salt) == checksum:
+        return FrameHeader._make(_FIELDS.unpack(fields))
+    return None
+
+
+def _split_header(data: bytes, offset: int) -> tuple[bytes, int]:
+    end = offset + _FIELDS.size
+    return data[offset:end], int.from_bytes(data[end : end + 4], "little")

@@ -48,8 +48,19 @@ class Extent(NamedTuple):
         return self.stop - self.start
 
 
-class Store(Protocol):
+class Source(Protocol):
+    async def read(self, address: int, length: int) -> bytes | bytearray:
+        """Bytes of a durable frame: fewer, if it ends sooner."""
+
+    def describe(self, address: int) -> str:
+        """Where an address is, in words for an operator."""
+
+
+class Store(Source, Protocol):
     extent_bytes: int  # The usual size of an extent.
+
+    @property
+    def snapshot_bytes(self) -> int: ...
 
     async def open(self) -> Mark:
         """Take sole ownership. Returns the snapshot's mark."""
@@ -62,16 +73,10 @@ class Store(Protocol):
     async def append(self, frame: Frame) -> None:
         """Returns once the frame is durable. After a failure, never call it again."""
 
-    async def read(self, address: int, length: int) -> bytes | bytearray:
-        """Bytes of a durable frame: fewer, if it ends sooner."""
-
-    def describe(self, address: int) -> str:
-        """Where an address is, in words for an operator."""
-
     async def write_snapshot(
         self, mark: Mark, parts: AsyncIterable[bytes], needed: Iterable[Extent]
-    ) -> int:
-        """Replace the snapshot, atomically, noting the extents it refers to. Returns its size."""
+    ) -> None:
+        """Replace the snapshot, atomically, noting the extents it refers to."""
 
     def extents(self) -> list[Extent]:
         """In order. The last one is still growing."""

@@ -19,6 +19,7 @@ from headrace.yaml_file import YamlFile, explain
 
 Listener = Literal["resp", "http", "grpc", "metrics"]
 
+KEYS_NAME = "keys.yaml"
 PATH_KEYS = ("data_dir", "keys_file", "log_path", "tls_cert", "tls_key", "tls_client_ca")
 _LIMITS = Limits()
 _SETTINGS = Settings()
@@ -96,7 +97,7 @@ class Config(BaseSettings):
 
     @property
     def keys_path(self) -> Path:
-        return self.keys_file or self.data_dir / "keys.yaml"
+        return self.keys_file or self.data_dir / KEYS_NAME
 
     def tls(self, listener: Listener) -> TlsFiles | None:
         if self.tls_cert and self.tls_key and (self.tls_for is None or listener in self.tls_for):

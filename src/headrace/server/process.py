@@ -3,11 +3,10 @@
 import asyncio
 import gc
 import os
-import resource
 import signal
 import threading
 import time
-from contextlib import AsyncExitStack, ExitStack, closing, suppress
+from contextlib import AsyncExitStack, ExitStack, closing
 
 import structlog
 import uvloop
@@ -17,6 +16,7 @@ from headrace.broker.broker import Broker
 from headrace.broker.session import Session
 from headrace.journal.disk import Disk
 from headrace.journal.file_store import FileStore
+from headrace.maintenance.new_folder import refuse_incomplete
 from headrace.protocols.compat.fsmq.ledger import Ledger
 from headrace.protocols.compat.fsmq.pool import import_pool
 from headrace.protocols.compat.fsmq.routes import Fsmq
@@ -24,6 +24,7 @@ from headrace.protocols.compat.fsmq.webhooks import Webhooks
 from headrace.protocols.tls import TlsFiles
 from headrace.server import keys_file, sockets
 from headrace.server.config import Config
+from headrace.server.descriptors import allow_descriptors
 from headrace.server.foreign_data import refuse_foreign_data
 from headrace.server.key_sources import KeySource, KeySources
 from headrace.server.listeners import Listeners
@@ -32,13 +33,13 @@ from headrace.server.profiles.profile import Profile
 log = structlog.get_logger()
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_OWN_DESCRIPTORS = 200
 _GC_THRESHOLD = 20_000  # At the default, collections mostly look at requests still in flight.
 
 
 def serve(config: Config, profile: Profile, stop_with_stdin: bool = False) -> None:
     """Whatever can be wrong with the settings is found before any data is touched."""
     refuse_foreign_data(config.data_dir)
+    refuse_incomplete(config.data_dir)
     if config.tls_cert and config.tls_key:
         TlsFiles(config.tls_cert, config.tls_key, config.tls_client_ca).context()
     own_keys = KeySource(config.keys_path, keys_file.access, required=bool(config.keys_file))
@@ -47,7 +48,7 @@ def serve(config: Config, profile: Profile, stop_with_stdin: bool = False) -> No
         claimed = sockets.claim(config, keys.keyring() is not None, bool(profile.name), stack)
         for source in profile.ignored:
             log.warning("ignoring a setting that has no meaning here", setting=source)
-        _allow_descriptors(len(claimed) * config.max_connections + _OWN_DESCRIPTORS)
+        allow_descriptors(len(claimed) * config.max_connections)
         keep_freed_buffers()
         if stop_with_stdin:
             threading.Thread(target=_terminate_at_end_of_input, daemon=True).start()
@@ -114,11 +115,3 @@ def _terminate_at_end_of_input() -> None:
     while os.read(0, 4096):
         pass
     os.kill(os.getpid(), signal.SIGTERM)
-
-
-def _allow_descriptors(wanted: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with suppress(ValueError, OSError):
-            ceiling = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, hard))

@@ -7,7 +7,7 @@ Cutting and joining them moves whole slices of bytes, with no work per message.
 from array import array
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 
 from headrace.wire import sections
 from headrace.wire.sections import Bytes
@@ -111,6 +111,11 @@ class Block:
             self._value(_NAMES, pair).decode(): self._value(_VALUES, pair).decode()
             for pair in range(pairs[index], pairs[index + 1])
         }
+
+    def size_bytes(self, index: int) -> int:
+        """What counts towards a queue's `max_bytes`."""
+        text = [self.key(index) or "", *chain(*self.headers(index).items())]
+        return len(self.body(index)) + len("".join(text).encode())
 
     def _starts(self, column: int) -> "array[int]":
         starts = self._offsets.get(column)

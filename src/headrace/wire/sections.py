@@ -39,6 +39,12 @@ def unpack(data: Bytes, wanted: int) -> list[memoryview]:
     return sections + [view[:0]] * (wanted - count)
 
 
+def is_packed(data: Bytes) -> bool:
+    """Whether the lengths at its start add up."""
+    offset = 4 + 4 * int.from_bytes(data[:4], "little")
+    return offset <= len(data) == offset + sum(to_array("I", data[4:offset]))
+
+
 def to_array(typecode: str, data: Bytes) -> "array[int]":
     numbers: array[int] = array(typecode)
     numbers.frombytes(data)

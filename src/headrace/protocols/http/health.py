@@ -15,7 +15,7 @@ def routes(broker: Broker) -> list[Route]:
         if broker.draining:
             return _report(503, status="shutting_down")
         if not broker.ready:
-            return _report(503, status="starting", records_read=broker.engine.group.record_count)
+            return _report(503, status="starting", percent=int(100 * broker.engine.recovered_share))
         if not broker.engine.store.has_room():
             return _report(503, status="disk_full")
         return _report(200, status="ready")

@@ -3,6 +3,7 @@
 import asyncio
 import sqlite3
 from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
@@ -17,6 +18,21 @@ CREATE TABLE IF NOT EXISTS jobs (
 ) WITHOUT ROWID
 """
 _FINISHED = 1  # As the file's user_version, which is 0 until then.
+
+
+def is_under_way(data_dir: Path) -> bool:
+    """Until an import has finished, the file and the journal can disagree."""
+    if not (path := data_dir / FILE_NAME).exists():
+        return False
+    try:
+        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as database:
+            return not _is_finished(database)
+    except sqlite3.Error as error:
+        raise Damaged(f"cannot use {path}: {error}") from None
+
+
+def _is_finished(database: sqlite3.Connection) -> bool:
+    return bool(database.execute("PRAGMA user_version").fetchone()[0] == _FINISHED)
 
 
 class Ledger:
@@ -55,7 +71,7 @@ class Ledger:
 
     @property
     def finished(self) -> bool:
-        return bool(self._open.execute("PRAGMA user_version").fetchone()[0] == _FINISHED)
+        return _is_finished(self._open)
 
     def finish(self) -> None:
         self._open.execute(f"PRAGMA user_version = {_FINISHED}")

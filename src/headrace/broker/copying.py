@@ -1,0 +1,48 @@
+"""Copying the content of live messages into new blocks, for compaction and repair."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from headrace.broker.loader import Loader
+from headrace.core import records
+from headrace.core.entities import Queue
+from headrace.core.publishing import BLOCK_BYTES
+from headrace.core.run import Run
+from headrace.core.state import Output
+from headrace.wire.block import Block
+
+
+@dataclass(slots=True)
+class Copy:
+    blocks: dict[int, bytes]  # By their new addresses.
+    record: records.Relocated  # Points the messages at them.
+
+
+async def copy(loader: Loader, queue: Queue, runs: list[Run], output: Output) -> Copy:
+    pieces = await loader.contents([(run.origin._replace(note=0), len(run)) for run in runs])
+    notes = list({run.origin.note for run in runs} - {0})
+    blocks = [Block.join(pieces).encode()]
+    blocks += [(await loader.blocks.get(note)).encode() for note in notes]
+
+    addresses = [output.add_block(block) for block in blocks]
+    new_notes = dict(zip(notes, addresses[1:], strict=True))
+    moves, slot = [], 0
+    for run in runs:
+        moves.append((*run.range, addresses[0], slot, new_notes.get(run.origin.note, 0)))
+        slot += len(run)
+    return Copy(
+        dict(zip(addresses, blocks, strict=True)), records.Relocated(queue.generation, moves)
+    )
+
+
+def blockfuls(runs: Iterable[Run]) -> Iterator[list[Run]]:
+    blockful: list[Run] = []
+    size_bytes = 0
+    for run in runs:
+        size_bytes += sum(run.sizes)
+        if blockful and size_bytes > BLOCK_BYTES:
+            yield blockful
+            blockful, size_bytes = [], sum(run.sizes)
+        blockful.append(run)
+    if blockful:
+        yield blockful

@@ -1,0 +1,130 @@
+"""Commands that work on a data folder's files. They need no broker and no key."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from headrace.cli import output
+from headrace.cli.options import ConfigFile, DataDir, Json
+from headrace.errors import Damaged, InvalidArgument, NotFound
+
+if TYPE_CHECKING:
+    from headrace.maintenance.operations import Maintenance
+    from headrace.maintenance.report import Report
+
+commands = typer.Typer()
+
+_PANEL = "Look after the data"
+_NewFolder = Annotated[
+    Path, typer.Argument(metavar="NEW_FOLDER", help="It must be empty, or not exist yet.")
+]
+
+
+@commands.command(rich_help_panel=_PANEL)
+def verify(
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="[FOLDER]", help="In place of --data-dir.")
+    ] = None,
+    config: ConfigFile = None,
+    data_dir: DataDir = None,
+    as_json: Json = False,
+) -> None:
+    """Check every record and body in a data folder. Its broker may be running."""
+    source = _source(config, folder or data_dir)
+    report = _perform("Reading", source, lambda maintenance: maintenance.verify())
+    _show(report, as_json, f"{source} " + ("still has" if report.damage else "is whole, with"))
+    _fail_if_damaged(report, source)
+
+
+@commands.command(rich_help_panel=_PANEL)
+def backup(
+    target: _NewFolder, config: ConfigFile = None, data_dir: DataDir = None, as_json: Json = False
+) -> None:
+    """Copy a data folder as it is at one instant. Its broker may be running."""
+    from headrace.journal.disk import Disk
+
+    source = _source(config, data_dir)
+    _refuse_import_under_way(source)
+    with closing(Disk(target)) as disk:
+        report = _perform("Copying", source, lambda maintenance: maintenance.backup(disk))
+    _show(report, as_json, f"{target} has a copy of")
+    _fail_if_damaged(report, source)
+
+
+@commands.command(rich_help_panel=_PANEL)
+def repair(
+    target: _NewFolder, config: ConfigFile = None, data_dir: DataDir = None, as_json: Json = False
+) -> None:
+    """Salvage a damaged data folder into a new one, and list what was lost."""
+    from headrace.journal.disk import Disk
+
+    source = _source(config, data_dir)
+    with closing(Disk(target)) as disk:
+        report = _perform("Salvaging", source, lambda maintenance: maintenance.repair(disk))
+    _show(report, as_json, f"{target} is ready to serve, with")
+
+
+def _source(config: Path | None, data_dir: Path | None) -> Path:
+    from headrace.maintenance.new_folder import refuse_incomplete
+    from headrace.server.config import load
+
+    folder = load(config, {"data_dir": data_dir}).data_dir
+    if not folder.is_dir():
+        raise NotFound(f"there is no data folder at {folder}; name one with --data-dir")
+    refuse_incomplete(folder)
+    return folder
+
+
+def _refuse_import_under_way(folder: Path) -> None:
+    from headrace.protocols.compat.fsmq.ledger import is_under_way
+
+    if is_under_way(folder):
+        raise InvalidArgument(f"{folder} is in the middle of an import from FSMQ; let it finish")
+
+
+def _perform(
+    activity: str, folder: Path, operation: Callable[["Maintenance"], Awaitable["Report"]]
+) -> "Report":
+    import asyncio
+    import secrets
+
+    from headrace.broker.clock import system_clock
+    from headrace.journal.disk import Disk
+    from headrace.maintenance.operations import Maintenance
+    from headrace.protocols.compat.fsmq.ledger import FILE_NAME as LEDGER
+    from headrace.server.config import KEYS_NAME
+    from headrace.server.descriptors import allow_descriptors
+
+    async def perform() -> "Report":
+        companions = [KEYS_NAME, LEDGER, f"{LEDGER}-journal"]
+        return await operation(Maintenance(disk, system_clock, secrets.randbits(128), companions))
+
+    with closing(Disk(folder)) as disk, output.progress(f"{activity} {folder}"):
+        allow_descriptors(2 * len(disk.names()))
+        return asyncio.run(perform())
+
+
+def _show(report: "Report", as_json: bool, lead: str) -> None:
+    if as_json:
+        output.print_json(report)
+        return
+    for problem in report.damage:
+        print(output.printable(f"Damage: {problem}"))
+    if report.lost:
+        rows = [
+            (each.queue, each.count, each.first_id or "?", each.last_id or "?", each.cause)
+            for each in report.lost
+        ]
+        output.print_table(["QUEUE", "LOST", "FIRST ID", "LAST ID", "CAUSE"], rows)
+    for note in report.notes:
+        print(output.printable(f"Note: {note}"))
+    messages = output.plural(report.messages, "message")
+    print(output.printable(f"{lead} {messages} in {output.plural(report.queues, 'queue')}."))
+
+
+def _fail_if_damaged(report: "Report", folder: Path) -> None:
+    if report.damage:
+        raise Damaged(f"{folder} is damaged; `headrace repair` salvages it into a new folder")

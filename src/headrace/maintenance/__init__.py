@@ -1,0 +1,1 @@
+"""Work on a data folder from outside the broker: verify, repair and backup."""

@@ -1,0 +1,241 @@
+"""Reading a whole data folder: what is damaged, what that costs, and the state that is left."""
+
+from array import array
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+
+from headrace.broker.clock import Clock
+from headrace.broker.loader import Loader
+from headrace.core import admin, dead_letters, publishing, ranges, records, snapshot
+from headrace.core.dedup import DedupIds
+from headrace.core.entities import Queue
+from headrace.core.run import Origin, Run
+from headrace.core.settings import Limits, Settings
+from headrace.core.state import State
+from headrace.errors import Damaged
+from headrace.journal import scavenging, segment, snapshot_file
+from headrace.journal.blocks import BlockReader
+from headrace.journal.group import Group, records_of
+from headrace.journal.image import Image
+from headrace.journal.scavenging import Flaw, TornTail
+from headrace.journal.store import Extent, Frame, Mark
+from headrace.maintenance.report import Loss, Report
+from headrace.maintenance.salvage import LOST_AND_FOUND, Salvage, Whereabouts
+from headrace.wire.block import Block
+from headrace.wire.tokens import format_id
+
+
+class Inspection:
+    def __init__(self, image: Image, clock: Clock, seed: int) -> None:
+        self.report = Report()
+        self.loader = Loader(BlockReader(image), clock)
+        self.torn_tail: TornTail | None = None
+        self._image = image
+        self._new_state = partial(State, Group(), clock(), seed, Settings(), Limits())
+        self._salvage = Salvage(self._new_state(), {})
+        self._snapshot_is_lost = False  # Then segments that compaction dropped look like gaps.
+        self._unexplained: set[int] = set()  # Blocks that no record has referred to yet.
+        self._strays: set[int] = set()  # Those of them that a lost record may have.
+        self._latest: Origin | None = None  # The last message before a gap.
+
+    @property
+    def state(self) -> State:
+        return self._salvage.state
+
+    async def run(self) -> Report:
+        await self._replay(self._load_snapshot())
+        await self._restore_absent()
+        await self._gather_strays()
+        await self._check_contents()
+        self._salvage.finish()
+        self._conclude()
+        return self.report
+
+    # The index
+
+    def _load_snapshot(self) -> Mark:
+        image, needed = self._image, list[Extent]()
+        file, path = image.snapshot, image.path(snapshot_file.NAME)
+        if file is None:
+            return Mark()
+        try:
+            mark = snapshot_file.read_mark(file, path)
+            for parts in snapshot_file.read_chunks(file, path, needed):
+                for part in parts:
+                    snapshot.restore(self.state, part)
+        except Damaged as damage:
+            self.report.add_damage(str(damage))
+            self._snapshot_is_lost = True
+            self._salvage = Salvage(self._new_state(), snapshot.guess_names(file.read_all()))
+            return Mark()
+        for start, _ in needed:
+            if start not in image.starts:
+                self.report.add_damage(f"{image.path(segment.name(start))} is missing")
+        return mark
+
+    async def _replay(self, mark: Mark) -> None:
+        address, sequence, skip = mark
+        explained = False  # A flaw has said why the next frame is not the one expected.
+        async for found in scavenging.scavenge(self._image):
+            if isinstance(found, TornTail):
+                self.torn_tail = found
+            elif isinstance(found, Flaw):
+                self.report.add_damage(found.problem)
+                if found.lost.stop > address:
+                    self._unexplained.update(each for each in found.blocks if each > address)
+                    self._step_over_gap()
+                    explained = True
+            elif found.address >= address:
+                if (found.address, found.sequence) != (address, sequence):
+                    self._step_over_gap(None if explained else address)
+                    skip = 0
+                self._apply(found, skip)
+                address, sequence, skip, explained = found.end, found.sequence + 1, 0, False
+        if self._image.snapshot and address == mark.address:
+            self._step_over_gap(None if explained else address)
+
+    def _apply(self, frame: Frame, skip: int) -> None:
+        self._unexplained.update(address for address, _, _ in scavenging.blocks_of(frame))
+        for number, data in enumerate(records_of(frame)):
+            record = records.decode(data)
+            for address in _addresses_in(record):
+                self._unexplained.discard(address)
+                self._strays.discard(address)
+            if number >= skip:
+                if isinstance(record, records.Published):
+                    self._follow_ids(record)
+                self._salvage.apply(record)
+
+    def _step_over_gap(self, missing_from: int | None = None) -> None:
+        if missing_from is not None and not self._snapshot_is_lost:
+            self.report.add_damage(self._name_missing(missing_from))
+        self._salvage.step_over_gap()
+        self._strays |= self._unexplained
+        self._unexplained = set()
+
+    def _name_missing(self, address: int) -> str:
+        image = self._image
+        if torn := self.torn_tail:
+            self.torn_tail = None
+            return f"{torn.path} is damaged or cut short at offset {torn.offset}"
+        if not image.snapshot:
+            return f"{image.path(segment.name(address))} is missing, or else the snapshot is"
+        return f"the journal in {image.disk.path} is missing from address {address:x} on"
+
+    def _follow_ids(self, record: records.Published) -> None:
+        origin, latest = record.origin, self._latest
+        if (count := origin.serial - self.state.next_serial) > 0 and not self._snapshot_is_lost:
+            after = f"after {_identify(latest)} and " if latest else ""
+            self.report.notes.append(
+                f"lost records held the publishes of {count:,} messages, "
+                f"{after}before {_identify(origin)}"
+            )
+        self._latest = origin.skip(len(record.sizes) // 4 - 1)
+
+    # The content
+
+    async def _restore_absent(self) -> None:
+        lost_for_sure = len(self.report.damage) > self._snapshot_is_lost
+        for queue, absent in self._salvage.absent.items():
+            missing = []
+            for start, stop, at in absent.spans:
+                if not (at and await self._restore(queue, start, stop, at)):
+                    missing.append((start, stop))
+            if missing and lost_for_sure:
+                cause = "lost records published them or moved them here"
+                self.report.lost.append(Loss(queue.name, ranges.total(missing), cause))
+
+    async def _restore(self, queue: Queue, start: int, stop: int, at: Whereabouts) -> bool:
+        try:
+            block = await self.loader.blocks.get(at.address)
+        except Damaged:
+            return False
+        slots = range(start + at.slot_less_position, stop + at.slot_less_position)
+        first = queue.table.next_position
+        self._publish(queue, at.address, block, slots)
+        queue.table.repoint(first, first + len(slots), at.address, slots[0], at.note)
+        return True
+
+    async def _gather_strays(self) -> None:
+        for address in sorted(self._strays):
+            with suppress(Damaged):
+                block = await self.loader.blocks.get(address)
+                if not dead_letters.is_note(block):
+                    queue = admin.ensure_queue(self.state, LOST_AND_FOUND)
+                    self._publish(queue, address, block, range(len(block)))
+
+    def _publish(self, queue: Queue, address: int, block: Block, slots: range) -> None:
+        sizes = array("I", map(block.size_bytes, slots))
+        publishing.index(self.state, queue, [publishing.Written(address, slots[0], sizes)])
+
+    async def _check_contents(self) -> None:
+        for queue in list(self.state.generations.values()):
+            for page in list(queue.table.pages):
+                for run in list(page.live_runs()):
+                    await self._check_run(queue, run)
+        for reader in self.state.readers.values():
+            if claim := reader.claim:
+                for start, stop, note in list(claim.rejects.spans):
+                    if note and await self._problem_with(note):
+                        claim.rejects.put(start, stop, 0)
+
+    async def _check_run(self, queue: Queue, run: Run) -> None:
+        origin = run.origin
+        if problem := await self._problem_with(origin.address):
+            self.report.add_loss(queue.name, run, problem)
+            self._salvage.drop(queue, *run.range)
+        elif origin.note and await self._problem_with(origin.note):
+            queue.table.repoint(*run.range, origin.address, origin.slot, 0)
+            note = f"some dead letters in {queue.name!r} have lost their reasons"
+            if note not in self.report.notes:
+                self.report.notes.append(note)
+
+    async def _problem_with(self, address: int) -> str | None:
+        try:
+            await self.loader.blocks.get(address)
+        except Damaged as damage:
+            if not self.report.damage:
+                self.report.add_damage(str(damage))
+            return str(damage)
+        return None
+
+    def _conclude(self) -> None:
+        state, salvage, notes = self.state, self._salvage, self.report.notes
+        if torn := self.torn_tail:
+            notes.append(f"{torn.path} ends in an unconfirmed write, at offset {torn.offset}")
+        if salvage.has_gaps:
+            notes.append(
+                "some records are lost, so messages that had ended may be delivered again, "
+                "and settings may be older than they were or missing"
+            )
+        if self._snapshot_is_lost and salvage.has_gaps:
+            notes.append("messages that compaction had copied have new ids, and are ready now")
+        if unnamed := [name for name in salvage.unnamed if name in state.queues]:
+            notes.append(f"queues whose names are lost are now {', '.join(unnamed)}")
+        if salvage.has_gaps and LOST_AND_FOUND in state.queues:
+            notes.append(f"messages whose queue is unknown are in {LOST_AND_FOUND!r}")
+        if salvage.has_gaps or self.report.lost:
+            state.dedup_ids = DedupIds()  # Or a lost message could not be published again.
+        self.report.queues, self.report.messages = len(state.queues), state.depth
+
+
+def _addresses_in(record: records.Record) -> Iterator[int]:
+    match record:
+        case records.Published():
+            yield record.origin.address
+        case records.Moved():
+            yield record.note
+        case records.Relocated():
+            for _, _, address, _, note in record.runs:
+                yield from (address, note)
+        case records.Rewritten():
+            yield from (address for _, address, _, _ in record.messages)
+        case records.RejectsNoted():
+            yield from (note for _, _, note in record.rejects)
+
+
+def _identify(origin: Origin) -> str:
+    at = datetime.fromtimestamp(origin.published_at_ms / 1000, UTC)
+    return f"{format_id(origin.serial, origin.writer)} ({at:%Y-%m-%d %H:%M:%S} UTC)"

@@ -1,0 +1,99 @@
+"""Verify, backup and repair. None changes the folder that it reads."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing
+from dataclasses import dataclass
+
+import msgspec
+
+from headrace.broker import copying
+from headrace.broker.clock import Clock
+from headrace.core import snapshot
+from headrace.core.ranges import RangeMap
+from headrace.journal import lock, segment, snapshot_file
+from headrace.journal.disk import Disk
+from headrace.journal.file_store import FileStore
+from headrace.journal.group import Group
+from headrace.journal.image import Image
+from headrace.journal.store import Store
+from headrace.maintenance import new_folder
+from headrace.maintenance.inspection import Inspection
+from headrace.maintenance.report import Report
+
+REPORT_NAME = "repair.json"
+
+_FRAME_BYTES = 8 * 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Maintenance:
+    source: Disk
+    clock: Clock
+    seed: int
+    companions: Sequence[str] = ()  # Files beside the journal that a new folder needs too.
+
+    async def verify(self) -> Report:
+        async with self._image() as image:
+            return await Inspection(image, self.clock, self.seed).run()
+
+    async def backup(self, target: Disk) -> Report:
+        """The copy has all that was confirmed before the call. Damage is copied, and reported."""
+        async with self._image() as image, new_folder.filling(target, self.source, self.companions):
+            inspection = Inspection(image, self.clock, self.seed)
+            report = await inspection.run()
+            for start in image.starts:
+                data = await image.segment(start)
+                if start == image.starts[-1] and inspection.torn_tail:
+                    data = data[: inspection.torn_tail.offset]
+                await new_folder.write(target, segment.name(start), [data])
+            if image.snapshot:
+                chunks = new_folder.chunks_of(image.snapshot)
+                await new_folder.write(target, snapshot_file.NAME, chunks)
+        return report
+
+    async def repair(self, target: Disk) -> Report:
+        with ExitStack() as stack:
+            if lock.NAME in self.source.names():
+                file = stack.enter_context(closing(self.source.open_to_read(lock.NAME)))
+                lock.take(file, self.source.path, "stop it before a repair")
+            filling = new_folder.filling(target, self.source, self.companions)
+            async with self._image() as image, filling:
+                inspection = Inspection(image, self.clock, self.seed)
+                report = await inspection.run()
+                await _rebuild(inspection, stack.enter_context(closing(FileStore(target))))
+                text = msgspec.json.format(msgspec.json.encode(report))
+                await new_folder.write(target, REPORT_NAME, [text, b"\n"])
+        return report
+
+    @asynccontextmanager
+    async def _image(self) -> AsyncIterator[Image]:
+        with closing(Image(self.source)) as image:
+            await image.take()
+            yield image
+
+
+async def _rebuild(inspection: Inspection, store: Store) -> None:
+    """Write a journal of nothing but the live content, and a snapshot that refers to it."""
+    state, loader, group = inspection.state, inspection.loader, Group()
+    async for _ in store.replay(await store.open()):
+        pass
+    for queue in state.generations.values():
+        for page in queue.table.pages:
+            for runs in copying.blockfuls(list(page.live_runs())):
+                state.apply((await copying.copy(loader, queue, runs, group)).record)
+                if group.size_bytes > _FRAME_BYTES:
+                    await store.append(group.seal())
+    for claim in [reader.claim for reader in state.readers.values() if reader.claim]:
+        notes = {note: 0 for _, _, note in claim.rejects.spans}
+        for note in notes.keys() - {0}:
+            notes[note] = group.add_block((await loader.blocks.get(note)).encode())
+        claim.rejects = RangeMap((low, high, notes[old]) for low, high, old in claim.rejects.spans)
+
+    async def parts() -> AsyncIterator[bytes]:
+        for part in snapshot.freeze(state).encode():
+            yield part
+
+    await store.append(group.seal())
+    mark = group.mark
+    await store.append(group.seal())  # A snapshot's mark is always at a frame.
+    await store.write_snapshot(mark, parts(), store.extents())
