@@ -1,0 +1,33 @@
+"""Usage: python -m tests.simulation FIRST_SEED [COUNT]"""
+
+import argparse
+import sys
+import time
+import traceback
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+from tests.simulation.world import World
+
+
+def try_seed(seed):
+    try:
+        return World(seed).run().seen
+    except Exception:
+        replay = f"Seed {seed} failed. Replay it with: python -m tests.simulation {seed}"
+        print(f"{traceback.format_exc()}{replay}\n", file=sys.stderr, flush=True)
+        return Counter(failures=1)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m tests.simulation")
+    parser.add_argument("first_seed", type=int)
+    parser.add_argument("count", type=int, nargs="?", default=1)
+    arguments, began = parser.parse_args(), time.monotonic()
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.count)
+    with ProcessPoolExecutor() as pool:
+        seen = sum(pool.map(try_seed, seeds, chunksize=20), Counter())
+    for what, count in sorted(seen.items()):
+        print(f"{count:>12,} {what}")
+    print(f"{len(seeds):,} seeds, {seen['failures']:,} failed, in {time.monotonic() - began:.0f} s")
+    sys.exit(bool(seen["failures"]))

@@ -1,0 +1,314 @@
+"""One run: a real broker and journal, random clients, and a series of disasters, from one seed."""
+
+import asyncio
+import errno
+import itertools
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+from random import Random
+from unittest import mock
+
+from headrace.broker.broker import Broker
+from headrace.broker.session import Session
+from headrace.core.entities import Now
+from headrace.errors import Damaged
+from headrace.journal import file_header, segment
+from headrace.journal.file_store import FileStore
+from headrace.journal.space import RESERVE_NAME
+from headrace.journal.store import StoreError
+from headrace.maintenance import new_folder
+from headrace.maintenance.operations import Maintenance
+from tests.embedded import unpack
+from tests.simulation import clients
+from tests.simulation.drive import STEPS, Drive, Halted, os_error
+from tests.simulation.loop import Loop
+from tests.simulation.model import Model, Violation, require
+
+_MIN_FREE_BYTES = 2**16
+_MAX_WALL_STEPS = 10  # So that no dead letter reaches its 30 days.
+_ENDINGS = ("acked", "dead_lettered", "redriven", "expired", "purged")
+_STATES = ("ready", "delayed", "leased", "claimed")
+
+
+class Clocks:
+    def __init__(self, loop, random):
+        self.forward_steps = 0
+        self.steps = 0
+        self._loop, self._random = loop, random
+        self._wall_offset, self._monotonic_offset = 1_700_000_000, 1000
+        self._work_seconds = random.choice([0, 0, 0.0002, 0.002])
+
+    @property
+    def seconds(self):
+        return self._loop.seconds
+
+    @property
+    def wall_travel(self):
+        """How far the wall clock has gone forward, however far it has also gone back."""
+        return self.seconds + self.forward_steps
+
+    def read(self):
+        self._loop.seconds += self._work_seconds * self._random.random() ** 4
+        offsets = self._wall_offset, self._monotonic_offset
+        return Now(*(int(1000 * (self.seconds + offset)) for offset in offsets))
+
+    def step_wall(self):
+        if self.steps < _MAX_WALL_STEPS:
+            seconds = self._random.choice([-86_400, -1, 1, 86_400])
+            self._wall_offset += seconds
+            self.forward_steps += max(0, seconds)
+            self.steps += 1
+
+    def stop(self):
+        now = self.read()
+        self.read = lambda: now
+
+    def reboot(self):
+        self._monotonic_offset = self._random.randrange(1, 100) - self.seconds
+
+
+class World:
+    def __init__(self, seed, skipped_sync=None):
+        self.random = random = Random(seed)
+        self.loop = Loop()
+        self.clocks = Clocks(self.loop, random)
+        self.drive = Drive(random, skipped_sync)
+        self.seen = self.drive.seen  # What happened how often, to show that runs reach far.
+        self.model = Model(self.clocks)
+        self.numbers = itertools.count()
+        self.pace_seconds = random.choice([0.002, 0.02, 0.2])
+        self._skipped_sync = skipped_sync
+        self._segment_bytes = random.choice([600, 4096, 20_000])
+        kinds = [clients.Publisher, clients.Worker, clients.Subscriber]
+        kinds += [*random.choices(kinds, k=random.randrange(4)), clients.Reader, clients.Operator]
+        self._clients = [kind(self) for kind in kinds]
+        self._kept_aside = {}
+        self._failures = []
+
+    def run(self):
+        with self.installed():
+            for _ in range(self.random.randint(3, 12)):
+                self._live_and_die()
+            self.drive.capacity_bytes = 2**40
+            self.perform(self._final_audit())
+        return self
+
+    @contextmanager
+    def installed(self):
+        """Small pages and blocks, so that a few dozen messages cross them."""
+        self.loop.set_exception_handler(lambda _, context: self._fail(context.get("exception")))
+        log = mock.Mock(warning=self._warned, error=self._warned)
+        with (
+            mock.patch("headrace.core.table.PAGE_SLOTS", 16),
+            mock.patch("headrace.core.publishing.BLOCK_MESSAGES", 5),
+            mock.patch("headrace.journal.snapshot_file.CHUNK_BYTES", 700),
+            mock.patch("headrace.journal.file_store.log", log),
+            mock.patch("headrace.broker.broker.log", log),
+            mock.patch("headrace.broker.compactor.log", log),
+            mock.patch("headrace.broker.courier.log", log),
+        ):
+            yield
+
+    def perform(self, work):
+        """Run to the end, and then end every task that is left."""
+        try:
+            return self.loop.run_until_complete(work)
+        finally:
+            while tasks := asyncio.all_tasks(self.loop):
+                self._mount.alive = False
+                for task in sorted(tasks, key=lambda each: int(each.get_name().partition("-")[2])):
+                    task.cancel()
+                self.loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
+            if self._failures:
+                raise self._failures[0]
+
+    def stop_if_dead(self):
+        if not self._mount.alive:
+            raise Halted
+
+    def maintenance(self, drive):
+        return Maintenance(drive.mount(), self.clocks.read, self.random.getrandbits(128))
+
+    @asynccontextmanager
+    async def serving(self, mount):
+        store = FileStore(mount, self._segment_bytes, _MIN_FREE_BYTES, self.random.getrandbits)
+        broker = Broker(store, clock=self.clocks.read, seed=self.random.getrandbits(128))
+        async with broker.running():
+            yield broker
+
+    async def holdings(self, broker):
+        """All that a broker holds, looked up in one step."""
+        session, pages = Session(broker), []
+        for queue in session.queue_names():
+            stats = session.stats(queue)
+            depth, ended = (sum(map(stats.get, keys)) for keys in (_STATES, _ENDINGS))
+            require(stats["published"] + stats["moved_in"] == depth + ended, "bad counters", stats)
+            pages += [session.browse(queue, each, 0, 10_000)[0] for each in _STATES if stats[each]]
+        return [message for page in pages for message in unpack(await page)]
+
+    # One life of the broker
+
+    def _live_and_die(self):
+        random, drive = self.random, self.drive
+        self._mount = drive.mount()
+        self._death = self.loop.create_future()
+        self._disk_failed = False
+        drive.sync_seconds = random.choice([0.0002, 0.0002, 0.003, 0.05])
+        fate = random.choice(["power cut"] * 4 + ["kill"] * 3 + ["disk error"] * 2 + ["stop"])
+        if drive.has_unsynced_journal() and random.random() < 0.5:
+            fate = "glimpse"  # Clients see what recovery found, and then the power fails.
+        elif fate != "stop":
+            drive.before_step = self._ambush(partial(self._strike, fate))
+        self.perform(self._live(fate))
+        drive.before_step = lambda step, name: None
+        self._mount.alive = False
+        if fate in ("power cut", "glimpse") or random.random() < 0.2:
+            drive.cut_power()
+            self.clocks.reboot()
+            self.seen["power cuts"] += 1
+        self.loop.seconds += random.choice([0.01, 0.01, 1, 100])
+        if random.random() < 0.1:
+            self.clocks.step_wall()
+        if random.random() < 0.4:
+            drive.capacity_bytes = 2**40
+        self._check_folder()
+
+    def _ambush(self, strike):
+        """At some step of one kind, so that rare steps are hit as often as common ones."""
+        wanted = self.random.choice([*STEPS, "sync", "sync_folder"])
+        reach = self.random.choice([4, 9, 100 if wanted in ("write", "sync") else 4])
+        countdown = itertools.count(self.random.randrange(reach), -1)
+
+        def before_step(step, name):
+            if step == wanted and next(countdown) == 0:
+                strike(step)
+
+        return before_step
+
+    def _strike(self, fate, step):
+        self.seen[f"{fate} at a {step}"] += 1
+        if fate == "disk error":
+            self._disk_failed = True
+            raise os_error(errno.EIO)
+        self._die()
+
+    def _die(self):
+        self._mount.alive = False
+        if not self._death.done():
+            self._death.set_result(None)
+
+    def _fail(self, error):
+        if error and not isinstance(error, Halted):
+            self._failures.append(error)
+        self._die()
+
+    async def _live(self, fate):
+        serving = asyncio.ensure_future(self._serve(fate))
+        serving.add_done_callback(
+            lambda task: self._fail(not task.cancelled() and task.exception())
+        )
+        await self._death
+
+    async def _serve(self, fate):
+        try:
+            async with self.serving(self._mount) as broker:
+                self.model.restarted()
+                await self._use(broker, fate)
+                if fate != "stop":
+                    self._die()
+                    self.stop_if_dead()
+        except StoreError:
+            self.stop_if_dead()
+            if not self._disk_failed:
+                raise
+        except BaseException as error:
+            if self._mount.alive or isinstance(error, Violation):
+                raise
+
+    async def _use(self, broker, fate):
+        random, session = self.random, Session(broker)
+        if fate == "glimpse" or random.random() < 0.6:
+            messages = await self.holdings(broker)
+            self.stop_if_dead()
+            self.model.audit(messages)
+        if fate == "glimpse" or random.random() < 0.1:
+            return
+        for queue, settings in clients.SETTINGS.items():
+            session.configure(queue, list(settings.items()))
+        users = [client.run(broker) for client in self._clients]
+        tasks = [asyncio.ensure_future(each) for each in (*users, self._meddle())]
+        for task in tasks:
+            task.add_done_callback(lambda it: it.cancelled() or self._fail(it.exception()))
+        await asyncio.sleep(self.pace_seconds * random.choice([3, 10, 30]))
+        for task in tasks:
+            task.cancel()
+
+    async def _meddle(self):
+        random, drive = self.random, self.drive
+        while True:
+            await asyncio.sleep(random.expovariate(1 / (8 * self.pace_seconds)))
+            event = random.choice(["step the clock", "fill the disk", "free the disk", "back up"])
+            if event == "step the clock":
+                self.clocks.step_wall()
+            elif event == "free the disk":
+                drive.capacity_bytes = 2**40
+            elif event == "back up":
+                await self._back_up()
+            elif (reserve := drive.files.get(RESERVE_NAME)) and reserve.allocated_bytes:
+                drive.capacity_bytes = drive.used_bytes() + random.choice([0, 300, 2**16 + 3000])
+
+    def _warned(self, event, kept_as=None, **fields):
+        require("damaged" not in event, event, fields)
+        if kept_as and self._mount.drive is self.drive:
+            name = kept_as.rpartition("/")[2]
+            if name in self.drive.files:
+                self._kept_aside[name] = bytes(self.drive.files[name].cached)
+                self.seen["torn tails"] += 1
+
+    # Checks
+
+    def _check_folder(self):
+        contents = self.drive.contents()
+        for name, data in self._kept_aside.items():
+            require(contents.get(name) == data, "a tail that was kept aside is lost", name)
+        segments = sorted(name for name in contents if segment.start_of(name) is not None)
+        if segments and self.random.random() < 0.2:
+            report = self.perform(self.maintenance(self.drive).verify())
+            require(not report.damage and not report.lost, "verify found damage", report)
+        newest = contents.pop(segments[-1]) if len(segments) > 1 else b""
+        if newest[file_header.SIZE :].strip(b"\0") and self.random.random() < 0.5:
+            self.perform(self._expect_refusal(Drive(self.random).holding(contents)))
+
+    async def _expect_refusal(self, drive):
+        try:
+            async with self.serving(drive.mount()):
+                pass
+        except Damaged:
+            return
+        raise Violation("the loss of the newest segment went unnoticed")
+
+    async def _back_up(self):
+        """The copy's own power is cut when it is done, or before."""
+        copy = Drive(self.random, self._skipped_sync)
+        mount = copy.mount()
+        copy.before_step = self._ambush(lambda step: setattr(mount, "alive", False))
+        since = self.model.moment()
+        try:
+            report = await self.maintenance(self.drive).backup(mount)
+            require(not report.damage, "a backup found damage", report)
+        except Halted:
+            pass
+        until = self.model.moment()
+        copy.before_step = lambda step, name: None
+        copy.cut_power()
+        if mount.alive or (copy.files and new_folder.MARKER not in copy.files):
+            require(new_folder.MARKER not in copy.files, "a finished backup is marked incomplete")
+            async with self.serving(copy.mount()) as broker:
+                self.model.check(await self.holdings(broker), since, until)
+            self.seen["backups"] += 1
+
+    async def _final_audit(self):
+        self._mount = self.drive.mount()
+        async with self.serving(self._mount) as broker:
+            self.model.audit(await self.holdings(broker))
+        self.seen["messages"] += len(self.model.fates)
