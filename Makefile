@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+FIRST_SEED ?= 0
+SEEDS ?= 10000
+KILLS ?= 200
 
-.PHONY: demo scenarios run test lint bench setup java redis curl h2load lock protos clean
+.PHONY: demo scenarios run test soak lint bench setup java redis curl h2load lock protos clean
 
 demo: setup java  ## Orders flow through workers and Spark, and the figures add up
 	@$(BIN)/headrace demo
@@ -22,6 +25,13 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+soak: setup java  ## The long runs: simulated seeds, kills, repairs, fuzzing and large jobs
+	@$(BIN)/python -m compileall -q src
+	$(BIN)/python -m tests.simulation $(FIRST_SEED) $(SEEDS)
+	SOAK_KILLS=$(KILLS) $(BIN)/pytest --capture=no tests/soak
+	SALVAGE_FOLDERS=500 FUZZ_EXAMPLES=10000 $(BIN)/pytest tests/simulation/test_salvage.py tests/fuzz
+	$(BIN)/python -m bench scale
 
 bench: setup java redis h2load  ## Speed beside Redis Streams and plain Spark, and memory under a backlog
 	$(BIN)/python -m bench $(SUITES)

@@ -1,11 +1,11 @@
-"""Usage: python -m bench [--rounds N] [queue] [web] [memory] [spark]"""
+"""Usage: python -m bench [--rounds N] [queue] [web] [memory] [scale] [spark]"""
 
 import argparse
 import os
 import platform
 from importlib import import_module
 
-SUITES = ["queue", "web", "memory", "spark"]
+SUITES = ["queue", "web", "memory", "scale", "spark"]
 
 parser = argparse.ArgumentParser(prog="python -m bench")
 parser.add_argument("suites", nargs="*", metavar="|".join(SUITES))

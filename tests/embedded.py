@@ -194,7 +194,9 @@ class Peer:
         self._connection.connection_made(self)
 
     def send(self, *commands):
-        data = b"".join(hiredis.pack_command(tuple(each.split())) for each in commands)
+        self.send_bytes(b"".join(hiredis.pack_command(tuple(each.split())) for each in commands))
+
+    def send_bytes(self, data):
         self._step(lambda: self._connection.data_received(data))
 
     def stop_sending(self):

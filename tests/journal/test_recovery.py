@@ -113,6 +113,19 @@ def test_the_loss_of_the_newest_segment_is_no_clean_end(hr):
         hr.start()
 
 
+def test_a_segment_that_a_crash_left_unsealed_is_sealed_by_the_recovery(hr):
+    fill_segments(hr, 2)
+    hr.crash()
+    old, new = segments(hr.folder)
+    os.truncate(old, old.read_bytes().rindex(b"\xf3HRS"))
+    os.truncate(new, file_header.SIZE)
+    hr.start().publish("q", [b"in the new segment"])
+    hr.crash()
+    new.unlink()
+    with pytest.raises(Damaged, match=f"{new.name} is missing"):
+        hr.start()
+
+
 def test_a_bit_flipped_anywhere_in_the_snapshot_stops_the_start(hr):
     hr.publish("q", [b"x"])
     hr.call("compact")

@@ -1,5 +1,7 @@
 """Disk use follows live data, and a full disk can be drained."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from headrace.core.publishing import Options
@@ -79,12 +81,12 @@ def test_what_dies_during_a_compaction_is_freed_when_the_broker_falls_idle(hr, m
 
 def test_disk_use_levels_off_under_endless_nacks(hr):
     hr.configure("q", max_attempts=0, backoff=0)
-    hr.publish("q", [b"x"] * 100)
-    for _ in range(400):
+    hr.publish("q", [b""] * 1000)
+    for _ in range(500):
         hr.call("nack", receipts(hr.receive("q")), "again", None, False)
         hr.do(hr.broker.compactor.tend)
         assert hr.broker.compactor.disk_bytes() < 5 * SEGMENT
-    assert {each.attempt for each in hr.restart().browse("q")} == {401}
+    assert {each.attempt for each in hr.restart().browse("q")} == {501}
 
 
 def test_compaction_does_not_launder_a_damaged_body(hr):
@@ -93,6 +95,24 @@ def test_compaction_does_not_launder_a_damaged_body(hr):
     damage(hr.folder, b"rotten")
     hr.call("compact")
     assert (hr.restart().receive("q"), hr.counts("q")) == ([], {"dead": 1})
+
+
+def test_a_note_that_is_not_yet_synced_is_not_taken_for_damage(hr, monkeypatch):
+    hr.publish("q", [b"survivor"])
+    held = receipts(hr.receive("q"))
+    hr.publish("q.dlq", [b"older"])
+    churn(hr, 3)
+    compactor, errors = hr.broker.compactor, Mock()
+    evacuate = compactor._evacuate
+
+    async def evacuate_after_a_reject(sparse):
+        hr.session.reject(held, "unwanted")
+        await evacuate(sparse)
+
+    monkeypatch.setattr(compactor, "_evacuate", evacuate_after_a_reject)
+    monkeypatch.setattr("headrace.broker.compactor.log.error", errors)
+    assert hr.call("compact")["after_bytes"] < SEGMENT
+    assert (errors.call_args, bodies(hr.browse("q.dlq"))) == (None, [b"older", b"survivor"])
 
 
 def test_a_snapshot_that_fails_drops_nothing_and_serving_goes_on(hr, hardware):

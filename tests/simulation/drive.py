@@ -151,7 +151,7 @@ class Mount(Disk):
     """The drive, as one process has it."""
 
     def __init__(self, drive):
-        self.path = Path("simulated")
+        self.path = Path("/simulated")
         self.drive = drive
         self.alive = True
         self._busy_seconds = 0.0

@@ -68,7 +68,7 @@ class Clocks:
 
 
 class World:
-    def __init__(self, seed, skipped_sync=None):
+    def __init__(self, seed, skipped_sync=None, segment_bytes=None):
         self.random = random = Random(seed)
         self.loop = Loop()
         self.clocks = Clocks(self.loop, random)
@@ -78,7 +78,7 @@ class World:
         self.numbers = itertools.count()
         self.pace_seconds = random.choice([0.002, 0.02, 0.2])
         self._skipped_sync = skipped_sync
-        self._segment_bytes = random.choice([600, 4096, 20_000])
+        self._segment_bytes = segment_bytes or random.choice([600, 4096, 20_000])
         kinds = [clients.Publisher, clients.Worker, clients.Subscriber]
         kinds += [*random.choices(kinds, k=random.randrange(4)), clients.Reader, clients.Operator]
         self._clients = [kind(self) for kind in kinds]
@@ -122,6 +122,11 @@ class World:
             if self._failures:
                 raise self._failures[0]
 
+    def mount(self):
+        """For the broker's next life."""
+        self._mount, self._death = self.drive.mount(), self.loop.create_future()
+        return self._mount
+
     def stop_if_dead(self):
         if not self._mount.alive:
             raise Halted
@@ -150,8 +155,7 @@ class World:
 
     def _live_and_die(self):
         random, drive = self.random, self.drive
-        self._mount = drive.mount()
-        self._death = self.loop.create_future()
+        self.mount()
         self._disk_failed = False
         drive.sync_seconds = random.choice([0.0002, 0.0002, 0.003, 0.05])
         fate = random.choice(["power cut"] * 4 + ["kill"] * 3 + ["disk error"] * 2 + ["stop"])
@@ -308,7 +312,6 @@ class World:
             self.seen["backups"] += 1
 
     async def _final_audit(self):
-        self._mount = self.drive.mount()
-        async with self.serving(self._mount) as broker:
+        async with self.serving(self.mount()) as broker:
             self.model.audit(await self.holdings(broker))
         self.seen["messages"] += len(self.model.fates)

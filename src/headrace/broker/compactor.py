@@ -8,18 +8,21 @@ copied forward, and another snapshot is taken.
 import asyncio
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 from itertools import chain
 
 import structlog
 
 from headrace.broker import copying
+from headrace.broker.copying import Copy
 from headrace.broker.engine import Engine
 from headrace.broker.loader import Loader
 from headrace.broker.pacer import Pacer
 from headrace.core import looks, snapshot, staging
 from headrace.core.entities import Queue
 from headrace.core.page import Page
+from headrace.core.publishing import BLOCK_BYTES
 from headrace.core.run import Run
 from headrace.core.state import State
 from headrace.errors import Damaged
@@ -143,6 +146,21 @@ class Compactor:
             await self._pace()
 
     async def _evacuate(self, sparse: list[Extent]) -> None:
+        copies: list[Copy] = []
+        runs_copied = bytes_copied = 0
+        async for queue, runs in self._survivors(sparse):
+            if not self._store.has_room(to_compact=True):
+                break
+            with _logging_damage():
+                copies.append(await copying.copy(self._loader, queue, runs, self._engine.group))
+                runs_copied += len(runs)
+                bytes_copied += sum(map(len, copies[-1].blocks.values()))
+            if runs_copied >= copying.MAX_RUNS or bytes_copied >= BLOCK_BYTES:
+                await self._adopt(copies)  # Small queues share a sync.
+                copies, runs_copied, bytes_copied = [], 0, 0
+        await self._adopt(copies)
+
+    async def _survivors(self, sparse: list[Extent]) -> AsyncIterator[tuple[Queue, list[Run]]]:
         def is_sparse(address: int) -> bool:
             index = bisect_right(sparse, address, key=lambda extent: extent.start)
             return bool(address and index) and address < sparse[index - 1].stop
@@ -151,24 +169,22 @@ class Compactor:
             if any(is_sparse(address) or is_sparse(note) for address, note, _ in page.footprint()):
                 origins = [(run, run.origin) for run in page.live_runs()]
                 runs = [run for run, at in origins if is_sparse(at.address) or is_sparse(at.note)]
-                await self._engine.committer.synced()  # A note may not be on disk yet.
+                if any(run.origin.note for run in runs):
+                    await self._engine.committer.synced()  # A note may not be on disk yet.
                 for blockful in copying.blockfuls(runs):
-                    if not self._store.has_room(to_compact=True):
-                        return
-                    try:
-                        await self._copy_forward(queue, blockful)
-                    except Damaged as damage:
-                        log.error("left damaged messages in place", cause=str(damage))
+                    yield queue, blockful
 
-    async def _copy_forward(self, queue: Queue, runs: list[Run]) -> None:
+    async def _adopt(self, copies: list[Copy]) -> None:
         """The index points at the copies only after they have been synced and read back."""
-        copy = await copying.copy(self._loader, queue, runs, self._engine.group)
         await self._engine.committer.synced()
-        for address, block in copy.blocks.items():
-            if await self._loader.blocks.read(address) != block:
-                raise Damaged(f"a copy in {self._store.describe(address)} reads back wrong")
-        if queue.generation in self._engine.state.generations:
-            self._engine.apply(State.commit, copy.record)
+        for copy in copies:
+            with _logging_damage():
+                for address, block in copy.blocks.items():
+                    if await self._loader.blocks.read(address) != block:
+                        raise Damaged(f"a copy in {self._store.describe(address)} reads back wrong")
+                if copy.record.queue in self._engine.state.generations:
+                    self._engine.apply(State.commit, copy.record)
+            await self._pace()
 
     async def _pages(self) -> AsyncIterator[tuple[Queue, Page]]:
         """Every page that exists now and is still there when its turn comes."""
@@ -178,3 +194,11 @@ class Compactor:
                 position = page.positions[-1] + 1
                 yield queue, page
                 await self._pace()
+
+
+@contextmanager
+def _logging_damage() -> Iterator[None]:
+    try:
+        yield
+    except Damaged as damage:
+        log.error("left damaged messages in place", cause=str(damage))

@@ -11,6 +11,8 @@ from headrace.core.run import Run
 from headrace.core.state import Output
 from headrace.wire.block import Block
 
+MAX_RUNS = 256  # In one block, since they are all pointed at it in one step.
+
 
 @dataclass(slots=True)
 class Copy:
@@ -40,7 +42,7 @@ def blockfuls(runs: Iterable[Run]) -> Iterator[list[Run]]:
     size_bytes = 0
     for run in runs:
         size_bytes += sum(run.sizes)
-        if blockful and size_bytes > BLOCK_BYTES:
+        if blockful and (size_bytes > BLOCK_BYTES or len(blockful) == MAX_RUNS):
             yield blockful
             blockful, size_bytes = [], sum(run.sizes)
         blockful.append(run)

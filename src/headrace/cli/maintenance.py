@@ -12,6 +12,7 @@ from headrace.cli.options import ConfigFile, DataDir, Json
 from headrace.errors import Damaged, InvalidArgument, NotFound
 
 if TYPE_CHECKING:
+    from headrace.journal.disk import Disk
     from headrace.maintenance.operations import Maintenance
     from headrace.maintenance.report import Report
 
@@ -44,11 +45,9 @@ def backup(
     target: _NewFolder, config: ConfigFile = None, data_dir: DataDir = None, as_json: Json = False
 ) -> None:
     """Copy a data folder as it is at one instant. Its broker may be running."""
-    from headrace.journal.disk import Disk
-
     source = _source(config, data_dir)
     _refuse_import_under_way(source)
-    with closing(Disk(target)) as disk:
+    with closing(_new_disk(target)) as disk:
         report = _perform("Copying", source, lambda maintenance: maintenance.backup(disk))
     _show(report, as_json, f"{target} has a copy of")
     _fail_if_damaged(report, source)
@@ -59,10 +58,8 @@ def repair(
     target: _NewFolder, config: ConfigFile = None, data_dir: DataDir = None, as_json: Json = False
 ) -> None:
     """Salvage a damaged data folder into a new one, and list what was lost."""
-    from headrace.journal.disk import Disk
-
     source = _source(config, data_dir)
-    with closing(Disk(target)) as disk:
+    with closing(_new_disk(target)) as disk:
         report = _perform("Salvaging", source, lambda maintenance: maintenance.repair(disk))
     _show(report, as_json, f"{target} is ready to serve, with")
 
@@ -76,6 +73,14 @@ def _source(config: Path | None, data_dir: Path | None) -> Path:
         raise NotFound(f"there is no data folder at {folder}; name one with --data-dir")
     refuse_incomplete(folder)
     return folder
+
+
+def _new_disk(folder: Path) -> "Disk":
+    from headrace.journal.disk import Disk
+    from headrace.maintenance.new_folder import refuse_occupied
+
+    refuse_occupied(folder)  # Before the long read.
+    return Disk(folder)
 
 
 def _refuse_import_under_way(folder: Path) -> None:

@@ -9,6 +9,7 @@ from headrace.core.heap import NEVER, KeyedHeap
 from headrace.core.ranges import Range, Ranges
 from headrace.core.run import AVAILABLE, Run, Status
 from headrace.core.state import State
+from headrace.core.table import MAX_RUNS_TO_READ
 from headrace.errors import InvalidArgument
 
 MAX_PREFETCH = 100_000
@@ -80,11 +81,13 @@ def select_unexpired(
     max_count: int,
     max_bytes: int,
     within: Range = (0, NEVER),
+    max_runs: int = NEVER,
 ) -> tuple[Ranges, int]:
     """The next messages in order. Timers can lag, so expiry is checked here too."""
     table = queue.table
     while True:
-        positions, size_bytes = table.select(table.codes(*statuses), max_count, max_bytes, within)
+        codes = table.codes(*statuses)
+        positions, size_bytes = table.select(codes, max_count, max_bytes, within, max_runs)
         if table.first_expiry(positions) > state.now.wall_ms:
             return positions, size_bytes
         timers.expire(state, queue, positions)
@@ -109,7 +112,7 @@ def _dispatch_queue(state: State, queue: Queue, with_room: KeyedHeap[Consumer]) 
         elif consumer.has_room:
             with_room.set(consumer, consumer.in_flight)
     if any(count for _, _, count in offers) and with_room and queue.table.count(*AVAILABLE):
-        state.consumers.stir(queue.name)  # A byte limit or an expiry cut some share short.
+        state.consumers.stir(queue.name)  # A limit or an expiry cut some share short.
     return grants
 
 
@@ -120,7 +123,9 @@ def _offer(
         return None
     holder = consumer.holder
     max_bytes = min(holder.room_bytes, MAX_DELIVERY_BYTES) if holder else state.limits.max_unsent
-    positions, size_bytes = select_unexpired(state, queue, (status,), count, max_bytes)
+    positions, size_bytes = select_unexpired(
+        state, queue, (status,), count, max_bytes, max_runs=MAX_RUNS_TO_READ
+    )
     if not positions:
         return None
     grant = _lease(state, queue, consumer, positions, size_bytes)

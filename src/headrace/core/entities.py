@@ -48,8 +48,11 @@ class Queue:
     leases: dict[int, "Lease"] = field(default_factory=dict)
 
 
-class Term(NamedTuple):
-    """How long messages are leased for. The deadline is stored; the monotonic end is obeyed."""
+class Term(msgspec.Struct, frozen=True, gc=False):
+    """How long messages are leased for. The deadline is stored; the monotonic end is obeyed.
+
+    Without `gc`, the collector skips every span that holds one, and scattered acks make many.
+    """
 
     deadline_ms: int
     length_ms: int
@@ -74,6 +77,11 @@ class Lease:
     ends_with_holder: bool
     loss_spends_attempt: bool
     consumer: Consumer | None = None
+
+    @property
+    def first_end_ms(self) -> int:
+        """On the monotonic clock."""
+        return min([term.ends_at_monotonic_ms for _, _, term in self.held.spans], default=NEVER)
 
     @property
     def awaits_answer(self) -> bool:

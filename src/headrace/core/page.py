@@ -130,6 +130,9 @@ class Page:
             )
             start, first, number = end, last, number + 1
 
+    def count_runs(self, start: int, stop: int) -> int:
+        return 1 + bisect_left(self.run_starts, stop) - bisect_right(self.run_starts, start)
+
     def live_runs(self) -> Iterator[Run]:
         for stretch in _LIVE.finditer(self.codes):
             for start, stop in self.ranges(*stretch.span()):

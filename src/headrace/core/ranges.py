@@ -56,6 +56,9 @@ class RangeMap(Generic[T]):
     def ranges(self) -> Ranges:
         return [(start, stop) for start, stop, _ in self.spans]
 
+    def total(self) -> int:
+        return sum([stop - start for start, stop, _ in self.spans])
+
     def split(self, start: int, stop: int) -> tuple[Ranges, Ranges]:
         """The parts of a range that are in the map, and the parts that are not."""
         inside: Ranges = []

@@ -5,7 +5,7 @@ Each call that takes receipts acts on those still held and returns the others, u
 
 from collections.abc import Iterable, Iterator
 
-from headrace.core import admin, dead_letters, ranges, records
+from headrace.core import admin, dead_letters, records
 from headrace.core.consumers import Holder
 from headrace.core.entities import Lease, Queue
 from headrace.core.names import is_dead_letter_queue
@@ -92,7 +92,7 @@ def lose_holder(state: State, holder: Holder) -> None:
         state.consumers.remove(consumer)
     holder.consumers.clear()
     leases = [state.leases[token] for token in holder.leases]
-    in_flight = sum(ranges.total(lease.held.ranges()) for lease in leases)
+    in_flight = sum(lease.held.total() for lease in leases)
     for lease in leases:
         lose(state, lease, lease.held.ranges(), CONSUMER_LOST, alone=in_flight == 1)
 

@@ -118,6 +118,7 @@ class Frozen:
     """The state at one instant. It can be encoded bit by bit while the state moves on."""
 
     small_parts: list[_AnyPart]
+    leases: list[tuple[Lease, list[tuple[int, int, Term]]]]  # With what each one held.
     pages: list[tuple[int, int, Page]]  # With each one's queue and alarm.
     dedup_buckets: list[bytes]
     outcomes: dict[bytes, Outcome]
@@ -128,6 +129,8 @@ class Frozen:
     def encode(self) -> Iterator[bytes]:
         encode = msgspec.msgpack.Encoder().encode
         yield from map(encode, self.small_parts)
+        for lease, spans in self.leases:
+            yield encode(_lease_part(lease, spans))
         for queue, alarm_ms, page in self.pages:
             yield encode(_page_part(queue, alarm_ms, page))
         for bucket in self.dedup_buckets:
@@ -158,7 +161,7 @@ def freeze(state: State) -> Frozen:
         pages += [
             (queue.generation, table.alarms.rank(each), each.freeze()) for each in table.pages
         ]
-    parts += map(_lease_part, state.leases.values())
+    leases = [(lease, lease.held.spans[:]) for lease in state.leases.values()]
     for token, stage in state.stages.items():
         generations = [queue.generation for queue in stage.queues.values()]
         parts.append(_StagePart(token, stage.touched_at_ms, generations))
@@ -167,7 +170,9 @@ def freeze(state: State) -> Frozen:
     notes = {note for reader in readers for _, _, note in reader.rejects}
     buckets = list(state.dedup_ids.buckets.values())
     outcomes = state.outcomes.latest.copy()
-    return Frozen([*parts, *readers], pages, buckets, outcomes, notes, list(state.looks.values()))
+    return Frozen(
+        [*parts, *readers], leases, pages, buckets, outcomes, notes, [*state.looks.values()]
+    )
 
 
 def restore(state: State, data: bytes) -> None:
@@ -257,10 +262,8 @@ def _page(part: _PagePart) -> Page:
     return page
 
 
-def _lease_part(lease: Lease) -> _LeasePart:
-    held = [
-        (start, stop, term.deadline_ms, term.length_ms) for start, stop, term in lease.held.spans
-    ]
+def _lease_part(lease: Lease, spans: list[tuple[int, int, Term]]) -> _LeasePart:
+    held = [(start, stop, term.deadline_ms, term.length_ms) for start, stop, term in spans]
     return _LeasePart(
         lease.token, lease.queue.generation, held, lease.ends_with_holder, lease.loss_spends_attempt
     )

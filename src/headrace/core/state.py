@@ -149,8 +149,7 @@ class State:
 
     def add_lease(self, lease: Lease) -> None:
         self.leases[lease.token] = lease.queue.leases[lease.token] = lease
-        ends = min([term.ends_at_monotonic_ms for _, _, term in lease.held.spans])
-        self.lease_alarms.set(lease, ends)
+        self.lease_alarms.set(lease, lease.first_end_ms)
 
     def notice(self, queue: Queue) -> None:
         """Messages may have become ready, or gained a deadline."""
@@ -218,7 +217,8 @@ class State:
 
     def _purge(self, queue: Queue) -> None:
         for lease in list(queue.leases.values()):
-            self._unlease(lease, lease.held.ranges())
+            count, lease.held = lease.held.total() if lease.consumer else 0, RangeMap()
+            self._relieve(lease, count)
         depth = queue.table.depth
         queue.table.remove_unclaimed()
         queue.counters.purged += depth - queue.table.depth
@@ -258,8 +258,11 @@ class State:
     def _unlease(self, lease: Lease, positions: Ranges) -> None:
         for start, stop in positions:
             lease.held.remove(start, stop)
+        self._relieve(lease, ranges.total(positions))
+
+    def _relieve(self, lease: Lease, count: int) -> None:
         if lease.consumer:
-            self.consumers.relieve(lease.consumer, ranges.total(positions))
+            self.consumers.relieve(lease.consumer, count)
         if not lease.held:
             del self.leases[lease.token], lease.queue.leases[lease.token]
             self.lease_alarms.discard(lease)

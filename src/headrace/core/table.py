@@ -18,7 +18,9 @@ from headrace.core.ranges import Range, Ranges
 from headrace.core.run import STATUS_BITS, WAITING, WITH_STATUS, Run, Status
 from headrace.wire.batch import Extra
 
-MAX_SELECTED_RANGES = 10_000  # Bounds the work of one step, however fragmented the queue is.
+# These bound the work of one step, however fragmented the queue is.
+MAX_SELECTED_RANGES = 10_000
+MAX_RUNS_TO_READ = 1000
 
 _UNCLAIMED = re.compile(rb"[\x10-\x4f]+")
 
@@ -63,8 +65,12 @@ class Table:
         max_count: int,
         max_bytes: int = NEVER,
         within: Range = (0, NEVER),
+        max_runs: int = NEVER,
     ) -> tuple[Ranges, int]:
-        """The first messages with these codes, and their size. One may exceed `max_bytes`."""
+        """The first messages with these codes, and their size.
+
+        One message may exceed `max_bytes`, and one page `max_runs`.
+        """
         found: Ranges = []
         size_bytes = 0
         for code in codes:
@@ -76,9 +82,11 @@ class Table:
                 if sizes:
                     for start, stop in page.ranges(first, first + len(sizes)):
                         ranges.extend(found, start, stop)
+                        max_runs -= page.count_runs(start, stop)
                 size_bytes += sum(sizes)
                 max_count -= len(sizes)
-                if first + len(sizes) < last or not max_count or len(found) >= MAX_SELECTED_RANGES:
+                is_enough = min(max_count, max_runs, MAX_SELECTED_RANGES - len(found)) <= 0
+                if is_enough or first + len(sizes) < last:
                     return found, size_bytes
         return found, size_bytes
 

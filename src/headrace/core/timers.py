@@ -3,13 +3,14 @@
 from headrace.core import records, settling
 from headrace.core.dedup import BUCKETS
 from headrace.core.entities import Lease, Queue
-from headrace.core.heap import NEVER
 from headrace.core.ranges import Ranges
 from headrace.core.records import Ending
 from headrace.core.state import State
 from headrace.wire.batch import Extra
 
-STEPS = 100  # Pages or leases handled in one call, so that a mass expiry stalls nobody.
+# One call does only so much, so that a mass expiry stalls nobody. The unit is a changed range.
+_BUDGET = 500
+_COST_OF_A_LOOK = 10  # At a lease or a page.
 
 
 def next_alarm_ms(state: State) -> int:
@@ -21,14 +22,12 @@ def next_alarm_ms(state: State) -> int:
 
 
 def advance(state: State) -> None:
-    for _ in range(STEPS):
-        if state.lease_alarms.lowest() > state.now.monotonic_ms:
-            break
-        _check_lease(state, state.lease_alarms.pop())
-    for _ in range(STEPS):
-        if state.queue_alarms.lowest() > state.now.wall_ms:
-            break
-        _check_queue(state, state.queue_alarms.pop())
+    budget = _BUDGET
+    while budget > 0 and state.lease_alarms.lowest() <= state.now.monotonic_ms:
+        budget -= _COST_OF_A_LOOK + _check_lease(state, state.lease_alarms.pop())
+    budget = _BUDGET
+    while budget > 0 and state.queue_alarms.lowest() <= state.now.wall_ms:
+        budget -= _COST_OF_A_LOOK + _check_queue(state, state.queue_alarms.pop())
 
 
 def sweep(state: State) -> None:
@@ -44,16 +43,17 @@ def expire(state: State, queue: Queue, candidates: Ranges) -> None:
     state.commit(records.Ended(queue.generation, expired, Ending.EXPIRED))
 
 
-def _check_lease(state: State, lease: Lease) -> None:
-    now_ms = state.now.monotonic_ms
-    ends = [(term.ends_at_monotonic_ms, (start, stop)) for start, stop, term in lease.held.spans]
-    state.lease_alarms.set(lease, min((end for end, _ in ends if end > now_ms), default=NEVER))
-    if lapsed := [positions for end, positions in ends if end <= now_ms]:
+def _check_lease(state: State, lease: Lease) -> int:
+    now_ms, spans = state.now.monotonic_ms, lease.held.spans
+    lapsed = [(start, stop) for start, stop, term in spans if term.ends_at_monotonic_ms <= now_ms]
+    if lapsed := lapsed[:_BUDGET]:
         settling.lose(state, lease, lapsed, settling.LEASE_EXPIRED)
+    state.lease_alarms.set(lease, lease.first_end_ms)
+    return len(lapsed)
 
 
-def _check_queue(state: State, queue: Queue) -> None:
-    table, now_ms = queue.table, state.now.wall_ms
+def _check_queue(state: State, queue: Queue) -> int:
+    table, now_ms, changed = queue.table, state.now.wall_ms, 0
     if table.alarms.lowest() <= now_ms:
         page = table.alarms.pop()
         expired, next_expiry_ms = page.elapsed(Extra.EXPIRES_AT, now_ms)
@@ -64,4 +64,6 @@ def _check_queue(state: State, queue: Queue) -> None:
             state.commit(records.Woken(queue.generation, due))
         if page.live:
             table.alarms.set(page, min(next_expiry_ms, next_due_ms))
+        changed = len(expired) + len(due)
     state.queue_alarms.set(queue, table.alarms.lowest())
+    return changed

@@ -14,6 +14,7 @@ from headrace.core.heap import NEVER
 from headrace.core.names import DEAD_LETTER_SUFFIX
 from headrace.core.run import AVAILABLE, Run, Status
 from headrace.core.state import State
+from headrace.core.table import MAX_RUNS_TO_READ
 from headrace.errors import InvalidArgument
 
 MAX_PAGE = 10_000
@@ -112,8 +113,8 @@ def browse(
         if cursor and code > from_code:
             continue
         start = from_position if code == from_code else 0
-        if room and room_bytes > 0:
-            positions, size_bytes = table.select([code], room, room_bytes, (start, NEVER))
+        if min(room, room_bytes, max_runs := MAX_RUNS_TO_READ - len(runs)) > 0:
+            positions, size_bytes = table.select([code], room, room_bytes, (start, NEVER), max_runs)
             runs += table.runs(positions)
             room, room_bytes = room - ranges.total(positions), room_bytes - size_bytes
             start = positions[-1][1] if positions else start

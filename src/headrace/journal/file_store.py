@@ -1,5 +1,6 @@
 """The journal in a local folder: segment files and one snapshot."""
 
+import asyncio
 import secrets
 from bisect import bisect_right
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
@@ -243,13 +244,16 @@ class FileStore:
         file = await self._disk.run(partial(self._disk.open, draft, create=True))
         size = 0
 
-        async def write(data: bytes) -> None:
+        def append(data: bytes) -> None:
             nonlocal size
-            await self._disk.run(partial(self._space.insist, partial(file.write, size, data)))
+            self._space.insist(partial(file.write, size, data))
             size += len(data)
+            file.sync()  # Chunk by chunk, because the journal's syncs would wait for a large one.
+
+        async def write(data: bytes) -> None:
+            await self._disk.run(partial(append, data))
 
         def finish() -> None:
-            file.sync()
             self._disk.rename(draft, snapshot_file.NAME)
             self._disk.sync_folder()
 
@@ -278,7 +282,10 @@ class FileStore:
         for start, _ in extents:
             if reader := self._readers.pop(start, None):
                 reader.close()
+            began = self._disk.timer_seconds()
             await self._disk.run(partial(self._disk.remove, segment.name(start)))
+            # Syncs wait while a file's blocks are freed, so they get as long again to catch up.
+            await asyncio.sleep(self._disk.timer_seconds() - began)
         await self.check_room()
 
     # Reading

@@ -32,7 +32,7 @@ class Inspection:
         self.report = Report()
         self.loader = Loader(BlockReader(image), clock)
         self.torn_tail: TornTail | None = None
-        self._image = image
+        self.image = image
         self._new_state = partial(State, Group(), clock(), seed, Settings(), Limits())
         self._salvage = Salvage(self._new_state(), {})
         self._snapshot_is_lost = False  # Then segments that compaction dropped look like gaps.
@@ -44,19 +44,18 @@ class Inspection:
     def state(self) -> State:
         return self._salvage.state
 
-    async def run(self) -> Report:
+    async def run(self) -> None:
         await self._replay(self._load_snapshot())
         await self._restore_absent()
         await self._gather_strays()
         await self._check_contents()
         self._salvage.finish()
         self._conclude()
-        return self.report
 
     # The index
 
     def _load_snapshot(self) -> Mark:
-        image, needed = self._image, list[Extent]()
+        image, needed = self.image, list[Extent]()
         file, path = image.snapshot, image.path(snapshot_file.NAME)
         if file is None:
             return Mark()
@@ -78,7 +77,7 @@ class Inspection:
     async def _replay(self, mark: Mark) -> None:
         address, sequence, skip = mark
         explained = False  # A flaw has said why the next frame is not the one expected.
-        async for found in scavenging.scavenge(self._image):
+        async for found in scavenging.scavenge(self.image):
             if isinstance(found, TornTail):
                 self.torn_tail = found
             elif isinstance(found, Flaw):
@@ -93,7 +92,7 @@ class Inspection:
                     skip = 0
                 self._apply(found, skip)
                 address, sequence, skip, explained = found.end, found.sequence + 1, 0, False
-        if self._image.snapshot and address == mark.address:
+        if self.image.snapshot and address == mark.address:
             self._step_over_gap(None if explained else address)
 
     def _apply(self, frame: Frame, skip: int) -> None:
@@ -116,13 +115,13 @@ class Inspection:
         self._unexplained = set()
 
     def _name_missing(self, address: int) -> str:
-        image = self._image
+        image = self.image
         if torn := self.torn_tail:
             self.torn_tail = None
             return f"{torn.path} is damaged or cut short at offset {torn.offset}"
         if not image.snapshot:
             return f"{image.path(segment.name(address))} is missing, or else the snapshot is"
-        return f"the journal in {image.disk.path} is missing from address {address:x} on"
+        return f"the journal in {image.disk.path} is missing from {segment.name(address)} on"
 
     def _follow_ids(self, record: records.Published) -> None:
         origin, latest = record.origin, self._latest

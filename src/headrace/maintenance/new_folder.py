@@ -20,6 +20,12 @@ def refuse_incomplete(folder: Path) -> None:
         )
 
 
+def refuse_occupied(folder: Path) -> None:
+    # A mount point has `lost+found`.
+    if folder.exists() and {each.name for each in folder.iterdir()} - {"lost+found"}:
+        raise InvalidArgument(f"{folder} is not empty; name a new folder")
+
+
 @asynccontextmanager
 async def filling(target: Disk, source: Disk, companions: Iterable[str]) -> AsyncIterator[None]:
     """`companions` are the files beside the journal that go with it, if the source has them."""
@@ -47,8 +53,7 @@ def chunks_of(file: File) -> Iterator[bytes]:
 
 def _begin(target: Disk) -> None:
     target.make_folder()
-    if set(target.names()) - {"lost+found"}:  # A mount point has that one.
-        raise InvalidArgument(f"{target.path} is not empty; name a new folder")
+    refuse_occupied(target.path)
     target.open(MARKER, create=True).close()
     target.sync_folder()
 

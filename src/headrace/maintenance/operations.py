@@ -1,7 +1,7 @@
 """Verify, backup and repair. None changes the folder that it reads."""
 
 from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, closing
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 
 import msgspec
@@ -33,14 +33,13 @@ class Maintenance:
     companions: Sequence[str] = ()  # Files beside the journal that a new folder needs too.
 
     async def verify(self) -> Report:
-        async with self._image() as image:
-            return await Inspection(image, self.clock, self.seed).run()
+        async with self._inspected() as inspection:
+            return inspection.report
 
     async def backup(self, target: Disk) -> Report:
         """The copy has all that was confirmed before the call. Damage is copied, and reported."""
-        async with self._image() as image, new_folder.filling(target, self.source, self.companions):
-            inspection = Inspection(image, self.clock, self.seed)
-            report = await inspection.run()
+        async with self._inspected() as inspection, self._filling(target):
+            image = inspection.image
             for start in image.starts:
                 data = await image.segment(start)
                 if start == image.starts[-1] and inspection.torn_tail:
@@ -49,27 +48,29 @@ class Maintenance:
             if image.snapshot:
                 chunks = new_folder.chunks_of(image.snapshot)
                 await new_folder.write(target, snapshot_file.NAME, chunks)
-        return report
+            return inspection.report
 
     async def repair(self, target: Disk) -> Report:
         with ExitStack() as stack:
             if lock.NAME in self.source.names():
                 file = stack.enter_context(closing(self.source.open_to_read(lock.NAME)))
                 lock.take(file, self.source.path, "stop it before a repair")
-            filling = new_folder.filling(target, self.source, self.companions)
-            async with self._image() as image, filling:
-                inspection = Inspection(image, self.clock, self.seed)
-                report = await inspection.run()
+            async with self._inspected() as inspection, self._filling(target):
                 await _rebuild(inspection, stack.enter_context(closing(FileStore(target))))
-                text = msgspec.json.format(msgspec.json.encode(report))
+                text = msgspec.json.format(msgspec.json.encode(inspection.report))
                 await new_folder.write(target, REPORT_NAME, [text, b"\n"])
-        return report
+                return inspection.report
 
     @asynccontextmanager
-    async def _image(self) -> AsyncIterator[Image]:
+    async def _inspected(self) -> AsyncIterator[Inspection]:
         with closing(Image(self.source)) as image:
             await image.take()
-            yield image
+            inspection = Inspection(image, self.clock, self.seed)
+            await inspection.run()
+            yield inspection
+
+    def _filling(self, target: Disk) -> AbstractAsyncContextManager[None]:
+        return new_folder.filling(target, self.source, self.companions)
 
 
 async def _rebuild(inspection: Inspection, store: Store) -> None:
