@@ -1,6 +1,9 @@
 """`headrace verify`, `repair` and `backup`, on real folders."""
 
+import asyncio
+import errno
 import json
+import os
 import sqlite3
 import threading
 import zlib
@@ -9,6 +12,9 @@ from contextlib import closing
 import pytest
 
 import headrace
+from headrace.broker.clock import system_clock
+from headrace.journal.disk import Disk, File
+from headrace.maintenance.operations import Maintenance
 from headrace.testing import Broker
 from tests.clients import with_key
 from tests.journal.disks import damage, flip_bit, segments
@@ -106,6 +112,61 @@ def test_a_damaged_snapshot_is_made_up_for_by_the_journal(data):
     assert (report["lost"], sorted(numbers(fixed))) == ([], list(range(2, 10)))
 
 
+def test_a_repaired_folder_can_be_repaired_in_its_turn(data, tmp_path):
+    succeed("repair", tmp_path / "first", "--data-dir", data.data_dir)
+    data.data_dir = tmp_path / "first"
+    with Broker(data.data_dir) as broker, broker.connect() as client:
+        client.take("orders", data.ids[7]).ack()
+        broker.stop()
+    (data.data_dir / "snapshot").unlink()
+    assert "is missing" in fail("serve", "--data-dir", data.data_dir, *FREE_PORTS)
+    fixed, report = repair(data)
+    assert (report["lost"], numbers(fixed)) == ([], [2, 3, 4, 5, 6, 8, 9])
+
+
+def test_a_purge_spares_what_a_lost_record_may_have_moved(data):
+    with Broker(data.data_dir) as broker, broker.connect() as client:
+        client.receive("orders")[0].reject("<reason>")
+        client.receive("orders.dlq")[0].release()
+        client.configure("<before>")
+        client.redrive("orders")
+        client.configure("<after>")
+        client.delete("orders.dlq")
+        broker.stop()
+    content = (path := segments(data.data_dir)[-1]).read_bytes()
+    start, stop = content.index(b"<before>"), content.index(b"<after>")
+    path.write_bytes(content[:start] + bytes(stop - start) + content[stop:])
+    fixed, _ = repair(data)
+    assert (numbers(fixed), numbers(fixed, "lost+found")) == (list(range(3, 10)), [2])
+
+
+def test_a_repair_keeps_the_content_of_a_torn_last_frame(data, tmp_path):
+    with Broker(data.data_dir) as broker, broker.connect() as client:
+        client.publish("orders", b"<0>torn")
+    path = segments(data.data_dir)[-1]
+    os.truncate(path, path.read_bytes().index(b"<0>torn") + 10)
+    assert "ends in half a write" in succeed("verify", data.data_dir)
+    assert "lost+found" in succeed("repair", tmp_path / "fixed", "--data-dir", data.data_dir)
+    assert numbers(tmp_path / "fixed", "lost+found") == [0]
+
+
+def test_a_bad_sector_costs_only_what_is_in_it(tmp_path, monkeypatch):
+    with Broker(tmp_path / "data") as broker, broker.connect() as client:
+        ids = [client.publish("q", b"x" * 20_000) for _ in range(5)]
+        broker.stop()
+
+    def read(file, offset, length):
+        if offset <= 50_000 < offset + length:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return readable(file, offset, length)
+
+    readable = File.read
+    monkeypatch.setattr(File, "read", read)
+    report = asyncio.run(Maintenance(Disk(broker.data_dir), system_clock, 1).verify())
+    assert f"cannot read all of {segments(broker.data_dir)[0]}: Input/output error" in report.damage
+    assert (report.messages, [each.first_id for each in report.lost]) == (4, [ids[2]])
+
+
 def test_a_backup_of_a_busy_broker_has_all_that_was_confirmed_before_it(tmp_path):
     confirmed, stopping = [], threading.Event()
     with Broker(segment_size="16KiB") as broker, broker.connect() as client:
@@ -161,9 +222,11 @@ def test_a_backup_of_damage_is_made_and_fails(data, tmp_path):
 def test_mistakes_are_explained_and_change_nothing(data, tmp_path):
     source, new = ["--data-dir", data.data_dir], tmp_path / "new"
     assert "there is no data folder" in fail("verify", tmp_path / "nowhere")
-    assert "is not a data folder" in fail("backup", new, "--data-dir", tmp_path)
+    (tmp_path / "empty").mkdir()
+    assert "is not a data folder" in fail("backup", new, "--data-dir", tmp_path / "empty")
     for command in ("backup", "repair"):
         assert "is not empty" in fail(command, data.data_dir, *source)
+        assert "is inside the data folder" in fail(command, data.data_dir / "copy", *source)
     with Broker(data.data_dir):
         assert "stop it before a repair" in fail("repair", new, *source)
     sqlite3.connect(data.data_dir / "fsmq-import.sqlite").close()

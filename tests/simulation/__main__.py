@@ -7,13 +7,14 @@ import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
+from tests.simulation.drive import Halted
 from tests.simulation.world import World
 
 
 def try_seed(seed):
     try:
         return World(seed).run().seen
-    except Exception:
+    except (Exception, Halted):
         replay = f"Seed {seed} failed. Replay it with: python -m tests.simulation {seed}"
         print(f"{traceback.format_exc()}{replay}\n", file=sys.stderr, flush=True)
         return Counter(failures=1)

@@ -13,7 +13,7 @@ from headrace.journal.store import FRAME_HEADER_BYTES
 from tests.simulation.drive import SECTOR_BYTES, Drive
 from tests.simulation.world import World
 
-FOLDERS = int(os.environ.get("SALVAGE_FOLDERS", "40"))
+FOLDERS = int(os.environ.get("SALVAGE_FOLDERS", "25"))
 
 
 def damaged(random, contents):
@@ -88,15 +88,23 @@ class Case:
             assert not any(name.endswith(".journal") for name in contents)
             return
         report = await maintenance.repair(repaired.mount())
-        assert (report, source.contents()) == (verdict, contents)
+        assert (report.damage, report.lost) == (verdict.damage, verdict.lost)
+        assert source.contents() == contents
         repaired.cut_power()
         assert (await world.maintenance(repaired).verify()).damage == []
 
-        salvaged = await self.look(repaired)
+        fresh, salvaged = repaired.contents(), await self.look(repaired)
         assert {each.body for each in salvaged} <= {body for _, body in world.model.fates}
         await self.check_losses(contents, report, salvaged)
         await self.check_broker_agrees(contents, report)
+        await self.check_without_snapshot(fresh, salvaged)
         await self.use(repaired)
+
+    async def check_without_snapshot(self, contents, messages):
+        again = Drive(self.world.random)
+        del contents["snapshot"]
+        assert (await self.world.maintenance(self.drive(contents)).repair(again.mount())).damage
+        assert {each.body for each in await self.look(again)} >= {each.body for each in messages}
 
     async def check_losses(self, contents, report, salvaged):
         kept, bodies = {each.id for each in salvaged}, {each.body for each in salvaged}

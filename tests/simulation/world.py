@@ -96,7 +96,7 @@ class World:
     @contextmanager
     def installed(self):
         """Small pages and blocks, so that a few dozen messages cross them."""
-        self.loop.set_exception_handler(lambda _, context: self._fail(context.get("exception")))
+        self.loop.set_exception_handler(self._unhandled)
         log = mock.Mock(warning=self._warned, error=self._warned)
         with (
             mock.patch("headrace.core.table.PAGE_SLOTS", 16),
@@ -205,6 +205,11 @@ class World:
         if error and not isinstance(error, Halted):
             self._failures.append(error)
         self._die()
+
+    def _unhandled(self, loop, context):
+        """A halted task is reported whenever it is collected, so that must change nothing."""
+        if not isinstance(error := context.get("exception"), Halted):
+            self._fail(error or Violation(context["message"]))
 
     async def _live(self, fate):
         serving = asyncio.ensure_future(self._serve(fate))

@@ -7,6 +7,7 @@ To write the file afresh: python -m tests.upgrades.test_public_names
 import dataclasses
 import inspect
 import json
+import re
 from pathlib import Path
 
 import typer
@@ -33,7 +34,7 @@ def parameters(name, function):
         each for each in inspect.signature(function).parameters.values() if each.name != "self"
     ]
     for place, each in enumerate(given, 1):
-        bare = str(each.replace(annotation=each.empty))
+        bare = re.sub("<.*>", "...", str(each.replace(annotation=each.empty)))
         yield f"{name}({bare})" + (f" #{place}" if each.kind <= each.POSITIONAL_OR_KEYWORD else "")
 
 

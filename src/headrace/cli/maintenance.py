@@ -47,7 +47,7 @@ def backup(
     """Copy a data folder as it is at one instant. Its broker may be running."""
     source = _source(config, data_dir)
     _refuse_import_under_way(source)
-    with closing(_new_disk(target)) as disk:
+    with closing(_new_disk(target, source)) as disk:
         report = _perform("Copying", source, lambda maintenance: maintenance.backup(disk))
     _show(report, as_json, f"{target} has a copy of")
     _fail_if_damaged(report, source)
@@ -59,7 +59,7 @@ def repair(
 ) -> None:
     """Salvage a damaged data folder into a new one, and list what was lost."""
     source = _source(config, data_dir)
-    with closing(_new_disk(target)) as disk:
+    with closing(_new_disk(target, source)) as disk:
         report = _perform("Salvaging", source, lambda maintenance: maintenance.repair(disk))
     _show(report, as_json, f"{target} is ready to serve, with")
 
@@ -75,11 +75,13 @@ def _source(config: Path | None, data_dir: Path | None) -> Path:
     return folder
 
 
-def _new_disk(folder: Path) -> "Disk":
+def _new_disk(folder: Path, source: Path) -> "Disk":
     from headrace.journal.disk import Disk
     from headrace.maintenance.new_folder import refuse_occupied
 
     refuse_occupied(folder)  # Before the long read.
+    if folder.resolve().is_relative_to(source.resolve()):
+        raise InvalidArgument(f"{folder} is inside the data folder; name one outside it")
     return Disk(folder)
 
 

@@ -13,14 +13,46 @@ from headrace.journal import file_header, segment, snapshot_file
 from headrace.journal.disk import Disk, File
 
 _TRIES = 100
+_PAGE_BYTES = 4096
+
+
+class _Forgiving:
+    """A file whose bad sectors read as zeros, so that what lies around them can be saved."""
+
+    def __init__(self, file: File, path: str, problems: list[str]) -> None:
+        self._file, self._path, self._problems = file, path, problems
+
+    def size(self) -> int:
+        return self._file.size()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def read_all(self) -> bytes:
+        return self.read(0, self.size())
+
+    def read(self, offset: int, length: int) -> bytes:
+        try:
+            return self._file.read(offset, length)
+        except OSError as error:
+            stop = min(offset + length, self.size())
+            middle = max(offset + _PAGE_BYTES, (offset + stop) // 2) // _PAGE_BYTES * _PAGE_BYTES
+            if middle < stop:
+                return self.read(offset, middle - offset) + self.read(middle, stop - middle)
+            if (
+                problem := f"cannot read all of {self._path}: {error.strerror}"
+            ) not in self._problems:
+                self._problems.append(problem)
+            return bytes(max(0, stop - offset))
 
 
 class Image:
     def __init__(self, disk: Disk) -> None:
         self.disk = disk
-        self.snapshot: File | None = None
+        self.snapshot: _Forgiving | None = None
         self.starts: list[int] = []  # Of the segments.
-        self._segments: dict[int, File] = {}
+        self.unreadable: list[str] = []
+        self._segments: dict[int, _Forgiving] = {}
         self._newest = b""
 
     async def take(self) -> None:
@@ -52,7 +84,7 @@ class Image:
 
     def describe(self, address: int) -> str:
         if (start := self._start_for(address)) is None:
-            return "a part that is missing"
+            return "a segment that is missing or cut short"
         return f"{self.path(segment.name(start))} at offset {segment.offset_of(address, start)}"
 
     def path(self, name: str) -> str:
@@ -71,9 +103,9 @@ class Image:
                 return start
         return None
 
-    def _open(self, name: str) -> File | None:
+    def _open(self, name: str) -> _Forgiving | None:
         with suppress(FileNotFoundError):
-            return self.disk.open_to_read(name)
+            return _Forgiving(self.disk.open_to_read(name), self.path(name), self.unreadable)
         return None
 
     def _list(self) -> list[int]:

@@ -29,6 +29,7 @@ class Flaw:
 class TornTail:
     path: str
     offset: int
+    blocks: list[int]  # The addresses of those that are intact.
 
 
 async def scavenge(image: Image) -> AsyncIterator[Frame | Flaw | TornTail]:
@@ -88,7 +89,7 @@ class _Scan:
             lost = range(self._at(seal), self._at(seal) + 1)
             yield Flaw(f"the segment after {self.path} is missing", lost)
         elif following is None and data[offset:].rstrip(b"\0"):
-            yield TornTail(self.path, offset)
+            yield TornTail(self.path, offset, list(self._intact_blocks(offset, len(data))))
         elif following is not None and seal < 0 and self._at(offset) != following:
             yield from self._damaged(offset, segment.offset_of(following, self.start))
 

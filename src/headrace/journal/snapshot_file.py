@@ -8,7 +8,7 @@ from zlib_ng.zlib_ng import crc32
 
 from headrace.errors import Damaged
 from headrace.journal import file_header
-from headrace.journal.disk import File
+from headrace.journal.disk import Readable
 from headrace.journal.store import Extent, Mark
 from headrace.wire import sections
 
@@ -33,11 +33,11 @@ def encode_closing(needed: Iterable[Extent]) -> bytes:
     return _chunk(numbers.tobytes(), _CLOSING)
 
 
-def read_mark(file: File, path: str) -> Mark:
+def read_mark(file: Readable, path: str) -> Mark:
     return Mark(*file_header.decode(_MAGIC, file.read(0, file_header.SIZE), path))
 
 
-def read_chunks(file: File, path: str, needed: list[Extent]) -> Iterator[list[bytes]]:
+def read_chunks(file: Readable, path: str, needed: list[Extent]) -> Iterator[list[bytes]]:
     """Yields each chunk's parts, and then fills in `needed`."""
     offset, size = file_header.SIZE, file.size()
     while True:

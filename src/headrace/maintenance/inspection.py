@@ -44,8 +44,11 @@ class Inspection:
     def state(self) -> State:
         return self._salvage.state
 
-    async def run(self) -> None:
+    async def run(self, with_tail: bool) -> None:
+        """`with_tail` also salvages content from a last frame that recovery would cut off."""
         await self._replay(self._load_snapshot())
+        if with_tail and self.torn_tail:
+            self._strays.update(self.torn_tail.blocks)
         await self._restore_absent()
         await self._gather_strays()
         await self._check_contents()
@@ -58,6 +61,9 @@ class Inspection:
         image, needed = self.image, list[Extent]()
         file, path = image.snapshot, image.path(snapshot_file.NAME)
         if file is None:
+            if image.starts[0]:
+                self.report.add_damage(f"{path} is missing, or else {segment.name(0)} is")
+                self._snapshot_is_lost = True
             return Mark()
         try:
             mark = snapshot_file.read_mark(file, path)
@@ -136,13 +142,17 @@ class Inspection:
     # The content
 
     async def _restore_absent(self) -> None:
-        lost_for_sure = len(self.report.damage) > self._snapshot_is_lost
         for queue, absent in self._salvage.absent.items():
             missing = []
             for start, stop, at in absent.spans:
                 if not (at and await self._restore(queue, start, stop, at)):
                     missing.append((start, stop))
-            if missing and lost_for_sure:
+            if missing and self._snapshot_is_lost:
+                self.report.notes.append(
+                    f"{ranges.total(missing):,} messages of {queue.name!r} have left the journal. "
+                    "They had ended, unless segments are missing or damaged too"
+                )
+            elif missing:
                 cause = "lost records published them or moved them here"
                 self.report.lost.append(Loss(queue.name, ranges.total(missing), cause))
 
@@ -202,8 +212,13 @@ class Inspection:
 
     def _conclude(self) -> None:
         state, salvage, notes = self.state, self._salvage, self.report.notes
+        for problem in self.image.unreadable:
+            self.report.add_damage(problem)
         if torn := self.torn_tail:
-            notes.append(f"{torn.path} ends in an unconfirmed write, at offset {torn.offset}")
+            notes.append(
+                f"{torn.path} ends in half a write, at offset {torn.offset}. A running or crashed "
+                "broker leaves that, unconfirmed; after a clean stop, the file has lost its end"
+            )
         if salvage.has_gaps:
             notes.append(
                 "some records are lost, so messages that had ended may be delivered again, "
@@ -211,9 +226,10 @@ class Inspection:
             )
         if self._snapshot_is_lost and salvage.has_gaps:
             notes.append("messages that compaction had copied have new ids, and are ready now")
+            notes.append("only the snapshot could tell whether a segment is missing")
         if unnamed := [name for name in salvage.unnamed if name in state.queues]:
             notes.append(f"queues whose names are lost are now {', '.join(unnamed)}")
-        if salvage.has_gaps and LOST_AND_FOUND in state.queues:
+        if (salvage.has_gaps or self._strays) and LOST_AND_FOUND in state.queues:
             notes.append(f"messages whose queue is unknown are in {LOST_AND_FOUND!r}")
         if salvage.has_gaps or self.report.lost:
             state.dedup_ids = DedupIds()  # Or a lost message could not be published again.

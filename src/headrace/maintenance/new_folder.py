@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from headrace.errors import InvalidArgument
-from headrace.journal.disk import Disk, File
+from headrace.journal.disk import Disk, Readable
 
 MARKER = "incomplete"
 
@@ -47,7 +47,7 @@ async def write(target: Disk, name: str, chunks: Iterable[bytes]) -> None:
     await target.run(work)
 
 
-def chunks_of(file: File) -> Iterator[bytes]:
+def chunks_of(file: Readable) -> Iterator[bytes]:
     return (file.read(offset, _CHUNK_BYTES) for offset in range(0, file.size(), _CHUNK_BYTES))
 
 

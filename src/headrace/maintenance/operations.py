@@ -8,7 +8,7 @@ import msgspec
 
 from headrace.broker import copying
 from headrace.broker.clock import Clock
-from headrace.core import snapshot
+from headrace.core import records, snapshot
 from headrace.core.ranges import RangeMap
 from headrace.journal import lock, segment, snapshot_file
 from headrace.journal.disk import Disk
@@ -55,18 +55,18 @@ class Maintenance:
             if lock.NAME in self.source.names():
                 file = stack.enter_context(closing(self.source.open_to_read(lock.NAME)))
                 lock.take(file, self.source.path, "stop it before a repair")
-            async with self._inspected() as inspection, self._filling(target):
+            async with self._inspected(with_tail=True) as inspection, self._filling(target):
                 await _rebuild(inspection, stack.enter_context(closing(FileStore(target))))
                 text = msgspec.json.format(msgspec.json.encode(inspection.report))
                 await new_folder.write(target, REPORT_NAME, [text, b"\n"])
                 return inspection.report
 
     @asynccontextmanager
-    async def _inspected(self) -> AsyncIterator[Inspection]:
+    async def _inspected(self, with_tail: bool = False) -> AsyncIterator[Inspection]:
         with closing(Image(self.source)) as image:
             await image.take()
             inspection = Inspection(image, self.clock, self.seed)
-            await inspection.run()
+            await inspection.run(with_tail)
             yield inspection
 
     def _filling(self, target: Disk) -> AbstractAsyncContextManager[None]:
@@ -74,14 +74,19 @@ class Maintenance:
 
 
 async def _rebuild(inspection: Inspection, store: Store) -> None:
-    """Write a journal of nothing but the live content, and a snapshot that refers to it."""
+    """Write what a compaction of everything would leave, so that it can be salvaged in its turn."""
     state, loader, group = inspection.state, inspection.loader, Group()
     async for _ in store.replay(await store.open()):
         pass
+    await store.append(group.seal())
+    store.begin_extent()  # Without its first extent, a journal shows that it needs its snapshot.
+    for queue in state.queues.values():
+        group.add_record(records.encode(records.QueueCreated(queue.generation, queue.name)))
+    state.output = group
     for queue in state.generations.values():
         for page in queue.table.pages:
             for runs in copying.blockfuls(list(page.live_runs())):
-                state.apply((await copying.copy(loader, queue, runs, group)).record)
+                state.commit((await copying.copy(loader, queue, runs, group)).record)
                 if group.size_bytes > _FRAME_BYTES:
                     await store.append(group.seal())
     for claim in [reader.claim for reader in state.readers.values() if reader.claim]:
@@ -97,4 +102,6 @@ async def _rebuild(inspection: Inspection, store: Store) -> None:
     await store.append(group.seal())
     mark = group.mark
     await store.append(group.seal())  # A snapshot's mark is always at a frame.
-    await store.write_snapshot(mark, parts(), store.extents())
+    first, *needed = store.extents()
+    await store.write_snapshot(mark, parts(), needed)
+    await store.drop([first])

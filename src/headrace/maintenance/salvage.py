@@ -19,6 +19,8 @@ from headrace.core.state import State
 
 LOST_AND_FOUND = "lost+found"
 
+_LIMBO = 0  # A generation that no record can name.
+
 
 class Whereabouts(NamedTuple):
     """Where compaction put the content of messages whose publish is lost."""
@@ -37,9 +39,11 @@ class Salvage:
         # Positions that later records imply, and that no record has been seen to fill or to end.
         self.absent: dict[Queue, RangeMap[Whereabouts | None]] = {}
         self._names = names
+        self._doubtful: dict[Queue, int] = {}  # A lost record may have moved those before this.
 
     def step_over_gap(self) -> None:
         self.has_gaps = True
+        self._doubtful = {each: each.table.next_position for each in self.state.queues.values()}
         for lease in list(self.state.leases.values()):
             held = lease.held.ranges()
             self.state.apply(records.Unleased(lease.token, held))
@@ -110,7 +114,7 @@ class Salvage:
                 self._queue(record.queue)
                 yield record
             case records.QueuePurged():
-                self.absent.pop(self._queue(record.queue), None)
+                self._spare_doubtful(self._queue(record.queue))
                 yield record
             case records.QueueDeleted():
                 self._unname(self._queue(record.queue))
@@ -150,6 +154,14 @@ class Salvage:
             reader.claim = None
         elif reader and (reader.claim or isinstance(record, records.ReaderRemoved)):
             self.state.apply(record)
+
+    def _spare_doubtful(self, queue: Queue) -> None:
+        """A purge must not end messages that may have left its queue before it."""
+        self.absent.pop(queue, None)
+        if positions := _unclaimed(queue, self._doubtful.pop(queue, 0)):
+            limbo = self.state.generations.get(_LIMBO) or self._add(_LIMBO, LOST_AND_FOUND)
+            admin.move(self.state, queue, positions, limbo, Move.TO_BACK)
+            queue.counters.purged += ranges.total(positions)
 
     # Positions
 
@@ -221,10 +233,13 @@ class Salvage:
         )
 
     def _move_unclaimed(self, queue: Queue, name: str) -> None:
-        claimed, everything = _claimed(queue), (0, queue.table.next_position)
-        if positions := queue.table.present(claimed.split(*everything)[1]):
+        if positions := _unclaimed(queue, queue.table.next_position):
             target = admin.ensure_queue(self.state, name)
             admin.move(self.state, queue, positions, target, Move.TO_BACK)
+
+
+def _unclaimed(queue: Queue, before: int) -> Ranges:
+    return queue.table.present(_claimed(queue).split(0, before)[1])
 
 
 def _claimed(queue: Queue) -> RangeMap[None]:
