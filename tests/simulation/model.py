@@ -88,7 +88,11 @@ class Model:
 
     # Consuming
 
-    def delivered(self, message, asked_at=None, lease_seconds=0):
+    def asking(self, lease_ms):
+        """Returns what a lease that this call is given can count on."""
+        return self._clocks.seconds + lease_ms / 1000 - 0.002, self._clocks.forward_steps
+
+    def delivered(self, message, sure_until=0, wall_steps=0):
         fate, number = self.seen(message), message.deliveries
         require(number not in fate.deliveries, "a delivery's lease was forgotten", fate)
         require(number <= (fate.acked_delivery or inf), "an acked message came back", fate)
@@ -97,8 +101,7 @@ class Model:
             require(not held, "a message has two leases", fate)
         waited = self._clocks.wall_travel - fate.sent_at_wall
         require(waited >= fate.options.delay_ms / 1000 - 0.002, "a message came early", fate)
-        sure_until = 0 if asked_at is None else asked_at + lease_seconds - 0.002
-        fate.deliveries[number] = Delivery(fate, message, sure_until, self._clocks.forward_steps)
+        fate.deliveries[number] = Delivery(fate, message, sure_until, wall_steps)
         return fate.deliveries[number]
 
     def settling(self, how, deliveries):
@@ -126,7 +129,7 @@ class Model:
                     each.fate.acked_delivery = each.message.deliveries
                     self.ended([each.fate])
                 elif how == "reject" and self._redriven_at.get(each.fate.queue, 0) < began:
-                    each.fate.rejected_at = began
+                    each.fate.rejected_at = self.moment()
 
         return answered
 
