@@ -18,7 +18,7 @@ run: setup  ## Start a broker
 test: lint java redis curl  ## Every check and test
 	@# Hundreds of processes import it, and Python may have been told to keep no bytecode.
 	@$(BIN)/python -m compileall -q src
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadgroup
 
 lint: setup
 	$(BIN)/ruff check .

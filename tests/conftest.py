@@ -25,6 +25,14 @@ for name in [name for name in os.environ if name.startswith("HEADRACE_")]:
 _numbers = itertools.count()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker runs all of Spark's tests, so that they share a session."""
+    for item in items:
+        if item.path.parent.name == "spark":
+            item.add_marker(pytest.mark.xdist_group("spark"))
+
+
 @pytest.fixture(scope="session")
 def broker():
     """Shared by the tests that only need a queue of their own."""

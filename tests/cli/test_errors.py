@@ -51,4 +51,7 @@ def test_a_damaged_journal(own_broker):
     [path] = own_broker.data_dir.glob("*.journal")
     path.write_bytes(b"junk")
     line = fail("serve", *FREE_PORTS, "--data-dir", own_broker.data_dir)
-    assert line == f"error: {path} is damaged at offset 0: it has no header"
+    assert line == (
+        f"error: {path} is damaged at offset 0: it has no header; "
+        "start from a backup, or salvage the rest with `headrace repair`"
+    )
