@@ -38,12 +38,16 @@ def test_nothing_is_lost_invented_or_brought_back(spawn, tmp_path):
 
         publishers, workers = Crowd(broker, key, diary), Crowd(broker, key, diary)
         try:
+            diary.sent["first"] = "sdk"  # Spark starts slowly, and the others wait for it.
+            client.publish("sdk", b'{"name": "first"}')
+            diary.confirmed.add("first")
+            eventually(lambda: client.stats("lake").acked, timeout=180)
             for protocol in PUBLISHERS:
                 publishers.add_publisher(protocol)
             for protocol in WORKERS:
                 workers.add_worker(protocol)
             publishers.add(lambda by: by.http.post("/v1/compact"), pause_seconds=0.3)
-            eventually(lambda: client.stats("lake").acked, timeout=180)
+            eventually(lambda: diary.publishes.keys() == PUBLISHERS.keys())
 
             for _ in range(KILLS):
                 threading.Event().wait(chance.uniform(0, 2))
