@@ -52,6 +52,12 @@ def test_the_blank_line_of_a_mass_insert_is_skipped_wherever_a_read_ends(step):
     assert parse(pack("PING") + b"\r\n" + pack("ECHO", "x"), step) == [[b"PING"], [b"ECHO", b"x"]]
 
 
+@pytest.mark.parametrize("step", [None, 1, 5])
+def test_a_line_break_inside_a_length_is_no_blank_line(step):
+    with pytest.raises(InvalidArgument, match="protocol error"):
+        parse(b"*1\r\n$\r\n4\r\nPING\r\n", step)
+
+
 @pytest.mark.parametrize("step", [None, 1])
 @pytest.mark.parametrize("kind", [b"*", b"~", b">", b"|"])
 def test_a_huge_array_is_refused_before_it_is_allocated(kind, step):

@@ -25,6 +25,7 @@ class Parser:
         self._reader = hiredis.Reader(notEnoughData=_INCOMPLETE)
         self._inline = True  # Until the first array.
         self._held = b""
+        self._mid_line = False  # hiredis has no data left even if it has read a line's first byte.
         self._pending_bytes = 0  # Of the command that is still arriving.
         self._uncounted_bytes = 0  # At most this much of it came with the command before.
         self._pending_arguments = 0
@@ -56,8 +57,10 @@ class Parser:
 
     def _parse(self, data: bytes, commands: list[list[bytes]]) -> None:
         reader = self._reader
-        if data[:1] in b"\r\n" and not reader.has_data():
+        if data[:1] in b"\r\n" and not (self._mid_line or reader.has_data()):
             data = data.lstrip(b"\r\n")
+        if data:
+            self._mid_line = data[-1:] != b"\n"
         reader.feed(data)
         self._pending_bytes += len(data)
         may_be_too_large = self._pending_bytes + self._uncounted_bytes > self._max_bytes
