@@ -217,8 +217,8 @@ class State:
 
     def _purge(self, queue: Queue) -> None:
         for lease in list(queue.leases.values()):
-            count, lease.held = lease.held.total() if lease.consumer else 0, RangeMap()
-            self._relieve(lease, count)
+            held, lease.held = lease.held, RangeMap()  # At once: it may be in very many pieces.
+            self._relieve(lease, held.total() if lease.consumer else 0)
         depth = queue.table.depth
         queue.table.remove_unclaimed()
         queue.counters.purged += depth - queue.table.depth

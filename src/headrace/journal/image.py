@@ -19,7 +19,7 @@ _PAGE_BYTES = 4096
 class _Forgiving:
     """A file whose bad sectors read as zeros, so that what lies around them can be saved."""
 
-    def __init__(self, file: File, path: str, problems: list[str]) -> None:
+    def __init__(self, file: File, path: str, problems: set[str]) -> None:
         self._file, self._path, self._problems = file, path, problems
 
     def size(self) -> int:
@@ -39,10 +39,7 @@ class _Forgiving:
             middle = max(offset + _PAGE_BYTES, (offset + stop) // 2) // _PAGE_BYTES * _PAGE_BYTES
             if middle < stop:
                 return self.read(offset, middle - offset) + self.read(middle, stop - middle)
-            if (
-                problem := f"cannot read all of {self._path}: {error.strerror}"
-            ) not in self._problems:
-                self._problems.append(problem)
+            self._problems.add(f"cannot read all of {self._path}: {error.strerror}")
             return bytes(max(0, stop - offset))
 
 
@@ -51,7 +48,7 @@ class Image:
         self.disk = disk
         self.snapshot: _Forgiving | None = None
         self.starts: list[int] = []  # Of the segments.
-        self.unreadable: list[str] = []
+        self.unreadable: set[str] = set()
         self._segments: dict[int, _Forgiving] = {}
         self._newest = b""
 

@@ -212,7 +212,7 @@ class Inspection:
 
     def _conclude(self) -> None:
         state, salvage, notes = self.state, self._salvage, self.report.notes
-        for problem in self.image.unreadable:
+        for problem in sorted(self.image.unreadable):
             self.report.add_damage(problem)
         if torn := self.torn_tail:
             notes.append(
