@@ -278,15 +278,23 @@ class Table:
                 yield page, first, last
 
     def _account(self, codes: bytes | bytearray, position: int) -> None:
-        for code in set(codes):
-            self._counts[code] = self._counts.get(code, 0) + codes.count(code)
+        for code, count in _tally(codes):
+            self._counts[code] = self._counts.get(code, 0) + count
             self._cursors[code] = min(position, self._cursors.get(code, position))
 
     def _discount(self, codes: bytearray) -> None:
-        for code in set(codes):
-            self._counts[code] -= codes.count(code)
+        for code, count in _tally(codes):
+            self._counts[code] -= count
             if not self._counts[code]:
                 del self._counts[code], self._cursors[code]
+
+
+def _tally(codes: bytes | bytearray) -> Iterator[tuple[int, int]]:
+    """How often each code occurs. A pass for each code beats a step for each message."""
+    while codes:
+        rest = codes.replace(codes[:1], b"") if codes.count(codes[0]) < len(codes) else b""
+        yield codes[0], len(codes) - len(rest)
+        codes = rest
 
 
 @cache
