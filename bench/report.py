@@ -3,8 +3,8 @@
 from statistics import median
 
 
-def heading(title, peer):
-    print(f"\n{title:<46}{'Headrace':>12}{peer:>12}{'ratio':>7}  {'spread':<13}floor")
+def heading(title, peer, ours="Headrace"):
+    print(f"\n{title:<46}{ours:>12}{peer:>12}{'ratio':>7}  {'spread':<13}floor")
 
 
 def compare(work, ours, theirs, floor, rounds):

@@ -15,11 +15,16 @@ from itertools import count, islice
 from pathlib import Path
 from statistics import median
 
+import pyarrow as pa
+from pyarrow import parquet
+from pyspark import cloudpickle
 from pyspark.sql import functions as sql
 
+from bench import ideal_source
 from bench.report import compare, heading, verdict
 from headrace.cli import orders
 from headrace.pipeline import Pipeline
+from headrace.spark import arrow
 from headrace.spark.session import spark_session
 from headrace.testing import Broker
 
@@ -52,6 +57,11 @@ class Contestants:
         rows.write.parquet(str(folder / "messages"))
         self.message_schema = rows.schema
         client.delete(queue)
+        table = parquet.read_table(folder / "messages").cast(arrow.SCHEMA).combine_chunks()
+        with pa.ipc.new_file(str(folder / "messages.arrow"), arrow.SCHEMA) as file:
+            file.write_table(table)
+        cloudpickle.register_pickle_by_value(ideal_source)
+        spark.dataSource.register(ideal_source.IdealSource)
 
     def fill(self, rows):
         queue = f"orders-{next(self.numbers)}"
@@ -88,6 +98,11 @@ class Contestants:
     def parquet_source(self, *how):
         reader = self.spark.readStream.schema(self.message_schema)
         return self.stream("Parquet", reader.parquet(str(self.folder / "messages")), *how)
+
+    def ideal_source(self, *how):
+        reader = self.spark.readStream.format("IdealSource").schema(self.message_schema)
+        reader = reader.option("tasks", self.spark.sparkContext.defaultParallelism)
+        return self.stream("ideal", reader.load(str(self.folder / "messages.arrow")), *how)
 
     def pipeline(self, rows=ROWS):
         queue, scratch = self.fill(rows), self.scratch()
@@ -152,8 +167,15 @@ def run(rounds):
         heading(f"{ROWS:,} rows on Spark", "Spark")
         for pair in pairs:
             compare(*pair, rounds)
+        heading("The same with a Python source that does no work", "Spark", ours="Ideal")
+        them.ideal_source("noop", False)
+        for work, how, _ in rows:
+            sources = (partial(each, *how) for each in (them.ideal_source, them.parquet_source))
+            compare(work, *sources, None, rounds)
         for name, seconds in them.start_ups.items():
-            print(f"a {name} query also takes {median(seconds):.1f} s to start and stop")
+            print(
+                f"a query on the {name} source also takes {median(seconds):.1f} s to start and stop"
+            )
         small = median(ROWS // 10 / them.pipeline(ROWS // 10) for _ in range(rounds))
         growth = median(them.pipeline_seconds[1:]) / small
         print(
