@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import signal
+import sys
 import threading
 import time
 from contextlib import AsyncExitStack, ExitStack, closing
@@ -34,6 +35,9 @@ log = structlog.get_logger()
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _GC_THRESHOLD = 20_000  # At the default, collections mostly look at requests still in flight.
+# A disk thread claims the GIL only after waiting this long without a break. Paced work takes a break
+# every few milliseconds and at once takes the GIL back, so at the default it starves the syncs.
+_SWITCH_SECONDS = 0.0005
 
 
 def serve(config: Config, profile: Profile, stop_with_stdin: bool = False) -> None:
@@ -50,6 +54,7 @@ def serve(config: Config, profile: Profile, stop_with_stdin: bool = False) -> No
             log.warning("ignoring a setting that has no meaning here", setting=source)
         allow_descriptors(len(claimed) * config.max_connections)
         keep_freed_buffers()
+        sys.setswitchinterval(_SWITCH_SECONDS)
         if stop_with_stdin:
             threading.Thread(target=_terminate_at_end_of_input, daemon=True).start()
         uvloop.run(_serve(config, profile, keys, claimed))
