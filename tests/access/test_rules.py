@@ -23,8 +23,8 @@ from tests.clients import Rpc, web, with_key
 from tests.raw import Raw
 from tests.support import eventually
 
-OPEN, ANY_KEY, LOOK, PUBLISH, CONSUME, ADMIN, ROOT = (
-    "open", "any", "look", "publish", "consume", "admin", "root"
+OPEN, ANY_KEY, LOOK, PUBLISH, CONSUME, DEAD_LETTERS, ADMIN, ROOT = (
+    "open", "any", "look", "publish", "consume", "dead letters", "admin", "root"
 )  # fmt: skip
 KEYS = {  # Each key is its own name.
     "root": {"admin": ["*"]},
@@ -39,6 +39,7 @@ ALLOWED = {
     LOOK: {"root", "admin", "publish", "consume"},
     PUBLISH: {"root", "admin", "publish"},
     CONSUME: {"root", "admin", "consume"},
+    DEAD_LETTERS: {"root", "admin", "elsewhere"},
     ADMIN: {"root", "admin"},
     ROOT: {"root"},
 }
@@ -49,7 +50,14 @@ HTTP = {
     "HEAD /healthz": OPEN,
     "GET /readyz": OPEN,
     "HEAD /readyz": OPEN,
+    "GET /": OPEN,
+    "GET /dashboard/{file}": OPEN,
     "GET /metrics": ANY_KEY,
+    "GET /v1/broker": ANY_KEY,
+    "GET /v1/overview": ANY_KEY,
+    "GET /v1/load-test": ROOT,
+    "PUT /v1/load-test": (ROOT, "", '{"duration": 1}'),
+    "DELETE /v1/load-test": ROOT,
     "GET /openapi.json": ANY_KEY,
     "GET /v1/queues": ANY_KEY,
     "GET /v1/readers": (LOOK, "?queue=q", ""),
@@ -69,6 +77,10 @@ HTTP = {
     "GET /v1/queues/{queue}": LOOK,
     "GET /v1/queues/{queue}/consumers": LOOK,
     "GET /v1/queues/{queue}/settings": LOOK,
+    "GET /v1/queues/{queue}/status": LOOK,
+    "GET /v1/queues/{queue}/dead-letters": DEAD_LETTERS,
+    "POST /v1/queues/{queue}/discard": (ADMIN, "", '{"ids": ["$id"]}'),
+    "DELETE /v1/queues/{queue}/consumers/{consumer}": ADMIN,
     "PATCH /v1/queues/{queue}/settings": ADMIN,
     "DELETE /v1/queues/{queue}": ADMIN,
     "PUT /v1/queues/{queue}/bindings/{pattern}": ADMIN,
@@ -130,6 +142,7 @@ RESP = {
     "HR.BROWSE q": CONSUME,
     "HR.PEEK q $id": CONSUME,
     "HR.STATS q": LOOK,
+    "HR.STATUS q": LOOK,
     "HR.SETTINGS q": LOOK,
     "HR.CONSUMERS q": LOOK,
     "HR.READERS q": LOOK,
@@ -318,7 +331,7 @@ def test_lists_show_only_what_the_key_may_look_at(broker, dial):
     assert (say("TOPICS"), [each["name"] for each in say("HR.QUEUES")]) == ("[q]", ["q"])
     assert say("HR.READERS") == []
     with web(broker, "publish") as http:
-        for path in ("/v1/queues", "/v1/readers", "/metrics"):
+        for path in ("/v1/queues", "/v1/overview", "/v1/readers", "/metrics"):
             assert "hidden" not in http.get(path).raise_for_status().text
         assert http.get("/messages/q?data=count").status_code == 200
         assert http.get("/messages/hidden?data=count").status_code == 403

@@ -162,8 +162,9 @@ def test_queues_consumers_and_readers_are_listed(http, client, dial, at, queue):
     assert problem(http.delete(f"{at}/readers/lake?requeue=true")) == (409, "reader_busy")
     (subscriber := dial())("CLIENT SETNAME me")
     subscriber(f"HR.SUBSCRIBE {queue} PREFETCH 3")
-    consumers = http.get(f"{at}/consumers").json()["consumers"]
-    assert consumers == [{"label": "me", "prefetch": 3, "in_flight": 0}]
+    [consumer] = http.get(f"{at}/consumers").json()["consumers"]
+    assert consumer.pop("id")
+    assert consumer == {"label": "me", "prefetch": 3, "in_flight": 0, "delivered": 0}
     page = http.get("/v1/queues", params={"after": queue[:-1] + chr(ord(queue[-1]) - 1) + "~"})
     assert page.json()["queues"][0]["name"] == queue
 

@@ -6,7 +6,6 @@ To write the file afresh: python -m tests.upgrades.test_public_names
 
 import dataclasses
 import inspect
-import json
 import re
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from headrace.pipeline.spec import Spec
 from headrace.protocols import catalogue
 from headrace.protocols.compat.fsmq.routes import Fsmq
 from headrace.protocols.resp.connection import COMMANDS
-from headrace.protocols.rest import api
+from headrace.protocols.rest import api, openapi
 from headrace.server.config import Config
 
 PINNED = Path(__file__).parent / "public-names.txt"
@@ -80,7 +79,7 @@ def command_names(name, command):
 def http_names():
     for route in catalogue.routes(None, Fsmq(None, None).routes("")):
         yield f"http {route.method} {route.path}"
-    document = json.loads(api._document())
+    document = openapi.document(api.operations(None))
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
             for each in operation.get("parameters", []):

@@ -66,6 +66,9 @@ class Grants:
             return True
         return right in self._matchers and self._matchers[right].match(queue) is not None
 
+    def allow_everywhere(self, right: Right) -> bool:
+        return right in self._everywhere
+
     def require(self, right: Right, *queues: str) -> None:
         for queue in queues:
             if not self.allow(right, queue):

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import NoReturn, Protocol
 
@@ -14,7 +14,9 @@ from headrace.broker.compactor import Compactor
 from headrace.broker.courier import Courier
 from headrace.broker.engine import Engine
 from headrace.broker.loader import Loader
+from headrace.broker.timings import RequestTimings
 from headrace.core import timers
+from headrace.core.consumers import Holder
 from headrace.core.settings import Limits, Settings
 from headrace.errors import Damaged, DiskFull, HeadraceError, ShuttingDown, Unavailable
 from headrace.journal.blocks import BlockReader
@@ -29,6 +31,8 @@ _SALVAGE_ADVICE = "start from a backup, or salvage the rest with `headrace repai
 
 class Attached(Protocol):
     """What a broker asks of its sessions."""
+
+    holder: Holder
 
     def review(self) -> None: ...
     def interrupt(self, cause: HeadraceError) -> None: ...
@@ -51,6 +55,8 @@ class Broker:
         self.compactor = Compactor(self.engine, self.loader)
         self.keyring: Keyring | None = None  # Without one, anyone may do anything.
         self.sessions: set[Attached] = set()
+        self.timings = RequestTimings()
+        self.own_clients: set[Callable[[], Awaitable[None]]] = set()  # How to stop each.
         self.ready = False  # For clients. It is recovered, and any import is done.
         self.draining = False
         self.closing = False
@@ -84,6 +90,7 @@ class Broker:
         self.draining = self.courier.stopped = True
         leases = self.engine.state.leases.values()
         try:
+            await asyncio.gather(*(stop() for stop in list(self.own_clients)))
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout_ms / 1000):
                     while any(lease.awaits_answer for lease in leases):

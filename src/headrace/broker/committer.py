@@ -3,8 +3,10 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
+from time import perf_counter
 from typing import NoReturn
 
+from headrace.broker.timings import Histogram
 from headrace.journal.group import Group
 from headrace.journal.store import Store
 
@@ -12,6 +14,7 @@ from headrace.journal.store import Store
 class Committer:
     def __init__(self, store: Store, group: Group, prepare: Callable[[], None]) -> None:
         """`prepare` runs just before each group is sealed, and may add to it."""
+        self.syncs = Histogram()
         self._store = store
         self._group = group
         self._prepare = prepare
@@ -55,7 +58,9 @@ class Committer:
             callbacks, self._callbacks = self._callbacks, []
             if self._group.size_bytes or self._force_frame:
                 self._vouched, self._force_frame = not self._group.size_bytes, False
-                await self._store.append(self._group.seal())
+                frame, began = self._group.seal(), perf_counter()
+                await self._store.append(frame)
+                self.syncs.observe_since(began)
             for callback in callbacks:
                 callback()
 

@@ -63,6 +63,7 @@ class Engine:
             address, sequence, skip = frame.end, frame.sequence + 1, 0
         self.group.begin(address, sequence)
         self.apply(settling.release_orphans)
+        self.apply(timers.restart_rates)
 
     def apply(self, rule: Callable[Concatenate[State, P], T], *args: P.args, **kw: P.kwargs) -> T:
         """Run a rule now. Its result must not leave the broker before the next sync."""

@@ -14,13 +14,21 @@ from headrace.broker.access import UNRESTRICTED, Right
 from headrace.broker.broker import Broker
 from headrace.broker.bulk import BulkOperations
 from headrace.broker.intake import Parcel, Refused
+from headrace.broker.monitoring import Monitoring
 from headrace.core import admin, by_id, dead_letters, delivery, publishing, settling, views
 from headrace.core.consumers import Consumer
 from headrace.core.names import check_name, check_queue_name, with_dead_letters
 from headrace.core.outcomes import Request
 from headrace.core.publishing import Options
 from headrace.core.state import State
-from headrace.errors import Damaged, HeadraceError, InvalidArgument, LimitReached, ShuttingDown
+from headrace.errors import (
+    Damaged,
+    HeadraceError,
+    InvalidArgument,
+    LimitReached,
+    ShuttingDown,
+    Unavailable,
+)
 from headrace.wire.batch import Batch
 from headrace.wire.tokens import IdRun, Receipt, format_id, format_ids
 
@@ -36,11 +44,12 @@ class _Wish(NamedTuple):
     interrupted: Callable[[HeadraceError], None]
 
 
-class Session(BulkOperations):
+class Session(BulkOperations, Monitoring):
     def __init__(self, broker: Broker) -> None:
         if len(broker.sessions) >= (limit := broker.limits.max_connections):
             raise LimitReached(f"the broker is at its max_connections of {limit:,}")
         super().__init__(broker)
+        self.has_waited = False  # For messages to arrive, so its duration is no latency.
         self._subscriptions: dict[str, _Wish] = {}
         self._polls: set[_Wish] = set()
         broker.sessions.add(self)
@@ -154,6 +163,7 @@ class Session(BulkOperations):
         self._polls.add(poll)
         answer.add_done_callback(finish)
         if wait_ms:
+            self.has_waited = True
             timer = loop.call_later(wait_ms / 1000, self.after_sync, give_up)
             answer.add_done_callback(lambda _: timer.cancel())
         else:
@@ -198,6 +208,7 @@ class Session(BulkOperations):
 
         self._broker.courier.add(consumer, handover)
         self._subscriptions[queue] = _Wish(consumer, interrupted)
+        self.has_waited = True
 
     def unsubscribe(self, queue: str) -> None:
         if wish := self._subscriptions.pop(queue, None):
@@ -239,6 +250,10 @@ class Session(BulkOperations):
 
     def extend(self, receipts: list[Receipt], length_ms: int) -> list[Receipt]:
         return self._settle(None, settling.extend, receipts, length_ms)
+
+    def release_all(self) -> None:
+        """Whatever this session's subscriptions hold."""
+        self._apply(settling.release_holder, self.holder)
 
     def is_held(self, receipt: Receipt) -> bool:
         return settling.is_held(self._engine.state, receipt)
@@ -334,6 +349,19 @@ class Session(BulkOperations):
     def purge(self, queue: str, request: Request | None = None) -> int:
         self.grants().require(Right.PURGE, queue)
         return self._once(request, int, lambda state: admin.purge(state, queue))
+
+    def discard(self, queue: str, ids: list[str]) -> int:
+        self.grants().require(Right.ADMIN, queue)
+        return self._apply(admin.discard, queue, ids)
+
+    def disconnect(self, queue: str, consumer_id: str) -> None:
+        """End a subscriber's connection, and with it any other subscriptions that it has."""
+        (grants := self.grants()).require(Right.ADMIN, queue)
+        holder = self._apply(views.holder_of, queue, consumer_id)
+        grants.require(Right.ADMIN, *(each.queue for each in holder.consumers))
+        self._apply(settling.release_holder, holder)
+        for session in [each for each in self._broker.sessions if each.holder is holder]:
+            session.interrupt(Unavailable("an operator disconnected this consumer"))
 
     def delete(self, queue: str, request: Request | None = None) -> int:
         self.grants().require(Right.ADMIN, queue)

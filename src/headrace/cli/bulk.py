@@ -15,6 +15,7 @@ from headrace.errors import InvalidArgument
 from headrace.pipeline import locations
 from headrace.pipeline.bulk.formats import find_files, format_of
 from headrace.pipeline.bulk.text_files import Reading
+from headrace.wire.units import plural
 
 commands = typer.Typer()
 
@@ -62,15 +63,13 @@ def load(
     names = tuple(name.strip() for name in columns.split(",")) if columns else ()
     reading = Reading(format, encoding, delimiter, decimal, header_row, names, tuple(text or ()))
     found = find_files(files, format)
-    with spark_job(
-        "load", f"loading {output.plural(len(found), 'file')}", url, master, conf
-    ) as job:
+    with spark_job("load", f"loading {plural(len(found), 'file')}", url, master, conf) as job:
         from headrace.pipeline.bulk import load as loading
 
         staged = loading.load(job.spark, job.client, queue, found, reading)
     for each in staged.notes:
         note(f"note: {each}")
-    counts = output.plural(staged.rows, "message"), output.plural(len(found), "file")
+    counts = plural(staged.rows, "message"), plural(len(found), "file")
     result = {"queue": queue, "published": staged.rows, "files": len(found)}
     output.report(as_json, result, f"Published {counts[0]} from {counts[1]} to {queue}.")
 
@@ -99,7 +98,7 @@ def export(
             rows = table.where(where) if where else table
             rows = rows if schema else exporting.messages_for_export(rows, chosen)
             count = exporting.write(rows, location, chosen, overwrite)
-    summary = f"Wrote {output.plural(count, 'message')} to {path}."
+    summary = f"Wrote {plural(count, 'message')} to {path}."
     output.report(as_json, {"queue": queue, "path": location, "rows": count}, summary)
 
 
@@ -132,7 +131,7 @@ def sql(
             count = exporting.write(result, *destination, overwrite) if destination else None
             rows = Rows([], []) if destination else Rows.of(result.limit(limit + 1))
     if count is not None:
-        output.report(as_json, {"rows": count}, f"Wrote {output.plural(count, 'row')} to {path}.")
+        output.report(as_json, {"rows": count}, f"Wrote {plural(count, 'row')} to {path}.")
         return
     shown = Rows(rows.names, rows.values[:limit])
     output.print_json(shown.as_dicts()) if as_json else shown.print()
@@ -171,7 +170,7 @@ def dead_letters(
         for each, reason in zip(groups, reasons, strict=True)
     ]
     output.print_table(["COUNT", "REASON", "EXAMPLE"], lines)
-    print(output.printable(f"{output.plural(depth, 'message')} in {dead}."))
+    print(output.printable(f"{plural(depth, 'message')} in {dead}."))
 
 
 @commands.command(rich_help_panel="Queues")
@@ -216,7 +215,7 @@ def redrive(
         Rows(list(examples[0]), [list(each.values()) for each in examples]).print()
     counted = {"matched": count, "redriven": 0} if dry_run else {"redriven": count}
     verb = "Would move" if dry_run else "Moved"
-    summary = f"{verb} {output.plural(count, 'dead letter')} back to {queue}."
+    summary = f"{verb} {plural(count, 'dead letter')} back to {queue}."
     output.report(as_json, {"queue": queue, **counted}, summary)
 
 

@@ -2,25 +2,30 @@
 
 import json
 import logging
+import math
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from decimal import Decimal
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import headrace
 from headrace.cli import orders
 from headrace.cli.options import Conf, Master
-from headrace.cli.sparking import spark_job
+from headrace.cli.sparking import spark_job, stop_on_signal
 from headrace.errors import HeadraceError
 from headrace.spark.session import require_packages
 from headrace.testing import Broker
+
+if TYPE_CHECKING:
+    from headrace.pipeline import Pipeline
 
 commands = typer.Typer()
 
@@ -31,20 +36,19 @@ _PATIENCE_SECONDS = 300
 @commands.command(rich_help_panel="Run")
 def demo(
     count: Annotated[int, typer.Option(min=1, max=1_000_000, help="How many orders.")] = 10_000,
+    keep_running: Annotated[
+        bool, typer.Option("--keep-running", help="Then keep orders flowing, until Ctrl-C.")
+    ] = False,
     master: Master = None,
     conf: Conf = None,
 ) -> None:
     """Send made-up orders through a throw-away broker, to workers and into Parquet."""
     require_packages()
-    from pyarrow import parquet
-
-    from headrace.pipeline import Pipeline
-
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="headrace-demo-")))
         broker = stack.enter_context(Broker(folder / "data"))
         client = stack.enter_context(broker.connect())
-        print(f"Started a broker at {broker.url}.")
+        print(f"Started a broker at {broker.url}, with its dashboard at {broker.http_url}/")
 
         client.configure("orders", max_attempts=_ATTEMPTS, backoff=0.05, copy_to=["orders-lake"])
         bodies = list(islice(orders.generate(seed=1), count))
@@ -55,34 +59,69 @@ def demo(
         print("Workers are charging the orders, and Spark is landing the copies.", flush=True)
         stack.enter_context(_workers(broker.url))
         with spark_job("demo", "landing orders in Parquet", broker.url, master, conf) as job:
-            Pipeline(
-                "orders",
-                source={"queue": "orders-lake"},
-                schema=orders.SCHEMA,
-                expect={"positive_quantity": "quantity > 0"},
-                transform="SELECT *, quantity * price AS total FROM messages",
-                sinks=[{"parquet": folder / "orders"}],
-                checkpoint=folder / "checkpoint",
-            ).run(broker.url, spark=job.spark, until_empty=True)
+            pipeline = _pipeline(folder)
+            pipeline.run(broker.url, spark=job.spark, until_empty=True)
+            _add_up(client, bodies, folder / "orders")
+            if not keep_running:
+                print("To watch orders flow in the dashboard: headrace demo --keep-running")
+                return
+            stop = stop_on_signal()
+            print(f"Orders keep flowing until Ctrl-C. Watch at {broker.http_url}/", flush=True)
+            job.show("orders are flowing")
+            with ThreadPoolExecutor() as threads:
+                publishing = threads.submit(_keep_publishing, client, stop)
+                try:
+                    pipeline.run(broker.url, spark=job.spark, stop=stop)
+                finally:
+                    stop.set()
+                publishing.result()
 
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while (work := client.stats("orders")).depth and time.monotonic() < deadline:
-            time.sleep(0.05)
-        dead = client.browse("orders.dlq", limit=1).messages
-        totals = parquet.read_table(folder / "orders")["total"].to_pylist()
-        left = work.depth + client.stats("orders-lake").depth
 
+def _pipeline(folder: Path) -> "Pipeline":
+    from headrace.pipeline import Pipeline
+
+    return Pipeline(
+        "orders",
+        source={"queue": "orders-lake"},
+        every=5,
+        schema=orders.SCHEMA,
+        expect={"positive_quantity": "quantity > 0"},
+        transform="SELECT *, quantity * price AS total FROM messages",
+        sinks=[{"parquet": folder / "orders"}],
+        checkpoint=folder / "checkpoint",
+    )
+
+
+def _add_up(client: headrace.Client, bodies: list[bytes], table: Path) -> None:
+    from pyarrow import parquet
+
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while (work := client.stats("orders")).depth and time.monotonic() < deadline:
+        time.sleep(0.05)
+    totals = parquet.read_table(table)["total"].to_pylist()
+    count, left = len(bodies), work.depth + client.stats("orders-lake").depth
     published = [json.loads(body, parse_float=Decimal) for body in bodies]
     worth = sum(order["quantity"] * order["price"] for order in published)
     print(f"\nWorkers  {count:,} published = {work.acked:,} acked + {work.dead:,} dead-lettered")
     print(f"         {work.retried:,} retries; {left:,} left in the queues")
-    for message in dead:
+    for message in client.browse("orders.dlq", limit=1).messages:
         print(f"         dead after {_ATTEMPTS} attempts: {message.headers['headrace-error']}")
     print(f"Parquet  {count:,} published = {len(totals):,} rows")
     print(f"         worth {worth:,.2f} when published, and {sum(totals):,.2f} in the table")
     if (work.acked + work.dead, len(totals), sum(totals), left) != (count, count, worth, 0):
         raise HeadraceError("the figures do not add up")
     print("\nThe figures add up.")
+
+
+def _keep_publishing(client: headrace.Client, stop: threading.Event) -> None:
+    """From 50 to 350 orders a second, in a wave, so that the charts have a shape."""
+    bodies = orders.generate()
+    try:
+        while not stop.wait(0.1):
+            count = round(20 + 15 * math.sin(time.monotonic() / 8))
+            client.publish_many("orders", islice(bodies, count))
+    finally:
+        stop.set()
 
 
 def _charge(message: headrace.Message) -> None:

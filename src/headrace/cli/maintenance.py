@@ -10,6 +10,7 @@ import typer
 from headrace.cli import output
 from headrace.cli.options import ConfigFile, DataDir, Json
 from headrace.errors import Damaged, InvalidArgument, NotFound
+from headrace.wire.units import plural
 
 if TYPE_CHECKING:
     from headrace.journal.disk import Disk
@@ -128,8 +129,8 @@ def _show(report: "Report", as_json: bool, lead: str) -> None:
         output.print_table(["QUEUE", "LOST", "FIRST ID", "LAST ID", "CAUSE"], rows)
     for note in report.notes:
         print(output.printable(f"Note: {note}"))
-    messages = output.plural(report.messages, "message")
-    print(output.printable(f"{lead} {messages} in {output.plural(report.queues, 'queue')}."))
+    messages = plural(report.messages, "message")
+    print(output.printable(f"{lead} {messages} in {plural(report.queues, 'queue')}."))
 
 
 def _fail_if_damaged(report: "Report", folder: Path) -> None:

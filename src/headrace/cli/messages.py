@@ -20,6 +20,7 @@ from headrace.cli import options, orders, output
 from headrace.cli.lines import batches_of_lines
 from headrace.cli.options import Json, Queue, Url, duration
 from headrace.errors import HeadraceError, LeaseLost
+from headrace.wire.units import plural
 
 commands = typer.Typer()
 
@@ -78,7 +79,7 @@ def publish(
             so_far = f"; the first {done:,} were published" if done else ""
             raise HeadraceError(f"{error}{so_far}") from None
     if many:
-        summary = f"Published {output.plural(done, 'message')} to {queue}."
+        summary = f"Published {plural(done, 'message')} to {queue}."
         output.report(as_json, {"queue": queue, "published": done}, summary)
     elif topic:
         output.report(as_json, {"ids": ids}, "Published to " + ", ".join(ids) + ".")

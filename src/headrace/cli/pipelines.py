@@ -1,7 +1,5 @@
 """`headrace pipeline ...`"""
 
-import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,8 +9,9 @@ import typer
 
 from headrace.cli import output
 from headrace.cli.options import Conf, Json, Master, Url
-from headrace.cli.sparking import Job, Rows, note, spark_job
+from headrace.cli.sparking import Job, Rows, note, spark_job, stop_on_signal
 from headrace.spark import session
+from headrace.wire.units import plural
 
 if TYPE_CHECKING:
     from headrace.pipeline.deployment import Deployment
@@ -41,7 +40,7 @@ def run(
     with _deployed(file, "waiting for messages", url, master, conf) as (job, deployment):
         from headrace.pipeline import runner
 
-        stop = _stop_on_signal()
+        stop = stop_on_signal()
         saved = runner.start(deployment)
         _warn(deployment)
         if address := session.ui_address(job.spark):
@@ -100,13 +99,9 @@ def preview(
     if result.schema:
         print(f"The file has no schema. This one fits:\n\n{_as_yaml('schema', result.schema)}\n")
     rows.print()
-    print(f"\n{output.plural(result.read, 'message')} previewed, none consumed.")
+    print(f"\n{plural(result.read, 'message')} previewed, none consumed.")
     for sink, count in zip(spec.sinks, result.sink_rows, strict=True):
-        print(
-            output.printable(
-                f"  {output.plural(count, 'row')} would go to {sink.kind} {sink.target}"
-            )
-        )
+        print(output.printable(f"  {plural(count, 'row')} would go to {sink.kind} {sink.target}"))
     for id, reason in result.rejects:
         print(output.printable(f"  {id} would be rejected: {reason}"))
     if result.unknown_fields:
@@ -184,20 +179,6 @@ def _warn(deployment: "Deployment") -> None:
         note(f"warning: {warning}")
 
 
-def _stop_on_signal() -> threading.Event:
-    stop = threading.Event()
-
-    def handle(number: int, _: object) -> None:
-        signal.signal(
-            number, signal.SIG_DFL
-        )  # A second one ends the run at once, which is safe too.
-        threading.Thread(target=stop.set).start()  # This thread may hold the event's lock.
-
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, handle)
-    return stop
-
-
 def _equation(summary: "Summary") -> str:
     return (
         f"read {summary.read:,} = passed {summary.passed:,} + rejected {summary.rejected:,} "
@@ -211,9 +192,9 @@ def _print_summary(summary: "Summary", as_json: bool) -> None:
         return
     print(_equation(summary))
     for label, count in summary.written.items():
-        print(output.printable(f"  {output.plural(count, 'row')} to {label}"))
+        print(output.printable(f"  {plural(count, 'row')} to {label}"))
     for name, count in summary.unknown_fields.most_common(20):
-        print(output.printable(f"  not in the schema: {name} ({output.plural(count, 'message')})"))
+        print(output.printable(f"  not in the schema: {name} ({plural(count, 'message')})"))
 
 
 def _as_yaml(key: str, text: str) -> str:

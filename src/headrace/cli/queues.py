@@ -11,12 +11,13 @@ from headrace.cli import output
 from headrace.cli.options import Json, Queue, Url, Yes
 from headrace.client import admin_operations
 from headrace.errors import NotFound
-from headrace.wire.units import format_duration, format_size
+from headrace.wire.units import format_age, format_duration, format_size, in_seconds, plural
 
 commands = typer.Typer()
 command = commands.command
 
 _PANEL = "Queues"
+_STATES = ("ready", "leased", "delayed", "claimed", "dead")
 _Pattern = Annotated[
     str, typer.Argument(metavar="PATTERN", help="Words between dots: * is one, # any number.")
 ]
@@ -32,17 +33,40 @@ def queues(url: Url = None, as_json: Json = False) -> None:
     elif not found:
         print("No queues yet. One appears on first use: headrace publish orders hello")
     else:
-        counts = ("ready", "leased", "delayed", "claimed", "dead", "acked", "consumers")
+        counts = (*_STATES, "acked", "consumers")
         rows = [
             (
                 each.name + (" (paused)" if each.paused else ""),
                 *(getattr(each, count) for count in counts),
                 format_size(each.size_bytes),
-                output.age(each.oldest_age) if each.depth else "-",
+                format_age(each.oldest_age) if each.depth else "-",
             )
             for each in found
         ]
         output.print_table([name.upper() for name in ("queue", *counts, "size", "oldest")], rows)
+
+
+@command(rich_help_panel=_PANEL)
+def status(queue: Queue, url: Url = None, as_json: Json = False) -> None:
+    """Say why a queue is growing, and when it will be empty."""
+    with headrace.connect(url) as client:
+        stats = existing(client, queue)
+        found = client._run(admin_operations.status(queue))
+    if as_json:
+        output.print_json(in_seconds(found) | {"errors": list(map(in_seconds, found["errors"]))})
+        return
+    counts = [f"{getattr(stats, each):,} {each}" for each in _STATES]
+    oldest = f"; the oldest is {format_age(stats.oldest_age)} old" if stats.depth else ""
+    lines = [f"{queue}: {', '.join(counts)}{oldest}", found["summary"]]
+    lines += [f"- {each['text']}" for each in found["causes"]]
+    print("\n".join(map(output.printable, lines)))
+    if found["errors"]:
+        print()
+        rows = [
+            (each["count"], f"{format_age(each['age_ms'] / 1000)} ago", each["text"] or "(none)")
+            for each in found["errors"]
+        ]
+        output.print_table(["FAILURES", "LATEST", "ERROR"], rows)
 
 
 @command(rich_help_panel="Messages")
@@ -153,7 +177,7 @@ def purge(queue: Queue, yes: Yes = False, url: Url = None, as_json: Json = False
     with headrace.connect(url) as client:
         output.confirm(f"Drop {_droppable(client, queue)} from {queue}?", yes)
         count = client.purge(queue)
-    summary = f"Purged {output.plural(count, 'message')} from {queue}."
+    summary = f"Purged {plural(count, 'message')} from {queue}."
     output.report(as_json, {"queue": queue, "purged": count}, summary)
 
 
@@ -163,7 +187,7 @@ def delete(queue: Queue, yes: Yes = False, url: Url = None, as_json: Json = Fals
     with headrace.connect(url) as client:
         output.confirm(f"Delete {queue} and its {_droppable(client, queue)}?", yes)
         count = client.delete(queue)
-    summary = f"Deleted {queue} and {output.plural(count, 'message')}."
+    summary = f"Deleted {queue} and {plural(count, 'message')}."
     output.report(as_json, {"queue": queue, "purged": count}, summary)
 
 
@@ -196,7 +220,7 @@ def readers(
                 *(each.queue, each.name, each.lag, each.claimed, each.acked),
                 "running"
                 if each.running
-                else f"{output.age((now - each.seen_at).total_seconds())} ago",
+                else f"{format_age((now - each.seen_at).total_seconds())} ago",
             )
             for each in found
         ]
@@ -222,7 +246,7 @@ def release_reader(
     with headrace.connect(url) as client:
         count = client.release_reader(queue, reader, requeue=requeue)
     fate = "requeued" if requeue else "acked"
-    summary = f"Released {reader}, and {fate} {output.plural(count, 'claimed message')}."
+    summary = f"Released {reader}, and {fate} {plural(count, 'claimed message')}."
     output.report(as_json, {"queue": queue, "reader": reader, fate: count}, summary)
 
 
@@ -236,7 +260,7 @@ def existing(client: headrace.Client, queue: str) -> headrace.Stats:
 
 def _droppable(client: headrace.Client, queue: str) -> str:
     stats = existing(client, queue)
-    return output.plural(stats.depth - stats.claimed, "message")
+    return plural(stats.depth - stats.claimed, "message")
 
 
 def _spell(value: object) -> str:
@@ -251,7 +275,7 @@ def _print_messages(messages: list[headrace.StoredMessage], width: int | None) -
     now = datetime.now(UTC)
     rows: list[list[object]] = []
     for message in messages:
-        waited = output.age((now - message.published_at).total_seconds())
+        waited = format_age((now - message.published_at).total_seconds())
         notes = [message.headers.get(f"headrace-{name}") for name in ("reason", "error")]
         reason = output.printable(": ".join(filter(None, notes)), width)
         body = output.printable(message.body, width)

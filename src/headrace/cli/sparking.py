@@ -1,6 +1,8 @@
 """What the commands that run on Spark share."""
 
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -35,6 +37,18 @@ def spark_job(
         spark = stack.enter_context(session.spark_session(name, master, settings))
         show(doing)
         yield Job(spark, client, show)
+
+
+def stop_on_signal() -> threading.Event:
+    stop = threading.Event()
+
+    def handle(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)  # A second ends the run at once, which is safe too.
+        threading.Thread(target=stop.set).start()  # This thread may hold the event's lock.
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, handle)
+    return stop
 
 
 def note(text: str) -> None:

@@ -14,6 +14,7 @@ from headrace.client.values import (
     SettingChanges,
     Settings,
     Stats,
+    decoded,
     from_reply,
     spell,
 )
@@ -56,6 +57,11 @@ def settings(queue: str) -> Operation[Settings]:
 def stats(queue: str) -> Operation[Stats]:
     """A queue that does not exist yet counts as empty."""
     return from_reply(Stats, (yield Command(["HR.STATS", queue])))
+
+
+def status(queue: str) -> Operation[dict[str, Any]]:
+    """Why the queue holds what it does. For the command line, and not a method."""
+    return dict(decoded((yield Command(["HR.STATUS", queue]))))
 
 
 def queues() -> Operation[list[Stats]]:

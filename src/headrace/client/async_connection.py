@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any, Self, cast
 
 from headrace.client import codec
-from headrace.client.protocol import Endpoint, new_reader
+from headrace.client.protocol import Endpoint, Operation, Word, new_reader, pack
+from headrace.errors import LeaseLost
 from headrace.wire.address import keep_alive
 
 
@@ -57,6 +58,21 @@ class AsyncConnection(asyncio.Protocol):
         finally:
             if self._watchdog:
                 self._watchdog.cancel()
+
+    async def ask(self, words: list[Word]) -> None:
+        """One try at a command whose only news is an error."""
+        if isinstance(reply := await self.call(pack(words), 0), Exception):
+            raise reply
+
+    async def settle(self, operation: Operation[None]) -> list[str]:
+        """Run it here, since this connection's loss ends the leases. Returns the stale receipts."""
+        try:
+            for command in operation:
+                if isinstance(reply := await self.call(pack(command.words), 0), Exception):
+                    operation.throw(reply)
+        except LeaseLost as lost:
+            return lost.receipts
+        return []
 
     def close(self) -> None:
         self._transport.abort()

@@ -20,9 +20,9 @@ from headrace.client import background, operations
 from headrace.client.async_connection import AsyncConnection
 from headrace.client.inbox import Inbox, M
 from headrace.client.message import Delivery
-from headrace.client.protocol import Endpoint, Operation, Word, pack, unreachable
+from headrace.client.protocol import Endpoint, Word, unreachable
 from headrace.client.values import Duration, spell
-from headrace.errors import HeadraceError, LeaseLost, LimitReached
+from headrace.errors import HeadraceError, LimitReached
 
 log = logging.getLogger("headrace")
 
@@ -140,21 +140,21 @@ class Feed(Generic[M]):
         background.connections.add(connection)
         subscribed = False
         try:
-            await _call(connection, ["HR.HEARTBEAT", spell(2 * self._endpoint.timeout, "timeout")])
+            await connection.ask(["HR.HEARTBEAT", spell(2 * self._endpoint.timeout, "timeout")])
             while True:
                 self._changed.clear()
                 if self.inbox and self.inbox.neglected_for > self._lease_seconds:
                     self._wanted = False
                 requests, wanted = self._requests[:], self._is_wanted()
                 if wanted and not subscribed:
-                    await _call(connection, self._subscribe)
+                    await connection.ask(self._subscribe)
                     self._ever_subscribed = True
                 elif subscribed and not wanted:
-                    await _call(connection, ["HR.UNSUBSCRIBE", self._queue])
-                    await _settle(connection, operations.release(self.inbox.remove()))
+                    await connection.ask(["HR.UNSUBSCRIBE", self._queue])
+                    await connection.settle(operations.release(self.inbox.remove()))
                 subscribed = wanted
                 if not wanted and (self._closed or not self._deliveries):
-                    await _call(connection, ["QUIT"])
+                    await connection.ask(["QUIT"])
                     return
                 self._answer(requests)
                 await self._keep_alive(connection)
@@ -165,10 +165,10 @@ class Feed(Generic[M]):
 
     async def _keep_alive(self, connection: AsyncConnection) -> None:
         if held := [*self.inbox.waiting(), *self.also_renew()]:
-            if lost := await _settle(connection, operations.extend(held, self._lease_seconds)):
+            if lost := await connection.settle(operations.extend(held, self._lease_seconds)):
                 self.inbox.remove(set(lost))
         else:
-            await _call(connection, ["PING"])
+            await connection.ask(["PING"])
         del held  # Or these messages would keep the connection open.
         if not self._changed.is_set():
             await self._sleep(min(self._endpoint.timeout, self._lease_seconds or 30) / 3)
@@ -192,24 +192,6 @@ class Feed(Generic[M]):
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._changed.wait()
-
-
-async def _call(connection: AsyncConnection, words: list[Word]) -> None:
-    reply = await connection.call(pack(words), 0)
-    if isinstance(reply, Exception):
-        raise reply
-
-
-async def _settle(connection: AsyncConnection, operation: Operation[None]) -> list[str]:
-    """Run it on this connection, whose loss ends the leases anyway. Returns the stale receipts."""
-    try:
-        for command in operation:
-            reply = await connection.call(pack(command.words), 0)
-            if isinstance(reply, Exception):
-                operation.throw(reply)
-    except LeaseLost as lost:
-        return lost.receipts
-    return []
 
 
 @atexit.register

@@ -6,7 +6,7 @@ from headrace.core import ranges, records, settings
 from headrace.core.entities import Queue
 from headrace.core.names import check_queue_name
 from headrace.core.ranges import Ranges
-from headrace.core.records import Move
+from headrace.core.records import Ending, Move
 from headrace.core.run import WAITING, Status
 from headrace.core.state import State
 from headrace.core.topics import check_pattern
@@ -120,6 +120,14 @@ def purge(state: State, name: str) -> int:
     count = queue.table.depth - queue.table.count(Status.CLAIMED)
     state.commit(records.QueuePurged(queue.generation))
     return count
+
+
+def discard(state: State, name: str, ids: Iterable[str]) -> int:
+    """Purge these waiting messages: all of them, or none."""
+    queue = queue_or_blank(state, name)
+    if positions := locate_waiting(queue, ids):
+        state.commit(records.Ended(queue.generation, positions, Ending.PURGED))
+    return ranges.total(positions)
 
 
 def delete(state: State, name: str) -> int:

@@ -25,6 +25,8 @@ class Consumer:
     holder: Holder | None = None
     lease_ms: int | None = None  # None for the queue's own setting; 0 for no deadline.
     loss_spends_attempt: bool = True
+    id: int = 0  # Of a subscription.
+    delivered: int = 0
     in_flight: int = 0
     isolating: bool = False  # It holds a suspect message, and gets no other meanwhile.
     active: bool = False

@@ -5,8 +5,9 @@ empty message. Redrive drops the note, which leaves the message exactly as it wa
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from headrace.core import admin, publishing, ranges, records
+from headrace.core import activity, admin, publishing, ranges, records
 from headrace.core.entities import Queue
 from headrace.core.names import DEAD_LETTER_SUFFIX, is_dead_letter_queue, with_dead_letters
 from headrace.core.ranges import Ranges
@@ -20,8 +21,16 @@ from headrace.wire.block import Block
 MAX_ATTEMPTS = "max_attempts"
 REJECTED = "rejected"
 _REASON = "headrace-reason"
+_ERROR = "headrace-error"
 MAX_TEXT_CHARACTERS = 4096
 MAX_REDRIVE = 10_000  # In one step. Clients repeat the call for more.
+
+
+class Grounds(NamedTuple):
+    """Why messages died, without the ids that would tell one from another."""
+
+    reason: str
+    error: str
 
 
 def check_can_reject(queue: Queue) -> None:
@@ -40,7 +49,7 @@ def move(state: State, queue: Queue, positions: Ranges, reason: str, error: str 
 def write_note(state: State, queue: Queue, reason: str, error: str, attempts: int) -> int:
     headers = {
         _REASON: reason[:MAX_TEXT_CHARACTERS],
-        "headrace-error": error[:MAX_TEXT_CHARACTERS],
+        _ERROR: error[:MAX_TEXT_CHARACTERS],
         "headrace-attempts": str(attempts),
         "headrace-queue": queue.name,
     }
@@ -49,6 +58,11 @@ def write_note(state: State, queue: Queue, reason: str, error: str, attempts: in
 
 def is_note(block: Block) -> bool:
     return len(block) == 1 and not block.body(0) and _REASON in block.headers(0)
+
+
+def grounds_in(note: Block) -> Grounds:
+    headers = note.headers(0)
+    return Grounds(activity.kind_of(headers[_REASON]), activity.kind_of(headers[_ERROR]))
 
 
 def move_noted(state: State, queue: Queue, positions: Ranges, note: int) -> None:

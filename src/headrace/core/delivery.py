@@ -33,6 +33,7 @@ def add_consumer(state: State, consumer: Consumer) -> None:
         raise InvalidArgument(f"ask for 1 to {MAX_PREFETCH:,} messages, not {consumer.prefetch}")
     admin.open_queue(state, consumer.queue)
     if consumer.holder:
+        consumer.id = state.new_token()
         consumer.holder.consumers.append(consumer)
     state.consumers.add(consumer)
 
@@ -162,6 +163,7 @@ def _lease(
         state.leases[token].consumer = consumer
         consumer.holder.leases[token] = None
         consumer.in_flight += count
+        consumer.delivered += count
     runs = list(queue.table.runs(positions))
     return Grant(consumer, token, length_ms, runs, size_bytes + count * _WIRE_BYTES)
 

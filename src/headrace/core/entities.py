@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from headrace.core.activity import Failure, Rates, Sample
 from headrace.core.consumers import Consumer, Holder
 from headrace.core.heap import NEVER
 from headrace.core.page import Page
@@ -16,6 +17,9 @@ from headrace.core.table import Table
 class Now(NamedTuple):
     wall_ms: int
     monotonic_ms: int
+
+    def since(self, wall_ms: int) -> int:
+        return max(0, self.wall_ms - wall_ms)
 
 
 class Counters(msgspec.Struct, array_like=True, gc=False):
@@ -45,7 +49,27 @@ class Queue:
     patterns: list[str] = field(default_factory=list)
     table: Table = field(default_factory=Table)
     counters: Counters = field(default_factory=Counters)
-    leases: dict[int, "Lease"] = field(default_factory=dict)
+    leases: dict[int, "Lease"] = field(default_factory=dict)  # Oldest first.
+    # Not journalled.
+    samples: tuple[Sample, Sample] = (Sample(), Sample())  # Rates are reckoned from the first.
+    failures: tuple[Failure, ...] = ()
+
+    @property
+    def oldest_lease(self) -> "Lease | None":
+        return next(iter(self.leases.values()), None)
+
+    def sample(self, now: Now) -> Sample:
+        """A purge is left out, since it says nothing of how fast the queue drains."""
+        totals = self.counters
+        arrived = totals.published + totals.moved_in
+        left = totals.acked + totals.dead_lettered + totals.redriven + totals.expired
+        return Sample(now.monotonic_ms, arrived, left, totals.delivered, totals.retried)
+
+    def rates(self, now: Now) -> Rates:
+        return Rates.between(self.samples[0], self.sample(now))
+
+    def restart_rates(self, now: Now) -> None:
+        self.samples = (sample := self.sample(now)), sample
 
 
 class Term(msgspec.Struct, frozen=True, gc=False):
@@ -76,6 +100,7 @@ class Lease:
     held: RangeMap[Term]
     ends_with_holder: bool
     loss_spends_attempt: bool
+    since_ms: int  # Not stored: after a restart, it is the time of that.
     consumer: Consumer | None = None
 
     @property

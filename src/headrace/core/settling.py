@@ -5,7 +5,7 @@ Each call that takes receipts acts on those still held and returns the others, u
 
 from collections.abc import Iterable, Iterator
 
-from headrace.core import admin, dead_letters, records
+from headrace.core import activity, admin, dead_letters, ranges, records
 from headrace.core.consumers import Holder
 from headrace.core.entities import Lease, Queue
 from headrace.core.names import is_dead_letter_queue
@@ -38,6 +38,7 @@ def nack(
     """Spend an attempt. With no delay given, the queue's backoff applies."""
     held, lost = _verify(state, receipts)
     for queue, positions in _unlease(state, held):
+        _note_failure(state, queue, positions, error)
         for spent, alike in queue.table.group_by(Extra.ATTEMPTS_SPENT, positions).items():
             if _attempts_left(queue, spent) == 0:
                 dead_letters.move(state, queue, alike, dead_letters.MAX_ATTEMPTS, error)
@@ -99,9 +100,12 @@ def lose_holder(state: State, holder: Holder) -> None:
 
 def release_orphans(state: State) -> None:
     """After a restart no connection is left. That is not the messages' fault."""
-    orphans = {each: each.held.ranges() for each in state.leases.values() if each.ends_with_holder}
-    for queue, positions in _unlease(state, orphans):
-        _requeue(state, queue, positions, 0)
+    _give_back(state, [each for each in state.leases.values() if each.ends_with_holder])
+
+
+def release_holder(state: State, holder: Holder) -> None:
+    """A connection is being ended on purpose. That is not the messages' fault either."""
+    _give_back(state, [state.leases[token] for token in holder.leases])
 
 
 def lose(state: State, lease: Lease, positions: Ranges, error: str, alone: bool = True) -> None:
@@ -115,6 +119,7 @@ def lose(state: State, lease: Lease, positions: Ranges, error: str, alone: bool 
     if not lease.loss_spends_attempt:
         _requeue(state, queue, positions, 0)
         return
+    _note_failure(state, queue, positions, error)
     for spent, alike in queue.table.group_by(Extra.ATTEMPTS_SPENT, positions).items():
         left = _attempts_left(queue, spent)
         if left == 0 and alone:
@@ -137,6 +142,16 @@ def _attempts_left(queue: Queue, spent: int) -> int | None:
     if not queue.settings.max_attempts or is_dead_letter_queue(queue.name):
         return None
     return max(0, queue.settings.max_attempts - spent - 1)
+
+
+def _note_failure(state: State, queue: Queue, positions: Ranges, error: str) -> None:
+    count = ranges.total(positions)
+    queue.failures = activity.with_failure(queue.failures, error, count, state.now.wall_ms)
+
+
+def _give_back(state: State, leases: list[Lease]) -> None:
+    for queue, positions in _unlease(state, {each: each.held.ranges() for each in leases}):
+        _requeue(state, queue, positions, 0)
 
 
 def _requeue(

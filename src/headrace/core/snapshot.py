@@ -199,9 +199,8 @@ def restore(state: State, data: bytes) -> None:
                 for start, stop, deadline_ms, length_ms in part.held
             )
             queue = state.generations[part.queue]
-            state.add_lease(
-                Lease(part.token, queue, held, part.ends_with_holder, part.loss_spends_attempt)
-            )
+            rules = part.ends_with_holder, part.loss_spends_attempt
+            state.add_lease(Lease(part.token, queue, held, *rules, state.now.wall_ms))
         case _ReaderPart():
             reader = Reader(part.queue_name, part.name, part.epoch, part.number, part.claimed_at_ms)
             if part.queue:

@@ -52,6 +52,7 @@ class State:
 
         # Derived from the above, or lost at a restart.
         self.depth = 0
+        self.sweeps = 0
         self.looks: dict[int, Look] = {}
         self.topics = Topics()
         self.consumers = Consumers()
@@ -133,6 +134,7 @@ class State:
 
     def add_generation(self, generation: int, name: str) -> Queue:
         queue = Queue(generation, name, self.defaults.for_queue(name, {}))
+        queue.restart_rates(self.now)
         self.generations[generation] = queue
         return queue
 
@@ -244,9 +246,8 @@ class State:
         queue.counters.delivered += ranges.total(record.positions)
         term = Term.starting(self.now, record.deadline_ms, record.length_ms)
         held = RangeMap([(start, stop, term) for start, stop in record.positions])
-        self.add_lease(
-            Lease(record.lease, queue, held, record.ends_with_holder, record.loss_spends_attempt)
-        )
+        rules = record.ends_with_holder, record.loss_spends_attempt
+        self.add_lease(Lease(record.lease, queue, held, *rules, self.now.wall_ms))
 
     def _extend(self, record: records.Extended) -> None:
         lease = self.leases[record.lease]

@@ -1,5 +1,7 @@
 """Rules for the passing of time: delays end, messages expire, leases lapse."""
 
+from itertools import islice
+
 from headrace.core import records, settling
 from headrace.core.dedup import BUCKETS
 from headrace.core.entities import Lease, Queue
@@ -11,6 +13,7 @@ from headrace.wire.batch import Extra
 # One call does only so much, so that a mass expiry stalls nobody. The unit is a changed range.
 _BUDGET = 500
 _COST_OF_A_LOOK = 10  # At a lease or a page.
+_SWEEPS_PER_SAMPLE = 10  # So a queue's rates are those of the last 10 to 20 seconds.
 
 
 def next_alarm_ms(state: State) -> int:
@@ -31,9 +34,19 @@ def advance(state: State) -> None:
 
 
 def sweep(state: State) -> None:
-    """Free memory that time has made useless. Call about once a second."""
+    """Free memory that time has made useless, and sample some queues. Call once a second."""
     state.dedup_ids.sweep(state.now.wall_ms, BUCKETS // 128)
     state.outcomes.sweep(state.now.monotonic_ms)
+    state.sweeps += 1
+    turn = state.sweeps % _SWEEPS_PER_SAMPLE
+    for queue in islice(state.queues.values(), turn, None, _SWEEPS_PER_SAMPLE):
+        queue.samples = queue.samples[1], queue.sample(state.now)
+
+
+def restart_rates(state: State) -> None:
+    """After a recovery, since what was replayed did not happen just now."""
+    for queue in state.queues.values():
+        queue.restart_rates(state.now)
 
 
 def expire(state: State, queue: Queue, candidates: Ranges) -> None:

@@ -8,19 +8,20 @@ from typing import Any
 import msgspec
 
 from headrace.core import admin, ranges
+from headrace.core.consumers import Holder
 from headrace.core.delivery import MAX_DELIVERY_BYTES
-from headrace.core.entities import Reader
+from headrace.core.entities import Queue, Reader
 from headrace.core.heap import NEVER
 from headrace.core.names import DEAD_LETTER_SUFFIX
 from headrace.core.run import AVAILABLE, Run, Status
 from headrace.core.state import State
 from headrace.core.table import MAX_RUNS_TO_READ
-from headrace.errors import InvalidArgument
+from headrace.errors import InvalidArgument, NotFound
 
 MAX_PAGE = 10_000
 MAX_QUEUES = 1000
 _CURSOR_BITS = 52  # A cursor is a code above a position.
-_STATES = {
+STATES = {
     "ready": AVAILABLE,
     "delayed": (Status.DELAYED,),
     "leased": (Status.LEASED,),
@@ -32,22 +33,28 @@ def stats(state: State, name: str) -> dict[str, Any]:
     """A queue that does not exist yet counts as empty."""
     queue = admin.queue_or_blank(state, name)
     table = queue.table
-    dead = state.queues.get(name + DEAD_LETTER_SUFFIX)
-    oldest_ms = state.now.wall_ms
-    if table.pages:
-        oldest_ms = next(table.pages[0].live_runs()).origin.published_at_ms
+    dead = dead_letters_of(state, name)
     return {
         "name": name,
         "exists": name in state.queues,
         "paused": queue.paused,
-        **{label: table.count(*statuses) for label, statuses in _STATES.items()},
+        **{label: table.count(*statuses) for label, statuses in STATES.items()},
         "dead": dead.table.depth if dead else 0,
         "size_bytes": table.size_bytes,
-        "oldest_age_ms": max(0, state.now.wall_ms - oldest_ms),
+        "oldest_age_ms": state.now.since(oldest_at_ms(queue)),
         "consumers": len(state.consumers.by_queue.get(name, ())),
         "next_position": table.next_position,
         **msgspec.structs.asdict(queue.counters),
     }
+
+
+def dead_letters_of(state: State, name: str) -> Queue | None:
+    return state.queues.get(name + DEAD_LETTER_SUFFIX)
+
+
+def oldest_at_ms(queue: Queue) -> int:
+    pages = queue.table.pages
+    return next(pages[0].live_runs()).origin.published_at_ms if pages else NEVER
 
 
 def settings(state: State, name: str) -> dict[str, Any]:
@@ -57,10 +64,23 @@ def settings(state: State, name: str) -> dict[str, Any]:
 
 def consumers(state: State, name: str) -> list[dict[str, Any]]:
     return [
-        {"label": each.holder.label, "prefetch": each.prefetch, "in_flight": each.in_flight}
+        {
+            "label": each.holder.label,
+            "prefetch": each.prefetch,
+            "in_flight": each.in_flight,
+            "id": f"{each.id:x}",
+            "delivered": each.delivered,
+        }
         for each in state.consumers.by_queue.get(name, ())
         if each.holder
     ]
+
+
+def holder_of(state: State, name: str, consumer_id: str) -> Holder:
+    for each in state.consumers.by_queue.get(name, ()):
+        if each.holder and f"{each.id:x}" == consumer_id:
+            return each.holder
+    raise NotFound(f"queue {name!r} has no consumer {consumer_id!r:.60}; it may have left")
 
 
 def queues(
@@ -76,11 +96,8 @@ def queue_names(state: State, wanted: Callable[[str], bool]) -> list[str]:
 
 
 def readers(state: State, name: str | None) -> list[dict[str, Any]]:
-    return [
-        _reader(state, state.readers[key])
-        for key in sorted(state.readers)
-        if name in (None, key[0])
-    ]
+    keys = sorted(key for key in state.readers if name in (None, key[0]))
+    return [_reader(state, state.readers[key]) for key in keys]
 
 
 def _reader(state: State, reader: Reader) -> dict[str, Any]:
@@ -100,16 +117,16 @@ def _reader(state: State, reader: Reader) -> dict[str, Any]:
 
 
 def browse(
-    state: State, name: str, state_name: str, cursor: int, limit: int
+    state: State, name: str, state_name: str, cursor: int, limit: int, to_read: bool = True
 ) -> tuple[list[Run], int]:
     """A page of the messages in one state, in order of delivery, and the next cursor or 0."""
-    if state_name not in _STATES:
-        raise InvalidArgument(f"a state is one of {', '.join(_STATES)}, not {state_name!r:.60}")
+    if state_name not in STATES:
+        raise InvalidArgument(f"a state is one of {', '.join(STATES)}, not {state_name!r:.60}")
     table = admin.queue_or_blank(state, name).table
     from_code, from_position = divmod(cursor, 2**_CURSOR_BITS)
     runs: list[Run] = []
-    room, room_bytes = min(limit, MAX_PAGE), MAX_DELIVERY_BYTES
-    for code in table.codes(*_STATES[state_name]):
+    room, room_bytes = min(limit, MAX_PAGE), MAX_DELIVERY_BYTES if to_read else NEVER
+    for code in table.codes(*STATES[state_name]):
         if cursor and code > from_code:
             continue
         start = from_position if code == from_code else 0

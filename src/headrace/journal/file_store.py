@@ -317,6 +317,9 @@ class FileStore:
     def has_room(self, to_compact: bool = False) -> bool:
         return self._space.has_room(to_compact)
 
+    def room_bytes(self) -> int:
+        return self._space.room_bytes()
+
     async def check_room(self) -> None:
         with self._failing("keep a reserve in {}", _FIX_THE_DISK):
             await self._disk.run(self._space.measure)

@@ -31,6 +31,10 @@ class Space:
         floor_bytes = self._min_free_bytes // 2 if to_compact else self._min_free_bytes
         return self._reserved and self._free_bytes > floor_bytes + self.snapshot_bytes
 
+    def room_bytes(self) -> int:
+        spare_bytes = self._free_bytes - self._min_free_bytes - self.snapshot_bytes
+        return max(0, spare_bytes) if self._reserved else 0
+
     def spend(self, size_bytes: int) -> None:
         self._free_bytes -= size_bytes
 

@@ -89,6 +89,9 @@ class Store(Source, Protocol):
     def has_room(self, to_compact: bool = False) -> bool:
         """False when the space left must be kept for draining. Compaction may use half of it."""
 
+    def room_bytes(self) -> int:
+        """How much more can be stored while `has_room` holds."""
+
     async def check_room(self) -> None:
         """Bring `has_room` up to date."""
 

@@ -35,8 +35,8 @@ log = structlog.get_logger()
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _GC_THRESHOLD = 20_000  # At the default, collections mostly look at requests still in flight.
-# A disk thread claims the GIL only after waiting this long without a break. Paced work takes a break
-# every few milliseconds and at once takes the GIL back, so at the default it starves the syncs.
+# A disk thread claims the GIL only after waiting this long without a break. Paced work takes a
+# break every few milliseconds and at once takes the GIL back, so at the default it starves syncs.
 _SWITCH_SECONDS = 0.0005
 
 

@@ -36,6 +36,8 @@ class Address(NamedTuple):
 
 def keep_alive(connection: socket.socket) -> None:
     """Have the kernel notice a vanished peer in about a minute. Accepted sockets inherit this."""
+    if connection.family == socket.AF_UNIX:
+        return
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3)):
         if hasattr(socket, name):

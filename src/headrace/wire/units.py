@@ -1,6 +1,8 @@
 """Durations and sizes as people write them: `30s`, `1h30m`, `16MiB`."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from headrace.errors import InvalidArgument
 
@@ -36,6 +38,22 @@ def format_duration(milliseconds: int) -> str:
     return "0s"
 
 
+def in_seconds(view: Mapping[str, Any]) -> dict[str, Any]:
+    """The core counts in milliseconds, and users in seconds: `age_ms` becomes `age`."""
+    return {
+        name.removesuffix("_ms"): value / 1000 if value and name.endswith("_ms") else value
+        for name, value in view.items()
+    }
+
+
+def format_age(seconds: float) -> str:
+    """Roughly, in one unit."""
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{seconds:.0f}s"
+
+
 def parse_size(text: str) -> int:
     match = _SIZE.fullmatch(text.strip().lower())
     if match is None:
@@ -58,3 +76,7 @@ def parse_count(text: str, what: str, low: int = 0, high: int = 2**62) -> int:
         bounds = f"from {low} to {high:,}" if high < 2**62 else f"of at least {low}"
         raise InvalidArgument(f"{what} must be a whole number {bounds}, not {text!r:.60}")
     return int(text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from time import perf_counter
 
 from headrace.broker.broker import Broker
 from headrace.broker.session import Session
@@ -49,6 +50,7 @@ class Gateway:
             exchange.session = Session(self._broker)
         except HeadraceError as error:
             return await _turn_away(exchange, route.refuse(error))
+        began = perf_counter()
         try:
             browsers.check_origin(exchange.headers)
             if route.entry is Entry.KEY:
@@ -64,6 +66,8 @@ class Gateway:
                 presentable(error)
         finally:
             exchange.session.close()
+            if not exchange.session.has_waited:
+                self._broker.timings.http.observe_since(began)
 
     def _admit(self, exchange: Exchange) -> None:
         if secret := secret_of(exchange.headers.get(b"authorization")):

@@ -1,62 +1,140 @@
-"""`/metrics`: the queues that the caller may look at, for Prometheus."""
+"""`/metrics`, for Prometheus. All is read when it is scraped, so a message costs nothing."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from heapq import nlargest
+from importlib.metadata import version
+from itertools import accumulate
 from typing import Any
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import ProcessCollector
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
+from headrace.broker.broker import Broker
+from headrace.broker.timings import BOUNDS_SECONDS, Histogram
+from headrace.core.views import STATES
 from headrace.protocols.http.exchange import Exchange, Response
 from headrace.protocols.http.routing import Route
+from headrace.wire.units import in_seconds
 
-_MAX_QUEUES = 1000  # So the number of series is bounded.
+Row = Mapping[str, Any]
+
+# So the number of series is bounded. Those that are kept are the likeliest to need an alert.
+_MAX_QUEUES = 1000
+_MAX_READERS = 1000
+
+_VERSION = version("headrace")
 _CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
-_STATES = ("ready", "leased", "delayed", "claimed")
-_TOTALS = {
-    "published": "Messages published.",
-    "delivered": "Deliveries, repeats included.",
-    "acked": "Messages acked.",
-    "retried": "Attempts that failed and were followed by another.",
-    "dead_lettered": "Messages moved to the dead-letter queue.",
-    "expired": "Messages whose TTL ended.",
-    "purged": "Messages purged.",
+
+# Each metric's name after its prefix, with its field and its meaning.
+_QUEUE_GAUGES = {
+    "size_bytes": ("size_bytes", "The size of a queue's messages."),
+    "consumers": ("consumers", "Subscriptions and long polls."),
+    "paused": ("paused", "1 if a queue is paused."),
+    "oldest_age_seconds": ("oldest_age", "The age of the oldest message."),
+    "oldest_lease_seconds": ("oldest_lease", "How long the oldest lease has been held."),
+}
+_QUEUE_COUNTERS = {
+    "published": ("published", "Messages published."),
+    "delivered": ("delivered", "Deliveries, repeats included."),
+    "acked": ("acked", "Messages acked."),
+    "retried": ("retried", "Attempts that failed and were followed by another."),
+    "dead_lettered": ("dead_lettered", "Messages moved to the dead-letter queue."),
+    "expired": ("expired", "Messages whose TTL ended."),
+    "purged": ("purged", "Messages purged."),
+}
+_READER_GAUGES = {
+    "lag_messages": ("lag", "Messages that a Spark reader has yet to ack."),
+    "running": ("running", "1 while a reader's query is connected."),
+    "last_seen_timestamp_seconds": ("seen_at", "When a reader last asked for a claim."),
+}
+_BROKER_GAUGES = {
+    "connections": ("connections", "RESP connections, and HTTP and gRPC requests in progress."),
+    "max_connections": ("max_connections", "The limit on connections."),
+    "messages": ("messages", "Messages held, in all queues."),
+    "max_messages": ("max_messages", "The limit on messages."),
+    "disk_live_bytes": ("live_bytes", "Of the journal, what messages still need."),
+    "disk_dead_bytes": ("dead_bytes", "Of the journal, what compaction can free."),
+    "disk_snapshot_bytes": ("snapshot_bytes", "The size of the snapshot."),
+    "disk_room_bytes": ("room_bytes", "What the disk can take before publishes are refused."),
+    "queues": ("queues", "Queues, dead-letter queues included."),
+    "queues_omitted": ("omitted", "Queues with no series here, since others are deeper."),
 }
 
 
-class _Queues(Collector):
-    def __init__(self, stats: list[dict[str, Any]]) -> None:
-        self._stats = stats
+class _Scrape(Collector):
+    """Copies of the figures, so that they can be put into words off the event loop."""
+
+    def __init__(self, broker: Broker, vitals: Row, queues: list[Row], readers: list[Row]) -> None:
+        self._vitals = vitals
+        self._queues = queues
+        self._readers = readers
+        syncs, requests = broker.engine.committer.syncs, vars(broker.timings)
+        self._histograms = [
+            _histogram("sync", "Writing and syncing one group commit.", [], {(): syncs}),
+            _histogram(
+                "request",
+                "From a request to its durable reply. Long polls and streams are left out.",
+                ["protocol"],
+                {(protocol,): each for protocol, each in requests.items()},
+            ),
+        ]
 
     def collect(self) -> Iterator[Metric]:
-        messages = GaugeMetricFamily(
-            "headrace_queue_messages", "Messages in a queue.", labels=["queue", "state"]
-        )
-        for each in self._stats:
-            for state in _STATES:
-                messages.add_metric([each["name"], state], each[state])
-        yield messages
-        yield self._gauge("size_bytes", "size_bytes", "The size of a queue's messages.")
-        yield self._gauge("consumers", "consumers", "Subscriptions and long polls.")
-        yield self._gauge("oldest_age_seconds", "oldest_age_ms", "Of the oldest message.", 1000)
-        for total, meaning in _TOTALS.items():
-            counter = CounterMetricFamily(f"headrace_queue_{total}", meaning, labels=["queue"])
-            for each in self._stats:
-                counter.add_metric([each["name"]], each[total])
-            yield counter
-
-    def _gauge(self, name: str, field: str, meaning: str, per_unit: int = 1) -> Metric:
-        gauge = GaugeMetricFamily(f"headrace_queue_{name}", meaning, labels=["queue"])
-        for each in self._stats:
-            gauge.add_metric([each["name"]], each[field] / per_unit)
-        return gauge
+        queues = [in_seconds(each) | {"queue": each["name"]} for each in self._queues]
+        readers = [in_seconds(each) | {"reader": each["name"]} for each in self._readers]
+        by_state = [{**each, "state": of, "count": each[of]} for each in queues for of in STATES]
+        build = {"build_info": ("one", "The broker's version.")}
+        depth = {"messages": ("count", "Messages in a queue.")}
+        yield from _families("", build, ["version"], [{"version": _VERSION, "one": 1}])
+        yield from _families("", _BROKER_GAUGES, [], [self._vitals])
+        yield from _families("queue_", depth, ["queue", "state"], by_state)
+        yield from _families("queue_", _QUEUE_GAUGES, ["queue"], queues)
+        yield from _families("queue_", _QUEUE_COUNTERS, ["queue"], queues, CounterMetricFamily)
+        yield from _families("reader_", _READER_GAUGES, ["queue", "reader"], readers)
+        yield from self._histograms
+        yield from ProcessCollector(registry=None).collect()
 
 
-async def _metrics(exchange: Exchange) -> Response:
-    queues = _Queues(exchange.session.queues("", _MAX_QUEUES))
-    await exchange.session.synced()
-    return Response(200, await asyncio.to_thread(generate_latest, queues), _CONTENT_TYPE)
+def _families(
+    prefix: str,
+    metrics: Mapping[str, tuple[str, str]],
+    labels: Sequence[str],
+    rows: Sequence[Row],
+    kind: type[GaugeMetricFamily | CounterMetricFamily] = GaugeMetricFamily,
+) -> Iterable[Metric]:
+    for name, (field, meaning) in metrics.items():
+        family = kind(f"headrace_{prefix}{name}", meaning, labels=labels)
+        for row in rows:
+            family.add_metric([row[label] for label in labels], row[field])
+        yield family
 
 
-ROUTES = [Route("GET", "/metrics", _metrics)]
+def _histogram(
+    name: str, meaning: str, labels: list[str], series: Mapping[tuple[str, ...], Histogram]
+) -> Metric:
+    family = HistogramMetricFamily(f"headrace_{name}_duration_seconds", meaning, labels=labels)
+    for values, each in series.items():
+        buckets = zip([*map(str, BOUNDS_SECONDS), "+Inf"], accumulate(each.counts), strict=True)
+        family.add_metric(values, list(buckets), each.sum_seconds)
+    return family
+
+
+def routes(broker: Broker) -> list[Route]:
+    async def metrics(exchange: Exchange) -> Response:
+        session = exchange.session
+        vitals = session.vitals()
+        readers = nlargest(_MAX_READERS, session.readers(None), key=lambda each: each["lag"])
+        census, queues = await session.survey("depth", 0, _MAX_QUEUES)
+        vitals |= {"queues": census.matching, "omitted": max(0, census.matching - _MAX_QUEUES)}
+        scrape = _Scrape(broker, vitals, [*queues], [*readers])
+        return Response(200, await asyncio.to_thread(generate_latest, scrape), _CONTENT_TYPE)
+
+    return [Route("GET", "/metrics", metrics)]

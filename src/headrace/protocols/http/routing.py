@@ -49,7 +49,7 @@ class Entry(Enum):
 
     KEY = auto()
     TOKEN = auto()  # The route signs its caller in itself.
-    OPEN = auto()  # For health checks, which get no session.
+    OPEN = auto()  # For health checks and static files, which get no session.
 
 
 class Route(NamedTuple):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
@@ -39,12 +40,20 @@ _LINGER_SECONDS = 2.0
 class Connection(asyncio.Protocol):
     session: Session
 
-    def __init__(self, broker: Broker, everyone: set["Connection"], manners: Manners) -> None:
+    def __init__(
+        self,
+        broker: Broker,
+        everyone: set["Connection"],
+        manners: Manners,
+        new_session: Callable[[Broker], Session] = Session,
+    ) -> None:
         self.protocol = 2
         self.manners = manners
         self.subscriber: Subscriber | None = None
         self._broker = broker
         self._everyone = everyone
+        self._new_session = new_session
+        self._timing = broker.timings.resp
         self._parser = Parser(broker.limits.max_request)
         self._commands: deque[list[bytes] | HeadraceError] = deque()
         self._backlog_bytes = 0  # Read since `_commands` was last empty.
@@ -65,7 +74,7 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         try:
-            self.session = Session(self._broker)
+            self.session = self._new_session(self._broker)
         except HeadraceError as error:
             self._deaf = True
             self._transport.write(replies.error(error))
@@ -194,6 +203,9 @@ class Connection(asyncio.Protocol):
         turn: list[bytes] = []
         self._unsynced_turns += 1
         self.session.after_sync(partial(self._reply, turn))
+        if self._timing.idle:
+            self._timing.start()
+            self.session.after_sync(self._timing.stop)
         reply_bytes = 0
         for _ in range(_COMMANDS_PER_TURN):
             if not commands or self._awaited or reply_bytes > _REPLY_BYTES_PER_TURN:

@@ -14,6 +14,11 @@ def stats(call: Call) -> dict[str, Any]:
     return call.session.stats(call.last_text())
 
 
+@command("HR.STATUS queue")
+def status(call: Call) -> dict[str, Any]:
+    return call.session.status(call.last_text())
+
+
 @command("HR.QUEUES [AFTER name] [LIMIT count]")
 def queues(call: Call) -> list[dict[str, Any]]:
     found = call.read_options(AFTER=Call.text, LIMIT=_limit)

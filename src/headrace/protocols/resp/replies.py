@@ -49,6 +49,8 @@ def encode(value: Any, protocol: int) -> bytes:
             return encode(value.encode(), protocol)
         case int():
             return b":%d\r\n" % value
+        case float():
+            return b",%r\r\n" % value if protocol == 3 else encode(repr(value), protocol)
         case None:
             return b"_\r\n" if protocol == 3 else b"$-1\r\n"
         case Mapping():

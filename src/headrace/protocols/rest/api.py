@@ -4,21 +4,29 @@ from functools import cache
 
 import msgspec
 
+from headrace.broker.broker import Broker
 from headrace.protocols.http.exchange import JSON, Exchange, Response
 from headrace.protocols.http.routing import Route
-from headrace.protocols.rest import message_routes, openapi, queue_routes
-from headrace.protocols.rest.operation import refuse
-
-_OPERATIONS = [*message_routes.operation, *queue_routes.operation]
-
-
-@cache
-def _document() -> bytes:
-    return msgspec.json.encode(openapi.document(_OPERATIONS))
-
-
-async def _describe(_: Exchange) -> Response:
-    return Response(200, _document(), JSON)
+from headrace.protocols.rest import (
+    load_test_routes,
+    message_routes,
+    openapi,
+    operator_routes,
+    queue_routes,
+)
+from headrace.protocols.rest.operation import Operation, refuse
 
 
-ROUTES = [*(each.route for each in _OPERATIONS), Route("GET", "/openapi.json", _describe, refuse)]
+def operations(broker: Broker) -> list[Operation]:
+    stateless = [*message_routes.operation, *queue_routes.operation, *operator_routes.operation]
+    return [*stateless, *load_test_routes.operations(broker)]
+
+
+def routes(broker: Broker) -> list[Route]:
+    served = operations(broker)
+    document = cache(lambda: msgspec.json.encode(openapi.document(served)))
+
+    async def describe(_: Exchange) -> Response:
+        return Response(200, document(), JSON)
+
+    return [*(each.route for each in served), Route("GET", "/openapi.json", describe, refuse)]

@@ -1,7 +1,5 @@
 """Routes that look at queues and administer them."""
 
-from typing import Any, TypeVar
-
 import msgspec
 
 from headrace.core.heap import NEVER
@@ -9,8 +7,6 @@ from headrace.core.names import with_dead_letters
 from headrace.protocols.http.exchange import Exchange
 from headrace.protocols.rest import shapes
 from headrace.protocols.rest.operation import Operations
-
-T = TypeVar("T")
 
 operation = Operations()
 
@@ -21,7 +17,8 @@ _REMOVABLE = ("ttl", "max_depth", "max_bytes")
 def queues(exchange: Exchange, query: shapes.ListOptions) -> shapes.Queues:
     """List queues by name, with their stats."""
     page = [
-        _shape(shapes.Stats, each) for each in exchange.session.queues(query.after, query.limit)
+        shapes.from_view(shapes.Stats, each)
+        for each in exchange.session.queues(query.after, query.limit)
     ]
     return shapes.Queues(page, page[-1].name if len(page) == query.limit else None)
 
@@ -29,7 +26,7 @@ def queues(exchange: Exchange, query: shapes.ListOptions) -> shapes.Queues:
 @operation("GET", "/queues/{queue}")
 def stats(exchange: Exchange, queue: str) -> shapes.Stats:
     """Count a queue's messages."""
-    return _shape(shapes.Stats, exchange.session.stats(queue))
+    return shapes.from_view(shapes.Stats, exchange.session.stats(queue))
 
 
 @operation("DELETE", "/queues/{queue}")
@@ -42,13 +39,13 @@ def delete(exchange: Exchange, queue: str) -> shapes.Affected:
 def consumers(exchange: Exchange, queue: str) -> shapes.Consumers:
     """List a queue's subscribers."""
     found = exchange.session.consumers(queue)
-    return shapes.Consumers([_shape(shapes.Consumer, each) for each in found])
+    return shapes.Consumers([shapes.from_view(shapes.Consumer, each) for each in found])
 
 
 @operation("GET", "/queues/{queue}/settings")
 def settings(exchange: Exchange, queue: str) -> shapes.Settings:
     """Show a queue's settings."""
-    return _shape(shapes.Settings, exchange.session.settings(queue))
+    return shapes.from_view(shapes.Settings, exchange.session.settings(queue))
 
 
 @operation("PATCH", "/queues/{queue}/settings")
@@ -134,9 +131,3 @@ def release_reader(
 ) -> shapes.Affected:
     """Forget a reader that has stopped. The count is that of its open claim."""
     return shapes.Affected(exchange.session.release_reader(queue, reader, query.requeue))
-
-
-def _shape(shape: type[T], view: dict[str, Any]) -> T:
-    """The core counts in milliseconds, and this API, like the SDK, in seconds."""
-    seconds = {name[:-3]: ms and ms / 1000 for name, ms in view.items() if name.endswith("_ms")}
-    return msgspec.convert(view | seconds, shape)

@@ -2,14 +2,18 @@
 
 import base64
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
+import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from headrace.core.run import MAX_PRIORITY
 from headrace.errors import InvalidArgument
 from headrace.protocols import messages
 from headrace.wire.tokens import format_receipt
+from headrace.wire.units import in_seconds
+
+T = TypeVar("T")
 
 MAX_BATCH = 10_000  # JSON is made and read message by message, on the event loop.
 
@@ -263,6 +267,8 @@ class Consumer(Struct):
     label: str
     prefetch: int
     in_flight: int
+    id: str
+    delivered: Annotated[int, Meta(description="Messages, since it subscribed.")]
 
 
 class Consumers(Struct):
@@ -297,6 +303,10 @@ class Unbound(Struct):
 class Compaction(Struct):
     before_bytes: int
     after_bytes: int
+
+
+def from_view(shape: type[T], view: dict[str, Any]) -> T:
+    return msgspec.convert(in_seconds(view), shape)
 
 
 def instant(wall_ms: int) -> datetime:

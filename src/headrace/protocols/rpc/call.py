@@ -44,6 +44,11 @@ class Call:
         except DecodeError:
             raise InvalidArgument(f"the request is not a valid {kind.DESCRIPTOR.name}") from None
 
+    async def accept(self) -> None:
+        """Tell the client of a stream that it is in, which may be long before any reply."""
+        await self.session.synced()
+        await self._context.send_initial_metadata((("headrace-accepted", "true"),))
+
     async def send(self, reply: Message) -> None:
         await self._context.write(reply.SerializeToString())
 

@@ -1,6 +1,7 @@
 """Running a handler: letting the caller in, and wording any refusal."""
 
 from functools import partial
+from time import perf_counter
 
 import grpc
 
@@ -48,12 +49,14 @@ class Gateway:
     async def _serve(self, handler: Handler, _: object, context: Context) -> bytes | None:
         try:
             self._broker.check_open()
-            session = Session(self._broker)
+            session, began = Session(self._broker), perf_counter()
             try:
                 _admit(session, context)
                 reply = await handler(Call(session, context, self._patience))
             finally:
                 session.close()
+                if not session.has_waited:
+                    self._broker.timings.grpc.observe_since(began)
         except grpc.aio.BaseError:  # The client has gone.
             return None
         except Exception as error:

@@ -39,12 +39,14 @@ class PublishResponse(_message.Message):
     def __init__(self, message_id: _Optional[str] = ...) -> None: ...
 
 class ConsumerMessage(_message.Message):
-    __slots__ = ("subscribe", "ack")
+    __slots__ = ("subscribe", "ack", "unsubscribe")
     SUBSCRIBE_FIELD_NUMBER: _ClassVar[int]
     ACK_FIELD_NUMBER: _ClassVar[int]
+    UNSUBSCRIBE_FIELD_NUMBER: _ClassVar[int]
     subscribe: SubscribeRequest
     ack: AckRequest
-    def __init__(self, subscribe: _Optional[_Union[SubscribeRequest, _Mapping]] = ..., ack: _Optional[_Union[AckRequest, _Mapping]] = ...) -> None: ...
+    unsubscribe: UnsubscribeRequest
+    def __init__(self, subscribe: _Optional[_Union[SubscribeRequest, _Mapping]] = ..., ack: _Optional[_Union[AckRequest, _Mapping]] = ..., unsubscribe: _Optional[_Union[UnsubscribeRequest, _Mapping]] = ...) -> None: ...
 
 class SubscribeRequest(_message.Message):
     __slots__ = ("queue", "prefetch_limit")
@@ -54,13 +56,19 @@ class SubscribeRequest(_message.Message):
     prefetch_limit: int
     def __init__(self, queue: _Optional[str] = ..., prefetch_limit: _Optional[int] = ...) -> None: ...
 
+class UnsubscribeRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class AckRequest(_message.Message):
-    __slots__ = ("message_id", "outcome")
+    __slots__ = ("message_id", "outcome", "error")
     MESSAGE_ID_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
     message_id: str
     outcome: AckOutcome
-    def __init__(self, message_id: _Optional[str] = ..., outcome: _Optional[_Union[AckOutcome, str]] = ...) -> None: ...
+    error: str
+    def __init__(self, message_id: _Optional[str] = ..., outcome: _Optional[_Union[AckOutcome, str]] = ..., error: _Optional[str] = ...) -> None: ...
 
 class SubscribeEvent(_message.Message):
     __slots__ = ("message",)

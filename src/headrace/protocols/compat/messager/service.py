@@ -26,6 +26,7 @@ async def _subscribe(call: Call) -> None:
     if not first.HasField("subscribe"):
         raise InvalidArgument("the first message of a stream must be a subscribe")
     stream = _Stream(call, first.subscribe)
+    await call.accept()
     tasks = [asyncio.create_task(stream.deliver()), asyncio.create_task(stream.settle())]
     try:
         await next(asyncio.as_completed(tasks))
@@ -54,14 +55,26 @@ class _Stream:
 
     async def settle(self) -> None:
         """Until the client has no more to say."""
+        unsubscribed = False
         while (said := await self._call.next_request(pb.ConsumerMessage)) is not None:
-            if said.ack.outcome not in (pb.ACK, pb.NACK):
-                raise InvalidArgument(f"an outcome is ACK or NACK, not {said.ack.outcome}")
-            if receipt := self._receipts.pop(said.ack.message_id, None):
-                if said.ack.outcome == pb.ACK:
-                    self._session.ack([receipt])
-                else:
-                    self._session.nack([receipt], "", delay_ms=0, to_back=True)
+            if said.HasField("unsubscribe"):
+                self._session.unsubscribe(self._queue)
+                unsubscribed = True
+            else:
+                self._answer(said.ack)
+        if unsubscribed:
+            self._session.release_all()
+
+    def _answer(self, ack: pb.AckRequest) -> None:
+        if ack.outcome not in (pb.ACK, pb.NACK):
+            raise InvalidArgument(f"an outcome is ACK or NACK, not {ack.outcome}")
+        if receipt := self._receipts.pop(ack.message_id, None):
+            if ack.outcome == pb.ACK:
+                self._session.ack([receipt])
+            elif ack.error:
+                self._session.nack([receipt], ack.error, delay_ms=None, to_back=False)
+            else:
+                self._session.nack([receipt], "", delay_ms=0, to_back=True)
 
     def _remember(self, message: Message) -> None:
         if len(self._receipts) > 2 * self._prefetch:  # So most of these leases have expired.

@@ -1,0 +1,85 @@
+"""The part of a session that tells an operator what is going on."""
+
+from collections.abc import Awaitable, Sequence
+from functools import partial
+from typing import Any
+
+from headrace.broker.access import Right
+from headrace.broker.caller import Caller
+from headrace.broker.pacer import Pacer
+from headrace.core import census, dead_letters, diagnosis, views
+from headrace.core.census import Census, Order
+from headrace.core.names import with_dead_letters
+from headrace.core.run import Run
+from headrace.errors import Damaged
+from headrace.wire.tokens import IdRun
+
+_QUEUES_PER_STEP = 250
+
+
+class Monitoring(Caller):
+    def vitals(self) -> dict[str, int]:
+        """Of the broker as a whole. They tell nothing of any one queue, so any key will do."""
+        self.grants()
+        broker, store = self._broker, self._engine.store
+        journal_bytes = broker.compactor.disk_bytes()
+        live_bytes = min(broker.compactor.live_bytes(), journal_bytes)
+        return {
+            "connections": len(broker.sessions),
+            "max_connections": self.limits.max_connections,
+            "messages": self._engine.state.depth,
+            "max_messages": self.limits.max_messages,
+            "live_bytes": live_bytes,
+            "dead_bytes": journal_bytes - live_bytes,
+            "snapshot_bytes": store.snapshot_bytes,
+            "room_bytes": store.room_bytes(),
+        }
+
+    def status(self, queue: str) -> dict[str, Any]:
+        (grants := self.grants()).require(Right.LOOK, queue)
+        return self._apply(diagnosis.status, queue, grants.allow(Right.CONSUME, queue))
+
+    async def survey(
+        self, order: Order, skip: int, limit: int, match: str = "", folded: bool = False
+    ) -> tuple[Census, list[dict[str, Any]]]:
+        """A census of the queues that the caller may look at, and the rows of some of them."""
+        tally = Census(partial(self.grants().allow, Right.LOOK), order, skip + limit, match, folded)
+        pacer, rows = Pacer(self._engine.clock), []
+        for names in _in_steps(list(self._engine.state.queues)):
+            self._apply(tally.count, names)
+            await pacer.pace()
+        for names in _in_steps(tally.leaders()[skip:]):
+            rows += self._apply(census.rows, names)
+            await pacer.pace()
+        await self.synced()
+        return tally, rows
+
+    def dead_letter_groups(
+        self, queue: str, cursor: int, limit: int
+    ) -> tuple[Awaitable[dict[dead_letters.Grounds, list[IdRun]]], int]:
+        """A page of the ids of a queue's dead letters, by why they died. No body is read."""
+        self.grants().require(Right.CONSUME, dead := with_dead_letters(queue)[1])
+        runs, cursor = self._apply(views.browse, dead, "ready", cursor, limit, to_read=False)
+        return self._broker.loader.start(self._group(runs)), cursor
+
+    async def _group(self, runs: list[Run]) -> dict[dead_letters.Grounds, list[IdRun]]:
+        await self.synced()
+        pacer = Pacer(self._engine.clock)
+        groups: dict[dead_letters.Grounds, list[IdRun]] = {}
+        for run in runs:
+            ids = IdRun(run.origin.serial, run.origin.writer, len(run))
+            groups.setdefault(await self._grounds(run.origin.note), []).append(ids)
+            await pacer.pace()
+        return groups
+
+    async def _grounds(self, note: int) -> dead_letters.Grounds:
+        if not note:  # It was published straight to the dead-letter queue.
+            return dead_letters.Grounds("", "")
+        try:
+            return dead_letters.grounds_in(await self._broker.loader.blocks.get(note))
+        except Damaged as damage:
+            return dead_letters.Grounds(damage.code, "")
+
+
+def _in_steps(names: Sequence[str]) -> list[Sequence[str]]:
+    return [names[at : at + _QUEUES_PER_STEP] for at in range(0, len(names), _QUEUES_PER_STEP)]

@@ -1,0 +1,42 @@
+"""How long syncs and requests take."""
+
+from bisect import bisect_left
+from time import perf_counter
+
+BOUNDS_SECONDS = (
+    0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0
+)  # fmt: skip
+
+
+class Histogram:
+    """For the event loop alone, so it takes no lock, as that of prometheus_client would."""
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(BOUNDS_SECONDS) + 1)
+        self.sum_seconds = 0.0
+
+    def observe_since(self, began: float) -> None:
+        """`began` is by `perf_counter`."""
+        seconds = perf_counter() - began
+        self.counts[bisect_left(BOUNDS_SECONDS, seconds)] += 1
+        self.sum_seconds += seconds
+
+
+class SampledHistogram(Histogram):
+    """Times one thing at a time, and lets pass all others that happen meanwhile."""
+
+    idle = True
+
+    def start(self) -> None:
+        self.idle, self._began = False, perf_counter()
+
+    def stop(self) -> None:
+        self.idle = True
+        self.observe_since(self._began)
+
+
+class RequestTimings:
+    def __init__(self) -> None:
+        self.resp = SampledHistogram()
+        self.http = Histogram()
+        self.grpc = Histogram()

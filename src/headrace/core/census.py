@@ -1,0 +1,94 @@
+"""Totals over many queues, and the few that stand out, gathered a slice at a time."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from heapq import nsmallest
+from typing import Any, Literal
+
+from headrace.core import views
+from headrace.core.entities import Queue
+from headrace.core.heap import NEVER
+from headrace.core.names import DEAD_LETTER_SUFFIX, is_dead_letter_queue
+from headrace.core.state import State
+
+Order = Literal["depth", "dead", "oldest", "name"]
+
+_COUNTERS = ("published", "acked", "retried", "dead_lettered")
+_TOTALS = ("queues", *views.STATES, "dead", "size_bytes", "consumers", *_COUNTERS)
+
+
+class Census:
+    """With `folded`, a dead-letter queue counts as the `dead` of its source, and not as a queue."""
+
+    def __init__(
+        self, wanted: Callable[[str], bool], order: Order, keep: int, match: str, folded: bool
+    ) -> None:
+        self.totals = Counter(dict.fromkeys(_TOTALS, 0))
+        self.matching = 0
+        self._wanted = wanted
+        self._rank = _RANKS[order]
+        self._keep = keep
+        self._match = match.casefold()
+        self._folded = folded
+        self._ranked: list[tuple[int, str]] = []
+
+    def count(self, state: State, names: Iterable[str]) -> None:
+        queues = [each for each in map(state.queues.get, filter(self._wanted, names)) if each]
+        if self._folded:
+            dead = [each for each in queues if is_dead_letter_queue(each.name)]
+            self.totals["dead"] += sum([each.table.depth for each in dead])
+            queues = [each for each in queues if not is_dead_letter_queue(each.name)]
+            listed = queues + [each for each in dead if self._stands_alone(state, each)]
+        else:
+            listed = queues
+        self._add_up(state, queues)
+        self.totals["queues"] += len(listed)
+        matches = [each for each in listed if self._match in each.name.casefold()]
+        self.matching += len(matches)
+        self._ranked += [(self._rank(state, each), each.name) for each in matches]
+        if len(self._ranked) > 4 * self._keep:
+            self._ranked = self._first()
+
+    def leaders(self) -> list[str]:
+        return [name for _, name in self._first()]
+
+    def _first(self) -> list[tuple[int, str]]:
+        return nsmallest(self._keep, self._ranked)
+
+    def _stands_alone(self, state: State, dead: Queue) -> bool:
+        """Its source was deleted, or is not for this caller to see."""
+        source = dead.name.removesuffix(DEAD_LETTER_SUFFIX)
+        return bool(dead.table.depth) and not (source in state.queues and self._wanted(source))
+
+    def _add_up(self, state: State, queues: list[Queue]) -> None:
+        totals, tables = self.totals, [each.table for each in queues if each.table.depth]
+        for label, statuses in views.STATES.items():
+            totals[label] += sum([table.count(*statuses) for table in tables])
+        for name in _COUNTERS:
+            totals[name] += sum([getattr(each.counters, name) for each in queues])
+        totals["size_bytes"] += sum([table.size_bytes for table in tables])
+        by_queue = state.consumers.by_queue
+        totals["consumers"] += sum([len(by_queue.get(each.name, ())) for each in queues])
+
+
+def rows(state: State, names: Iterable[str]) -> list[dict[str, Any]]:
+    found = []
+    for queue in filter(None, map(state.queues.get, names)):
+        rates, lease = queue.rates(state.now), queue.oldest_lease
+        lately = {"in_rate": rates.arrived, "out_rate": rates.left}
+        held = {"oldest_lease_ms": state.now.since(lease.since_ms) if lease else 0}
+        found.append(views.stats(state, queue.name) | lately | held)
+    return found
+
+
+def _by_dead(state: State, queue: Queue) -> int:
+    dead = queue if is_dead_letter_queue(queue.name) else views.dead_letters_of(state, queue.name)
+    return -dead.table.depth if dead else 0
+
+
+_RANKS: dict[Order, Callable[[State, Queue], int]] = {
+    "depth": lambda _, queue: -queue.table.depth,
+    "dead": _by_dead,
+    "oldest": lambda _, queue: views.oldest_at_ms(queue) if queue.table.depth else NEVER,
+    "name": lambda _, __: 0,
+}

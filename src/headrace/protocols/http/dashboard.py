@@ -1,0 +1,48 @@
+"""The dashboard's files. They hold no data, so they need no key: the page asks for one."""
+
+import asyncio
+from functools import cache
+from importlib.resources import files
+
+from headrace.protocols.http.exchange import Exchange, Response
+from headrace.protocols.http.routing import Entry, Route
+
+_PREFIX = "/dashboard/"
+_TYPES = {
+    "html": b"text/html; charset=utf-8",
+    "css": b"text/css; charset=utf-8",
+    "js": b"text/javascript; charset=utf-8",
+    "svg": b"image/svg+xml",
+}
+_POLICY = (
+    "default-src 'none'",
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{directive} 'none'" for directive in ("base-uri", "form-action", "frame-ancestors")),
+    # With no policy to make them, the browser refuses to turn any string into markup.
+    "require-trusted-types-for 'script'",
+    "trusted-types 'none'",
+)
+_HEADERS = [
+    (b"content-security-policy", "; ".join(_POLICY).encode()),
+    (b"referrer-policy", b"no-referrer"),
+    (b"cache-control", b"no-cache"),
+]
+
+
+@cache
+def _responses() -> dict[bytes, Response]:
+    """By path. A request can only choose among these, so it never names a file."""
+    found = {}
+    for file in (files("headrace") / "dashboard").iterdir():
+        if content_type := _TYPES.get(file.name.rpartition(".")[2]):
+            path = "/" if file.name == "index.html" else _PREFIX + file.name
+            found[path.encode()] = Response(200, file.read_bytes(), content_type, _HEADERS)
+    return found
+
+
+async def _serve(exchange: Exchange) -> Response:
+    responses = await asyncio.to_thread(_responses)
+    return responses.get(exchange.path) or Response(404, b"the dashboard has no such file\n")
+
+
+ROUTES = [Route("GET", path, _serve, entry=Entry.OPEN) for path in ("/", _PREFIX + "{file}")]

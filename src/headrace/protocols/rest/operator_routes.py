@@ -1,0 +1,68 @@
+"""Routes for finding out what is wrong, and putting it right. The dashboard is made of them."""
+
+from importlib.metadata import version
+
+import msgspec
+
+from headrace.broker.access import Right
+from headrace.protocols.http.exchange import Exchange
+from headrace.protocols.rest import operator_shapes as shapes
+from headrace.protocols.rest.operation import Operations
+from headrace.protocols.rest.shapes import Affected, from_view
+from headrace.wire.tokens import format_ids
+from headrace.wire.units import in_seconds, parse_count
+
+operation = Operations()
+
+_VERSION = version("headrace")
+
+
+@operation("GET", "/broker")
+def broker(exchange: Exchange) -> shapes.BrokerInfo:
+    """Show the broker's version and use of its disk, and who is calling."""
+    grants = exchange.session.grants()
+    caller = {"key": grants.name, "admin": grants.allow_everywhere(Right.ADMIN)}
+    return from_view(
+        shapes.BrokerInfo, {"version": _VERSION, **caller, **exchange.session.vitals()}
+    )
+
+
+@operation("GET", "/overview")
+async def overview(exchange: Exchange, query: shapes.OverviewOptions) -> shapes.Overview:
+    """Add up all queues, and list a page of them in some order."""
+    page = query.sort, query.skip, query.limit, query.match
+    census, rows = await exchange.session.survey(*page, folded=True)
+    totals = msgspec.convert(dict(census.totals), shapes.Totals)
+    return shapes.Overview(
+        totals, census.matching, [from_view(shapes.OverviewRow, r) for r in rows]
+    )
+
+
+@operation("GET", "/queues/{queue}/status")
+def status(exchange: Exchange, queue: str) -> shapes.Status:
+    """Say why a queue is growing, and when it will be empty."""
+    found = exchange.session.status(queue)
+    return from_view(shapes.Status, found | {"errors": list(map(in_seconds, found["errors"]))})
+
+
+@operation("DELETE", "/queues/{queue}/consumers/{consumer}")
+def disconnect(exchange: Exchange, queue: str, consumer: str) -> None:
+    """End a subscriber's connection. What it holds is redelivered, with no attempt spent."""
+    exchange.session.disconnect(queue, consumer)
+
+
+@operation("GET", "/queues/{queue}/dead-letters")
+async def dead_letters(
+    exchange: Exchange, queue: str, query: shapes.DeadLetterOptions
+) -> shapes.DeadLetters:
+    """Group a page of a queue's dead letters by why they died."""
+    cursor = parse_count(query.cursor, "the cursor")
+    page, cursor = exchange.session.dead_letter_groups(queue, cursor, query.limit)
+    groups = [shapes.DeadLetterGroup(*why, format_ids(ids)) for why, ids in (await page).items()]
+    return shapes.DeadLetters(groups, str(cursor) if cursor else None)
+
+
+@operation("POST", "/queues/{queue}/discard")
+def discard(exchange: Exchange, queue: str, body: shapes.Discard) -> Affected:
+    """Purge these waiting messages: all of them, or none."""
+    return Affected(exchange.session.discard(queue, body.ids))

@@ -1,0 +1,1 @@
+from tests.embedded import embed, hr  # noqa: F401

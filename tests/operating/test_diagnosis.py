@@ -1,0 +1,149 @@
+"""What a queue's status says, on a clock that the test moves."""
+
+import pytest
+
+from headrace.core import timers
+from headrace.core.activity import kind_of
+from headrace.core.claiming import ClaimId, ClaimRequest
+from headrace.core.publishing import Options
+from tests.embedded import Subscriber, receipts
+
+
+@pytest.fixture
+def q(hr):
+    """The broker's calls, for the queue `q`."""
+
+    class Queue:
+        broker = hr
+
+        def __getattr__(self, name):
+            return lambda *arguments, **options: getattr(hr, name)("q", *arguments, **options)
+
+        def status(self):
+            return hr.call("status", "q")
+
+        def causes(self):
+            return {each["code"]: each["text"] for each in self.status()["causes"]}
+
+        def flow(self, arriving, leaving, seconds=20):
+            """So many a second, for long enough that nothing earlier counts."""
+            for _ in range(seconds):
+                hr.pass_time(1000)
+                if arriving:
+                    self.publish([b"x"] * arriving)
+                if leaving:
+                    hr.call("ack", receipts(self.receive(leaving)))
+                hr.do(hr.broker.engine.apply, timers.sweep)
+
+    return Queue()
+
+
+def test_the_trend_and_the_time_to_drain_follow_the_latest_rates(q):
+    assert (q.status()["summary"], q.status()["drain_ms"]) == ("Empty.", 0)
+    q.flow(60, 10)
+    assert q.status()["summary"] == (
+        "Growing: 60/s in, 10/s out. With no more publishes it would be empty in about 100s."
+    )
+    assert (q.status()["trend"], q.status()["drain_ms"]) == ("growing", None)
+    q.flow(10, 10)
+    assert q.status()["summary"].startswith("Level at 1,000 messages: 10/s in, 10/s out.")
+    q.flow(10, 20)
+    assert q.status()["summary"] == "Draining: 10/s in, 20/s out. It will be empty in about 80s."
+    assert q.status()["drain_ms"] == 80_000
+    q.flow(0, 0)
+    assert q.status()["summary"] == "Standing still at 800 messages."
+
+
+def test_neither_a_restart_nor_a_purge_counts_as_flow(q):
+    q.publish([b"x"] * 100)
+    q.broker.restart()
+    q.broker.call("purge", "q")
+    assert (q.status()["in_rate"], q.status()["out_rate"]) == (0, 0)
+
+
+def test_no_consumers_then_a_pause_then_busy_consumers(q):
+    q.publish([b"x"] * 5)
+    assert q.causes() == {"no_consumers": "No consumer is connected."}
+    q.broker.call("set_paused", "q", True)
+    assert list(q.causes()) == ["paused"]
+    q.broker.call("set_paused", "q", False)
+    Subscriber(q.broker, "q", 2)
+    assert "busy, with 2 messages in hand" in q.causes()["busy_consumers"]
+    Subscriber(q.broker, "q", 10)
+    assert q.causes() == {}
+
+
+def test_a_consumer_that_polls_too_slowly_is_named_as_the_cause(q):
+    q.flow(5, 1, seconds=3)
+    assert "or that polls" in q.causes()["no_consumers"]
+    q.receive(1)
+    assert list(q.causes()) == ["slow_consumers"]
+
+
+def test_retries_come_with_their_latest_errors_until_those_are_old(q):
+    q.configure(backoff="2m")
+    q.publish([b"x"] * 4)
+    errors = ["order 10001 is unknown", "HTTP 500", "order 10002 is unknown"]
+    first, *others = q.receive()
+    q.broker.call("ack", receipts([first]))
+    for message, error in zip(others, errors, strict=True):
+        q.broker.call("nack", receipts([message]), error, None, False)
+    assert q.causes()["retries"] == "75% of deliveries fail, and are tried again."
+    assert q.causes()["delayed"] == "3 messages are waiting out a delay or a backoff."
+    q.flow(0, 0, seconds=70)
+    assert "wait to be tried again" in q.causes()["retries"]
+    assert q.status()["errors"] == [
+        {"text": "order 10002 is unknown", "count": 2, "age_ms": 70_000},
+        {"text": "HTTP 500", "count": 1, "age_ms": 70_000},
+    ]
+    q.broker.pass_time(60_000)
+    assert q.status()["errors"] == []
+
+
+def test_only_a_few_short_errors_are_kept(q):
+    q.publish([b"x"] * 20)
+    for letter, message in zip("abcdefghijklmnopqrst", q.receive(), strict=True):
+        q.broker.call("nack", receipts([message]), letter * 5000, None, False)
+    assert [each["text"] for each in q.status()["errors"]] == [each * 300 for each in "tsrqp"]
+
+
+def test_a_lease_that_lapses_or_is_held_very_long_is_reported(q):
+    q.publish([b"x"] * 2)
+    q.receive(1, 3_600_000)
+    q.receive(1)
+    q.broker.pass_time(59_000)
+    assert "long_lease" not in q.causes()
+    assert [each["text"] for each in q.status()["errors"]] == ["the lease expired"]
+    q.broker.pass_time(300_000)
+    assert q.causes()["long_lease"] == "A consumer has held 1 message for 5m, and may be stuck."
+
+
+def test_a_reader_that_is_slow_or_gone_is_reported(q):
+    q.publish([b"x"] * 3)
+    q.broker.call("claim", ClaimRequest(ClaimId("q", "lake", 0, 0), "me", 2), 0)
+    q.flow(0, 0)
+    assert q.causes() == {}
+    q.broker.pass_time(600_000)
+    assert q.causes() == {
+        "stalled_reader": "The Spark reader 'lake' has held a claim of 2 messages for 10m."
+    }
+    q.broker.restart()
+    assert "is not running, and was last seen 10m ago" in q.causes()["stalled_reader"]
+
+
+def test_a_cap_is_reported(q):
+    q.configure(max_depth=2)
+    q.publish([b"x"] * 2, [Options({}, delay_ms=5000)] * 2)
+    assert "max_depth of 2" in q.causes()["full"]
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        ("HTTP 503 from the bank", "HTTP 503 from the bank"),
+        ("no order 8c1f-44ab-90 for user 123456", "no order … for user …"),
+        ("quantity: not an int", "quantity: not an int"),
+    ],
+)
+def test_errors_are_of_one_kind_if_only_their_ids_differ(error, kind):
+    assert kind_of(error) == kind
