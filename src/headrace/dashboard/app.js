@@ -1,0 +1,119 @@
+// The shell: it picks the page for the address, and keeps it up to date.
+//
+// A page has a `title`, an async `load()` that fetches what it needs, and a `view()` of that.
+
+import { ApiError, get, key } from "./api.js";
+import { closeDialogs, refresh } from "./dialogs.js";
+import { h, update } from "./dom.js";
+import { sentence } from "./format.js";
+import { loadTestPage } from "./load-test.js";
+import { overviewPage } from "./overview.js";
+import { queuePage } from "./queue.js";
+import { signInForm } from "./sign-in.js";
+import { button, empty, text } from "./widgets.js";
+
+const THEME = "headrace-theme";
+const POLL_MS = 1000;
+const REST_PER_WORK = 10; // So that a page of a very large broker takes little of its time.
+
+const [bar, outage, main] = ["bar", "outage", "page"].map((id) => document.getElementById(id));
+let page, broker, timer;
+let polls = 0;
+
+function route() {
+  const [section, name, tab] = location.hash.slice(2).split("/");
+  if (section === "load-test") return loadTestPage();
+  if (section === "sign-in") return { title: "Sign in", load() {}, view: signInForm };
+  if (section !== "queues" || !name) return overviewPage();
+  try {
+    return queuePage(decodeURIComponent(name), tab);
+  } catch {
+    return overviewPage();
+  }
+}
+
+async function poll() {
+  clearTimeout(timer);
+  const [turn, began, polled] = [++polls, performance.now(), page];
+  let failure = null;
+  try {
+    broker = await get("broker");
+    await polled.load(broker);
+  } catch (error) {
+    if (!(error instanceof ApiError)) throw error;
+    failure = error;
+  }
+  if (turn !== polls) return;
+  show(failure);
+  const rest = failure ? POLL_MS : Math.max(POLL_MS, REST_PER_WORK * (performance.now() - began));
+  if (!document.hidden) timer = setTimeout(poll, Math.min(rest, 10 * POLL_MS));
+}
+
+function show(failure) {
+  const isOutage = Boolean(failure?.isOutage);
+  const isStranger = failure?.code === "unauthenticated";
+  if (isStranger) broker = null;
+  update(bar, navigation());
+  update(
+    outage,
+    isOutage && h("p", h("b", "Disconnected. "), sentence(failure.message), " Retrying…"),
+  );
+  main.classList.toggle("stale", isOutage);
+  if (isOutage) return;
+  const refusal = failure && empty("This page cannot be shown", sentence(failure.message));
+  const view = isStranger ? signInForm(key.get() && failure) : (refusal ?? page.view());
+  update(main, h("div.stack", { key: failure?.code ?? location.hash }, view));
+}
+
+function navigation() {
+  const isLoadTest = location.hash.startsWith("#/load-test");
+  const link = (label, href, here) => h("a", { href, "aria-current": here && "page" }, label);
+  return [
+    h("a.brand", { href: "#/" }, h("img", { src: "dashboard/icon.svg", alt: "" }), "Headrace"),
+    h(
+      "nav",
+      { "aria-label": "Sections" },
+      broker && link("Queues", "#/", !isLoadTest),
+      broker?.admin && link("Load test", "#/load-test", isLoadTest),
+    ),
+    h(
+      "div.controls",
+      broker?.key && [h("span.faint", text(broker.key)), button("Sign out", signOut)],
+      broker && !broker.key && !broker.admin && h("a", { href: "#/sign-in" }, "Sign in"),
+      button(isDark() ? "Light" : "Dark", switchTheme, { key: "theme", title: "Switch the theme" }),
+    ),
+  ];
+}
+
+function signOut() {
+  key.forget();
+  location.reload(); // Nothing that the key could see stays in memory.
+}
+
+function isDark() {
+  const chosen = document.documentElement.dataset.theme;
+  return chosen ? chosen === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+}
+
+function switchTheme() {
+  document.documentElement.dataset.theme = isDark() ? "light" : "dark";
+  localStorage.setItem(THEME, document.documentElement.dataset.theme);
+  update(bar, navigation());
+}
+
+function visit() {
+  closeDialogs();
+  page = route();
+  document.title = `${page.title} · Headrace`;
+  refresh();
+}
+
+document.documentElement.dataset.theme = localStorage.getItem(THEME) ?? "";
+addEventListener("refresh", poll);
+addEventListener("hashchange", () => {
+  visit();
+  main.focus({ preventScroll: true });
+  scrollTo(0, 0);
+});
+document.addEventListener("visibilitychange", refresh);
+visit();

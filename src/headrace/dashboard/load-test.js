@@ -1,0 +1,178 @@
+// The load test. The broker runs it; this page edits its plan and draws its reports.
+
+import { call, get } from "./api.js";
+import { chart } from "./chart.js";
+import { attempt } from "./dialogs.js";
+import { h } from "./dom.js";
+import { count, latency, percent, rate, sentence } from "./format.js";
+import { linkTo } from "./names.js";
+import { badge, button, card, empty, meter, select, table, tally, unseen } from "./widgets.js";
+
+const MAX_CLIENTS = 16;
+const DURATIONS = { 10: "10 seconds", 60: "1 minute", 180: "3 minutes", 600: "10 minutes" };
+
+// Each input is [field, heading, min, max, what the API's 1 is in the input's unit].
+const ROLES = {
+  publishers: {
+    noun: "publisher",
+    defaults: { rate: 1000, size: 256 },
+    inputs: [
+      ["rate", "Messages/s", 1, 1_000_000, 1],
+      ["size", "Bytes", 8, 2 ** 20, 1],
+    ],
+  },
+  consumers: {
+    noun: "consumer",
+    defaults: { prefetch: 100, delay: 0, failure_share: 0 },
+    inputs: [
+      ["prefetch", "Prefetch", 1, 10_000, 1],
+      ["delay", "Delay, ms", 0, 60_000, 1000],
+      ["failure_share", "Failures, %", 0, 100, 100],
+    ],
+  },
+};
+const THROUGHPUT = [
+  ["published", "Published", "ready"],
+  ["acked", "Acked", "good"],
+  ["failed", "Failed", "delayed"],
+  ["refused", "Refused", "dead"],
+];
+const LATENCY = [
+  ["latency_p50", "Median", "ready"],
+  ["latency_p99", "99th percentile", "claimed"],
+];
+
+export function loadTestPage() {
+  let test, plan;
+  let sent = Promise.resolve(); // Plans go one at a time, so that the last one stands.
+
+  async function revise(changes, start = false) {
+    plan = { ...plan, ...changes };
+    if (!start && !test.running) return;
+    const sending = sent.then(() => call("PUT", "load-test", plan));
+    sent = sending.catch(() => null);
+    test = await sending;
+  }
+
+  const change = (changes) => attempt(() => revise(changes));
+  const start = () => attempt(() => revise({}, true));
+  const stop = () => attempt(async () => void (await call("DELETE", "load-test")));
+
+  function clientList(role) {
+    const { noun, inputs } = ROLES[role];
+    const parts = plan[role];
+    const report = ({ name }) => test.clients.find((each) => each.name === name) ?? {};
+    const total = parts.reduce((sum, each) => sum + (report(each).count ?? 0), 0);
+    const edit = (part, changes) =>
+      change({
+        [role]: plan[role].map((each) =>
+          each.name === part.name ? { ...each, ...changes } : each,
+        ),
+      });
+    const remove = (part) =>
+      change({ [role]: plan[role].filter((each) => each.name !== part.name) });
+    const share = (part) => {
+      const fraction = (report(part).count ?? 0) / (total || 1);
+      return h(
+        "div.load",
+        meter([fraction, role === "consumers" ? "good" : "ready"]),
+        percent(fraction),
+      );
+    };
+    const columns = [
+      ["Name", (part) => part.name, "wide"],
+      ...inputs.map((input) => [input[1], (part) => numberInput(part, input, edit)]),
+      ["Now", (part) => tally(test.running ? (report(part).rate ?? 0) : 0, rate), "number"],
+      [
+        role === "consumers" ? "Acked" : "Published",
+        (part) => tally(report(part).count ?? 0),
+        "number",
+      ],
+      ["Share", share],
+      [
+        unseen("Actions"),
+        (part) => button(test.running ? "Stop" : "Remove", () => remove(part)),
+        "number",
+      ],
+    ];
+    const add = () => change({ [role]: withAnother(role, plan[role]) });
+    return card(
+      `${noun[0].toUpperCase()}${role.slice(1)}`,
+      button(`Add a ${noun}`, add, { disabled: parts.length >= MAX_CLIENTS }),
+      parts.length ? table(columns, parts, (part) => part.name) : empty(`No ${role}`),
+    );
+  }
+
+  function heading() {
+    const durations = { [plan.duration]: `${plan.duration} seconds`, ...DURATIONS };
+    const setDuration = (seconds) => change({ duration: Number(seconds) });
+    return h(
+      "header.heading",
+      h("h1", "Load test"),
+      test.running && badge(`${count(Math.ceil(test.remaining))}s left`, "good"),
+      h(
+        "div.controls",
+        test.running && h("a", { href: linkTo(test.queue) }, "See its queue"),
+        select("Duration", durations, plan.duration, setDuration),
+        test.running
+          ? button("Stop the test", stop, { tone: "danger" })
+          : button("Start the test", start, { tone: "primary" }),
+      ),
+    );
+  }
+
+  return {
+    title: "Load test",
+    async load() {
+      const before = plan;
+      await sent;
+      const found = await get("load-test");
+      if (plan !== before) return; // It was edited meanwhile, so this is out of date.
+      test = found;
+      if (test.running || !plan) plan = test.plan ?? firstPlan();
+    },
+    view: () => [
+      heading(),
+      h(
+        "p.faint",
+        "Made-up messages go through a scratch queue, which is deleted afterwards. ",
+        "They share this broker's disk and processors with real work.",
+      ),
+      test.problem && h("p.problem", { role: "alert" }, sentence(test.problem)),
+      h(
+        "div.columns",
+        chart("Throughput", test.samples, THROUGHPUT, rate),
+        chart("Latency, from publish to delivery", test.samples, LATENCY, latency, latency),
+      ),
+      Object.keys(ROLES).map(clientList),
+    ],
+  };
+}
+
+function firstPlan() {
+  const consumers = withAnother("consumers", withAnother("consumers", []));
+  return { duration: 60, publishers: withAnother("publishers", []), consumers };
+}
+
+function withAnother(role, parts) {
+  const { noun, defaults } = ROLES[role];
+  const numbers = parts.map(({ name }) => Number(name.match(/\d+$/)?.[0] ?? 0));
+  return [...parts, { name: `${noun}-${Math.max(0, ...numbers) + 1}`, ...defaults }];
+}
+
+function numberInput(part, [field, heading, min, max, scale], edit) {
+  const onchange = ({ target }) => {
+    if (target.reportValidity()) edit(part, { [field]: target.valueAsNumber / scale });
+  };
+  const label = `${heading} of ${part.name}`;
+  const value = Math.round(part[field] * scale);
+  return h("input", {
+    type: "number",
+    required: true,
+    "aria-label": label,
+    min,
+    max,
+    value,
+    onchange,
+  });
+}

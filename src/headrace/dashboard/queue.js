@@ -1,0 +1,85 @@
+// One queue: what every tab shares. A tab is a page whose `load` is given the queue's stats.
+
+import { call, get, queuePath } from "./api.js";
+import { History } from "./chart.js";
+import { deadLettersTab } from "./dead-letters.js";
+import { attempt, confirm } from "./dialogs.js";
+import { h } from "./dom.js";
+import { count, plural } from "./format.js";
+import { messagesTab } from "./messages.js";
+import { linkTo } from "./names.js";
+import { openPublisher } from "./publish.js";
+import { settingsTab } from "./settings.js";
+import { statusTab } from "./status.js";
+import { badge, button, text } from "./widgets.js";
+
+const TABS = new Map([
+  ["", ["Status", statusTab]],
+  ["messages", ["Messages", messagesTab]],
+  ["dead-letters", ["Dead letters", deadLettersTab]],
+  ["settings", ["Settings", settingsTab]],
+]);
+
+let latest; // So that the charts carry on from one tab to the next.
+
+export function queuePage(name, wanted) {
+  const chosen = TABS.has(wanted) ? wanted : "";
+  if (latest?.name !== name) latest = { name, history: new History() };
+  const { history } = latest;
+  const tab = TABS.get(chosen)[1](name, history);
+  let stats;
+
+  const link = ([id, [label]]) =>
+    h(
+      "a",
+      { href: linkTo(name, id), "aria-current": id === chosen && "page" },
+      label,
+      id === "dead-letters" && stats.dead > 0 && badge(count(stats.dead), "bad"),
+    );
+
+  return {
+    title: name,
+    async load() {
+      stats = await get(queuePath(name));
+      history.add(stats);
+      await tab.load(stats);
+    },
+    view: () => [
+      h(
+        "header.heading",
+        h("h1", text(name)),
+        stats.paused && badge("paused", "warning"),
+        !stats.exists && badge("no such queue yet"),
+        h("div.controls", actions(stats)),
+      ),
+      h("nav.tabs", { "aria-label": "This queue" }, [...TABS].map(link)),
+      tab.view(),
+    ],
+  };
+}
+
+function actions({ name, exists, paused, ready, leased, delayed }) {
+  const droppable = ready + leased + delayed;
+  const togglePause = async () => {
+    await call("POST", queuePath(name, paused ? "resume" : "pause"));
+    return paused ? "Deliveries have resumed." : "Deliveries are paused. Publishing goes on.";
+  };
+  const purge = async () => {
+    const loss = [
+      `About ${plural(droppable, "message")} in `,
+      text(name),
+      " will be gone for good.",
+    ];
+    const spared = " Dead letters, and what Spark has claimed, will stay.";
+    if (!(await confirm("Purge this queue?", [loss, spared], "Purge"))) return null;
+    return `Purged ${plural((await call("POST", queuePath(name, "purge"))).count, "message")}.`;
+  };
+  return [
+    button("Publish…", () => openPublisher(name)),
+    button(paused ? "Resume" : "Pause", () => attempt(togglePause), {
+      tone: paused ? "primary" : "plain",
+      disabled: !exists,
+    }),
+    button("Purge…", () => attempt(purge), { tone: "risky", disabled: !droppable }),
+  ];
+}

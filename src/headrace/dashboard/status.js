@@ -1,0 +1,122 @@
+// A queue's first tab: why it holds what it does, and who is reading it.
+
+import { call, get, queuePath } from "./api.js";
+import { attempt, confirm } from "./dialogs.js";
+import { h } from "./dom.js";
+import { age, ago, count, plural } from "./format.js";
+import { badge, button, card, empty, meter, table, tally, text, tiles, unseen } from "./widgets.js";
+
+const MAX_CONSUMERS = 100;
+
+const ERROR_COLUMNS = [
+  ["Latest errors", (error) => (error.text ? text(error.text) : "(none given)"), "wide"],
+  ["Failures", (error) => count(error.count), "number"],
+  ["Last seen", (error) => `${age(error.age)} ago`, "number"],
+];
+
+export function statusTab(name, history) {
+  let stats, status, consumers, readers;
+  return {
+    async load(current) {
+      stats = current;
+      [status, { consumers }, { readers }] = await Promise.all([
+        get(queuePath(name, "status")),
+        get(queuePath(name, "consumers")),
+        get("readers", { queue: name }),
+      ]);
+    },
+    view: () => [
+      diagnosis(status),
+      tiles(stats, ["Oldest", stats.oldest_age ? age(stats.oldest_age) : "–"]),
+      h("div.columns", history.charts()),
+      consumerList(name, consumers),
+      readers.length > 0 && readerList(readers),
+    ],
+  };
+}
+
+function diagnosis({ trend, summary, causes, errors }) {
+  const tone =
+    trend === "growing" ? "bad" : causes.length && trend !== "draining" ? "warning" : "good";
+  return h(
+    `section.card.diagnosis.${tone}`,
+    { "aria-label": "Diagnosis" },
+    h("h2", summary),
+    causes.length > 0 &&
+      h(
+        "ul",
+        causes.map((cause) => h("li", text(cause.text))),
+      ),
+    errors.length > 0 && table(ERROR_COLUMNS, errors, (error) => error.text),
+  );
+}
+
+function consumerList(name, consumers) {
+  const load = ({ in_flight, prefetch }) =>
+    h(
+      "div.load",
+      meter([in_flight / prefetch, "leased"]),
+      `${count(in_flight)} of ${count(prefetch)}`,
+    );
+  const action = (consumer) =>
+    button("Disconnect…", () => attempt(() => disconnect(name, consumer)));
+  const columns = [
+    ["Consumer", (consumer) => text(consumer.label), "wide"],
+    ["In hand", load],
+    ["Delivered", (consumer) => tally(consumer.delivered), "number minor"],
+    [unseen("Actions"), action, "number"],
+  ];
+  const isCrowd = consumers.length > MAX_CONSUMERS;
+  const shown = isCrowd
+    ? consumers.toSorted((a, b) => b.in_flight - a.in_flight).slice(0, MAX_CONSUMERS)
+    : consumers;
+  return card(
+    "Consumers",
+    isCrowd && `The busiest ${MAX_CONSUMERS} of ${count(consumers.length)}`,
+    shown.length
+      ? table(columns, shown, (consumer) => consumer.id)
+      : empty("Nobody is subscribed", "Consumers that poll with receive are not listed."),
+  );
+}
+
+async function disconnect(name, { id, label, in_flight }) {
+  const consequence = [
+    text(label),
+    ` holds ${plural(in_flight, "message")}, which will be delivered again with no attempt spent.`,
+    " Its other subscriptions end too, and it may well reconnect.",
+  ];
+  if (!(await confirm("Disconnect this consumer?", consequence, "Disconnect"))) return null;
+  await call("DELETE", queuePath(name, "consumers", id));
+  return "The consumer was disconnected.";
+}
+
+function readerList(readers) {
+  const action = (reader) =>
+    !reader.running && button("Release…", () => attempt(() => release(reader)));
+  const columns = [
+    ["Reader", (reader) => text(reader.name), "wide"],
+    ["State", ({ running }) => (running ? badge("running", "good") : badge("stopped", "warning"))],
+    ["Lag", (reader) => tally(reader.lag), "number"],
+    ["Claimed", (reader) => tally(reader.claimed), "number minor"],
+    ["Batches", (reader) => tally(reader.acked), "number minor"],
+    ["Last seen", (reader) => ago(reader.seen_at), "number"],
+    [unseen("Actions"), action, "number"],
+  ];
+  return card(
+    "Spark readers",
+    null,
+    table(columns, readers, (reader) => reader.name),
+  );
+}
+
+async function release({ queue, name, claimed }) {
+  const consequence = [
+    "Do this only if ",
+    text(name),
+    " will not run again: its checkpoint will no longer be accepted.",
+    ` Its claim of ${plural(claimed, "message")} is requeued, so some rows may be written twice.`,
+  ];
+  if (!(await confirm("Release this reader?", consequence, "Release"))) return null;
+  const freed = await call("DELETE", `${queuePath(queue, "readers", name)}?requeue=true`);
+  return `The reader was released, and ${plural(freed.count, "message")} requeued.`;
+}
