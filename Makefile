@@ -3,8 +3,10 @@ BIN := .venv/bin
 FIRST_SEED ?= 0
 SEEDS ?= 10000
 KILLS ?= 200
+TOOLS := java redis curl h2load chromium promtool systemd node
+NPM := npm --silent --prefix clients/node
 
-.PHONY: demo scenarios run test soak lint bench setup java redis curl h2load lock protos clean
+.PHONY: demo scenarios run test soak lint bench setup lock protos clean $(TOOLS)
 
 demo: setup java  ## Orders flow through workers and Spark, and the figures add up
 	@$(BIN)/headrace demo
@@ -15,16 +17,18 @@ scenarios: setup  ## Load balancing, crashes, restarts, dead letters and back-pr
 run: setup  ## Start a broker
 	@$(BIN)/headrace serve
 
-test: lint java redis curl  ## Every check and test
+test: lint java redis curl chromium promtool systemd  ## Every check and test
 	@# Hundreds of processes import it, and Python may have been told to keep no bytecode.
 	@$(BIN)/python -m compileall -q src
+	$(NPM) test
 	$(BIN)/pytest --numprocesses=2 --dist=loadgroup
 
-lint: setup
+lint: setup clients/node/node_modules/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(NPM) run lint
 
 soak: setup java  ## The long runs: simulated seeds, kills, repairs, fuzzing and large jobs
 	@$(BIN)/python -m compileall -q src
@@ -44,7 +48,11 @@ setup: .venv/installed
 		--requirement requirements.txt --editable .
 	@touch $@
 
-java redis curl h2load:
+clients/node/node_modules/installed: clients/node/package-lock.json | node
+	$(NPM) ci --no-audit --no-fund
+	@touch $@
+
+$(TOOLS):
 	@scripts/need $@
 
 lock:  ## Pin requirements.txt afresh from pyproject.toml
@@ -57,4 +65,4 @@ protos: setup  ## Generate Python afresh from the .proto files
 		$(wildcard src/headrace/protocols/compat/*/*.proto)
 
 clean:
-	rm -rf .venv .*_cache .hypothesis dist
+	rm -rf .venv .*_cache .hypothesis dist clients/node/dist clients/node/node_modules

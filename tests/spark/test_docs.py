@@ -13,7 +13,9 @@ import shutil
 import subprocess
 import sys
 from decimal import Decimal
+from itertools import takewhile
 
+import httpx
 import pytest
 
 from headrace import errors
@@ -21,7 +23,7 @@ from headrace.cli import main
 from headrace.protocols.resp import connection
 from headrace.server.config import Config
 from tests.spark.support import browse_all, in_delta, in_parquet
-from tests.support import ROOT, port_of, require, succeed
+from tests.support import HEADRACE, ROOT, eventually, port_of, require
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -65,7 +67,7 @@ def test_the_examples_on_a_page_run(page, headrace, own_broker, tmp_path, monkey
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / target if target else page).read_text()
+        text = (page.parent / target if target else page).read_text(errors="replace")
         titles = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         headings = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in titles]
         assert not anchor or anchor in headings, f"{target}#{anchor}"
@@ -104,9 +106,26 @@ def test_revenue_by_country(headrace, own_broker, tmp_path, capsys):
     )
 
 
-def test_the_demo_adds_up(tmp_path):
+def test_the_deployed_pipeline(headrace, tmp_path):
+    text = (ROOT / "deploy/pipeline.yaml").read_text()
+    (tmp_path / "orders.yaml").write_text(text.replace("/var/lib/headrace-pipeline", "."))
+    headrace("headrace publish orders-lake --orders --count 50")
+    headrace("headrace pipeline run orders.yaml --until-empty")
+    assert len(in_parquet(tmp_path / "tables/orders", "order_id")) == 50
+
+
+def test_the_demo_adds_up_and_can_keep_orders_flowing(spawn, tmp_path):
     require("java")
-    said = succeed("demo", "--count", 2000, cwd=tmp_path)
+    command = [*HEADRACE, "demo", "--count", 2000, "--keep-running"]
+    demo = spawn(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True)
+    said = "".join(takewhile(lambda line: "keep flowing" not in line, demo.stdout))
+    [dashboard] = re.findall(r"dashboard at (\S+)", said)
+    with httpx.Client(base_url=dashboard, trust_env=False) as http:
+        assert "<title>Headrace" in http.get("/").text
+        for queue in ("orders", "orders-lake"):
+            eventually(lambda at=f"/v1/queues/{queue}": http.get(at).json()["acked"] > 2000, 60)
+    demo.terminate()
+    assert demo.wait(60) == 0
     acked, dead = re.search(r"2,000 published = ([\d,]+) acked \+ (\d+) dead", said).groups()
     assert int(dead) > 0
     assert int(acked.replace(",", "")) + int(dead) == 2000

@@ -1,0 +1,71 @@
+# Example rules for Prometheus, for a scrape job named headrace. Set the thresholds to suit your
+# queues. docs/operations.md says what to do about each.
+groups:
+  - name: headrace
+    rules:
+      - alert: HeadraceDown
+        expr: up{job="headrace"} == 0
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped."
+
+      - alert: HeadraceDiskFull
+        expr: headrace_disk_room_bytes == 0
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.instance }} is refusing publishes, since its disk is full."
+
+      - alert: HeadraceDiskFillingUp
+        expr: >- # Seconds until it is full, at the rate of the last half hour.
+          round((headrace_disk_room_bytes > 0) / (-deriv(headrace_disk_room_bytes[30m]) > 0), 60)
+          < 6 * 3600
+        for: 10m
+        labels: {severity: page}
+        annotations:
+          summary: "The disk of {{ $labels.instance }} will be full in {{ $value | humanizeDuration }}."
+
+      - alert: HeadraceBacklog
+        expr: >-
+          headrace_queue_oldest_age_seconds{queue!~".*\\.dlq"} > 15 * 60
+          and ignoring (state) headrace_queue_messages{state="ready"} > 0
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "The oldest message in {{ $labels.queue }} is {{ $value | humanizeDuration }} old."
+
+      - alert: HeadraceDeadLetters
+        expr: increase(headrace_queue_dead_lettered_total[15m]) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "Messages of {{ $labels.queue }} have been dead-lettered."
+
+      - alert: HeadraceLeaseStuck
+        expr: headrace_queue_oldest_lease_seconds > 30 * 60
+        labels: {severity: ticket}
+        annotations:
+          summary: "A lease in {{ $labels.queue }} has been held for {{ $value | humanizeDuration }}."
+
+      - alert: HeadraceReaderStalled
+        expr: headrace_reader_lag_messages > 0 and time() - headrace_reader_last_seen_timestamp_seconds > 15 * 60
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "The reader {{ $labels.reader }} of {{ $labels.queue }} is {{ $value }} messages behind."
+
+      - alert: HeadraceSlowSyncs
+        expr: histogram_quantile(0.99, rate(headrace_sync_duration_seconds_bucket[5m])) > 0.25
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "The disk of {{ $labels.instance }} is slow to sync."
+
+      - alert: HeadraceNearLimit
+        expr: >-
+          headrace_connections / headrace_max_connections > 0.9
+          or headrace_messages / headrace_max_messages > 0.9
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.instance }} is at {{ $value | humanizePercentage }} of max_connections or max_messages."

@@ -1,0 +1,82 @@
+import re
+import subprocess
+
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.clients import Rpc, web
+from tests.support import ROOT, require
+
+ALERTS = ROOT / "deploy/alerts.yaml"
+ODD_NAME = 'a"b\\c{d="e"} 1'
+
+
+def scrape(broker):
+    """Each sample, by its name and the values of its labels."""
+    with web(broker) as http:
+        text = http.get("/metrics").raise_for_status().text
+    families = text_string_to_metric_families(text)
+    samples = [each for family in families for each in family.samples]
+    return text, {(each.name, *each.labels.values()): each.value for each in samples}
+
+
+def promtool(*words, input=None):
+    require("promtool")
+    result = subprocess.run(
+        ["promtool", *words], input=input, capture_output=True, text=True, timeout=60
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_figures_are_right_and_follow_the_conventions(own_broker, dial):
+    with own_broker.connect() as client, Rpc(own_broker) as rpc, web(own_broker) as http:
+        client.publish_many(ODD_NAME, ["12345"] * 4)
+        client.ack(client.receive(ODD_NAME))
+        client.receive(ODD_NAME)
+        rpc("Publish", queue="lake")
+        dial(own_broker)("HR.CLAIM lake reader 0 0 me")
+        http.post("/v1/queues/idle/receive?wait=1ms").raise_for_status()
+        text, found = scrape(own_broker)
+
+    promtool("check", "metrics", input=text)
+    assert found["headrace_queue_messages", ODD_NAME, "ready"] == 2
+    assert found["headrace_queue_messages", ODD_NAME, "leased"] == 1
+    assert found["headrace_queue_acked_total", ODD_NAME] == 1
+    assert found["headrace_queue_size_bytes", ODD_NAME] == 15
+    oldest = [found[f"headrace_queue_oldest_{of}_seconds", ODD_NAME] for of in ("lease", "age")]
+    assert 0 < oldest[0] <= oldest[1] < 300
+    assert found["headrace_reader_lag_messages", "lake", "reader"] == 1
+    assert (found["headrace_messages",], found["headrace_connections",]) == (4, 3)
+    assert min(found[f"headrace_disk_{of}_bytes",] for of in ("live", "dead", "room")) > 0
+    assert found["headrace_sync_duration_seconds_count",] >= 5
+    requests = "headrace_request_duration_seconds_count"
+    assert (found[requests, "grpc"], found[requests, "http"]) == (1, 0)  # Not the long poll.
+    assert found[requests, "resp"] >= 5
+
+    names = {name.removesuffix("_bucket") for name, *_ in found}
+    alerted = {
+        each.removesuffix("_bucket") for each in re.findall(r"headrace_\w+", ALERTS.read_text())
+    }
+    assert alerted <= names
+    page = (ROOT / "docs/metrics.md").read_text()
+    declared = re.findall(r"# TYPE headrace_(?:queue_|reader_)?(\w+)", text)
+    assert [name for name in declared if f"{name}`" not in page] == []
+
+
+def test_the_series_are_bounded_and_keep_the_deepest_queues(own_broker, dial):
+    (say := dial(own_broker)).send(*(f"PUBLISH q{n} x" for n in range(1100)), "PUBLISH z x")
+    assert {say.read() for _ in range(1101)} | {say("PUBLISH z x")} == {"OK"}
+    _, found = scrape(own_broker)
+    listed = [key[1] for key in found if key[0] == "headrace_queue_size_bytes"]
+    assert (len(listed), listed[0]) == (1000, "z")
+    assert (found["headrace_queues",], found["headrace_queues_omitted",]) == (1101, 101)
+
+
+def test_each_alert_fires_when_it_should_and_has_its_advice():
+    promtool("check", "rules", "--lint-fatal", ALERTS)
+    promtool("test", "rules", cases := ROOT / "tests/operating/alert-cases.yaml")
+    [group] = yaml.safe_load(ALERTS.read_text())["groups"]
+    page = (ROOT / "docs/operations.md").read_text()
+    for rule in group["rules"]:
+        assert f"alertname: {rule['alert']}\n" in cases.read_text()
+        assert f"| `{rule['alert']}` |" in page
