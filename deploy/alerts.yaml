@@ -36,7 +36,9 @@ groups:
           summary: "The oldest message in {{ $labels.queue }} is {{ $value | humanizeDuration }} old."
 
       - alert: HeadraceDeadLetters
-        expr: increase(headrace_queue_dead_lettered_total[15m]) > 0
+        expr: >- # A new queue's first dead letters are no increase, since it had no series before.
+          increase(headrace_queue_dead_lettered_total[15m]) > 0
+          or (headrace_queue_dead_lettered_total > 0 unless headrace_queue_dead_lettered_total offset 15m)
         labels: {severity: ticket}
         annotations:
           summary: "Messages of {{ $labels.queue }} have been dead-lettered."

@@ -87,7 +87,11 @@ def test_a_selection_a_group_or_all_go_only_after_a_yes(page, broker, client, qu
     answer(page, "Redrive")
     expect(page.get_by_role("status")).to_have_text("Redrove 3 messages.")
     assert [each.id for each in client.browse(queue).messages] == ids[25:28]
+    client.redrive(queue, ids=ids[28:])  # The total stays the same.
+    client.reject(client.receive(queue, 2), "anew")
+    expect(page.get_by_role("button", name="anew")).to_be_visible()
     press(page, "Delete all…")
+    expect(page.get_by_role("dialog")).to_contain_text("25 now, and any that arrive")
     answer(page, "Delete")
     expect(page.get_by_text("No dead letters")).to_be_visible()
 
@@ -165,7 +169,8 @@ def test_a_growing_queue_is_explained_and_put_right(page, broker, client, say, d
     visit(page, broker, queue)
     diagnosis = page.get_by_label("Diagnosis")
     expect(diagnosis).to_contain_text("The queue is paused")
-    press(page, "Resume")
+    page.get_by_role("button", name="Resume").click()
+    page.get_by_role("button", name="Pause").dispatch_event("click", {"detail": 2})
     expect(diagnosis).to_contain_text("Its one consumer is busy")
     expect(row(page, "stuck-worker")).to_contain_text("2 of 2")
     press(page, "Disconnect…")
@@ -255,6 +260,7 @@ def test_a_key_is_asked_for_and_decides_what_is_shown(page, serve, tmp_path):
     page.get_by_role("link", name="orders").click()
     page.get_by_role("link", name="Messages").click()
     expect(page.get_by_role("main")).to_contain_text("may not consume from 'orders'")
+    expect(page.get_by_role("link", name="Status")).to_be_visible()
     expect(page.get_by_role("link", name="Load test")).to_have_count(0)
     press(page, "Sign out")
     expect(page.get_by_text("This broker needs a key.")).to_be_visible()

@@ -17,6 +17,7 @@ tests:
       - {series: 'headrace_queue_oldest_age_seconds{queue="delayed"}', values: 0+60x60}
       - {series: 'headrace_queue_messages{queue="delayed", state="ready"}', values: 0x60}
       - {series: 'headrace_queue_dead_lettered_total{queue="dying"}', values: 0x55 1x4}
+      - {series: 'headrace_queue_dead_lettered_total{queue="new"}', values: _x55 3x5}
       - {series: 'headrace_queue_dead_lettered_total{queue="cured"}', values: 7x60}
       - {series: 'headrace_queue_oldest_lease_seconds{queue="stuck"}', values: 0+60x60}
       - {series: 'headrace_queue_oldest_lease_seconds{queue="busy"}', values: 20x60}
@@ -59,6 +60,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: ticket, queue: dying}
             exp_annotations: {summary: Messages of dying have been dead-lettered.}
+          - exp_labels: {severity: ticket, queue: new}
+            exp_annotations: {summary: Messages of new have been dead-lettered.}
       - eval_time: 60m
         alertname: HeadraceLeaseStuck
         exp_alerts:

@@ -78,6 +78,28 @@ def test_a_consumer_that_polls_too_slowly_is_named_as_the_cause(q):
     assert "or that polls" in q.causes()["no_consumers"]
     q.receive(1)
     assert list(q.causes()) == ["slow_consumers"]
+    q.flow(5, 0)  # It has died, and left that lease behind.
+    assert q.causes() == {"no_consumers": "No consumer is connected."}
+
+
+@pytest.mark.parametrize("prefetch", [2, 1000])
+def test_a_consumer_that_settles_nothing_is_not_keeping_up(q, prefetch):
+    Subscriber(q.broker, "q", prefetch, 600_000)
+    q.flow(5, 0)
+    assert (q.status()["trend"], list(q.causes())) == ("growing", ["stuck_consumers"])
+
+
+def test_messages_that_die_or_expire_are_not_kept_up_with(q):
+    q.configure(ttl="1s")
+    q.publish([b"x"] * 4)
+    q.broker.call("reject", receipts(q.receive(3)), "bad schema")
+    q.broker.pass_time(2000)
+    assert q.status()["summary"].startswith("Failing: 2.0/s in, 2.0/s out, and most leave")
+    assert q.causes() == {
+        "dying": "75% of messages end as dead letters.",
+        "expiring": "25% of messages expire unconsumed.",
+    }
+    assert [each["text"] for each in q.status()["errors"]] == ["bad schema"]
 
 
 def test_retries_come_with_their_latest_errors_until_those_are_old(q):

@@ -1,8 +1,8 @@
 import { Connection, type Tls } from "./connection.js";
-import { HeadraceError, PartlyPublished, checkCount } from "./errors.js";
+import { HeadraceError, PartlyPublished, checkCount, invalid } from "./errors.js";
 import { type Logger, createLogger } from "./log.js";
 import { type Body, toBytes } from "./message.js";
-import { type Handler, type SubscribeOptions, Subscription } from "./subscription.js";
+import { type Handler, type SubscribeOptions, Subscription, handling } from "./subscription.js";
 
 export interface ClientOptions {
   /** The broker's gRPC port. By default `HEADRACE_GRPC_ADDR`, or else `127.0.0.1:50051`. */
@@ -34,10 +34,7 @@ export class Client {
   constructor(options: ClientOptions = {}) {
     this.address = options.address || process.env.HEADRACE_GRPC_ADDR || "127.0.0.1:50051";
     if (this.address.includes("://")) {
-      throw new HeadraceError(
-        "invalid_argument",
-        "the address is a host and a gRPC port, not a URL",
-      );
+      throw invalid("the address is a host and a gRPC port, not a URL");
     }
     this.#log = options.logger ?? createLogger("client");
     this.#connection = new Connection({
@@ -52,6 +49,7 @@ export class Client {
   /** Resolves to the message's id once it is on disk. */
   async publish(queue: string, body: Body, options: PublishOptions = {}): Promise<string> {
     const headers = Object.entries(options.headers ?? {}).map(([key, value]) => ({ key, value }));
+    if (headers.some(({ value }) => typeof value !== "string")) throw invalid("headers are text");
     return this.#track(this.#connection.publish({ queue, payload: toBytes(body), headers }));
   }
 
@@ -88,6 +86,7 @@ export class Client {
     handler: Handler,
     options: SubscribeOptions = {},
   ): Promise<Subscription> {
+    if (typeof handler !== "function") throw invalid("subscribe takes a queue and then a handler");
     const prefetch = checkCount("prefetch", options.prefetch ?? 10, 1, 100_000);
     const log = this.#log.child("consumer");
     const subscription = new Subscription(this.#connection, queue, prefetch, handler, log);
@@ -102,11 +101,13 @@ export class Client {
 
   /** Resolves if the broker can be reached now. */
   ping(): Promise<void> {
-    return this.#connection.reach();
+    return this.#connection.checkHealth();
   }
 
   /** Waits for the calls and handlers that are under way. */
   async close(): Promise<void> {
+    if (this.#subscriptions.has(handling.getStore()!))
+      return void handling.exit(() => this.close());
     while (this.#subscriptions.size || this.#calls.size) {
       const closing = [...this.#subscriptions].map((each) => each.close());
       await Promise.allSettled([...closing, ...this.#calls]);

@@ -4,7 +4,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 
 import * as grpc from "@grpc/grpc-js";
 
-import { HeadraceError, fromGrpc, isPassing } from "./errors.js";
+import { HeadraceError, fromGrpc, invalid, isPassing } from "./errors.js";
 import {
   type ConsumerMessage,
   Publish,
@@ -51,7 +51,7 @@ export class Connection {
     if (settings.key) {
       // grpc-js would refuse it too, but with the key in its error.
       if (!/^[ -~]+$/.test(settings.key)) {
-        throw new HeadraceError("invalid_argument", "the key has a character that no key has");
+        throw invalid("the key has a character that no key has");
       }
       this.#metadata.set("authorization", `Bearer ${settings.key}`);
     }
@@ -91,10 +91,10 @@ export class Connection {
 
   /** By a call that changes nothing, so that its failure leaves no doubt and names the cause. */
   async reach(): Promise<void> {
-    if (this.#closed) throw new HeadraceError("invalid_argument", "this client is closed");
+    if (this.#closed) throw invalid("this client is closed");
     if (this.#client.getChannel().getConnectivityState(true) === grpc.connectivityState.READY)
       return;
-    this.#probe ??= this.#checkHealth().finally(() => (this.#probe = undefined));
+    this.#probe ??= this.checkHealth().finally(() => (this.#probe = undefined));
     await this.#probe;
   }
 
@@ -103,7 +103,7 @@ export class Connection {
     this.#client.close();
   }
 
-  async #checkHealth(): Promise<void> {
+  async checkHealth(): Promise<void> {
     try {
       await this.#unary(HEALTH_CHECK, Buffer.alloc(0), "unavailable");
     } catch (cause) {

@@ -1,3 +1,5 @@
+import { inspect } from "node:util";
+
 import { type ServiceError, status } from "@grpc/grpc-js";
 
 const PASSING = new Set(["unavailable", "shutting_down"]);
@@ -33,10 +35,10 @@ export class PartlyPublished extends HeadraceError {
   }
 }
 
-/** A failure that the broker did not word gets the code `otherwise`. */
+/** A failure that the broker did not word gets the code `otherwise`. A stream's may be Node's own. */
 export function fromGrpc(error: ServiceError, otherwise: string): HeadraceError {
-  const code = error.metadata.get("headrace-code")[0]?.toString() ?? CODES.get(error.code);
-  return new HeadraceError(code ?? otherwise, error.details, { cause: error });
+  const code = error.metadata?.get("headrace-code")[0]?.toString() ?? CODES.get(error.code);
+  return new HeadraceError(code ?? otherwise, error.details ?? error.message, { cause: error });
 }
 
 /** Whether nothing happened, and the same call may succeed later. */
@@ -45,7 +47,8 @@ export function isPassing(error: unknown): boolean {
 }
 
 export function describe(error: unknown): string {
-  return error instanceof Error ? `${error.name}: ${error.message}` : String(error);
+  if (error instanceof Error) return `${error.name}: ${error.message}`;
+  return typeof error === "string" ? error : inspect(error);
 }
 
 export function checkCount(name: string, value: unknown, min: number, max: number): number {
@@ -53,8 +56,9 @@ export function checkCount(name: string, value: unknown, min: number, max: numbe
     return value;
   }
   const wanted = `a whole number from ${min} to ${max}`;
-  throw new HeadraceError(
-    "invalid_argument",
-    `${name} must be ${wanted}, not ${JSON.stringify(value)}`,
-  );
+  throw invalid(`${name} must be ${wanted}, not ${JSON.stringify(value)}`);
+}
+
+export function invalid(message: string): HeadraceError {
+  return new HeadraceError("invalid_argument", message);
 }

@@ -1,4 +1,4 @@
-import { HeadraceError } from "./errors.js";
+import { invalid } from "./errors.js";
 import type { Delivery } from "./wire.js";
 
 /** Text is sent as UTF-8. */
@@ -36,8 +36,5 @@ export function toBytes(body: Body): Uint8Array {
   if (typeof body === "string") return Buffer.from(body);
   if (body instanceof Uint8Array) return body;
   const advice = "encode it first, as with JSON.stringify";
-  throw new HeadraceError(
-    "invalid_argument",
-    `a body is text or bytes, not ${typeof body}; ${advice}`,
-  );
+  throw invalid(`a body is text or bytes, not ${typeof body}; ${advice}`);
 }

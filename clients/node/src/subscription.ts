@@ -1,5 +1,6 @@
 // Messages pushed to a handler, across reconnects.
 
+import { AsyncLocalStorage } from "node:async_hooks";
 import { setTimeout as sleep } from "node:timers/promises";
 
 import type { Metadata, ServiceError } from "@grpc/grpc-js";
@@ -21,6 +22,9 @@ export interface SubscribeOptions {
 const MAX_ERROR_CHARACTERS = 4096;
 const PARTING_MS = 5000;
 
+/** Set while a handler runs. One that closes its own subscription cannot also wait for that. */
+export const handling = new AsyncLocalStorage<Subscription>();
+
 /** One stream. Its messages can be settled only on it, and go back to the queue when it ends. */
 interface Lifetime {
   stream: Stream;
@@ -33,6 +37,7 @@ export class Subscription {
   readonly #log: Logger;
   readonly #running = new Set<Promise<void>>();
   readonly #closing = new AbortController();
+  #waiting: [Stream, Message][] = []; // Only while handlers outlast their leases or their stream.
   #current: Lifetime | undefined;
   #done = Promise.resolve();
   #closed: Promise<void> | undefined;
@@ -69,7 +74,8 @@ export class Subscription {
 
   /** Waits for the handlers that are running. Messages not yet begun spend no attempt. */
   close(): Promise<void> {
-    return (this.#closed ??= this.#close());
+    this.#closed ??= this.#close();
+    return handling.getStore() === this ? Promise.resolve() : this.#closed;
   }
 
   async #close(): Promise<void> {
@@ -86,7 +92,7 @@ export class Subscription {
   async #keepOpen(first: Lifetime): Promise<void> {
     for (this.#current = first; this.#current; this.#current = await this.#reopen()) {
       const cause = await this.#current.ended;
-      this.#current = undefined;
+      [this.#current, this.#waiting] = [undefined, []];
       if (this.#closing.signal.aborted) return;
       if (!mayPass(cause)) throw cause;
       this.#log.warn("resubscribing", this.#about(cause));
@@ -98,6 +104,7 @@ export class Subscription {
     for (let failures = 0; ; failures++) {
       try {
         await sleep(backoffMs(failures), undefined, { signal });
+        if (this.#running.size >= this.prefetch) continue; // It would only spend attempts.
         await this.#connection.reach();
         const lifetime = await this.#open();
         if (!signal.aborted) return lifetime;
@@ -117,11 +124,9 @@ export class Subscription {
       stream.on("status", () => resolve(new HeadraceError("unavailable", "the stream ended")));
     });
     stream.on("data", ({ message }: SubscribeEvent) => {
-      if (!message || this.#closing.signal.aborted) return;
-      const work = this.#handle(stream, new Message(message)).then(() => {
-        this.#running.delete(work);
-      });
-      this.#running.add(work);
+      if (message) this.#waiting.push([stream, new Message(message)]);
+      if (this.#waiting.length > this.prefetch) this.#waiting.shift(); // Its lease has lapsed.
+      this.#beginNext();
     });
     stream.write({ subscribe: { queue: this.queue, prefetchLimit: this.prefetch } });
     return new Promise((resolve, reject) => {
@@ -132,10 +137,23 @@ export class Subscription {
     });
   }
 
+  #beginNext(): void {
+    if (this.#running.size >= this.prefetch || this.#closing.signal.aborted) return;
+    const next = this.#waiting.shift();
+    if (!next) return;
+    const work = Promise.resolve() // So that it counts as running before the handler can close.
+      .then(() => this.#handle(...next))
+      .then(() => {
+        this.#running.delete(work);
+        this.#beginNext();
+      });
+    this.#running.add(work);
+  }
+
   async #handle(stream: Stream, message: Message): Promise<void> {
     const messageId = message.id;
     try {
-      await this.#handler(message);
+      await handling.run(this, this.#handler, message);
       stream.write({ ack: { messageId, outcome: "ACK" } });
     } catch (failure) {
       // Through bytes, since half a surrogate pair would make the whole frame invalid.

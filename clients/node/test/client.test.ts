@@ -150,3 +150,31 @@ test("a publish that was sent and not answered is in doubt, and one never sent i
     message: /ECONNREFUSED/,
   });
 });
+
+test("a handler may close its own client, and throw anything", async (t) => {
+  const broker = await new Broker(t).start();
+  const client = broker.connect();
+  await client.publishMany("q", numbered(3));
+  const closeAndThrow = async () => {
+    await client.close();
+    throw Object.create(null);
+  };
+  await (
+    await client.subscribe("q", closeAndThrow, { prefetch: 1 })
+  ).done;
+  const { retried, leased } = await broker.stats("q");
+  assert.deepEqual([retried, leased], [1, 0]);
+});
+
+test("handlers that outlast their leases still count towards the prefetch", async (t) => {
+  const broker = await new Broker(t).start({ default_lease: "50ms", default_max_attempts: 0 });
+  const client = broker.connect();
+  const { opened, open } = gate();
+  let begun = 0;
+  await client.publish("q", "x");
+  await client.subscribe("q", () => (begun++, opened), { prefetch: 1 });
+  await eventually(async () => (await broker.stats("q")).retried! > 3);
+  assert.equal(begun, 1);
+  open();
+  await eventually(async () => (await broker.stats("q")).acked);
+});

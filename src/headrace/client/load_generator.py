@@ -64,11 +64,12 @@ class Generator:
 
     def follow(self, plan: LoadPlan) -> None:
         parts: list[LoadPublisher | LoadConsumer] = [*plan.publishers, *plan.consumers]
+        self._problem = None
         for name in self._players.keys() - {each.name for each in parts}:
             self._players.pop(name).stop()
         for part in parts:
             player = self._players.setdefault(part.name, _Player())
-            if not player.task or player.part != part:
+            if not player.task or player.task.done() or player.part != part:
                 player.stop()
                 player.part, player.task = part, asyncio.create_task(self._play(player))
 

@@ -18,6 +18,8 @@ class Sample(msgspec.Struct, frozen=True, gc=False):
     left: int = 0
     delivered: int = 0
     retried: int = 0
+    dead_lettered: int = 0
+    expired: int = 0
 
 
 class Rates(NamedTuple):
@@ -27,6 +29,8 @@ class Rates(NamedTuple):
     left: float
     delivered: float
     retried: float
+    dead_lettered: float
+    expired: float
 
     @classmethod
     def between(cls, earlier: Sample, later: Sample) -> "Rates":

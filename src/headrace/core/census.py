@@ -36,9 +36,9 @@ class Census:
         queues = [each for each in map(state.queues.get, filter(self._wanted, names)) if each]
         if self._folded:
             dead = [each for each in queues if is_dead_letter_queue(each.name)]
-            self.totals["dead"] += sum([each.table.depth for each in dead])
             queues = [each for each in queues if not is_dead_letter_queue(each.name)]
             listed = queues + [each for each in dead if self._stands_alone(state, each)]
+            self.totals["dead"] += sum([_count_dead(state, each) for each in listed])
         else:
             listed = queues
         self._add_up(state, queues)
@@ -81,14 +81,14 @@ def rows(state: State, names: Iterable[str]) -> list[dict[str, Any]]:
     return found
 
 
-def _by_dead(state: State, queue: Queue) -> int:
+def _count_dead(state: State, queue: Queue) -> int:
     dead = queue if is_dead_letter_queue(queue.name) else views.dead_letters_of(state, queue.name)
-    return -dead.table.depth if dead else 0
+    return dead.table.depth if dead else 0
 
 
 _RANKS: dict[Order, Callable[[State, Queue], int]] = {
     "depth": lambda _, queue: -queue.table.depth,
-    "dead": _by_dead,
+    "dead": lambda state, queue: -_count_dead(state, queue),
     "oldest": lambda _, queue: views.oldest_at_ms(queue) if queue.table.depth else NEVER,
     "name": lambda _, __: 0,
 }

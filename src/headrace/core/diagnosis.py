@@ -17,6 +17,7 @@ Cause = tuple[str, str]  # A stable code, and a sentence or two.
 _NOISE = 0.02  # The share by which two rates may differ and still count as equal.
 _LONG_CLAIM_MS = 300_000
 _RECENT_MS = 60_000
+_SILENCE_MS = 10_000  # The least that rates cover.
 _NEARLY_FULL = 0.95
 
 
@@ -31,11 +32,12 @@ def status(state: State, name: str, with_errors: bool) -> dict[str, Any]:
         *_standstill(state, queue, rates),
         *_stalled_readers(state, queue),
         *_retries(queue, rates, failures),
+        *_losses(rates),
         *_long_lease(state, queue),
         *_delays(queue),
         *_caps(queue),
     ]
-    if trend == "growing" and not causes:
+    if trend == "growing" and rates.left and not causes:
         causes.append(("slow_consumers", "Messages arrive faster than consumers finish them."))
     return {
         "trend": trend,
@@ -55,7 +57,8 @@ def _trend(queue: Queue, rates: Rates) -> Trend:
     if not queue.table.depth:
         return "empty"
     growth = rates.arrived - rates.left
-    if abs(growth) <= _NOISE * rates.arrived or not queue.table.count(*WAITING):
+    is_work_in_hand = not queue.table.count(*WAITING) and rates.left > growth
+    if abs(growth) <= _NOISE * rates.arrived or is_work_in_hand:
         return "steady"
     if growth > 0:
         return "growing"
@@ -69,6 +72,8 @@ def _time_for(queue: Queue, per_second: float) -> int | None:
 def _summary(queue: Queue, rates: Rates, trend: Trend, drain_ms: int | None) -> str:
     held = plural(queue.table.depth, "message")
     flow = f"{_rate(rates.arrived)} in, {_rate(rates.left)} out"
+    if 2 * (rates.dead_lettered + rates.expired) > rates.left and trend != "growing":
+        return f"Failing: {flow}, and most leave without being acked."
     if trend == "empty":
         return f"Keeping up: {flow}." if rates.left else "Empty."
     if trend == "draining":
@@ -89,6 +94,9 @@ def _standstill(state: State, queue: Queue, rates: Rates) -> Iterator[Cause]:
     consumers = state.consumers.by_queue.get(queue.name, ())
     if queue.paused:
         yield "paused", "The queue is paused, so nothing is delivered. Publishing goes on."
+    elif consumers and _is_stuck(state, queue, rates):
+        held = plural(queue.table.count(Status.LEASED), "message")
+        yield "stuck_consumers", f"Consumers hold {held} and have finished none lately."
     elif not queue.table.count(*AVAILABLE):
         return
     elif consumers:
@@ -98,9 +106,14 @@ def _standstill(state: State, queue: Queue, rates: Rates) -> Iterator[Cause]:
             yield "busy_consumers", f"{who} busy, with {held} in hand. More consumers would help."
     elif is_dead_letter_queue(queue.name):
         yield "dead_letters", "Dead letters stay until they are redriven, deleted or expire."
-    elif not queue.leases and not views.readers(state, queue.name):
+    elif not (queue.leases and rates.delivered) and not views.readers(state, queue.name):
         lately = " The latest deliveries went to one that has left, or that polls."
         yield "no_consumers", f"No consumer is connected.{lately if rates.delivered else ''}"
+
+
+def _is_stuck(state: State, queue: Queue, rates: Rates) -> bool:
+    lease, is_silent = queue.oldest_lease, not (rates.left or rates.retried)
+    return is_silent and lease is not None and state.now.since(lease.since_ms) > _SILENCE_MS
 
 
 def _stalled_readers(state: State, queue: Queue) -> Iterator[Cause]:
@@ -125,11 +138,17 @@ def _recent_failures(state: State, queue: Queue) -> list[Failure]:
 
 def _retries(queue: Queue, rates: Rates, failures: list[Failure]) -> Iterator[Cause]:
     if rates.retried and rates.delivered:
-        share = min(1, rates.retried / rates.delivered)
-        spelled = f"{share:.0%}" if share >= 0.01 else "Under 1%"
-        yield "retries", f"{spelled} of deliveries fail, and are tried again."
+        share = _share(rates.retried, rates.delivered)
+        yield "retries", f"{share} of deliveries fail, and are tried again."
     elif failures and queue.table.count(Status.DELAYED):
         yield "retries", "Attempts have failed, and their messages wait to be tried again."
+
+
+def _losses(rates: Rates) -> Iterator[Cause]:
+    if rates.dead_lettered:
+        yield "dying", f"{_share(rates.dead_lettered, rates.left)} of messages end as dead letters."
+    if rates.expired:
+        yield "expiring", f"{_share(rates.expired, rates.left)} of messages expire unconsumed."
 
 
 def _long_lease(state: State, queue: Queue) -> Iterator[Cause]:
@@ -154,6 +173,10 @@ def _caps(queue: Queue) -> Iterator[Cause]:
         yield "full", refusal.format("max_depth", f"{max_depth:,}")
     elif max_bytes and queue.table.size_bytes >= _NEARLY_FULL * max_bytes:
         yield "full", refusal.format("max_bytes", format_size(max_bytes))
+
+
+def _share(part: float, whole: float) -> str:
+    return f"{min(1, part / whole):.0%}" if part >= whole / 100 else "Under 1%"
 
 
 def _rate(per_second: float) -> str:

@@ -63,7 +63,8 @@ class Queue:
         totals = self.counters
         arrived = totals.published + totals.moved_in
         left = totals.acked + totals.dead_lettered + totals.redriven + totals.expired
-        return Sample(now.monotonic_ms, arrived, left, totals.delivered, totals.retried)
+        mishaps = totals.retried, totals.dead_lettered, totals.expired
+        return Sample(now.monotonic_ms, arrived, left, totals.delivered, *mishaps)
 
     def rates(self, now: Now) -> Rates:
         return Rates.between(self.samples[0], self.sample(now))

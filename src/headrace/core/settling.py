@@ -64,6 +64,7 @@ def reject(state: State, receipts: Iterable[Receipt], reason: str) -> list[Recei
     for lease in held:
         dead_letters.check_can_reject(lease.queue)
     for queue, positions in _unlease(state, held):
+        _note_failure(state, queue, positions, reason)
         dead_letters.move(state, queue, positions, reason or dead_letters.REJECTED)
     return lost
 

@@ -17,7 +17,7 @@ const POLL_MS = 1000;
 const REST_PER_WORK = 10; // So that a page of a very large broker takes little of its time.
 
 const [bar, outage, main] = ["bar", "outage", "page"].map((id) => document.getElementById(id));
-let page, broker, timer;
+let page, shown, broker, timer;
 let polls = 0;
 
 function route() {
@@ -59,7 +59,8 @@ function show(failure) {
     isOutage && h("p", h("b", "Disconnected. "), sentence(failure.message), " Retrying…"),
   );
   main.classList.toggle("stale", isOutage);
-  if (isOutage) return;
+  if (isOutage && shown === page) return; // What was last known is better than nothing.
+  shown = page;
   const refusal = failure && empty("This page cannot be shown", sentence(failure.message));
   const view = isStranger ? signInForm(key.get() && failure) : (refusal ?? page.view());
   update(main, h("div.stack", { key: failure?.code ?? location.hash }, view));

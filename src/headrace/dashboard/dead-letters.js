@@ -26,17 +26,20 @@ export function deadLettersTab(name) {
   const selected = new Set();
   let groups = [];
   let messages = new Map(); // Those of the rows in view, by id. Null for one that has gone.
-  let [total, groupedAtTotal, restUntil] = [0, null, 0];
+  let [total, groupedAtTotal, groupedAtArrivals, restUntil] = [0, null, 0, 0];
   let [chosen, skip] = [null, 0];
 
   const group = () => groups.find((each) => each.key === chosen) ?? groups[0];
   const visible = () => group()?.ids.slice(skip, skip + PAGE) ?? [];
 
   async function load(stats) {
-    total = name === dead ? stats.ready : stats.dead;
-    if (total !== groupedAtTotal && !selected.size && performance.now() >= restUntil) {
+    const own = name === dead ? stats : await get(queuePath(dead));
+    const arrivals = own.published + own.moved_in;
+    total = own.ready + own.delayed + own.leased;
+    const isStale = total !== groupedAtTotal || arrivals !== groupedAtArrivals || !groups.length;
+    if (isStale && !selected.size && performance.now() >= restUntil) {
       const began = performance.now();
-      [groupedAtTotal, groups] = [total, await fetchGroups(dead)];
+      [groupedAtTotal, groupedAtArrivals, groups] = [total, arrivals, await fetchGroups(dead)];
       restUntil = performance.now() + REST_PER_WORK * (performance.now() - began);
       if (group()?.key !== chosen || !visible().length) [chosen, skip] = [group()?.key, 0];
     }
@@ -92,7 +95,7 @@ export function deadLettersTab(name) {
       );
     const shown = groups.slice(0, MAX_GROUPS_SHOWN);
     const listed = shown.reduce((sum, each) => sum + each.ids.length, 0);
-    const rest = `${count(groupedAtTotal - listed)} more will be listed as these are dealt with.`;
+    const rest = `${count(groupedAtTotal - listed)} more are not listed: beyond the first few, or leased.`;
     return card(
       "By reason",
       fates(null, " all"),
@@ -187,8 +190,9 @@ async function redrive(dead, ids, number) {
 }
 
 async function discard(dead, ids, number) {
-  const title = `Delete ${plural(number, "dead letter")}?`;
-  if (!(await confirm(title, "This cannot be undone.", "Delete"))) return null;
+  const title = ids ? `Delete ${plural(number, "dead letter")}?` : "Delete all dead letters?";
+  const extent = !ids && `That is ${count(number)} now, and any that arrive before you confirm. `;
+  if (!(await confirm(title, [extent, "This cannot be undone."], "Delete"))) return null;
   return async () => {
     const [route, body] = ids ? ["discard", { ids }] : ["purge"];
     return `Deleted ${plural((await call("POST", queuePath(dead, route), body)).count, "message")}.`;

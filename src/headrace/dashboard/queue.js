@@ -5,13 +5,13 @@ import { History } from "./chart.js";
 import { deadLettersTab } from "./dead-letters.js";
 import { attempt, confirm } from "./dialogs.js";
 import { h } from "./dom.js";
-import { count, plural } from "./format.js";
+import { count, plural, sentence } from "./format.js";
 import { messagesTab } from "./messages.js";
-import { linkTo } from "./names.js";
+import { isDeadLetterQueue, linkTo } from "./names.js";
 import { openPublisher } from "./publish.js";
 import { settingsTab } from "./settings.js";
 import { statusTab } from "./status.js";
-import { badge, button, text } from "./widgets.js";
+import { badge, button, empty, text } from "./widgets.js";
 
 const TABS = new Map([
   ["", ["Status", statusTab]],
@@ -27,7 +27,7 @@ export function queuePage(name, wanted) {
   if (latest?.name !== name) latest = { name, history: new History() };
   const { history } = latest;
   const tab = TABS.get(chosen)[1](name, history);
-  let stats;
+  let stats, refusal;
 
   const link = ([id, [label]]) =>
     h(
@@ -42,7 +42,13 @@ export function queuePage(name, wanted) {
     async load() {
       stats = await get(queuePath(name));
       history.add(stats);
-      await tab.load(stats);
+      try {
+        await tab.load(stats);
+        refusal = null;
+      } catch (error) {
+        if (error.code !== "permission_denied") throw error;
+        refusal = error; // The other tabs may still be open to this key.
+      }
     },
     view: () => [
       h(
@@ -53,7 +59,7 @@ export function queuePage(name, wanted) {
         h("div.controls", actions(stats)),
       ),
       h("nav.tabs", { "aria-label": "This queue" }, [...TABS].map(link)),
-      tab.view(),
+      refusal ? empty("This tab cannot be shown", sentence(refusal.message)) : tab.view(),
     ],
   };
 }
@@ -65,12 +71,15 @@ function actions({ name, exists, paused, ready, leased, delayed }) {
     return paused ? "Deliveries have resumed." : "Deliveries are paused. Publishing goes on.";
   };
   const purge = async () => {
+    const noun = isDeadLetterQueue(name) ? "dead letter" : "message";
     const loss = [
-      `About ${plural(droppable, "message")} in `,
+      `Every ${noun} in `,
       text(name),
-      " will be gone for good.",
+      ` will be gone for good: ${count(droppable)} now,`,
+      " and any that arrive before you confirm.",
     ];
-    const spared = " Dead letters, and what Spark has claimed, will stay.";
+    const spared =
+      noun === "message" && " Its dead letters, and what Spark has claimed, will stay.";
     if (!(await confirm("Purge this queue?", [loss, spared], "Purge"))) return null;
     return `Purged ${plural((await call("POST", queuePath(name, "purge"))).count, "message")}.`;
   };

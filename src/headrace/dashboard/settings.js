@@ -27,7 +27,6 @@ const FIELDS = [
 
 export function settingsTab(name) {
   let settings;
-  let saves = 0;
 
   function onsubmit(event) {
     event.preventDefault();
@@ -35,7 +34,7 @@ export function settingsTab(name) {
     attempt(async () => {
       if (!Object.keys(changes).length) return "Nothing was changed.";
       await call("PATCH", queuePath(name, "settings"), changes);
-      saves += 1;
+      event.target.reset(); // So that it shows the values as the broker has read them.
       return "The settings were saved.";
     });
   }
@@ -55,7 +54,7 @@ export function settingsTab(name) {
         "Write times like 500ms, 30s or 1h. A blank removes a limit, or restores the default.",
         h(
           "form.padded",
-          { onsubmit, key: saves }, // A new form, to show the values as the broker read them.
+          { onsubmit },
           h("div.fields", FIELDS.map(input)),
           field(
             "Copy to",

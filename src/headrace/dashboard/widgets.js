@@ -17,7 +17,9 @@ export const text = (value) => h("bdi.text", value);
 
 export const badge = (label, tone = "plain") => h(`span.badge.${tone}`, label);
 
-export function button(label, onclick, { tone = "plain", ...attributes } = {}) {
+/** A double click counts once, since by its second half the button may mean something else. */
+export function button(label, action, { tone = "plain", repeats = false, ...attributes } = {}) {
+  const onclick = (event) => void ((repeats || event.detail < 2) && action?.());
   return h(`button.${tone}`, { type: "button", onclick, ...attributes }, label);
 }
 
@@ -63,7 +65,9 @@ export const unseen = (label) => h("span.unseen", label);
 /** Each of `previous` and `next` is an action, or false where there is no such page. */
 export function pager(where, previous, next) {
   if (!previous && !next) return null;
-  const turn = (label, action) => button(label, action || null, { disabled: !action });
+  // Not `disabled`, which would drop the keyboard's focus at the last page.
+  const turn = (label, action) =>
+    button(label, action || null, { repeats: true, "aria-disabled": !action && "true" });
   return h("footer.pager", h("span", where), turn("Previous", previous), turn("Next", next));
 }
 

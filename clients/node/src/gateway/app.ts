@@ -5,7 +5,7 @@ import { isIP } from "node:net";
 import express, { type ErrorRequestHandler, type Express, type RequestHandler } from "express";
 
 import type { Client } from "../client.js";
-import { HeadraceError, PartlyPublished, checkCount, describe } from "../errors.js";
+import { HeadraceError, PartlyPublished, checkCount, describe, invalid } from "../errors.js";
 import type { Logger } from "../log.js";
 import { createOrderEvent } from "../orders.js";
 import type { Consumers } from "./consumers.js";
@@ -126,8 +126,4 @@ function read<K extends string>(body: unknown, defaults: Record<K, unknown>): Re
 function checkText(name: string, value: unknown): string {
   if (typeof value === "string" && value.length >= 1 && value.length <= 204) return value;
   throw invalid(`${name} must be a short text, and not empty`);
-}
-
-function invalid(message: string): HeadraceError {
-  return new HeadraceError("invalid_argument", message);
 }
