@@ -3,7 +3,7 @@ BIN := .venv/bin
 FIRST_SEED ?= 0
 SEEDS ?= 10000
 KILLS ?= 200
-TOOLS := java redis curl h2load chromium promtool systemd node
+TOOLS := java redis curl h2load chromium promtool systemd node nats beanstalkd rabbitmq
 NPM := npm --silent --prefix clients/node
 
 .PHONY: demo scenarios run test soak lint bench setup lock protos clean $(TOOLS)
@@ -37,7 +37,7 @@ soak: setup java  ## The long runs: simulated seeds, kills, repairs, fuzzing and
 	SALVAGE_FOLDERS=500 FUZZ_EXAMPLES=10000 $(BIN)/pytest tests/simulation/test_salvage.py tests/fuzz
 	$(BIN)/python -m bench scale
 
-bench: setup java redis h2load  ## Speed beside Redis Streams and plain Spark, and memory under a backlog
+bench: setup java redis h2load nats beanstalkd rabbitmq  ## Speed and memory, beside other brokers and plain Spark
 	$(BIN)/python -m bench $(SUITES)
 
 setup: .venv/installed
@@ -65,4 +65,4 @@ protos: setup  ## Generate Python afresh from the .proto files
 		$(wildcard src/headrace/protocols/compat/*/*.proto)
 
 clean:
-	rm -rf .venv .*_cache .hypothesis dist clients/node/dist clients/node/node_modules
+	rm -rf .venv .peers .*_cache .hypothesis dist clients/node/dist clients/node/node_modules

@@ -1,15 +1,19 @@
-"""Usage: python -m bench [--rounds N] [queue] [web] [memory] [scale] [spark]"""
+"""Usage: python -m bench [--rounds N] [--chart FILE] [SUITE...]"""
 
 import argparse
 import os
 import platform
 from importlib import import_module
+from pathlib import Path
 
-SUITES = ["queue", "web", "memory", "scale", "spark"]
+from bench import chart, report
+
+SUITES = ["queue", "peers", "latency", "web", "memory", "ceiling", "scale", "spark"]
 
 parser = argparse.ArgumentParser(prog="python -m bench")
 parser.add_argument("suites", nargs="*", metavar="|".join(SUITES))
 parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--chart", type=Path, help="draw the ratios that have a goal in this SVG file")
 arguments = parser.parse_args()
 if unknown := set(arguments.suites) - set(SUITES):
     parser.error(f"no such suite: {', '.join(unknown)}")
@@ -17,3 +21,5 @@ if unknown := set(arguments.suites) - set(SUITES):
 print(f"{os.cpu_count()} cores, {platform.platform()}, Python {platform.python_version()}")
 for name in arguments.suites or SUITES:
     import_module(f"bench.{name}").run(arguments.rounds)
+if arguments.chart:
+    arguments.chart.write_text(chart.draw([row for row in report.rows if row.target.goal]))

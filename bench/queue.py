@@ -1,130 +1,59 @@
-"""Publishing and consuming 256-byte messages, beside Redis Streams with `appendfsync always`.
+"""Single messages beside Redis Streams, and many queues beside one."""
 
-Each measurement gets a new server on an empty folder, and checks that every message arrived.
-"""
-
-import csv
-import socket
-import subprocess
-import tempfile
 import time
-from contextlib import contextmanager
 from functools import partial
 
-import redis
+from bench.contestants import headrace, redis
+from bench.processes import redis_benchmark
+from bench.report import Target, compare, heading
+from bench.workload import BODY, consume_rate, in_batches, numbered, publish_rate
 
-from bench.report import compare, heading
-from headrace.testing import Broker
-
-BODY = b"x" * 256
-BATCH = 500
-BATCHES = 300
-
-
-@contextmanager
-def redis_server():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as folder:
-        settings = {"port": port, "bind": "127.0.0.1", "dir": folder, "save": ""}
-        # A rewrite of the log would slow Redis, and nothing in it is dead yet.
-        settings |= {"appendonly": "yes", "appendfsync": "always", "auto-aof-rewrite-percentage": 0}
-        flags = [word for name, value in settings.items() for word in (f"--{name}", str(value))]
-        server = subprocess.Popen(["redis-server", *flags], stdout=subprocess.PIPE)
-        try:
-            next(line for line in server.stdout if b"Ready to accept" in line)
-            with redis.Redis("127.0.0.1", port) as client:
-                yield client, port
-        finally:
-            server.kill()
-            server.wait()
+SINGLES = 4000
+QUEUES = 1000
 
 
-def redis_benchmark(port, connections, depth, count, *command):
-    flags = ["-h", "127.0.0.1", "-p", port, "-c", connections, "-P", depth, "-n", count, "--csv"]
-    words = ["redis-benchmark", *map(str, flags), *command, BODY.decode()]
-    output = subprocess.run(words, capture_output=True, text=True, check=True, timeout=300).stdout
-    return float(next(csv.DictReader(output.splitlines()))["rps"])
-
-
-def plain_publish(connections, depth, count):
-    with Broker() as broker, broker.connect() as client:
-        port = broker.url.rpartition(":")[2]
-        rate = redis_benchmark(port, connections, depth, count, "PUBLISH", "q")
-        assert client.stats("q").ready >= count
+def plain_publish(kind, connections, depth, count):
+    command = ["PUBLISH", "q"] if kind is headrace else ["XADD", "q", "*", "body"]
+    with kind.start() as contestant:
+        rate = redis_benchmark(contestant.port, connections, depth, count, *command, BODY.decode())
+        assert contestant.left() >= count
     return rate
 
 
-def plain_xadd(connections, depth, count):
-    with redis_server() as (client, port):
-        rate = redis_benchmark(port, connections, depth, count, "XADD", "q", "*", "body")
-        assert client.xlen("q") >= count
-    return rate
+def one_at_a_time(kind):
+    with kind.start() as contestant:
+        publish_rate(contestant, bodies := numbered(SINGLES))
+        return consume_rate(contestant, contestant.drain, bodies, 1)
 
 
-def rate_of(step):
-    began = time.perf_counter()
-    count = sum(step() for _ in range(BATCHES))
-    seconds = time.perf_counter() - began
-    assert count == BATCH * BATCHES
-    return count / seconds
-
-
-def sdk(consume):
-    def publish():
-        return len(client.publish_many("q", [BODY] * BATCH))
-
-    def receive_and_ack():
-        messages = client.receive("q", BATCH)
-        intact = sum(message.body == BODY for message in messages)
-        client.ack(messages)
-        return intact
-
-    with Broker() as broker, broker.connect() as client:
-        rate = rate_of(publish)
-        assert client.stats("q").ready == BATCH * BATCHES
-        if consume:
-            rate = rate_of(receive_and_ack)
-            assert client.stats("q").depth == 0
-    return rate
-
-
-def redis_py(consume):
-    def publish():
-        pipeline = client.pipeline(transaction=False)
-        for _ in range(BATCH):
-            pipeline.xadd("q", {b"body": BODY})
-        return len(pipeline.execute())
-
-    def receive_and_ack():
-        [(_, entries)] = client.xreadgroup("group", "me", {"q": ">"}, count=BATCH)
-        intact = sum(fields[b"body"] == BODY for _, fields in entries)
-        client.xack("q", "group", *[id for id, _ in entries])
-        return intact
-
-    with redis_server() as (client, _):
-        client.xgroup_create("q", "group", mkstream=True)
-        rate = rate_of(publish)
-        assert client.xlen("q") == BATCH * BATCHES
-        if consume:
-            rate = rate_of(receive_and_ack)
-            assert client.xpending("q", "group")["pending"] == 0
+def spread_over(queues):
+    batches = in_batches(numbered(4 * QUEUES * 50), 50)
+    with headrace.start() as contestant:
+        client, began = contestant.client, time.perf_counter()
+        for number, bodies in enumerate(batches):
+            client.publish_many(f"q{number % queues}", bodies)
+        rate = 50 * len(batches) / (time.perf_counter() - began)
+        assert [each.ready for each in client.queues()] == [50 * len(batches) // queues] * queues
     return rate
 
 
 def run(rounds):
     heading("256-byte messages, every confirm synced", "Redis")
-    rows = [
-        ("redis-benchmark, 50 connections", plain_publish, plain_xadd, (50, 1, 100_000), 0.7),
+    for work, measure, arguments, target in [
+        ("redis-benchmark, 50 connections", plain_publish, (50, 1, 100_000), Target(0.8, 1.1)),
         (
-            "redis-benchmark, 8 connections, 100 deep",
+            "redis-benchmark, 8 connections 100 deep",
             plain_publish,
-            plain_xadd,
             (8, 100, 600_000),
-            1.2,
+            Target(1.5, 2.2),
         ),
-        ("SDK and redis-py, publish in 500s", sdk, redis_py, (False,), 3),
-        ("SDK and redis-py, receive and ack in 500s", sdk, redis_py, (True,), 1.5),
-    ]
-    for work, ours, theirs, arguments, floor in rows:
-        compare(work, partial(ours, *arguments), partial(theirs, *arguments), floor, rounds)
+        ("Receive and ack one at a time", one_at_a_time, (), Target(0.8, 1.5)),
+    ]:
+        ours, theirs = (partial(measure, kind, *arguments) for kind in (headrace, redis))
+        compare(work, ours, theirs, target, rounds, "Redis")
+
+    heading("", "one queue")
+    many, one = partial(spread_over, QUEUES), partial(spread_over, 1)
+    compare(
+        f"Batches of 50 over {QUEUES:,} queues", many, one, Target(0.6, 0.9), rounds, "one queue"
+    )

@@ -21,7 +21,7 @@ from pyspark import cloudpickle
 from pyspark.sql import functions as sql
 
 from bench import ideal_source
-from bench.report import compare, heading, verdict
+from bench.report import Target, compare, heading, verdict
 from headrace.cli import orders
 from headrace.pipeline import Pipeline
 from headrace.spark import arrow
@@ -165,13 +165,13 @@ def run(rounds):
             ours(), theirs()
 
         heading(f"{ROWS:,} rows on Spark", "Spark")
-        for pair in pairs:
-            compare(*pair, rounds)
+        for work, ours, theirs, floor in pairs:
+            compare(work, ours, theirs, Target(floor), rounds)
         heading("The same with a Python source that does no work", "Spark", ours="Ideal")
         them.ideal_source("noop", False)
         for work, how, _ in rows:
             sources = (partial(each, *how) for each in (them.ideal_source, them.parquet_source))
-            compare(work, *sources, None, rounds)
+            compare(work, *sources, Target(), rounds)
         for name, seconds in them.start_ups.items():
             print(
                 f"a query on the {name} source also takes {median(seconds):.1f} s to start and stop"

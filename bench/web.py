@@ -1,52 +1,94 @@
-"""Publishing 256-byte messages over HTTP and gRPC, one a request, beside Redis's `XADD`.
+"""HTTP beside Redis's `XADD`, and gRPC beside a grpcio server that does nothing.
 
 h2load and redis-benchmark are both written in C, and each keeps one request on a connection.
 """
 
-import re
 import struct
-import subprocess
-import tempfile
+import time
 from functools import partial
+from itertools import islice
+from queue import SimpleQueue
 
-from bench.queue import BODY, plain_xadd
-from bench.report import compare, heading
-from headrace.protocols.compat.messager.messager_pb2 import PublishRequest
-from headrace.testing import Broker
+import grpc
+
+from bench import empty_servers
+from bench.contestants import headrace, redis
+from bench.processes import HOST, h2load, wait_until
+from bench.queue import plain_publish
+from bench.report import Target, alternate, compare, heading, show
+from bench.workload import BODY, in_batches
+from headrace.protocols.compat.messager import messager_pb2 as pb
 
 CONNECTIONS = 50
-GRPC_HEADERS = ["-H", "content-type: application/grpc", "-H", "te: trailers"]
+HTTP_COUNT = 40_000
+GRPC_COUNT = 8000
+VERSIONS = {"HTTP/1.1": ["--h1"], "HTTP/2": []}
 
 
-def h2load(url, body, count, *flags):
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(body)
-        file.flush()
-        words = ["h2load", "-c", CONNECTIONS, "-n", count, "-d", file.name, *flags, url]
-        output = subprocess.check_output(list(map(str, words)), text=True, timeout=300)
-    return float(re.search(r"finished in .*?, ([\d.]+) req/s", output)[1])
+def post(url, version):
+    return h2load(f"{url}/v1/queues/q/messages", BODY, CONNECTIONS, HTTP_COUNT, *VERSIONS[version])
 
 
-def publish(protocol, count):
-    with Broker() as broker, broker.connect() as client:
-        if protocol == "gRPC":
-            request = PublishRequest(queue="q", payload=BODY).SerializeToString()
-            framed = struct.pack(">?I", False, len(request)) + request
-            url = f"http://{broker.grpc_addr}/broker.Broker/Publish"
-            rate = h2load(url, framed, count, *GRPC_HEADERS)
-        else:
-            flags = ["--h1"] if protocol == "HTTP/1.1" else []
-            rate = h2load(f"{broker.http_url}/v1/queues/q/messages", BODY, count, *flags)
-        assert client.stats("q").ready == count
+def our_http(version):
+    with headrace.start() as contestant:
+        rate = post(contestant.broker.http_url, version)
+        assert contestant.left() == HTTP_COUNT
     return rate
+
+
+def grpc_publish(address):
+    request = pb.PublishRequest(queue="q", payload=BODY).SerializeToString()
+    framed = struct.pack(">?I", False, len(request)) + request
+    headers = ["-H", "content-type: application/grpc", "-H", "te: trailers"]
+    return h2load(
+        f"http://{address}/broker.Broker/Publish", framed, CONNECTIONS, GRPC_COUNT, *headers
+    )
+
+
+def grpc_subscribe(address, finished=lambda: True):
+    outbox = SimpleQueue()
+    outbox.put(pb.ConsumerMessage(subscribe={"queue": "q", "prefetch_limit": 100}))
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        codecs = pb.ConsumerMessage.SerializeToString, pb.SubscribeEvent.FromString
+        events = channel.stream_stream("/broker.Broker/Subscribe", *codecs)(iter(outbox.get, None))
+        began = time.perf_counter()
+        for event in islice(events, GRPC_COUNT):
+            assert event.message.payload == BODY
+            outbox.put(pb.ConsumerMessage(ack={"message_id": event.message.id}))
+        wait_until(finished, 30)
+        rate = GRPC_COUNT / (time.perf_counter() - began)
+        outbox.put(None)
+    return rate
+
+
+def our_grpc(method):
+    with headrace.start() as contestant:
+        address = contestant.broker.grpc_addr
+        if method is grpc_subscribe:
+            contestant.publish(in_batches([BODY] * GRPC_COUNT))
+            return grpc_subscribe(address, lambda: not contestant.left())
+        rate = grpc_publish(address)
+        assert contestant.left() == GRPC_COUNT
+    return rate
+
+
+def empty_grpc(method):
+    with empty_servers.start("grpc") as port:
+        return method(f"{HOST}:{port}")
 
 
 def run(rounds):
     heading(f"One message a request, on {CONNECTIONS} connections", "Redis")
-    redis = partial(plain_xadd, CONNECTIONS, 1, 100_000)
-    for protocol, count, floor in (
-        ("HTTP/1.1", 50_000, 0.25),
-        ("HTTP/2", 50_000, 0.25),
-        ("gRPC", 10_000, None),
-    ):
-        compare(f"{protocol} and XADD", partial(publish, protocol, count), redis, floor, rounds)
+    contestants = {version: partial(our_http, version) for version in VERSIONS}
+    contestants["Redis"] = partial(plain_publish, redis, CONNECTIONS, 1, 100_000)
+    results = alternate(contestants, rounds)
+    for version in VERSIONS:
+        show(f"{version} publish", results[version], {"Redis": results["Redis"]}, Target(0.3, 0.75))
+
+    heading("", "empty grpcio")
+    for work, method in [
+        ("gRPC Publish", grpc_publish),
+        ("gRPC Subscribe and ack", grpc_subscribe),
+    ]:
+        ours, theirs = partial(our_grpc, method), partial(empty_grpc, method)
+        compare(work, ours, theirs, Target(0.5, 0.9), rounds, "empty grpcio")

@@ -1,0 +1,10 @@
+"""Each broker, through its usual Python client, in the fastest way that loses no message.
+
+A contestant is a context manager for a new server with one empty queue. Of these methods, it has
+those that suit it:
+
+    publish(batches)       Publishes each list of bodies, and waits for its confirms.
+    drain(count, batch)    Receives and acks so many, `batch` at a time. Returns the bodies.
+    work(count, prefetch)  The same as a worker that is handed one at a time.
+    left()                 How many are not yet acked.
+"""

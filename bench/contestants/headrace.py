@@ -1,0 +1,54 @@
+from contextlib import contextmanager
+
+import headrace
+from bench.processes import scratch_folder
+from headrace.testing import Broker
+
+
+@contextmanager
+def start():
+    with scratch_folder() as folder, Broker(folder) as broker, broker.connect() as client:
+        yield Headrace(broker, client)
+
+
+class Headrace:
+    def __init__(self, broker, client):
+        self.broker, self.client = broker, client
+        self.port = int(broker.url.rpartition(":")[2])
+
+    def publish(self, batches):
+        for bodies in batches:
+            self.client.publish_many("q", bodies)
+
+    def drain(self, count, batch):
+        bodies = []
+        while len(bodies) < count:
+            messages = self.client.receive("q", batch)
+            assert messages
+            bodies += [each.body for each in messages]
+            self.client.ack(messages)
+        return bodies
+
+    def work(self, count, prefetch):
+        bodies, worker = [], headrace.Worker(self.broker.url)
+
+        @worker.handler("q", prefetch=prefetch)
+        def note(message):
+            bodies.append(message.body)
+            if len(bodies) == count:
+                worker.stop()
+
+        worker.run()
+        return bodies
+
+    def send(self, body):
+        self.client.publish("q", body)
+
+    def listen(self):
+        """Yields each body as soon as it is here, and acks it afterwards."""
+        while messages := self.client.receive("q", 100, wait=5):
+            yield [each.body for each in messages]
+            self.client.ack(messages)
+
+    def left(self):
+        return self.client.stats("q").depth
