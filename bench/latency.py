@@ -3,7 +3,9 @@
 import multiprocessing
 import struct
 import time
+from collections import deque
 from functools import partial
+from itertools import takewhile
 from statistics import quantiles
 
 from bench.contestants import headrace, redis
@@ -13,18 +15,22 @@ from bench.workload import SMALL
 RATE = 1000
 COUNT = 5000
 WARM_UP = 500
+ACKED_TOGETHER = 100
 STAMP = struct.Struct("<Id")
 
 
 def publish_steadily(contestant):
-    """A late publish is timed from when it was due, so a stall counts against all behind it."""
+    """Those that a stall has made late go together, and are timed from when they were due."""
     first_due = time.monotonic() + 0.2
-    for number in range(WARM_UP + COUNT):
-        began = first_due + number / RATE
-        if (early := began - time.monotonic()) > 0:
+    waiting = deque((number, first_due + number / RATE) for number in range(WARM_UP + COUNT))
+    while waiting:
+        if (early := waiting[0][1] - time.monotonic()) > 0:
             time.sleep(early)
-            began = time.monotonic()
-        contestant.send(STAMP.pack(number, began).ljust(SMALL))
+            contestant.send(STAMP.pack(waiting.popleft()[0], time.monotonic()).ljust(SMALL))
+        else:
+            now = time.monotonic()
+            late = list(takewhile(lambda each, now=now: each[1] <= now, waiting))
+            contestant.publish([[STAMP.pack(*waiting.popleft()).ljust(SMALL) for _ in late]])
 
 
 def measure(kind):
@@ -33,7 +39,7 @@ def measure(kind):
     with kind.start() as contestant:
         fork = multiprocessing.get_context("fork")
         (publisher := fork.Process(target=publish_steadily, args=[contestant])).start()
-        for bodies in contestant.listen():
+        for bodies in contestant.listen(ACKED_TOGETHER):
             now = time.monotonic()
             for number, began in map(STAMP.unpack_from, bodies):
                 latencies[number] = 1e6 * (now - began)

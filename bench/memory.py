@@ -1,5 +1,6 @@
 """A backlog of 10 million: resident memory, and the restart after `kill -9`, beside Redis."""
 
+import os
 import time
 from contextlib import contextmanager
 from functools import partial
@@ -21,12 +22,24 @@ def fill_headrace(folder):
 
 
 def fill_redis(folder):
-    """Its log is then rewritten as a snapshot, which is the quickest for it to load."""
     with redis.start_in(folder) as server:
         redis_benchmark(server.port, 4, BATCH, BACKLOG, "XADD", "q", "*", "body", BODY.decode())
-        server.client.bgrewriteaof()
-        wait_until(lambda: not server.client.info("persistence")["aof_rewrite_in_progress"])
+        await_rewrite(server)
         return resident_mb(server.pid)
+
+
+def await_rewrite(server):
+    wait_until(lambda: not server.client.info("persistence")["aof_rewrite_in_progress"])
+
+
+def compact_both(our_folder, their_folder):
+    """So that each has only a snapshot to load, which is its best case."""
+    with Broker(our_folder) as broker, broker.connect() as client:
+        client.compact()
+    with redis.start_in(their_folder) as server:
+        server.client.bgrewriteaof()
+        await_rewrite(server)
+    os.sync()
 
 
 @contextmanager
@@ -54,17 +67,23 @@ def restart(reopen, folder):
 
 def run(rounds):
     heading(f"A backlog of {BACKLOG:,} messages of 256 bytes", "Redis")
-    with scratch_folder() as our_folder, scratch_folder() as their_folder:
-        their_size, our_size = fill_redis(their_folder), fill_headrace(our_folder)
-        contestants = {
-            "ours": partial(restart, reopen_headrace, our_folder),
-            "theirs": partial(restart, reopen_redis, their_folder),
-        }
-        results = alternate(contestants, rounds)
-    (our_times, our_sizes), (their_times, their_sizes) = (
-        zip(*each, strict=True) for each in results.values()
-    )
     memory, restarting = Target(0.1, 0.05, True), Target(0.2, 0.05, True)
-    show("Memory once it is published", [our_size], {"Redis": [their_size]}, memory, " MB")
-    show("Memory after a restart", our_sizes, {"Redis": their_sizes}, memory, " MB")
-    show("Restart after kill -9", our_times, {"Redis": their_times}, restarting, " s")
+    with scratch_folder() as ours, scratch_folder() as theirs:
+        their_size, our_size = fill_redis(theirs), fill_headrace(ours)
+        show("Memory once it is published", [our_size], {"Redis": [their_size]}, memory, " MB")
+        contestants = {
+            "Headrace": partial(restart, reopen_headrace, ours),
+            "Redis": partial(restart, reopen_redis, theirs),
+        }
+
+        def show_figure(work, results, place, target, unit):
+            figures = {name: [one[place] for one in each] for name, each in results.items()}
+            show(work, figures.pop("Headrace"), figures, target, unit)
+
+        results = alternate(contestants, rounds)
+        show_figure("Memory after a restart", results, 1, memory, " MB")
+        show_figure("Restart after kill -9", results, 0, restarting, " s")
+        compact_both(ours, theirs)
+        show_figure(
+            "Restart just after compacting", alternate(contestants, rounds), 0, restarting, " s"
+        )

@@ -44,11 +44,14 @@ class Headrace:
     def send(self, body):
         self.client.publish("q", body)
 
-    def listen(self):
-        """Yields each body as soon as it is here, and acks it afterwards."""
-        while messages := self.client.receive("q", 100, wait=5):
-            yield [each.body for each in messages]
-            self.client.ack(messages)
+    def listen(self, acked_together):
+        held = []
+        for message in self.client.subscribe("q", prefetch=10 * acked_together):
+            yield [message.body]
+            held.append(message)
+            if len(held) >= acked_together:
+                self.client.ack(held)
+                held.clear()
 
     def left(self):
         return self.client.stats("q").depth

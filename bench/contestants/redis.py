@@ -10,6 +10,8 @@ from bench.processes import HOST, free_port, running, scratch_folder, wait_until
 @contextmanager
 def start():
     with scratch_folder() as folder, start_in(folder) as contestant:
+        # A rewrite of the log would slow Redis, and nothing in it is dead yet.
+        contestant.client.config_set("auto-aof-rewrite-percentage", 0)
         contestant.client.xgroup_create("q", "group", mkstream=True)
         yield contestant
 
@@ -18,8 +20,7 @@ def start():
 def start_in(folder):
     port = free_port()
     settings = {"port": port, "bind": HOST, "dir": folder, "save": ""}
-    # A rewrite of the log would slow Redis, and nothing in it is dead yet.
-    settings |= {"appendonly": "yes", "appendfsync": "always", "auto-aof-rewrite-percentage": 0}
+    settings |= {"appendonly": "yes", "appendfsync": "always"}
     flags = [word for name, value in settings.items() for word in (f"--{name}", value)]
     with (
         running("redis-server", *flags, port=port) as process,
@@ -52,11 +53,15 @@ class Redis:
     def send(self, body):
         self.client.xadd("q", {b"body": body})
 
-    def listen(self):
+    def listen(self, acked_together):
+        held = []
         while found := self.client.xreadgroup("group", "me", {"q": ">"}, count=100, block=5000):
             [(_, entries)] = found
             yield [fields[b"body"] for _, fields in entries]
-            self.client.xack("q", "group", *[id for id, _ in entries])
+            held += [id for id, _ in entries]
+            if len(held) >= acked_together:
+                self.client.xack("q", "group", *held)
+                held.clear()
 
     def left(self):
         [group] = self.client.xinfo_groups("q")

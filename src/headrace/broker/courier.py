@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import structlog
 
 from headrace.broker.committer import resolve
 from headrace.broker.engine import Engine
-from headrace.broker.loader import Loader, assemble
+from headrace.broker.loader import Loader, assemble, whole_pieces
 from headrace.core import delivery, settling
 from headrace.core.consumers import Consumer
 from headrace.core.delivery import Grant
@@ -16,6 +17,7 @@ from headrace.core.names import is_dead_letter_queue
 from headrace.core.run import AVAILABLE, Run
 from headrace.errors import Damaged, ShuttingDown
 from headrace.wire.batch import Batch
+from headrace.wire.block import Block
 from headrace.wire.tokens import Receipt
 
 log = structlog.get_logger()
@@ -76,9 +78,30 @@ class Courier:
                 resolve(watcher)
 
     def _send(self, grant: Grant, recipient: _Recipient) -> None:
-        synced, earlier = self._engine.committer.synced(), recipient.last_delivery
-        carry = self._carry(grant, recipient.handover, synced, earlier)
-        recipient.last_delivery = self._loader.start(carry)
+        committer, earlier = self._engine.committer, recipient.last_delivery
+        contents = self._contents_at_hand(grant.runs) if earlier is None or earlier.done() else None
+        if contents is None:
+            carry = self._carry(grant, recipient.handover, committer.synced(), earlier)
+            recipient.last_delivery = self._loader.start(carry)
+        else:
+            committer.after_sync(
+                partial(self._hand_over, grant, recipient.handover, grant.runs, contents)
+            )
+
+    def _contents_at_hand(self, runs: list[Run]) -> list[Block] | None:
+        """If all were just published or read, the delivery needs no read, and so no task."""
+        fresh, contents = self._engine.group.blocks_by_address, []
+        for run in runs:
+            address, slot = run.origin.address, run.origin.slot
+            block = (
+                Block.decode(fresh[address])
+                if address in fresh
+                else self._loader.blocks.cached(address)
+            )
+            if block is None or run.origin.note:
+                return None
+            contents.append(block.cut(slot, slot + len(run)))
+        return contents
 
     async def _carry(
         self,
@@ -89,23 +112,29 @@ class Courier:
     ) -> None:
         await synced
         runs, contents = [], []
-        for run in grant.runs:
+        for origin, count, alike in whole_pieces(grant.runs):
             try:
-                contents.append(await self._loader.content(run.origin, len(run)))
-                runs.append(run)
+                contents.append(await self._loader.content(origin, count))
+                runs += alike
             except Damaged as damage:
-                self._quarantine(grant, run, damage)
+                self._quarantine(grant, alike, damage)
         if earlier and not earlier.done():
             await asyncio.wait([earlier])
+        self._hand_over(grant, handover, runs, contents)
+
+    def _hand_over(
+        self, grant: Grant, handover: Handover, runs: list[Run], contents: list[Block]
+    ) -> None:
         batch = assemble(grant.consumer.queue, runs, contents, grant.lease, grant.lease_ms)
         if not handover(batch, grant.cost_bytes):
             self._engine.apply(settling.release, [Receipt(grant.lease, *run.range) for run in runs])
 
-    def _quarantine(self, grant: Grant, run: Run, damage: Damaged) -> None:
+    def _quarantine(self, grant: Grant, runs: list[Run], damage: Damaged) -> None:
         """Never deliver damaged content, and do not let it hold up the messages behind it."""
         queue = grant.consumer.queue
-        log.error("withheld damaged messages", queue=queue, count=len(run), cause=str(damage))
-        receipts = [Receipt(grant.lease, *run.range)]
+        count = sum(map(len, runs))
+        log.error("withheld damaged messages", queue=queue, count=count, cause=str(damage))
+        receipts = [Receipt(grant.lease, *run.range) for run in runs]
         if is_dead_letter_queue(queue):
             self._engine.apply(settling.release, receipts, _DAMAGED_DELAY_MS)
         else:

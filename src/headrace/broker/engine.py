@@ -69,24 +69,23 @@ class Engine:
         """Run a rule now. Its result must not leave the broker before the next sync."""
         self.state.now = self.clock()
         self.committer.wake()
-        self._guarded(self.intake.flush)  # What arrived first takes effect first.
-        return self._guarded(lambda: rule(self.state, *args, **kw))
+        group = self.group
+        written = group.size_bytes
+        try:
+            self.intake.flush()  # What arrived first takes effect first.
+            written = group.size_bytes
+            return rule(self.state, *args, **kw)
+        except HeadraceError:
+            raise
+        except Exception as error:
+            if group.size_bytes != written:
+                self._broken = error  # A rule is half done. That must never be synced.
+            raise
 
     def stop_alarm(self) -> None:
         if self._alarm:
             self._alarm.cancel()
             self._alarm = None
-
-    def _guarded(self, step: Callable[[], T]) -> T:
-        written = self.group.size_bytes
-        try:
-            return step()
-        except HeadraceError:
-            raise
-        except Exception as error:
-            if self.group.size_bytes != written:
-                self._broken = error  # A rule is half done. That must never be synced.
-            raise
 
     def _prepare(self) -> None:
         if self._broken:

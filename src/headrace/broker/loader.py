@@ -9,7 +9,7 @@ from headrace.broker.clock import Clock
 from headrace.broker.pacer import Pacer
 from headrace.core.run import PRIORITY_OF, Origin, Run
 from headrace.journal.blocks import BlockReader
-from headrace.wire.batch import STRETCH, Batch
+from headrace.wire.batch import STRETCH, Batch, Extra
 from headrace.wire.block import Block
 
 T = TypeVar("T")
@@ -51,18 +51,19 @@ class Loader:
         return blocks
 
     async def batch(self, queue: str, runs: Sequence[Run]) -> Batch:
-        return assemble(queue, runs, await self.contents(_whole_pieces(runs)))
+        pieces = [(origin, count) for origin, count, _ in whole_pieces(runs)]
+        return assemble(queue, runs, await self.contents(pieces))
 
 
-def _whole_pieces(runs: Sequence[Run]) -> list[tuple[Origin, int]]:
+def whole_pieces(runs: Sequence[Run]) -> list[tuple[Origin, int, list[Run]]]:
     """Rejoin runs that a page's end divided, so that their block is used whole, without a copy."""
-    pieces: list[tuple[Origin, int]] = []
+    pieces: list[tuple[Origin, int, list[Run]]] = []
     for run in runs:
         if pieces and pieces[-1][0].skip(pieces[-1][1]) == run.origin:
-            origin, count = pieces.pop()
-            pieces.append((origin, count + len(run)))
+            origin, count, alike = pieces.pop()
+            pieces.append((origin, count + len(run), [*alike, run]))
         else:
-            pieces.append((run.origin, len(run)))
+            pieces.append((run.origin, len(run), [run]))
     return pieces
 
 
@@ -72,10 +73,16 @@ def assemble(
     stretches = [
         STRETCH.pack(run.position, len(run), *run.origin[:3], run.origin.redrives) for run in runs
     ]
+    priorities = b"".join([run.codes for run in runs]).translate(PRIORITY_OF)
+    extras, content = _join_extras(runs), Block.join(contents)
+    return Batch(queue, lease, lease_ms, b"".join(stretches), priorities, extras, content)
+
+
+def _join_extras(runs: Sequence[Run]) -> "dict[Extra, array[int]]":
+    if len(runs) == 1:
+        return runs[0].extras
     extras = {extra: array(extra.typecode) for run in runs for extra in run.extras}
     for extra, column in extras.items():
         for run in runs:
             column += run.extras.get(extra) or extra.zeros(len(run))
-    priorities = b"".join([run.codes for run in runs]).translate(PRIORITY_OF)
-    content = Block.join(contents)
-    return Batch(queue, lease, lease_ms, b"".join(stretches), priorities, extras, content)
+    return extras

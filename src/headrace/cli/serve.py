@@ -1,5 +1,6 @@
 """The command that runs the broker."""
 
+import gc
 import os
 from pathlib import Path
 from typing import Annotated, Any
@@ -61,6 +62,7 @@ def serve(
     stop_with_stdin: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Run the broker. Flags beat HEADRACE_* variables, which beat the file."""
+    gc.disable()  # Until it is ready: imports and a recovery make much, and little of it garbage.
     from headrace import logs
     from headrace.server import process
     from headrace.server.config import Config, load

@@ -5,9 +5,9 @@ import inspect
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,6 +23,8 @@ from headrace.client.values import Duration
 from headrace.errors import InvalidArgument
 
 log = logging.getLogger("headrace")
+
+_NO_HOOKS = nullcontext()
 
 Around = Callable[[Any], AbstractContextManager[object]]
 
@@ -107,44 +109,55 @@ class Crew:
 
     def _work(self) -> None:
         while (message := self._feed.get(None)) is not None:
-            with self._attending(message), self._hooks(message):
-                try:
-                    result = self._handler.function(message)
-                except asyncio.CancelledError:  # From a loop of its own: a thread has no other.
-                    raise RuntimeError("the handler was cancelled") from None
-                if result is not None:
-                    _check_ran(result)
+            self._running[message] = time.monotonic()
+            try:
+                with self._hooks(message):
+                    self._call(message)
+            except Exception as error:
+                self._fail(message, f"{type(error).__name__}: {error}", error)
+            else:
+                self._succeed(message)
+
+    def _call(self, message: LeasedMessage) -> None:
+        try:
+            result = self._handler.function(message)
+        except asyncio.CancelledError:  # From a loop of its own: a thread has no other.
+            raise RuntimeError("the handler was cancelled") from None
+        if result is not None:
+            _check_ran(result)
 
     async def _work_async(self) -> None:
         while (message := await self._feed.get_async(None)) is not None:
-            with self._attending(message), self._hooks(message):
-                try:
-                    async with asyncio.timeout(self._handler.timeout) as limit:
-                        await self._handler.function(message)
-                except TimeoutError:
-                    if limit.expired():
-                        raise TimeoutError(self._overran()) from None
-                    raise
-                except asyncio.CancelledError:
-                    if message in self._running:  # Something it awaited was cancelled, not it.
-                        raise RuntimeError("the handler was cancelled") from None
-                    raise
+            self._running[message] = time.monotonic()
+            try:
+                with self._hooks(message):
+                    await self._call_async(message)
+            except Exception as error:
+                self._fail(message, f"{type(error).__name__}: {error}", error)
+            else:
+                self._succeed(message)
             await asyncio.sleep(0)  # A handler that never waits must not starve the others.
 
-    @contextmanager
-    def _attending(self, message: LeasedMessage) -> Iterator[None]:
-        self._running[message] = time.monotonic()
+    async def _call_async(self, message: LeasedMessage) -> None:
         try:
-            yield
-        except Exception as error:
-            self._fail(message, f"{type(error).__name__}: {error}", error)
-        else:
-            if self._running.pop(message, None) and not message._settled:
-                self._settler.ack(message)
+            async with asyncio.timeout(self._handler.timeout) as limit:
+                await self._handler.function(message)
+        except TimeoutError:
+            if limit.expired():
+                raise TimeoutError(self._overran()) from None
+            raise
+        except asyncio.CancelledError:
+            if message in self._running:  # Something it awaited was cancelled, not it.
+                raise RuntimeError("the handler was cancelled") from None
+            raise
+
+    def _succeed(self, message: LeasedMessage) -> None:
+        if self._running.pop(message, None) and not message._settled:
+            self._settler.ack(message)
 
     def _hooks(self, message: LeasedMessage) -> AbstractContextManager[object]:
         if not self._around:
-            return nullcontext()
+            return _NO_HOOKS
         with ExitStack() as hooks:
             for around in self._around:
                 hooks.enter_context(around(message))

@@ -1,63 +1,73 @@
 """Messages as users see them: views into the batch that they came in."""
 
 import json
-from dataclasses import dataclass
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from datetime import datetime
+from itertools import accumulate, count, groupby, repeat
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Self
 
 from headrace.client.values import Duration, instant
 from headrace.wire.batch import Batch, Extra, Stretch
-from headrace.wire.tokens import format_id, format_receipt
+from headrace.wire.tokens import Receipt, format_id, format_receipt
 
 if TYPE_CHECKING:
     from headrace.client.async_client import AsyncClient
     from headrace.client.blocking_client import Client
 
 
-@dataclass(slots=True, eq=False, weakref_slot=True)
 class Delivery:
     """What the messages of one batch share. It lives as long as any of them is referred to."""
 
-    batch: Batch
-    bodies: list[bytes]
-    client: Any
+    __slots__ = ("__weakref__", "_firsts", "_stretches", "batch", "client", "settled")
+
+    def __init__(self, batch: Batch, client: Any) -> None:
+        self.batch = batch
+        self.client = client
+        self.settled = bytearray(len(batch))
+        self._stretches = list(batch.iter_stretches())
+        self._firsts = list(accumulate([each.length for each in self._stretches], initial=0))
+
+    def locate(self, index: int) -> tuple[Stretch, int]:
+        """A message's stretch, and its place in that."""
+        number = bisect_right(self._firsts, index) - 1
+        return self._stretches[number], index - self._firsts[number]
+
+    def receipts(self, start: int, stop: int) -> Iterator[Receipt]:
+        """For the messages with these indexes."""
+        while start < stop:
+            stretch, offset = self.locate(start)
+            position, some = stretch.position + offset, min(stop - start, stretch.length - offset)
+            yield Receipt(self.batch.lease, position, position + some)
+            start += some
 
 
 class StoredMessage:
     """A message that is only being looked at."""
 
-    __slots__ = ("_delivery", "_index", "_offset", "_settled", "_stretch")
+    __slots__ = ("_delivery", "_index", "body")
 
-    def __init__(self, delivery: Delivery, stretch: Stretch, offset: int, index: int) -> None:
+    def __init__(self, delivery: Delivery, index: int, body: bytes) -> None:
         self._delivery = delivery
-        self._stretch = stretch
-        self._offset = offset
         self._index = index
-        self._settled = False
+        self.body = body
 
     @classmethod
     def _unpack(cls, packed: bytes | None, client: Any = None) -> list[Self]:
         if packed is None:
             return []
         batch = Batch.decode(packed)
-        delivery = Delivery(batch, batch.content.bodies(), client)
-        messages: list[Self] = []
-        for stretch in batch.iter_stretches():
-            first = len(messages)
-            messages += [cls(delivery, stretch, n, first + n) for n in range(stretch.length)]
-        return messages
+        return list(map(cls, repeat(Delivery(batch, client)), count(), batch.content.bodies()))
 
     @property
     def id(self) -> str:
-        return format_id(self._stretch.serial + self._offset, self._stretch.writer)
+        stretch, offset = self._delivery.locate(self._index)
+        return format_id(stretch.serial + offset, stretch.writer)
 
     @property
     def queue(self) -> str:
         return self._delivery.batch.queue
-
-    @property
-    def body(self) -> bytes:
-        return self._delivery.bodies[self._index]
 
     @property
     def headers(self) -> dict[str, str]:
@@ -88,11 +98,11 @@ class StoredMessage:
 
     @property
     def redrives(self) -> int:
-        return self._stretch.redrives
+        return self._delivery.locate(self._index)[0].redrives
 
     @property
     def published_at(self) -> datetime:
-        return instant(self._stretch.published_at_ms)
+        return instant(self._delivery.locate(self._index)[0].published_at_ms)
 
     @property
     def due_at(self) -> datetime | None:
@@ -122,9 +132,12 @@ class LeasedMessage(StoredMessage):
         """Settles this delivery, from any client, in place of the message."""
         return format_receipt(*self._receipt())
 
-    def _receipt(self) -> tuple[int, int, int]:
-        position = self._stretch.position + self._offset
-        return self._delivery.batch.lease, position, position + 1
+    @property
+    def _settled(self) -> bool:
+        return bool(self._delivery.settled[self._index])
+
+    def _receipt(self) -> Receipt:
+        return next(self._delivery.receipts(self._index, self._index + 1))
 
 
 class Message(LeasedMessage):
@@ -179,3 +192,16 @@ class AsyncMessage(LeasedMessage):
 
     async def extend(self, lease: Duration) -> None:
         await self._client.extend(self, lease)
+
+
+def spans_of(messages: Iterable[LeasedMessage]) -> list[tuple[Delivery, int, int]]:
+    """Ranges of indexes. Messages that are still as they came make one, with no step for each."""
+    spans = []
+    for delivery, alike in groupby(messages, attrgetter("_delivery")):
+        indexes = list(map(attrgetter("_index"), alike))
+        start, stop = indexes[0], indexes[0] + len(indexes)
+        if indexes == list(range(start, stop)):
+            spans.append((delivery, start, stop))
+        else:
+            spans += [(delivery, index, index + 1) for index in indexes]
+    return spans

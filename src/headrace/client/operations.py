@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from headrace.client.message import LeasedMessage, StoredMessage
+from headrace.client.message import AsyncMessage, LeasedMessage, Message, StoredMessage, spans_of
 from headrace.client.protocol import Command, Operation, Word
 from headrace.client.values import Body, Duration, Outgoing, decoded, seconds, spell
 from headrace.errors import InvalidArgument, LeaseLost
@@ -14,6 +14,7 @@ M = TypeVar("M", bound=StoredMessage)
 Held = LeasedMessage | str | Iterable[LeasedMessage | str]
 """One or many messages, or their receipts."""
 
+_LEASED_KINDS = frozenset([Message, AsyncMessage])
 _LONGEST_POLL_SECONDS = 10.0  # A longer wait is several polls, so that a dead link is noticed.
 
 
@@ -129,11 +130,14 @@ def lease_option(lease: Duration | None) -> list[Word]:
 
 
 def _settle(name: str, held: Held, options: list[Word], final: bool = True) -> Operation[None]:
-    items = [held] if isinstance(held, StoredMessage | str) else list(held)
-    messages = [item for item in items if isinstance(item, LeasedMessage)]
-    words = [format_receipt(*each) for each in merge_receipts([m._receipt() for m in messages])]
-    if len(messages) < len(items):
-        words += [_receipt(item) for item in items if not isinstance(item, LeasedMessage)]
+    items: list[Any] = [held] if isinstance(held, StoredMessage | str) else list(held)
+    messages, words = items, []
+    if not _LEASED_KINDS.issuperset(map(type, items)):
+        messages = [item for item in items if isinstance(item, LeasedMessage)]
+        words = [_receipt(item) for item in items if not isinstance(item, LeasedMessage)]
+    spans = spans_of(messages)
+    receipts = [each for delivery, *span in spans for each in delivery.receipts(*span)]
+    words[:0] = [format_receipt(*each) for each in merge_receipts(receipts)]
     if not words:
         return
     lost = None
@@ -142,8 +146,8 @@ def _settle(name: str, held: Held, options: list[Word], final: bool = True) -> O
     except LeaseLost as refusal:
         lost = _name_the_lost(str(refusal), messages)
     if final:
-        for message in messages:
-            message._settled = True
+        for delivery, start, stop in spans:
+            delivery.settled[start:stop] = b"\1" * (stop - start)
     if lost:
         raise lost
 

@@ -60,8 +60,8 @@ def dispatch(state: State) -> list[Grant]:
     grants: list[Grant] = []
     for name in stirred:
         queue, with_room = state.queues.get(name), consumers.with_room.get(name)
-        if queue and with_room and not queue.paused:
-            grants += _dispatch_queue(state, queue, with_room)
+        if queue and with_room and not queue.paused and (ready := queue.table.count(*AVAILABLE)):
+            grants += _dispatch_queue(state, queue, with_room, ready)
     return grants
 
 
@@ -94,16 +94,17 @@ def select_unexpired(
         timers.expire(state, queue, positions)
 
 
-def _dispatch_queue(state: State, queue: Queue, with_room: KeyedHeap[Consumer]) -> list[Grant]:
+def _dispatch_queue(
+    state: State, queue: Queue, with_room: KeyedHeap[Consumer], ready: int
+) -> list[Grant]:
     # More consumers than messages are never needed, so idle ones cost nothing.
-    wanted = min(len(with_room), queue.table.count(*AVAILABLE))
-    chosen = [with_room.pop() for _ in range(wanted)]
+    chosen = [with_room.pop() for _ in range(min(len(with_room), ready))]
 
     # The least busy get a suspect each. One that is not yet idle gets nothing, until it is.
     suspects = queue.table.count(Status.ISOLATED)
     offers = [(each, Status.ISOLATED, int(not each.in_flight)) for each in chosen[:suspects]]
     if others := chosen[suspects:]:
-        shares = share_out(queue.table.count(Status.READY), others)
+        shares = share_out(ready - suspects, others)
         offers += [(each, Status.READY, share) for each, share in zip(others, shares, strict=True)]
 
     grants = []
@@ -112,7 +113,7 @@ def _dispatch_queue(state: State, queue: Queue, with_room: KeyedHeap[Consumer]) 
             grants.append(grant)
         elif consumer.has_room:
             with_room.set(consumer, consumer.in_flight)
-    if any(count for _, _, count in offers) and with_room and queue.table.count(*AVAILABLE):
+    if with_room and any(count for _, _, count in offers) and queue.table.count(*AVAILABLE):
         state.consumers.stir(queue.name)  # A limit or an expiry cut some share short.
     return grants
 

@@ -34,6 +34,7 @@ class Options:
 
 
 PLAIN = Options()
+_key, _headers = attrgetter("key"), attrgetter("headers")
 _schedule = attrgetter("priority", "delay_ms", "ttl_ms")
 
 
@@ -69,7 +70,7 @@ def publish(
 ) -> list[IdRun]:
     """Store messages in a queue and in those it copies to. Returns their ids in that queue."""
     draft = measure(state, bodies, options)
-    if any(each.dedup_id for each in options):
+    if options and any(each.dedup_id for each in options):
         return _publish_unseen(state, name, draft)
     if not bodies:
         admin.find_queue(state, name)
@@ -211,8 +212,9 @@ def write(state: State, draft: Draft) -> Iterator[Written]:
     """Put the content in the journal. Nothing refers to it until it is indexed."""
     for start, stop in _block_bounds(draft.sizes):
         options = draft.options[start:stop]
-        keys, headers = [each.key for each in options], [each.headers for each in options]
-        block = Block.build(draft.bodies[start:stop], keys, headers)
+        block = Block.build(
+            draft.bodies[start:stop], list(map(_key, options)), list(map(_headers, options))
+        )
         address = state.output.add_block(block.encode())
         sizes = draft.sizes[start:stop]
         if not options:

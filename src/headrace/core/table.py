@@ -53,7 +53,11 @@ class Table:
     # Looking
 
     def count(self, *statuses: Status) -> int:
-        return sum([n for code, n in self._counts.items() if code & STATUS_BITS in statuses])
+        total = 0
+        for code, count in self._counts.items():
+            if code & STATUS_BITS in statuses:
+                total += count
+        return total
 
     def codes(self, *statuses: Status) -> list[int]:
         """The codes in use with these statuses, in the order of delivery."""

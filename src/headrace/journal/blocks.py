@@ -18,10 +18,15 @@ class BlockReader:
         self._cache: OrderedDict[int, tuple[Block, int]] = OrderedDict()
         self._cached_bytes = 0
 
-    async def get(self, address: int) -> Block:
+    def cached(self, address: int) -> Block | None:
         if entry := self._cache.get(address):
             self._cache.move_to_end(address)
             return entry[0]
+        return None
+
+    async def get(self, address: int) -> Block:
+        if (cached := self.cached(address)) is not None:
+            return cached
         data = await self.read(address)
         block, cost = Block.decode(data), len(data) + _ENTRY_BYTES
         if address not in self._cache and cost < _CACHE_BYTES // 8:

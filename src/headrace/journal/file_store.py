@@ -51,6 +51,7 @@ class FileStore:
         self._salt = 0
         self._file_bytes = 0
         self._rotate = False
+        self._loop_is_wanted = False
         self._sync_seconds = 0.0  # A moving average.
 
     @property
@@ -174,9 +175,7 @@ class FileStore:
     # Writing
 
     async def append(self, frame: Frame) -> None:
-        with self._failing(
-            "write the journal in {}", f"nothing more was confirmed, so {_FIX_THE_DISK}"
-        ):
+        try:
             start, stop = self._extents[-1]
             if stop > start and (self._rotate or stop - start >= self.extent_bytes):
                 begin = partial(self._begin_segment, frame.address, frame.sequence)
@@ -186,11 +185,19 @@ class FileStore:
             # Every reply waits for this sync anyway. While syncs are quicker than a hand-off to
             # a thread is worth, they are done on the loop.
             write = partial(self._write, frame, segment.offset_of(frame.address, start))
-            if self._sync_seconds < _QUICK_SYNC_SECONDS and len(frame.payload) < _QUICK_FRAME_BYTES:
+            on_loop, self._loop_is_wanted = not self._loop_is_wanted, False
+            is_small = len(frame.payload) < _QUICK_FRAME_BYTES
+            if on_loop and is_small and self._sync_seconds < _QUICK_SYNC_SECONDS:
                 write()
             else:
                 await self._disk.run(write)
+        except OSError as error:
+            advice = f"nothing more was confirmed, so {_FIX_THE_DISK}"
+            raise self._failure(error, "write the journal in {}", advice) from error
         self._extents[-1] = Extent(start, frame.end)
+
+    def keep_loop_free(self) -> None:
+        self._loop_is_wanted = True
 
     def _write(self, frame: Frame, offset: int) -> None:
         file = self._file
@@ -208,7 +215,9 @@ class FileStore:
                 self._space.insist(partial(file.write, end, _ZEROS[:ahead]))
                 self._file_bytes += ahead
         file.sync()
-        self._sync_seconds += (self._disk.timer_seconds() - began - self._sync_seconds) / 16
+        # Capped, so that it takes several slow syncs to move them to a thread, and not one hiccup.
+        seconds = min(self._disk.timer_seconds() - began, 4 * _QUICK_SYNC_SECONDS)
+        self._sync_seconds += (seconds - self._sync_seconds) / 16
 
     def _begin_segment(self, start: int, sequence: int) -> Extent:
         name, salt = segment.name(start), self._random_bits(32)
@@ -337,8 +346,10 @@ class FileStore:
         try:
             yield
         except OSError as error:
-            action = action.format(self._disk.path)
-            raise StoreError(f"cannot {action}: {error.strerror}; {advice}") from error
+            raise self._failure(error, action, advice) from error
+
+    def _failure(self, error: OSError, action: str, advice: str) -> StoreError:
+        return StoreError(f"cannot {action.format(self._disk.path)}: {error.strerror}; {advice}")
 
     def _index_of(self, address: int) -> int:
         return bisect_right(self._extents, address, key=lambda extent: extent.start) - 1

@@ -27,13 +27,10 @@ class Group:
         self._address = address
         self._sequence = sequence
         self._blocks: list[bytes] = []
+        self.blocks_by_address: dict[int, bytes] = {}
         self._records: list[bytes] = []
         self._blocks_bytes = 0
-        self._records_bytes = 0
-
-    @property
-    def size_bytes(self) -> int:
-        return self._blocks_bytes + self._records_bytes
+        self.size_bytes = 0
 
     @property
     def mark(self) -> Mark:
@@ -42,17 +39,19 @@ class Group:
     def add_block(self, data: bytes) -> int:
         address = self._address + FRAME_HEADER_BYTES + self._blocks_bytes
         self._blocks += (BLOCK_HEADER.pack(len(data), block_checksum(data, address)), data)
-        self._blocks_bytes += BLOCK_HEADER.size + len(data)
+        self.blocks_by_address[address] = data
+        self._blocks_bytes += (size_bytes := BLOCK_HEADER.size + len(data))
+        self.size_bytes += size_bytes
         return address
 
     def add_record(self, data: bytes) -> None:
         self._records += (_LENGTH.pack(len(data)), data)
-        self._records_bytes += _LENGTH.size + len(data)
+        self.size_bytes += _LENGTH.size + len(data)
         self.record_count += 1
 
     def seal(self) -> Frame:
         payload = b"".join(self._blocks + self._records)
-        frame = Frame(self._address, self._sequence, payload, self._records_bytes)
+        frame = Frame(self._address, self._sequence, payload, self.size_bytes - self._blocks_bytes)
         self.begin(frame.end, frame.sequence + 1)
         return frame
 

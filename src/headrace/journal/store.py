@@ -73,6 +73,9 @@ class Store(Source, Protocol):
     async def append(self, frame: Frame) -> None:
         """Returns once the frame is durable. After a failure, never call it again."""
 
+    def keep_loop_free(self) -> None:
+        """The event loop has other work, so the next append should not block it, even briefly."""
+
     async def write_snapshot(
         self, mark: Mark, parts: AsyncIterable[bytes], needed: Iterable[Extent]
     ) -> None:

@@ -82,6 +82,7 @@ async def _serve(
         await enter(listeners.others(profile.pong))
         gc.set_threshold(_GC_THRESHOLD)
         gc.freeze()  # What start-up made is here to stay, so collections need not look at it.
+        gc.enable()
         log.info(
             "ready",
             **listeners.locations(),

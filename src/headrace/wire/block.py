@@ -7,7 +7,8 @@ Cutting and joining them moves whole slices of bytes, with no work per message.
 from array import array
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from itertools import accumulate, chain, pairwise
+from io import BytesIO
+from itertools import accumulate, chain
 
 from headrace.wire import sections
 from headrace.wire.sections import Bytes
@@ -97,8 +98,8 @@ class Block:
         return self._value(_BODIES, index)
 
     def bodies(self) -> list[bytes]:
-        data = bytes(self.parts[Part.BODIES])
-        return [data[start:stop] for start, stop in pairwise(self._starts(_BODIES))]
+        lengths = sections.to_array("I", self.parts[_BODIES])
+        return list(map(BytesIO(self.parts[Part.BODIES]).read, lengths))
 
     def key(self, index: int) -> str | None:
         return (self._value(_KEYS, index).decode() or None) if self.parts[_KEYS] else None

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from headrace.errors import InvalidArgument
@@ -18,6 +19,10 @@ MAX_DURATION_MS = 36_500 * _MS["d"]
 
 def parse_duration(text: str) -> int:
     """Milliseconds. A bare number means seconds; a positive time never rounds to zero."""
+    return (_recall_duration if len(text) < 32 else _read_duration)(text)
+
+
+def _read_duration(text: str) -> int:
     spelled = text.strip().lower()
     if re.fullmatch(_NUMBER, spelled):
         spelled += "s"
@@ -28,6 +33,9 @@ def parse_duration(text: str) -> int:
     if exact > MAX_DURATION_MS:
         raise InvalidArgument(f"{text!r:.60} is longer than the limit of 100 years")
     return max(round(exact), 1) if exact else 0
+
+
+_recall_duration = lru_cache(256)(_read_duration)  # Clients send the same few again and again.
 
 
 def format_duration(milliseconds: int) -> str:
@@ -72,10 +80,10 @@ def format_size(size_bytes: int) -> str:
 
 
 def parse_count(text: str, what: str, low: int = 0, high: int = 2**62) -> int:
-    if not re.fullmatch(r"[0-9]{1,19}", text) or not low <= int(text) <= high:
-        bounds = f"from {low} to {high:,}" if high < 2**62 else f"of at least {low}"
-        raise InvalidArgument(f"{what} must be a whole number {bounds}, not {text!r:.60}")
-    return int(text)
+    if text.isdigit() and text.isascii() and len(text) < 20 and low <= (count := int(text)) <= high:
+        return count
+    bounds = f"from {low} to {high:,}" if high < 2**62 else f"of at least {low}"
+    raise InvalidArgument(f"{what} must be a whole number {bounds}, not {text!r:.60}")
 
 
 def plural(count: int, noun: str) -> str:

@@ -70,10 +70,11 @@ class Call:
         return self._next < len(self._words)
 
     def blob(self) -> bytes:
-        if self._next == len(self._words):
-            raise self.misuse("too few arguments")
-        self._next += 1
-        return self._words[self._next - 1]
+        self._next = (place := self._next) + 1
+        try:
+            return self._words[place]
+        except IndexError:
+            raise self.misuse("too few arguments") from None
 
     def blobs(self, count: int | None = None) -> list[bytes]:
         """So many arguments, or all that are left."""
@@ -110,10 +111,10 @@ class Call:
 
     def read_options(self, **readers: Callable[["Call"], Any] | None) -> dict[str, Any]:
         """The remaining keywords with their values. One with no reader takes no value."""
-        return {
-            keyword: read(self) if (read := readers[keyword]) else True
-            for keyword in self.options(*readers)
-        }
+        found = {}
+        for keyword in self.options(*readers):
+            found[keyword] = read(self) if (read := readers[keyword]) else True
+        return found
 
     def next_is(self, *keywords: bytes) -> bool:
         return self.more and self._words[self._next].upper() in keywords

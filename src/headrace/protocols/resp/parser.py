@@ -2,6 +2,8 @@
 
 import re
 import shlex
+from itertools import chain
+from typing import Any
 
 import hiredis
 
@@ -16,6 +18,7 @@ _LONG_ARRAYS = {kind: re.compile(rb"\%c[0-9]{5,}" % kind) for kind in b"*~>|"}
 _PARTIAL_HEADER = re.compile(rb"[*~>|][0-9]*\Z")
 _BLANK_LINE = b"\n\r"  # redis-cli --pipe sends one before its closing ECHO.
 _INCOMPLETE = object()  # hiredis's own choice is False, which a client can send.
+_ONLY_LISTS, _ONLY_BYTES = frozenset([list]), frozenset([bytes])
 _HTTP = re.compile(rb"(POST |Host:|.* HTTP/[0-9.]+\r?$)", re.IGNORECASE)
 
 
@@ -64,20 +67,28 @@ class Parser:
         reader.feed(data)
         self._pending_bytes += len(data)
         may_be_too_large = self._pending_bytes + self._uncounted_bytes > self._max_bytes
-        count = len(commands)
+        values: list[Any] = []
         try:
-            while (command := reader.gets()) is not _INCOMPLETE:
-                if type(command) is not list or set(map(type, command)) != _ONLY_BYTES:
-                    raise InvalidArgument("protocol error: a command is an array of bulk strings")
-                if may_be_too_large:
-                    self._check_size(sum(map(len, command)))
-                commands.append(command)
+            values.extend(iter(reader.gets, _INCOMPLETE))
         except (hiredis.ProtocolError, TypeError) as error:
+            self._admit_singly(values, commands)
             raise InvalidArgument(f"protocol error: {error}") from None
-        if len(commands) > count:
+        if values:
+            if may_be_too_large or not _are_commands(values):
+                self._admit_singly(values, commands)
+            else:
+                commands += values
             self._pending_bytes = self._pending_arguments = 0
             self._uncounted_bytes = len(data)
         self._check_size(self._pending_bytes)
+
+    def _admit_singly(self, values: list[Any], commands: list[list[bytes]]) -> None:
+        """Those before a bad one still count."""
+        for value in values:
+            if not _are_commands([value]):
+                raise InvalidArgument("protocol error: a command is an array of bulk strings")
+            self._check_size(sum(map(len, value)))
+            commands.append(value)
 
     def _check_size(self, size_bytes: int) -> None:
         if size_bytes > self._max_bytes:
@@ -110,7 +121,9 @@ class Parser:
         return b""
 
 
-_ONLY_BYTES = {bytes}
+def _are_commands(values: list[Any]) -> bool:
+    are_arrays = _ONLY_LISTS.issuperset(map(type, values)) and all(values)
+    return are_arrays and _ONLY_BYTES.issuperset(map(type, chain.from_iterable(values)))
 
 
 def _hazards(data: bytes) -> list[tuple[int, int]]:

@@ -32,19 +32,32 @@ _STATUSES = {
 class Gateway:
     def __init__(self, broker: Broker, read_timeout_ms: int) -> None:
         self._broker = broker
+        self._unary_calls = 0
         self._patience = Patience(read_timeout_ms)
 
     def expose(self, service: Service) -> grpc.GenericRpcHandler:
         """Every request is taken as a stream, so that it is read only once its caller is in."""
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {}
         for method in service.descriptor.methods:
-            serve = partial(self._serve, service.handlers[method.name])
+            handler = service.handlers[method.name]
+            serve = partial(self._serve if method.server_streaming else self._serve_unary, handler)
             methods[method.name] = (
                 grpc.stream_stream_rpc_method_handler(serve)
                 if method.server_streaming
                 else grpc.stream_unary_rpc_method_handler(serve)
             )
         return grpc.method_handlers_generic_handler(service.descriptor.full_name, methods)
+
+    async def _serve_unary(self, handler: Handler, _: object, context: Context) -> bytes | None:
+        # grpcio hands calls over one by one, and none while the loop is syncing. So with syncs on
+        # the loop, each call would pay for one of its own.
+        if self._unary_calls:
+            self._broker.engine.store.keep_loop_free()
+        self._unary_calls += 1
+        try:
+            return await self._serve(handler, _, context)
+        finally:
+            self._unary_calls -= 1
 
     async def _serve(self, handler: Handler, _: object, context: Context) -> bytes | None:
         try:

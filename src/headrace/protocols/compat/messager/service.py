@@ -1,16 +1,19 @@
 """Messager's gRPC service."""
 
 import asyncio
+from contextlib import suppress
 from typing import NoReturn
 
 from headrace.core.delivery import MAX_PREFETCH
 from headrace.core.publishing import Options
-from headrace.errors import InvalidArgument
+from headrace.errors import HeadraceError, InvalidArgument
 from headrace.protocols.compat.messager import messager_pb2 as pb
 from headrace.protocols.inbox import Inbox
 from headrace.protocols.messages import Message
 from headrace.protocols.rpc.call import Call, Service
 from headrace.wire.tokens import Receipt
+
+_ACK_DELAY_SECONDS = 0.005
 
 
 async def _publish(call: Call) -> pb.PublishResponse:
@@ -33,6 +36,7 @@ async def _subscribe(call: Call) -> None:
     finally:
         for task in tasks:
             task.cancel()
+        stream.send_acks()
     call.session.close()
     await call.session.synced()
 
@@ -44,6 +48,8 @@ class _Stream:
         self._queue = request.queue
         self._prefetch = min(max(request.prefetch_limit, 1), MAX_PREFETCH)
         self._receipts: dict[str, Receipt] = {}
+        self._acks: list[Receipt] = []
+        self._ack_timer: asyncio.TimerHandle | None = None
         self._session.holder.label = call.peer
         self._inbox = Inbox(self._session, self._queue, self._prefetch)
 
@@ -62,6 +68,7 @@ class _Stream:
                 unsubscribed = True
             else:
                 self._answer(said.ack)
+        self.send_acks()
         if unsubscribed:
             self._session.release_all()
 
@@ -70,11 +77,28 @@ class _Stream:
             raise InvalidArgument(f"an outcome is ACK or NACK, not {ack.outcome}")
         if receipt := self._receipts.pop(ack.message_id, None):
             if ack.outcome == pb.ACK:
-                self._session.ack([receipt])
+                self._hold_ack(receipt)
             elif ack.error:
                 self._session.nack([receipt], ack.error, delay_ms=None, to_back=False)
             else:
                 self._session.nack([receipt], "", delay_ms=0, to_back=True)
+
+    def _hold_ack(self, receipt: Receipt) -> None:
+        """Acks come one by one and get no reply, so a few can wait to share a commit."""
+        self._acks.append(receipt)
+        if len(self._acks) >= len(self._receipts):
+            self.send_acks()
+        elif self._ack_timer is None:
+            loop = asyncio.get_running_loop()
+            self._ack_timer = loop.call_later(_ACK_DELAY_SECONDS, self.send_acks)
+
+    def send_acks(self) -> None:
+        if self._ack_timer:
+            self._ack_timer.cancel()
+        acks, self._acks, self._ack_timer = self._acks, [], None
+        if acks:
+            with suppress(HeadraceError):  # Its grant has gone, which also ends the stream.
+                self._session.ack(acks)
 
     def _remember(self, message: Message) -> None:
         if len(self._receipts) > 2 * self._prefetch:  # So most of these leases have expired.
