@@ -45,7 +45,9 @@ class Intake:
                     self._publish_singly(queue, parcel)
 
     def _publish(self, queue: str, parcels: list[Parcel]) -> None:
-        bodies = [body for parcel in parcels for body in parcel.bodies]
+        bodies: list[bytes] = []
+        for parcel in parcels:
+            bodies += parcel.bodies
         options: Sequence[Options] = ()
         if any(parcel.options for parcel in parcels):
             options = [each.options or publishing.PLAIN for each in parcels for _ in each.bodies]

@@ -20,6 +20,8 @@ from headrace.errors import InvalidArgument, OutcomeUnknown, ShuttingDown, TooLa
 T = TypeVar("T")
 Word = bytes | str | int
 
+_FEW_WORDS = 32
+
 
 @dataclass(slots=True)
 class Command:
@@ -69,7 +71,11 @@ class Endpoint:
 
 def pack(words: list[Word]) -> bytes:
     try:
-        return codec.pack_command(tuple(words))
+        return (
+            codec.pack_plainly(words)
+            if len(words) > _FEW_WORDS
+            else codec.pack_command(tuple(words))
+        )
     except (TypeError, UnicodeError) as error:
         raise InvalidArgument(f"cannot send an argument: {error}") from None
 

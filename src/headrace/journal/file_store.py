@@ -25,7 +25,7 @@ _FIX_THE_DISK = "fix the disk, then start the broker again"
 _UNFINISHED = ".new"
 _SMALL_FRAME_BYTES = 64 * 2**10
 _ZEROS = bytes(2**20)
-_QUICK_SYNC_SECONDS = 0.001
+_QUICK_SYNC_SECONDS = 0.002
 _QUICK_FRAME_BYTES = 2**20
 _OPEN_FOR_READING = 64
 
