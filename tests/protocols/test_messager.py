@@ -97,3 +97,15 @@ def test_shutdown_refuses_publishes_waits_for_acks_and_ends_streams():
         assert (stream.call.code(), broker._process.wait(30)) == (grpc.StatusCode.UNAVAILABLE, 0)
         with broker.start().connect() as client:
             assert (client.stats("q").acked, client.stats("q").depth) == (1, 0)
+
+
+def test_an_ack_takes_effect_while_others_are_held_and_when_the_stream_ends(client, rpc, queue):
+    ids = client.publish_many(queue, ["x"] * 10)
+    stream = rpc.subscribe(queue, prefetch=10)
+    assert [stream.next().id for _ in ids] == ids
+    stream.settle(ids[0])
+    eventually(lambda: client.stats(queue).acked == 1)
+    stream.settle(ids[1])
+    stream.finish()
+    assert list(stream.call) == []
+    assert (client.stats(queue).acked, client.stats(queue).ready) == (2, 8)
