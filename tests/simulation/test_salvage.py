@@ -7,7 +7,7 @@ import pytest
 from headrace.broker.session import Session
 from headrace.core.claiming import ClaimId, ClaimRequest
 from headrace.errors import NotFound
-from headrace.journal import segment
+from headrace.journal import file_header, segment
 from headrace.journal.group import BLOCK_HEADER
 from headrace.journal.store import FRAME_HEADER_BYTES
 from tests.simulation.drive import SECTOR_BYTES, Drive
@@ -159,3 +159,19 @@ def test_a_repair_loses_only_what_was_hit_and_says_so(seed):
         case.world.perform(case.prepare())
         for _ in range(6):
             case.world.perform(case.check(damaged(case.world.random, case.contents)))
+
+
+def test_a_missing_segment_is_noticed_before_one_that_has_no_whole_frame():
+    tried = 0
+    for case in map(Case, range(6)):
+        with case.world.installed():
+            case.world.perform(case.prepare())
+            names = sorted(name for name in case.contents if name.endswith(".journal"))
+            if len(names) > 2:
+                contents = {name: data for name, data in case.contents.items() if name != names[-2]}
+                contents[names[-1]] = contents[names[-1]][: file_header.SIZE + 10]
+                verify = case.world.maintenance(case.drive(contents)).verify()
+                assert case.world.perform(verify).damage
+                case.world.perform(case.check(contents))
+                tried += 1
+    assert tried

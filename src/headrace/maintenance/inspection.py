@@ -100,6 +100,11 @@ class Inspection:
                 address, sequence, skip, explained = found.end, found.sequence + 1, 0, False
         if self.image.snapshot and address == mark.address:
             self._step_over_gap(None if explained else address)
+        elif address < self.image.starts[-1] and not explained:
+            # The last segment has no whole frame, by which the gap before it would have shown.
+            if not self._snapshot_is_lost:
+                self.report.add_damage(f"{self.image.path(segment.name(address))} is missing")
+            self._step_over_gap()
 
     def _apply(self, frame: Frame, skip: int) -> None:
         self._unexplained.update(address for address, _, _ in scavenging.blocks_of(frame))
