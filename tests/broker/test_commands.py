@@ -77,7 +77,9 @@ def test_a_subscription_pushes_until_it_is_ended(say, dial, queue):
     other(f"PUBLISH {queue} a")
     kind, name, [message] = say.read()
     assert (kind, name, message["body"]) == ("messages", queue, "a")
-    assert say(f"HR.CONSUMERS {queue}") == [{"label": "till", "prefetch": 5, "in_flight": 1}]
+    [consumer] = say(f"HR.CONSUMERS {queue}")
+    assert consumer.pop("id")
+    assert consumer == {"label": "till", "prefetch": 5, "in_flight": 1, "delivered": 1}
     assert say(f"HR.UNSUBSCRIBE {queue}") == other(f"PUBLISH {queue} b") == "OK"
     assert say("HR.ACK", message["receipt"]) == "OK"
     assert say(f"HR.STATS {queue}")["ready"] == 1

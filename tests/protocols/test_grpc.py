@@ -25,9 +25,10 @@ MESSAGES = {
     "broker.Header": "1 key string, 2 value string",
     "broker.PublishRequest": "1 queue string, 2 payload bytes, 3 headers Header[]",
     "broker.PublishResponse": "1 message_id string",
-    "broker.ConsumerMessage": "1 payload.subscribe SubscribeRequest, 2 payload.ack AckRequest",
+    "broker.ConsumerMessage": "1 payload.subscribe SubscribeRequest, 2 payload.ack AckRequest, "
+    "100 payload.unsubscribe UnsubscribeRequest",
     "broker.SubscribeRequest": "1 queue string, 2 prefetch_limit int32",
-    "broker.AckRequest": "1 message_id string, 2 outcome AckOutcome",
+    "broker.AckRequest": "1 message_id string, 2 outcome AckOutcome, 100 error string",
     "broker.SubscribeEvent": "1 event.message Message",
     "broker.Message": "1 id string, 2 queue string, 3 payload bytes, 4 headers Header[], "
     "5 retry_count int32, 6 enqueue_time_unix int64",

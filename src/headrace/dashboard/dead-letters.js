@@ -35,7 +35,7 @@ export function deadLettersTab(name) {
   async function load(stats) {
     const own = name === dead ? stats : await get(queuePath(dead));
     const arrivals = own.published + own.moved_in;
-    total = own.ready + own.delayed + own.leased;
+    total = unclaimed(own);
     const isStale = total !== groupedAtTotal || arrivals !== groupedAtArrivals || !groups.length;
     if (isStale && !selected.size && performance.now() >= restUntil) {
       const began = performance.now();
@@ -61,7 +61,7 @@ export function deadLettersTab(name) {
   function fates(ids, suffix = "") {
     const run = (fate) => () =>
       attempt(async () => {
-        const action = await fate(dead, ids, ids?.length ?? total);
+        const action = await fate(dead, ids, ids?.length ?? unclaimed(await get(queuePath(dead))));
         if (!action) return null;
         return action().finally(() => {
           selected.clear();
@@ -134,6 +134,10 @@ export function deadLettersTab(name) {
   }
 
   return { load, view };
+}
+
+function unclaimed({ ready, delayed, leased }) {
+  return ready + delayed + leased;
 }
 
 async function fetchGroups(dead) {

@@ -19,7 +19,8 @@ JSON = b"application/json"
 BINARY = b"application/octet-stream"
 
 _NO_SNIFFING = (b"x-content-type-options", b"nosniff")  # A body is never taken for a page.
-_LINGER_SECONDS = 2.0
+_LINGER_SECONDS = 2.0  # Of silence.
+_LONGEST_LINGER_SECONDS = 15.0
 
 
 class Response(NamedTuple):
@@ -117,8 +118,8 @@ class Exchange:
     async def linger(self) -> None:
         """Closing with a body unread would reset the connection, and lose the refusal."""
         with suppress(TimeoutError, ClientGone):
-            async with asyncio.timeout(_LINGER_SECONDS):
-                while await self.read_chunk():
+            async with asyncio.timeout(_LONGEST_LINGER_SECONDS):
+                while await asyncio.wait_for(self.read_chunk(), _LINGER_SECONDS):
                     pass
 
     async def _write(self, chunk: bytes) -> None:
