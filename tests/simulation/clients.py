@@ -90,8 +90,11 @@ class Publisher(Client):
     def _single(self, queue, bodies, options):
         if self.random.random() < 0.4:
             options[0].dedup_id = bodies[0][:8].decode()
+        deletions = self.world.deletions[queue]
 
         async def send(retry):
+            if retry and self.world.deletions[queue] != deletions:
+                raise OutcomeUnknown("deleting a queue forgets its dedup ids")
             return [await self.answer(self.session.publish_one(queue, *bodies, *options))]
 
         return send, options[0].dedup_id
@@ -262,7 +265,9 @@ class Operator(Client):
     async def _purge(self):
         def purge():
             self.session.purge("chores.dlq")
-            self.random.choice([self.session.purge, self.session.delete])("chores")
+            drop = self.random.choice([self.session.purge, self.session.delete])
+            self.world.deletions["chores"] += drop == self.session.delete
+            drop("chores")
             self.session.configure("chores", list(SETTINGS["chores"].items()))
 
         self.world.stop_if_dead()

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import itertools
+from collections import Counter
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from random import Random
@@ -73,6 +74,7 @@ class World:
         self.loop = Loop()
         self.clocks = Clocks(self.loop, random)
         self.drive = Drive(random, skipped_sync)
+        self.deletions = Counter()  # By queue.
         self.seen = self.drive.seen  # What happened how often, to show that runs reach far.
         self.model = Model(self.clocks)
         self.numbers = itertools.count()
