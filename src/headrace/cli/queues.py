@@ -53,7 +53,7 @@ def status(queue: Queue, url: Url = None, as_json: Json = False) -> None:
         stats = existing(client, queue)
         found = client._run(admin_operations.status(queue))
     if as_json:
-        output.print_json(in_seconds(found) | {"errors": list(map(in_seconds, found["errors"]))})
+        output.print_json(in_seconds(found))
         return
     counts = [f"{getattr(stats, each):,} {each}" for each in _STATES]
     oldest = f"; the oldest is {format_age(stats.oldest_age)} old" if stats.depth else ""

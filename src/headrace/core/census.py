@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from headrace.core import views
 from headrace.core.entities import Queue
-from headrace.core.heap import NEVER
 from headrace.core.names import DEAD_LETTER_SUFFIX, is_dead_letter_queue
 from headrace.core.state import State
 
@@ -89,6 +88,6 @@ def _count_dead(state: State, queue: Queue) -> int:
 _RANKS: dict[Order, Callable[[State, Queue], int]] = {
     "depth": lambda _, queue: -queue.table.depth,
     "dead": lambda state, queue: -_count_dead(state, queue),
-    "oldest": lambda _, queue: views.oldest_at_ms(queue) if queue.table.depth else NEVER,
+    "oldest": lambda _, queue: views.oldest_at_ms(queue),
     "name": lambda _, __: 0,
 }

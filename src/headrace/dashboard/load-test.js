@@ -6,7 +6,18 @@ import { attempt } from "./dialogs.js";
 import { h } from "./dom.js";
 import { count, latency, percent, rate, sentence } from "./format.js";
 import { linkTo } from "./names.js";
-import { badge, button, card, empty, meter, select, table, tally, unseen } from "./widgets.js";
+import {
+  badge,
+  button,
+  capitalized,
+  card,
+  empty,
+  meter,
+  select,
+  table,
+  tally,
+  unseen,
+} from "./widgets.js";
 
 const MAX_CLIENTS = 16;
 const DURATIONS = { 10: "10 seconds", 60: "1 minute", 180: "3 minutes", 600: "10 minutes" };
@@ -97,7 +108,7 @@ export function loadTestPage() {
     ];
     const add = () => change({ [role]: withAnother(role, plan[role]) });
     return card(
-      `${noun[0].toUpperCase()}${role.slice(1)}`,
+      capitalized(role),
       button(`Add a ${noun}`, add, { disabled: parts.length >= MAX_CLIENTS }),
       parts.length ? table(columns, parts, (part) => part.name) : empty(`No ${role}`),
     );

@@ -48,10 +48,14 @@ def format_duration(milliseconds: int) -> str:
 
 def in_seconds(view: Mapping[str, Any]) -> dict[str, Any]:
     """The core counts in milliseconds, and users in seconds: `age_ms` becomes `age`."""
-    return {
-        name.removesuffix("_ms"): value / 1000 if value and name.endswith("_ms") else value
-        for name, value in view.items()
-    }
+    converted = {}
+    for name, value in view.items():
+        if isinstance(value, list):
+            value = [in_seconds(each) if isinstance(each, dict) else each for each in value]
+        elif value and name.endswith("_ms"):
+            value /= 1000
+        converted[name.removesuffix("_ms")] = value
+    return converted
 
 
 def format_age(seconds: float) -> str:

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from heapq import nlargest
-from importlib.metadata import version
 from itertools import accumulate
 from typing import Any
 
@@ -22,6 +21,7 @@ from headrace.broker.timings import BOUNDS_SECONDS, Histogram
 from headrace.core.views import STATES
 from headrace.protocols.http.exchange import Exchange, Response
 from headrace.protocols.http.routing import Route
+from headrace.protocols.version import VERSION
 from headrace.wire.units import in_seconds
 
 Row = Mapping[str, Any]
@@ -30,7 +30,6 @@ Row = Mapping[str, Any]
 _MAX_QUEUES = 1000
 _MAX_READERS = 1000
 
-_VERSION = version("headrace")
 _CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
 # Each metric's name after its prefix, with its field and its meaning.
@@ -93,7 +92,7 @@ class _Scrape(Collector):
         by_state = [{**each, "state": of, "count": each[of]} for each in queues for of in STATES]
         build = {"build_info": ("one", "The broker's version.")}
         depth = {"messages": ("count", "Messages in a queue.")}
-        yield from _families("", build, ["version"], [{"version": _VERSION, "one": 1}])
+        yield from _families("", build, ["version"], [{"version": VERSION, "one": 1}])
         yield from _families("", _BROKER_GAUGES, [], [self._vitals])
         yield from _families("queue_", depth, ["queue", "state"], by_state)
         yield from _families("queue_", _QUEUE_GAUGES, ["queue"], queues)

@@ -1,14 +1,13 @@
 """Commands about the connection itself, and those that stock Redis clients send unasked."""
 
-from importlib.metadata import version
 from typing import Any
 
 from headrace.core.names import check_name
 from headrace.protocols.resp import replies
 from headrace.protocols.resp.call import COMMANDS, Call, command
 from headrace.protocols.resp.replies import OK, Encoded
+from headrace.protocols.version import VERSION
 
-_VERSION = version("headrace")
 _REDIS_VERSION = "7.0.0"  # Clients choose features by it.
 _CONFIG = {"appendonly": "yes", "appendfsync": "always", "save": "", "databases": "1"}
 
@@ -23,7 +22,7 @@ def hello(call: Call) -> Any:
     call.peer.protocol = int(wanted)
     return {
         "server": "headrace",
-        "version": _VERSION,
+        "version": VERSION,
         "proto": call.peer.protocol,
         "id": 0,
         "mode": "standalone",
@@ -108,7 +107,7 @@ def config(call: Call) -> dict[str, str]:
 
 @command("INFO")
 def info(call: Call) -> str:
-    return f"# Server\r\nredis_version:{_REDIS_VERSION}\r\nheadrace_version:{_VERSION}\r\n"
+    return f"# Server\r\nredis_version:{_REDIS_VERSION}\r\nheadrace_version:{VERSION}\r\n"
 
 
 def _set_label(call: Call) -> None:

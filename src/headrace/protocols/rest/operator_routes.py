@@ -1,7 +1,5 @@
 """Routes for finding out what is wrong, and putting it right. The dashboard is made of them."""
 
-from importlib.metadata import version
-
 import msgspec
 
 from headrace.broker.access import Right
@@ -9,12 +7,11 @@ from headrace.protocols.http.exchange import Exchange
 from headrace.protocols.rest import operator_shapes as shapes
 from headrace.protocols.rest.operation import Operations
 from headrace.protocols.rest.shapes import Affected, from_view
+from headrace.protocols.version import VERSION
 from headrace.wire.tokens import format_ids
-from headrace.wire.units import in_seconds, parse_count
+from headrace.wire.units import parse_count
 
 operation = Operations()
-
-_VERSION = version("headrace")
 
 
 @operation("GET", "/broker")
@@ -22,9 +19,7 @@ def broker(exchange: Exchange) -> shapes.BrokerInfo:
     """Show the broker's version and use of its disk, and who is calling."""
     grants = exchange.session.grants()
     caller = {"key": grants.name, "admin": grants.allow_everywhere(Right.ADMIN)}
-    return from_view(
-        shapes.BrokerInfo, {"version": _VERSION, **caller, **exchange.session.vitals()}
-    )
+    return from_view(shapes.BrokerInfo, {"version": VERSION, **caller, **exchange.session.vitals()})
 
 
 @operation("GET", "/overview")
@@ -41,8 +36,7 @@ async def overview(exchange: Exchange, query: shapes.OverviewOptions) -> shapes.
 @operation("GET", "/queues/{queue}/status")
 def status(exchange: Exchange, queue: str) -> shapes.Status:
     """Say why a queue is growing, and when it will be empty."""
-    found = exchange.session.status(queue)
-    return from_view(shapes.Status, found | {"errors": list(map(in_seconds, found["errors"]))})
+    return from_view(shapes.Status, exchange.session.status(queue))
 
 
 @operation("DELETE", "/queues/{queue}/consumers/{consumer}")
