@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import itertools
 from collections import Counter
 from contextlib import asynccontextmanager, contextmanager
@@ -29,6 +30,18 @@ _MIN_FREE_BYTES = 2**16
 _MAX_WALL_STEPS = 10  # So that no dead letter reaches its 30 days.
 _ENDINGS = ("acked", "dead_lettered", "redriven", "expired", "purged")
 _STATES = ("ready", "delayed", "leased", "claimed")
+
+
+@contextmanager
+def _collecting_by_hand():
+    """asyncio reports a dropped error when it is collected, so the seed must decide when."""
+    gc.disable()
+    gc.freeze()  # What exists already is not looked through again and again.
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        gc.enable()
 
 
 class Clocks:
@@ -108,6 +121,7 @@ class World:
             mock.patch("headrace.broker.broker.log", log),
             mock.patch("headrace.broker.compactor.log", log),
             mock.patch("headrace.broker.courier.log", log),
+            _collecting_by_hand(),
         ):
             yield
 
@@ -121,6 +135,7 @@ class World:
                 for task in sorted(tasks, key=lambda each: int(each.get_name().partition("-")[2])):
                     task.cancel()
                 self.loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
+            gc.collect()
             if self._failures:
                 raise self._failures[0]
 
