@@ -37,7 +37,8 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _GC_THRESHOLD = 20_000  # At the default, collections mostly look at requests still in flight.
 # A disk thread claims the GIL only after waiting this long without a break. Paced work takes a
 # break every few milliseconds and at once takes the GIL back, so at the default it starves syncs.
-_SWITCH_SECONDS = 0.0005
+# Much less, and Granian's thread breaks in so often that HTTP slows by a tenth.
+_SWITCH_SECONDS = 0.0015
 
 
 def serve(config: Config, profile: Profile, stop_with_stdin: bool = False) -> None:

@@ -17,8 +17,8 @@ Send = Callable[[Event], Awaitable[None]]
 TEXT = b"text/plain; charset=utf-8"
 JSON = b"application/json"
 BINARY = b"application/octet-stream"
+NO_SNIFFING = (b"x-content-type-options", b"nosniff")  # A body is never taken for a page.
 
-_NO_SNIFFING = (b"x-content-type-options", b"nosniff")  # A body is never taken for a page.
 _LINGER_SECONDS = 2.0  # Of silence.
 _LONGEST_LINGER_SECONDS = 15.0
 
@@ -105,7 +105,7 @@ class Exchange:
 
     async def respond(self, response: Response) -> None:
         status, body, content_type, extra = response
-        headers = [(b"content-type", content_type), _NO_SNIFFING, *extra] if body else extra
+        headers = [(b"content-type", content_type), NO_SNIFFING, *extra] if body else extra
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         if not isinstance(body, bytes):
             async with aclosing(body):

@@ -1,6 +1,6 @@
 """The ASGI application: it finds the route, lets the caller in, and words any refusal."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from time import perf_counter
 
@@ -9,9 +9,9 @@ from headrace.broker.session import Session
 from headrace.errors import HeadraceError, InvalidArgument, NotFound
 from headrace.protocols.bearer import secret_of
 from headrace.protocols.failures import presentable
-from headrace.protocols.http import browsers
+from headrace.protocols.http import browsers, express
 from headrace.protocols.http.exchange import ClientGone, Event, Exchange, Receive, Response, Send
-from headrace.protocols.http.routing import Entry, Route, Router
+from headrace.protocols.http.routing import Entry, Found, Route, Router
 from headrace.protocols.patience import Patience
 
 _HEADERS_BY_STATUS = {
@@ -25,7 +25,7 @@ class Gateway:
     def __init__(
         self,
         broker: Broker,
-        routes: Iterable[Route],
+        routes: Sequence[Route],
         refuse: Callable[[HeadraceError], Response],
         read_timeout_ms: int,
         hosts: Collection[str] | None,
@@ -36,10 +36,22 @@ class Gateway:
         self._refuse = refuse
         self._patience = Patience(read_timeout_ms)
         self._hosts = hosts
+        self._express = express.Express(broker, self._patience)
+        self._express_route = next((each for each in routes if each[:2] == express.ROUTE), None)
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send, self._patience)
-        found = self._router.find(exchange.method, exchange.path)
+        found = self._router.find(scope["method"], scope["raw_path"])
+        if found and found.route is self._express_route and not scope["query_string"]:
+            try:
+                if not (unread := await self._express.serve(found, scope, receive, send)):
+                    return None
+            except Exception as error:
+                exchange = Exchange(scope, receive, send, self._patience)
+                return await exchange.respond(_with_advice(found.route.refuse(presentable(error))))
+            receive = unread
+        return await self._serve(Exchange(scope, receive, send, self._patience), found)
+
+    async def _serve(self, exchange: Exchange, found: Found | None) -> None:
         if found is None:
             return await _turn_away(exchange, self._no_route(exchange))
         route = found.route
@@ -55,6 +67,8 @@ class Gateway:
             browsers.check_origin(exchange.headers)
             if route.entry is Entry.KEY:
                 self._admit(exchange)
+            if route is self._express_route:
+                self._express.remember(exchange.headers, exchange.session)
             response = await route.handler(exchange, **found.names)
         except Exception as error:
             await exchange.session.synced()  # A refusal, too, may rest on what is not yet durable.
@@ -87,7 +101,10 @@ class Gateway:
 
 
 async def _turn_away(exchange: Exchange, refusal: Response) -> None:
-    headers = [*refusal.headers, *_HEADERS_BY_STATUS.get(refusal.status, ())]
     with suppress(ClientGone):
-        await exchange.respond(refusal._replace(headers=headers))
+        await exchange.respond(_with_advice(refusal))
         await exchange.linger()
+
+
+def _with_advice(refusal: Response) -> Response:
+    return refusal._replace(headers=[*refusal.headers, *_HEADERS_BY_STATUS.get(refusal.status, ())])
