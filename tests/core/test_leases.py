@@ -2,6 +2,7 @@
 
 import pytest
 
+from headrace.core.entities import Now
 from headrace.wire.tokens import format_ids
 from tests.embedded import Subscriber, receipts
 
@@ -50,7 +51,7 @@ def test_a_restart_never_makes_a_lease_longer_than_it_was(hr, from_snapshot, dow
     if from_snapshot:
         hr.call("compact")
     hr.crash()
-    hr.now = hr.now._replace(wall_ms=hr.now.wall_ms + downtime_ms, monotonic_ms=5)
+    hr.now = Now(hr.now.wall_ms + downtime_ms, monotonic_ms=5)
     hr.start().pass_time(left_ms - 1)
     assert hr.counts("q") == {"leased": 1}
     hr.pass_time(1)

@@ -17,7 +17,7 @@ def publish_apart(hr, **options):
 
 def advance_once(hr, milliseconds):
     state = hr.broker.engine.state
-    hr.now = state.now = Now(*(each + milliseconds for each in hr.now))
+    hr.now = state.now = Now(hr.now.wall_ms + milliseconds, hr.now.monotonic_ms + milliseconds)
     timers.advance(state)
     return state.queues["q"].table
 

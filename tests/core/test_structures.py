@@ -55,7 +55,7 @@ def test_a_window_on_ranges_is_a_slice(plain, skip, count):
 
 @given(st.lists(st.tuples(st.integers(0, 2), SPANS)))
 def test_merged_receipts_cover_each_position_once(given_receipts):
-    merged = tokens.merge_receipts([(lease, *span) for lease, span in given_receipts])
+    merged = tokens.merge_receipts([tokens.Receipt(lease, *span) for lease, span in given_receipts])
     wanted = {(lease, at) for lease, span in given_receipts for at in range(*span)}
     assert [(lease, at) for lease, *span in merged for at in range(*span)] == sorted(wanted)
     assert [tokens.parse_receipt(tokens.format_receipt(*each)) for each in merged] == merged

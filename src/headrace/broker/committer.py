@@ -19,17 +19,22 @@ class Committer:
         self._group = group
         self._prepare = prepare
         self._callbacks: list[Callable[[], object]] = []
-        self._wanted = asyncio.Event()
+        self._wanted = False
+        self._idle: asyncio.Future[None] | None = None  # An Event would cost each request more.
         self._force_frame = False
         self._vouched = False  # The last frame is empty, so it says that all others were synced.
 
     def wake(self) -> None:
-        self._wanted.set()
+        self._wanted = True
+        if self._idle:
+            resolve(self._idle)
+            self._idle = None
 
     def after_sync(self, callback: Callable[[], object]) -> None:
         """Call back, in order, once everything that has happened so far is durable."""
         self._callbacks.append(callback)
-        self._wanted.set()
+        if not self._wanted:
+            self.wake()
 
     def synced(self, force_frame: bool = False) -> "asyncio.Future[None]":
         self._force_frame |= force_frame
@@ -49,12 +54,15 @@ class Committer:
 
     async def run(self) -> NoReturn:
         """Raises if the store fails, leaving that group and all later ones unanswered."""
+        loop = asyncio.get_running_loop()
         while True:
-            if self._wanted.is_set():
+            if self._wanted:
                 await asyncio.sleep(0)  # The append may not have yielded.
-            await self._wanted.wait()
+            else:
+                self._idle = loop.create_future()
+                await self._idle
             self._prepare()
-            self._wanted.clear()
+            self._wanted = False
             callbacks, self._callbacks = self._callbacks, []
             if self._group.size_bytes or self._force_frame:
                 self._vouched, self._force_frame = not self._group.size_bytes, False

@@ -2,9 +2,9 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
+import msgspec
 import structlog
 
 from headrace.broker.committer import resolve
@@ -28,8 +28,7 @@ Handover = Callable[[Batch, int], bool]
 """Given a batch and its cost in bytes. Returns False if the consumer has left."""
 
 
-@dataclass(slots=True)
-class _Recipient:
+class _Recipient(msgspec.Struct):
     handover: Handover
     last_delivery: "asyncio.Task[None] | None" = None
 
@@ -51,6 +50,13 @@ class Courier:
         delivery.remove_consumer(self._engine.state, consumer)
         self._recipients.pop(consumer, None)
 
+    def serve_at_once(self, poll: Consumer, handover: Handover) -> bool:
+        """Spares it the waiting list, if it can."""
+        grant = None if self.stopped else self._engine.apply(delivery.serve_at_once, poll)
+        if grant:
+            self._send(grant, _Recipient(handover))
+        return grant is not None
+
     def take(self, consumer: Consumer, id: str, handover: Handover) -> None:
         if self.stopped:
             raise ShuttingDown
@@ -70,7 +76,7 @@ class Courier:
         if self.stopped:
             state.consumers.stirred.clear()
             return
-        for grant in delivery.dispatch(state):
+        for grant in delivery.dispatch(state) if state.consumers.stirred else ():
             self._send(grant, self._recipients[grant.consumer])
         for watcher, name in self._watchers.items():
             queue = state.queues.get(name)

@@ -1,7 +1,8 @@
 """Single publishes from all connections, gathered so that they are stored as batches."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+
+import msgspec
 
 from headrace.core import publishing
 from headrace.core.publishing import Options
@@ -12,8 +13,7 @@ Refused = Callable[[int, HeadraceError], None]
 """Told the index of a body that was not stored, and why."""
 
 
-@dataclass(slots=True)
-class Parcel:
+class Parcel(msgspec.Struct):
     """Bodies from one sender. None has a dedup id, so stored together their ids are one run."""
 
     bodies: list[bytes]

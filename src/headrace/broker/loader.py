@@ -38,7 +38,8 @@ class Loader:
             task.cancel()
 
     async def content(self, origin: Origin, count: int) -> Block:
-        block = (await self.blocks.get(origin.address)).cut(origin.slot, origin.slot + count)
+        block = await self.blocks.get(origin.address, count)
+        block = block.cut(origin.slot, origin.slot + count)
         if origin.note:
             block = block.with_headers((await self.blocks.get(origin.note)).headers(0))
         return block

@@ -126,7 +126,8 @@ class Session(BulkOperations, Monitoring):
 
     def _hand_in(self, queue: str, parcel: Parcel) -> None:
         try:
-            self.grants().require(Right.PUBLISH, queue)
+            if (grants := self.grants()) is not UNRESTRICTED:
+                grants.require(Right.PUBLISH, queue)
             self._broker.check_accepting()
         except HeadraceError as error:
             for index in range(len(parcel.bodies)):
@@ -148,6 +149,9 @@ class Session(BulkOperations, Monitoring):
         loop, courier = asyncio.get_running_loop(), self._broker.courier
         consumer = Consumer(queue, max_messages, lease_ms=lease_ms)
         answer: asyncio.Future[Batch | None] = loop.create_future()
+        handover = partial(_fulfil, answer)
+        if courier.serve_at_once(consumer, handover):
+            return answer
         poll = _Wish(consumer, partial(_fail, answer))
 
         def give_up() -> None:
@@ -159,7 +163,7 @@ class Session(BulkOperations, Monitoring):
             courier.remove(consumer)
             self._polls.remove(poll)
 
-        courier.add(consumer, lambda batch, _: _fulfil(answer, batch))
+        courier.add(consumer, handover)
         self._polls.add(poll)
         answer.add_done_callback(finish)
         if wait_ms:
@@ -387,7 +391,7 @@ class Session(BulkOperations, Monitoring):
         return {"before_bytes": before_bytes, "after_bytes": compactor.disk_bytes()}
 
 
-def _fulfil(answer: "asyncio.Future[Any]", batch: Batch) -> bool:
+def _fulfil(answer: "asyncio.Future[Any]", batch: Batch, _cost_bytes: int = 0) -> bool:
     if answer.done():
         return False
     answer.set_result(batch)

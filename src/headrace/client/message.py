@@ -4,7 +4,7 @@ import json
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from itertools import accumulate, count, groupby, repeat
+from itertools import accumulate, count, groupby, repeat, starmap
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Self
 
@@ -48,17 +48,19 @@ class StoredMessage:
 
     __slots__ = ("_delivery", "_index", "body")
 
-    def __init__(self, delivery: Delivery, index: int, body: bytes) -> None:
-        self._delivery = delivery
-        self._index = index
-        self.body = body
+    _delivery: Delivery
+    _index: int
+    body: bytes
 
     @classmethod
     def _unpack(cls, packed: bytes | None, client: Any = None) -> list[Self]:
         if packed is None:
             return []
-        batch = Batch.decode(packed)
-        return list(map(cls, repeat(Delivery(batch, client)), count(), batch.content.bodies()))
+        delivery = Delivery(batch := Batch.decode(packed), client)
+        messages = list(starmap(cls, repeat((), len(batch))))  # An __init__ would double the cost.
+        for message, index, body in zip(messages, count(), batch.content.bodies()):
+            message._delivery, message._index, message.body = delivery, index, body
+        return messages
 
     @property
     def id(self) -> str:
@@ -198,7 +200,7 @@ def spans_of(messages: Iterable[LeasedMessage]) -> list[tuple[Delivery, int, int
     """Ranges of indexes. Messages that are still as they came make one, with no step for each."""
     spans = []
     for delivery, alike in groupby(messages, attrgetter("_delivery")):
-        indexes = list(map(attrgetter("_index"), alike))
+        indexes = [message._index for message in alike]
         start, stop = indexes[0], indexes[0] + len(indexes)
         if indexes == list(range(start, stop)):
             spans.append((delivery, start, stop))

@@ -70,7 +70,8 @@ def receive(
     deadline = time.monotonic() + remaining
     while True:
         poll = min(remaining, _LONGEST_POLL_SECONDS)
-        words: list[Word] = ["HR.RECEIVE", queue, "MAX", count, "WAIT", spell(poll, "wait")]
+        words: list[Word] = ["HR.RECEIVE", queue, "MAX", count]
+        words += ["WAIT", spell(poll, "wait")] if poll else []
         packed = yield Command([*words, *lease_option(lease), "PACKED"], wait=poll)
         remaining = deadline - time.monotonic()
         if packed or remaining <= 0:

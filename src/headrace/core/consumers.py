@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import msgspec
+
 from headrace.core.heap import KeyedHeap
 
 
@@ -16,8 +18,7 @@ class Holder:
     open: bool = True
 
 
-@dataclass(slots=True, eq=False)
-class Consumer:
+class Consumer(msgspec.Struct, eq=False):
     """A subscription, or with no holder a `receive`, which is served once."""
 
     queue: str

@@ -1,6 +1,6 @@
 """Rules for handing messages to consumers."""
 
-from dataclasses import dataclass
+import msgspec
 
 from headrace.core import admin, ranges, records, timers
 from headrace.core.consumers import Consumer, Holder, share_out
@@ -17,8 +17,7 @@ MAX_DELIVERY_BYTES = 4 * 2**20  # Of one push. A larger message goes on its own.
 _WIRE_BYTES = 100  # Per message beyond its content, so that empty messages are not free.
 
 
-@dataclass(slots=True)
-class Grant:
+class Grant(msgspec.Struct):
     """Messages just leased to a consumer, to be sent once the lease is synced."""
 
     consumer: Consumer
@@ -63,6 +62,22 @@ def dispatch(state: State) -> list[Grant]:
         if queue and with_room and not queue.paused and (ready := queue.table.count(*AVAILABLE)):
             grants += _dispatch_queue(state, queue, with_room, ready)
     return grants
+
+
+def serve_at_once(state: State, poll: Consumer) -> Grant | None:
+    """What `dispatch` would give a poll that has no rival, and whose queue has all it asks for."""
+    queue = state.queues.get(poll.queue)
+    if queue is None or queue.paused or poll.queue in state.consumers.by_queue:
+        return None
+    table, wanted = queue.table, poll.prefetch
+    if not 1 <= wanted <= min(MAX_PREFETCH, table.count(Status.READY)):
+        return None
+    if table.count(Status.ISOLATED) or timers.next_alarm_ms(state) <= 0:
+        return None
+    positions, size_bytes = select_unexpired(
+        state, queue, (Status.READY,), wanted, state.limits.max_unsent, max_runs=MAX_RUNS_TO_READ
+    )
+    return _lease(state, queue, poll, positions, size_bytes) if positions else None
 
 
 def take(state: State, consumer: Consumer, id: str) -> Grant:

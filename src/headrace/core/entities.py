@@ -1,7 +1,6 @@
 """The things that the state is made of."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import msgspec
 
@@ -14,7 +13,7 @@ from headrace.core.settings import Overrides, Settings
 from headrace.core.table import Table
 
 
-class Now(NamedTuple):
+class Now(msgspec.Struct, frozen=True, gc=False):
     wall_ms: int
     monotonic_ms: int
 
@@ -92,8 +91,7 @@ class Term(msgspec.Struct, frozen=True, gc=False):
         return cls(deadline_ms, length_ms, now.monotonic_ms + remaining_ms)
 
 
-@dataclass(slots=True, eq=False)
-class Lease:
+class Lease(msgspec.Struct, eq=False):
     """One delivery of a batch. Its token and a position make a message's receipt."""
 
     token: int

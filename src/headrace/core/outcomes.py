@@ -4,7 +4,8 @@ A producer has one request outstanding at a time; a client that wants more uses 
 """
 
 from collections import OrderedDict
-from typing import NamedTuple
+
+import msgspec
 
 from headrace.errors import OutcomeUnknown
 
@@ -14,13 +15,13 @@ _OVERHEAD_BYTES = 300
 _TRANSIT_MS = 60_000  # A retry may be this much older than its sender could say.
 
 
-class Request(NamedTuple):
+class Request(msgspec.Struct, frozen=True, gc=False):
     producer: bytes
     sequence: int
     age_ms: int  # Since it was first sent; 0 unless this is a retry.
 
 
-class Outcome(NamedTuple):
+class Outcome(msgspec.Struct, frozen=True, gc=False):
     sequence: int
     result: bytes
     at_ms: int  # Monotonic, so that a step of the wall clock forgets nothing.

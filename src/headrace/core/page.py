@@ -99,7 +99,9 @@ class Page:
         """The first slot at or after a position."""
         positions = self.positions
         if isinstance(positions, range):
-            return max(0, min(position, positions.stop) - positions.start)
+            if position >= positions.stop:
+                return len(positions)
+            return position - positions.start if position > positions.start else 0
         return bisect_left(positions, position)
 
     def ranges(self, first: int, last: int) -> Ranges:

@@ -2,11 +2,14 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from operator import itemgetter
 from typing import Generic, TypeVar
 
 Range = tuple[int, int]
 Ranges = list[Range]
 T = TypeVar("T")
+
+_start = itemgetter(0)
 
 
 def total(ranges: Iterable[Range]) -> int:
@@ -48,7 +51,7 @@ class RangeMap(Generic[T]):
     __slots__ = ("spans",)
 
     def __init__(self, spans: Iterable[tuple[int, int, T]] = ()) -> None:
-        self.spans = sorted(spans, key=lambda span: span[0])
+        self.spans = sorted(spans, key=_start)
 
     def __bool__(self) -> bool:
         return bool(self.spans)

@@ -3,9 +3,10 @@
 import struct
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
+
+import msgspec
 
 from headrace.wire.batch import Extra
 
@@ -53,8 +54,7 @@ class Origin(NamedTuple):
 ORIGIN = struct.Struct("<qqqqHqI")
 
 
-@dataclass(slots=True)
-class Run:
+class Run(msgspec.Struct):
     """Messages that are neighbours in their queue, in their block and by id."""
 
     position: int

@@ -184,8 +184,8 @@ class Table:
         """Give messages a new status, and add one to each of their `counting` columns."""
         for page, first, last in self._slots(wanted):
             page.own()
-            self._discount(page.codes[first:last])
-            codes = page.codes[first:last] = page.codes[first:last].translate(WITH_STATUS[status])
+            self._discount(codes := page.codes[first:last])
+            codes = page.codes[first:last] = codes.translate(WITH_STATUS[status])
             self._account(codes, page.positions[first])
             for extra in counting:
                 column = page.column(extra)
@@ -256,7 +256,7 @@ class Table:
     def _slots(self, wanted: Iterable[Range]) -> Iterator[tuple[Page, int, int]]:
         """Translate positions to slots. The caller may drop the page that it was just given."""
         for start, stop in wanted:
-            index = max(0, bisect_right(self._firsts, start) - 1)
+            index = (bisect_right(self._firsts, start) or 1) - 1
             for page in self.pages[index : bisect_left(self._firsts, stop)]:
                 first, last = page.slot(start), page.slot(stop)
                 if first < last:
@@ -293,12 +293,13 @@ class Table:
                 del self._counts[code], self._cursors[code]
 
 
-def _tally(codes: bytes | bytearray) -> Iterator[tuple[int, int]]:
+def _tally(codes: bytes | bytearray) -> list[tuple[int, int]]:
     """How often each code occurs. A pass for each code beats a step for each message."""
+    tally = []
     while codes:
-        rest = codes.replace(codes[:1], b"") if codes.count(codes[0]) < len(codes) else b""
-        yield codes[0], len(codes) - len(rest)
-        codes = rest
+        tally.append((codes[0], count := codes.count(codes[0])))
+        codes = codes.replace(codes[:1], b"") if count < len(codes) else b""
+    return tally
 
 
 @cache

@@ -1,8 +1,9 @@
 """What the broker needs from wherever the journal is kept."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
+
+import msgspec
 
 from headrace.errors import HeadraceError
 
@@ -23,8 +24,7 @@ class Mark(NamedTuple):
     records: int = 0
 
 
-@dataclass(slots=True)
-class Frame:
+class Frame(msgspec.Struct):
     """One group commit. It survives a crash whole or not at all."""
 
     address: int

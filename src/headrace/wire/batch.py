@@ -73,7 +73,7 @@ class Batch:
         """The encoding, not yet joined, so that a caller can add to it and copy the bodies once."""
         lease = _LEASE.pack(self.lease, self.lease_ms)
         before: list[Bytes] = [self.queue.encode(), lease, self.stretches, self.priorities]
-        content = [sections.head([len(part) for part in self.content.parts]), *self.content.parts]
+        content = [sections.head(list(map(len, self.content.parts))), *self.content.parts]
         after = [self.extras[each].tobytes() if each in self.extras else b"" for each in _EXTRAS]
         lengths = [*map(len, before), sum(map(len, content)), *map(len, after)]
         return [sections.head(lengths), *before, *content, *after]

@@ -81,7 +81,8 @@ class Block:
         """A copy of some messages, which does not keep the whole block alive."""
         if stop - start == len(self):
             return self
-        parts = self._cut(_BODIES, start, stop) + self._cut(_KEYS, start, stop)
+        parts = self._cut(_BODIES, start, stop)
+        parts += self._cut(_KEYS, start, stop) if self.parts[_KEYS] else (b"", b"")
         if self.parts[_HEADERS]:
             pairs = self._starts(_HEADERS)
             parts.append(bytes(self.parts[_HEADERS][4 * start : 4 * stop]))
@@ -99,7 +100,7 @@ class Block:
 
     def bodies(self) -> list[bytes]:
         lengths = sections.to_array("I", self.parts[_BODIES])
-        return list(map(BytesIO(self.parts[Part.BODIES]).read, lengths))
+        return list(map(BytesIO(self.parts[_BODIES + 1]).read, lengths))
 
     def key(self, index: int) -> str | None:
         return (self._value(_KEYS, index).decode() or None) if self.parts[_KEYS] else None

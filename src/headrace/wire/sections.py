@@ -16,15 +16,13 @@ Bytes = bytes | bytearray | memoryview
 
 
 def pack(sections: Sequence[Bytes]) -> bytes:
-    return b"".join([head([len(section) for section in sections]), *sections])
+    return b"".join([head(list(map(len, sections))), *sections])
 
 
 def head(lengths: list[int]) -> bytes:
     """What goes before sections of these lengths."""
-    count = len(lengths)
-    while count and not lengths[count - 1]:
-        count -= 1
-    return struct.pack(f"<{count + 1}I", count, *lengths[:count])
+    count = len(bytes(map(bool, lengths)).rstrip(b"\0"))
+    return array("I", [count, *lengths[:count]]).tobytes()
 
 
 def unpack(data: Bytes, wanted: int) -> list[memoryview]:

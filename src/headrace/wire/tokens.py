@@ -65,11 +65,13 @@ def parse_receipt(text: str) -> Receipt | None:
     return Receipt(int(match[1], 16), start, start + int(match[3] or 1))
 
 
-def merge_receipts(receipts: Iterable[tuple[int, int, int]]) -> list[Receipt]:
+def merge_receipts(receipts: Iterable[Receipt]) -> list[Receipt]:
     """Join neighbours and drop repeats, so that a batch settles as a few ranges."""
+    if len(in_order := sorted(receipts)) < 2:
+        return in_order
     merged: list[Receipt] = []
     lease, start, stop = -1, 0, 0
-    for its_lease, its_start, its_stop in sorted(receipts):
+    for its_lease, its_start, its_stop in in_order:
         if its_lease != lease or its_start > stop:
             merged.append(Receipt(lease, start, stop))
             lease, start, stop = its_lease, its_start, its_stop

@@ -3,6 +3,8 @@
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
+import msgspec
+
 from headrace.broker.session import Session
 from headrace.core.outcomes import Request
 from headrace.errors import InvalidArgument
@@ -31,7 +33,7 @@ class Manners(NamedTuple):
     pong: str = "PONG"
 
 
-class Then(NamedTuple):
+class Then(msgspec.Struct):
     """A reply that comes later. The connection's next command waits for it."""
 
     result: Awaitable[Any]
@@ -85,8 +87,11 @@ class Call:
         return taken
 
     def text(self) -> str:
+        self._next = (place := self._next) + 1
         try:
-            return self.blob().decode()
+            return self._words[place].decode()
+        except IndexError:
+            raise self.misuse("too few arguments") from None
         except UnicodeDecodeError:
             raise self.misuse(f"argument {self._next - 1} is not UTF-8") from None
 
@@ -103,7 +108,7 @@ class Call:
 
     def options(self, *known: str) -> Iterator[str]:
         """Each remaining keyword, in capitals. The caller reads the values that follow it."""
-        while self.more:
+        while self._next < len(self._words):
             keyword = self.text().upper()
             if keyword not in known:
                 raise self.misuse(f"unknown option {keyword!r:.40}")
