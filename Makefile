@@ -3,10 +3,10 @@ BIN := .venv/bin
 FIRST_SEED ?= 0
 SEEDS ?= 10000
 KILLS ?= 200
-TOOLS := java redis curl h2load chromium promtool systemd node nats beanstalkd rabbitmq
+TOOLS := java postgres redis curl h2load chromium promtool systemd node nats beanstalkd rabbitmq
 NPM := npm --silent --prefix clients/node
 
-.PHONY: demo scenarios run test soak lint bench setup lock protos clean $(TOOLS)
+.PHONY: demo scenarios run cluster test soak lint bench setup lock protos clean $(TOOLS)
 
 demo: setup java  ## Orders flow through workers and Spark, and the figures add up
 	@$(BIN)/headrace demo
@@ -17,7 +17,10 @@ scenarios: setup  ## Load balancing, crashes, restarts, dead letters and back-pr
 run: setup  ## Start a broker
 	@$(BIN)/headrace serve
 
-test: lint java redis curl chromium promtool systemd  ## Every check and test
+cluster: setup postgres  ## Start PostgreSQL and three brokers, on loopback
+	@$(BIN)/python -m scripts.cluster
+
+test: lint java postgres redis curl chromium promtool systemd  ## Every check and test
 	@# Hundreds of processes import it, and Python may have been told to keep no bytecode.
 	@$(BIN)/python -m compileall -q src
 	$(NPM) test
@@ -30,14 +33,14 @@ lint: setup clients/node/node_modules/installed
 	$(BIN)/lint-imports
 	$(NPM) run lint
 
-soak: setup java  ## The long runs: simulated seeds, kills, repairs, fuzzing and large jobs
+soak: setup java postgres  ## The long runs: simulated seeds, kills, repairs, fuzzing and large jobs
 	@$(BIN)/python -m compileall -q src
 	$(BIN)/python -m tests.simulation $(FIRST_SEED) $(SEEDS)
 	SOAK_KILLS=$(KILLS) $(BIN)/pytest --capture=no tests/soak
 	SALVAGE_FOLDERS=500 FUZZ_EXAMPLES=10000 $(BIN)/pytest tests/simulation/test_salvage.py tests/fuzz
 	$(BIN)/python -m bench scale
 
-bench: setup java redis h2load nats beanstalkd rabbitmq  ## Speed and memory, beside other brokers and plain Spark
+bench: setup java postgres redis h2load nats beanstalkd rabbitmq  ## Speed and memory, beside other brokers and plain Spark
 	$(BIN)/python -m bench $(SUITES)
 
 setup: .venv/installed

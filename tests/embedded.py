@@ -156,8 +156,8 @@ class Embedded:
         async def pages():
             messages, cursor = [], None
             while cursor != 0:
-                batch, cursor = self.session.browse(queue, state, cursor or 0, page_size)
-                messages += unpack(await batch)
+                batch, cursor = await self.session.browse(queue, state, cursor or 0, page_size)
+                messages += unpack(batch)
             return messages
 
         return self.wait(pages())

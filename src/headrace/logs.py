@@ -12,6 +12,7 @@ def configure(level: str = "info", format: str = "auto", path: Path | None = Non
     """With a path, logs are also appended to that file."""
     terminal = sys.stderr.isatty() and not path
     shared: list[structlog.typing.Processor] = [
+        structlog.contextvars.merge_contextvars,
         structlog.stdlib.add_log_level,
         structlog.processors.TimeStamper(fmt="iso"),
     ]

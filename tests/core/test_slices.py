@@ -27,7 +27,7 @@ def test_a_delivery_or_a_page_has_a_bounded_number_of_runs(hr):
     assert bodies(hr.browse("q", page_size=10_000)) == NUMBERS
 
     async def first_page():
-        return await hr.session.browse("q", "ready", 0, 10_000)[0]
+        return (await hr.session.browse("q", "ready", 0, 10_000))[0]
 
     assert 1000 <= len(hr.wait(first_page())) < 2100
     deliveries = [hr.receive("q", 100_000) for _ in range(5)]

@@ -258,8 +258,8 @@ class Operator(Client):
 
     async def _browse(self):
         state = self.random.choice(["ready", "delayed", "leased", "claimed"])
-        batch, _ = self.session.browse(self.random.choice(QUEUES), state, 0, 20)
-        for message in unpack(await self.answer(batch)):
+        batch, _ = await self.answer(self.session.browse(self.random.choice(QUEUES), state, 0, 20))
+        for message in unpack(batch):
             self.model.seen(message)
 
     async def _purge(self):

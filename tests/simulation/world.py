@@ -165,8 +165,8 @@ class World:
             stats = session.stats(queue)
             depth, ended = (sum(map(stats.get, keys)) for keys in (_STATES, _ENDINGS))
             require(stats["published"] + stats["moved_in"] == depth + ended, "bad counters", stats)
-            pages += [session.browse(queue, each, 0, 10_000)[0] for each in _STATES if stats[each]]
-        return [message for page in pages for message in unpack(await page)]
+            pages += [session.browse(queue, each, 0, 10_000) for each in _STATES if stats[each]]
+        return [message for page in pages for message in unpack((await page)[0])]
 
     # One life of the broker
 

@@ -52,6 +52,7 @@ class Grants:
 
     def __init__(self, name: str | None, *sources: Patterns) -> None:
         self.name = name
+        self.sources = sources
         self._matchers: dict[Right, re.Pattern[str]] = {}
         self._everywhere: set[Right] = set()
         for right, granting in _INCLUDED_IN.items():

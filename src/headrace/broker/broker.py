@@ -2,43 +2,38 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import NoReturn, Protocol
+from typing import NoReturn
 
 import structlog
 
-from headrace.broker.access import Keyring
+from headrace.broker.access import Grants
 from headrace.broker.clock import Clock, system_clock
 from headrace.broker.compactor import Compactor
 from headrace.broker.courier import Courier
 from headrace.broker.engine import Engine
+from headrace.broker.host import Host
 from headrace.broker.loader import Loader
-from headrace.broker.timings import RequestTimings
+from headrace.broker.session import Session
+from headrace.broker.timings import Histogram
+from headrace.broker.tokens import Tokens
 from headrace.core import timers
-from headrace.core.consumers import Holder
 from headrace.core.settings import Limits, Settings
-from headrace.errors import Damaged, DiskFull, HeadraceError, ShuttingDown, Unavailable
+from headrace.errors import Damaged, DiskFull, ShuttingDown
 from headrace.journal.blocks import BlockReader
 from headrace.journal.store import Store
+from headrace.wire.shards import Placement
 
 log = structlog.get_logger()
 
 _TICK_SECONDS = 1.0
 _DRAIN_POLL_SECONDS = 0.02
-_SALVAGE_ADVICE = "start from a backup, or salvage the rest with `headrace repair`"
 
 
-class Attached(Protocol):
-    """What a broker asks of its sessions."""
+class Broker(Host):
+    """One journal and its queues: all that there is, or with a placement, one shard."""
 
-    holder: Holder
-
-    def review(self) -> None: ...
-    def interrupt(self, cause: HeadraceError) -> None: ...
-
-
-class Broker:
     def __init__(
         self,
         store: Store,
@@ -46,20 +41,20 @@ class Broker:
         defaults: Settings | None = None,
         clock: Clock = system_clock,
         seed: int | None = None,
+        placement: Placement | None = None,
+        syncs: Histogram | None = None,
     ) -> None:
-        self.limits = limits or Limits()
+        super().__init__(limits or Limits(), syncs or Histogram())
         seed = secrets.randbits(128) if seed is None else seed
-        self.engine = Engine(store, clock, seed, defaults or Settings(), self.limits)
+        defaults = defaults or Settings()
+        self.engine = Engine(store, clock, seed, defaults, self.limits, placement, self.syncs)
         self.loader = Loader(BlockReader(store), clock)
         self.courier = Courier(self.engine, self.loader)
         self.compactor = Compactor(self.engine, self.loader)
-        self.keyring: Keyring | None = None  # Without one, anyone may do anything.
-        self.sessions: set[Attached] = set()
-        self.timings = RequestTimings()
-        self.own_clients: set[Callable[[], Awaitable[None]]] = set()  # How to stop each.
-        self.ready = False  # For clients. It is recovered, and any import is done.
-        self.draining = False
-        self.closing = False
+        self.tokens = Tokens()
+
+    def open_session(self, grants: Grants | None = None) -> Session:
+        return Session(self, grants)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -69,7 +64,7 @@ class Broker:
             try:
                 await engine.recover()
             except Damaged as damage:
-                raise Damaged(f"{damage}; {_SALVAGE_ADVICE}") from None
+                raise Damaged(f"{damage}; {engine.store.advice_if_damaged}") from None
             async with asyncio.TaskGroup() as tasks:
                 committing = tasks.create_task(engine.committer.run())
                 chores = [tasks.create_task(self._tick()), tasks.create_task(self._tend())]
@@ -83,6 +78,7 @@ class Broker:
         finally:
             engine.stop_alarm()
             self.loader.cancel_reads()
+            self.compactor.cancel()
             engine.store.close()
 
     async def drain(self, timeout_ms: int) -> None:
@@ -90,7 +86,7 @@ class Broker:
         self.draining = self.courier.stopped = True
         leases = self.engine.state.leases.values()
         try:
-            await asyncio.gather(*(stop() for stop in list(self.own_clients)))
+            await self._stop_own_clients()
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout_ms / 1000):
                     while any(lease.awaits_answer for lease in leases):
@@ -98,30 +94,28 @@ class Broker:
         finally:
             self.closing = True  # From here on, a connection that ends is the broker's doing.
 
-    async def dismiss(self) -> None:
-        """End all waits and subscriptions, and let the last replies go out."""
-        for session in list(self.sessions):
-            session.interrupt(ShuttingDown())
+    async def synced(self) -> None:
         await self.engine.committer.synced()
-
-    def use_keys(self, keyring: Keyring) -> None:
-        self.keyring = keyring
-        for session in list(self.sessions):
-            session.review()
-
-    def check_open(self) -> None:
-        if self.closing:
-            raise ShuttingDown
-        if not self.ready:
-            raise Unavailable("the broker is starting; /readyz says when it is ready")
 
     def check_accepting(self) -> None:
         if self.draining:
             raise ShuttingDown
         if not self.engine.store.has_room():
-            raise DiskFull(
-                "the broker's disk is nearly full; consume or purge messages, or free some space"
-            )
+            raise DiskFull(self.engine.store.advice_if_full)
+
+    def room_bytes(self) -> int:
+        return self.engine.store.room_bytes()
+
+    def trouble(self) -> dict[str, object] | None:
+        if not self.ready:
+            return {"status": "starting", "percent": int(100 * self.engine.recovered_share)}
+        return None if self.engine.store.has_room() else {"status": "disk_full"}
+
+    def summary(self) -> dict[str, object]:
+        return {"queues": len(self.engine.state.queues), "messages": self.engine.state.depth}
+
+    def keep_loop_free(self) -> None:
+        self.engine.store.keep_loop_free()
 
     async def _tick(self) -> NoReturn:
         engine = self.engine

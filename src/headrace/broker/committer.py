@@ -12,9 +12,11 @@ from headrace.journal.store import Store
 
 
 class Committer:
-    def __init__(self, store: Store, group: Group, prepare: Callable[[], None]) -> None:
+    def __init__(
+        self, store: Store, group: Group, prepare: Callable[[], None], syncs: Histogram
+    ) -> None:
         """`prepare` runs just before each group is sealed, and may add to it."""
-        self.syncs = Histogram()
+        self._syncs = syncs
         self._store = store
         self._group = group
         self._prepare = prepare
@@ -68,7 +70,9 @@ class Committer:
                 self._vouched, self._force_frame = not self._group.size_bytes, False
                 frame, began = self._group.seal(), perf_counter()
                 await self._store.append(frame)
-                self.syncs.observe_since(began)
+                self._syncs.observe_since(began)
+            elif callbacks:
+                await self._store.check_owner()
             for callback in callbacks:
                 callback()
 

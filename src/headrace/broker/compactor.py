@@ -19,7 +19,7 @@ from headrace.broker.copying import Copy
 from headrace.broker.engine import Engine
 from headrace.broker.loader import Loader
 from headrace.broker.pacer import Pacer
-from headrace.core import looks, snapshot, staging
+from headrace.core import looks, register, snapshot, staging
 from headrace.core.entities import Queue
 from headrace.core.page import Page
 from headrace.core.publishing import BLOCK_BYTES
@@ -40,6 +40,7 @@ class Compactor:
         self._store = engine.store
         self._loader = loader
         self._lock = asyncio.Lock()
+        self._requested: set[asyncio.Task[None]] = set()
         self._pace = Pacer(engine.clock).pace
         self._records_in_snapshot = 0
         self._stubborn_bytes = 0  # Looked dead, yet the last compaction could not free them.
@@ -66,7 +67,17 @@ class Compactor:
                 await self._snapshot()
 
     async def compact(self) -> None:
-        """Free all that can be freed."""
+        """Free all that can be freed. It goes on even if the caller leaves."""
+        task = asyncio.create_task(self._compact_all())
+        self._requested.add(task)
+        task.add_done_callback(self._requested.discard)
+        await asyncio.shield(task)
+
+    def cancel(self) -> None:
+        for task in self._requested:
+            task.cancel()
+
+    async def _compact_all(self) -> None:
         async with self._lock:
             self._release_abandoned(urgently=True)
             self._store.begin_extent()
@@ -74,6 +85,7 @@ class Compactor:
 
     def _release_abandoned(self, urgently: bool) -> None:
         self._engine.apply(staging.expire)
+        self._engine.apply(register.expire)
         self._engine.apply(looks.expire, urgently)
         if not self._pinning_looks <= self._engine.state.looks.keys():
             self._stubborn_bytes, self._pinning_looks = 0, set()

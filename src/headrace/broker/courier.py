@@ -16,6 +16,7 @@ from headrace.core.delivery import Grant
 from headrace.core.names import is_dead_letter_queue
 from headrace.core.run import AVAILABLE, Run
 from headrace.errors import Damaged, ShuttingDown
+from headrace.journal.store import StoreError
 from headrace.wire.batch import Batch
 from headrace.wire.block import Block
 from headrace.wire.tokens import Receipt
@@ -124,6 +125,8 @@ class Courier:
                 runs += alike
             except Damaged as damage:
                 self._quarantine(grant, alike, damage)
+            except StoreError:  # The next commit fails too, and that stops the broker.
+                return
         if earlier and not earlier.done():
             await asyncio.wait([earlier])
         self._hand_over(grant, handover, runs, contents)

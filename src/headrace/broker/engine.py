@@ -8,12 +8,14 @@ from headrace.broker.clock import Clock
 from headrace.broker.committer import Committer
 from headrace.broker.intake import Intake
 from headrace.broker.pacer import Pacer
+from headrace.broker.timings import Histogram
 from headrace.core import records, settling, snapshot, timers
 from headrace.core.settings import Limits, Settings
 from headrace.core.state import State
 from headrace.errors import HeadraceError
 from headrace.journal.group import Group, records_of
 from headrace.journal.store import Mark, Store
+from headrace.wire.shards import Placement
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -24,13 +26,20 @@ _CONGESTED_BYTES = 32 * 2**20
 
 class Engine:
     def __init__(
-        self, store: Store, clock: Clock, seed: int, defaults: Settings, limits: Limits
+        self,
+        store: Store,
+        clock: Clock,
+        seed: int,
+        defaults: Settings,
+        limits: Limits,
+        placement: Placement | None,
+        syncs: Histogram,
     ) -> None:
         self.store = store
         self.clock = clock
         self.group = Group()
-        self.state = State(self.group, clock(), seed, defaults, limits)
-        self.committer = Committer(store, self.group, self._prepare)
+        self.state = State(self.group, clock(), seed, defaults, limits, placement)
+        self.committer = Committer(store, self.group, self._prepare, syncs)
         self.intake = Intake(self.state)
         self.before_seal: list[Callable[[], None]] = []
         self.snapshot_mark = Mark()

@@ -8,13 +8,16 @@ from headrace.broker.access import Right
 from headrace.broker.caller import Caller
 from headrace.broker.pacer import Pacer
 from headrace.core import census, dead_letters, diagnosis, views
-from headrace.core.census import Census, Order
+from headrace.core.census import Census, Order, Survey
 from headrace.core.names import with_dead_letters
 from headrace.core.run import Run
 from headrace.errors import Damaged
+from headrace.wire.cluster import Cluster
 from headrace.wire.tokens import IdRun
 
 _QUEUES_PER_STEP = 250
+
+_Groups = list[tuple[dead_letters.Grounds, list[IdRun]]]
 
 
 class Monitoring(Caller):
@@ -35,34 +38,46 @@ class Monitoring(Caller):
             "room_bytes": store.room_bytes(),
         }
 
+    def cluster(self) -> Cluster:
+        self.grants()
+        return Cluster()
+
+    def directions(self) -> dict[str, Any]:
+        """What a client needs to go straight to the owner of a queue, if that could be another."""
+        return {}
+
+    def look_locally(self) -> None:
+        """From now on, leave out what other brokers own."""
+
     def status(self, queue: str) -> dict[str, Any]:
         (grants := self.grants()).require(Right.LOOK, queue)
         return self._apply(diagnosis.status, queue, grants.allow(Right.CONSUME, queue))
 
     async def survey(
         self, order: Order, skip: int, limit: int, match: str = "", folded: bool = False
-    ) -> tuple[Census, list[dict[str, Any]]]:
+    ) -> Survey:
         """A census of the queues that the caller may look at, and the rows of some of them."""
         tally = Census(partial(self.grants().allow, Right.LOOK), order, skip + limit, match, folded)
         pacer, rows = Pacer(self._engine.clock), []
         for names in _in_steps(list(self._engine.state.queues)):
             self._apply(tally.count, names)
             await pacer.pace()
-        for names in _in_steps(tally.leaders()[skip:]):
+        ranks = {name: rank for rank, name in tally.leaders()[skip:]}
+        for names in _in_steps(list(ranks)):
             rows += self._apply(census.rows, names)
             await pacer.pace()
         await self.synced()
-        return tally, rows
+        return Survey(dict(tally.totals), tally.matching, rows, ranks)
 
     def dead_letter_groups(
         self, queue: str, cursor: int, limit: int
-    ) -> tuple[Awaitable[dict[dead_letters.Grounds, list[IdRun]]], int]:
+    ) -> Awaitable[tuple[_Groups, int]]:
         """A page of the ids of a queue's dead letters, by why they died. No body is read."""
         self.grants().require(Right.CONSUME, dead := with_dead_letters(queue)[1])
         runs, cursor = self._apply(views.browse, dead, "ready", cursor, limit, to_read=False)
-        return self._broker.loader.start(self._group(runs)), cursor
+        return self._broker.loader.start(self._group(runs, cursor))
 
-    async def _group(self, runs: list[Run]) -> dict[dead_letters.Grounds, list[IdRun]]:
+    async def _group(self, runs: list[Run], cursor: int) -> tuple[_Groups, int]:
         await self.synced()
         pacer = Pacer(self._engine.clock)
         groups: dict[dead_letters.Grounds, list[IdRun]] = {}
@@ -70,7 +85,7 @@ class Monitoring(Caller):
             ids = IdRun(run.origin.serial, run.origin.writer, len(run))
             groups.setdefault(await self._grounds(run.origin.note), []).append(ids)
             await pacer.pace()
-        return groups
+        return list(groups.items()), cursor
 
     async def _grounds(self, note: int) -> dead_letters.Grounds:
         if not note:  # It was published straight to the dead-letter queue.

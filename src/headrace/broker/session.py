@@ -3,38 +3,40 @@
 A plain method takes effect at once, so requests keep their order, but its result or error must not
 leave the broker before `after_sync` calls back. What an awaitable yields is already durable.
 Each method checks the caller's grants, so no protocol can go round them.
+
+A cluster's sessions have the same methods, but the plain ones return futures: see `Soon`.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any, Concatenate, NamedTuple, ParamSpec
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec
 
-from headrace.broker.access import UNRESTRICTED, Right
-from headrace.broker.broker import Broker
+from headrace.broker.access import UNRESTRICTED, Grants, Right
 from headrace.broker.bulk import BulkOperations
 from headrace.broker.intake import Parcel, Refused
 from headrace.broker.monitoring import Monitoring
+from headrace.broker.soon import fail, fulfil
+from headrace.broker.tokens import new_token
 from headrace.core import admin, by_id, dead_letters, delivery, publishing, settling, views
 from headrace.core.consumers import Consumer
-from headrace.core.names import check_name, check_queue_name, with_dead_letters
+from headrace.core.names import check_name, with_dead_letters
 from headrace.core.outcomes import Request
 from headrace.core.publishing import Options
 from headrace.core.state import State
 from headrace.errors import (
     Damaged,
     HeadraceError,
-    InvalidArgument,
-    LimitReached,
     ShuttingDown,
     Unavailable,
 )
 from headrace.wire.batch import Batch
 from headrace.wire.tokens import IdRun, Receipt, format_id, format_ids
 
-P = ParamSpec("P")
+if TYPE_CHECKING:
+    from headrace.broker.broker import Broker
 
-_MAX_SUBSCRIPTIONS = 1000  # On one connection.
+P = ParamSpec("P")
 
 
 class _Wish(NamedTuple):
@@ -45,14 +47,10 @@ class _Wish(NamedTuple):
 
 
 class Session(BulkOperations, Monitoring):
-    def __init__(self, broker: Broker) -> None:
-        if len(broker.sessions) >= (limit := broker.limits.max_connections):
-            raise LimitReached(f"the broker is at its max_connections of {limit:,}")
-        super().__init__(broker)
-        self.has_waited = False  # For messages to arrive, so its duration is no latency.
+    def __init__(self, broker: "Broker", grants: Grants | None = None) -> None:
+        super().__init__(broker, grants)
         self._subscriptions: dict[str, _Wish] = {}
         self._polls: set[_Wish] = set()
-        broker.sessions.add(self)
 
     def close(self) -> None:
         self._broker.sessions.discard(self)
@@ -62,17 +60,16 @@ class Session(BulkOperations, Monitoring):
         if self.holder.leases and not self._broker.closing:
             self._apply(settling.lose_holder, self.holder)
 
-    def sign_in_by_digest(self, digest: bytes) -> None:
-        super().sign_in_by_digest(digest)
-        self.review()
+    def issue_token(self) -> bytes:
+        """It stands for the caller's key, once."""
+        self._broker.tokens.keep(token := new_token(), self._own_digest())
+        return token
 
-    def review(self) -> None:
-        """Stop deliveries that the caller's grants no longer cover."""
-        try:
-            for wish in (*self._subscriptions.values(), *self._polls):
-                self.grants().require(Right.CONSUME, wish.consumer.queue)
-        except HeadraceError as refusal:
-            self.interrupt(refusal)
+    def sign_in_by_token(self, token: bytes) -> None:
+        self._sign_in_as_redeemed(self._broker.tokens.redeem(token))
+
+    def _awaited_queues(self) -> list[str]:
+        return [wish.consumer.queue for wish in (*self._subscriptions.values(), *self._polls)]
 
     def interrupt(self, cause: HeadraceError) -> None:
         wishes = [*self._subscriptions.values(), *self._polls]
@@ -137,10 +134,6 @@ class Session(BulkOperations, Monitoring):
 
     # Consuming
 
-    def check_can_consume(self, queue: str) -> None:
-        self.grants().require(Right.CONSUME, queue)
-        check_queue_name(queue)
-
     def receive(
         self, queue: str, max_messages: int, wait_ms: int, lease_ms: int | None
     ) -> "asyncio.Future[Batch | None]":
@@ -149,10 +142,10 @@ class Session(BulkOperations, Monitoring):
         loop, courier = asyncio.get_running_loop(), self._broker.courier
         consumer = Consumer(queue, max_messages, lease_ms=lease_ms)
         answer: asyncio.Future[Batch | None] = loop.create_future()
-        handover = partial(_fulfil, answer)
+        handover = partial(_hand_over, answer)
         if courier.serve_at_once(consumer, handover):
             return answer
-        poll = _Wish(consumer, partial(_fail, answer))
+        poll = _Wish(consumer, partial(fail, answer))
 
         def give_up() -> None:
             if consumer.active and not answer.done():
@@ -180,8 +173,8 @@ class Session(BulkOperations, Monitoring):
 
         def handover(batch: Batch, _: int) -> bool:
             if not batch:
-                _fail(answer, Damaged(f"the content of message {id} is damaged"))
-            return _fulfil(answer, batch)
+                fail(answer, Damaged(f"the content of message {id} is damaged"))
+            return fulfil(answer, batch)
 
         self._broker.courier.take(Consumer(queue, 1, lease_ms=lease_ms), id, handover)
         return answer
@@ -196,11 +189,7 @@ class Session(BulkOperations, Monitoring):
         loss_spends_attempt: bool = True,
     ) -> None:
         """`push` gets each batch with its cost, to pass to `sent` once the batch has left."""
-        self.grants().require(Right.CONSUME, queue)
-        if queue in self._subscriptions:
-            raise InvalidArgument(f"this connection is already subscribed to {queue!r}")
-        if len(self._subscriptions) == _MAX_SUBSCRIPTIONS:
-            raise LimitReached(f"a connection can have {_MAX_SUBSCRIPTIONS:,} subscriptions")
+        self._check_can_subscribe(queue, self._subscriptions)
         consumer = Consumer(queue, prefetch, self.holder, lease_ms, loss_spends_attempt)
 
         def handover(batch: Batch, cost_bytes: int) -> bool:
@@ -259,8 +248,8 @@ class Session(BulkOperations, Monitoring):
         """Whatever this session's subscriptions hold."""
         self._apply(settling.release_holder, self.holder)
 
-    def is_held(self, receipt: Receipt) -> bool:
-        return settling.is_held(self._engine.state, receipt)
+    def still_held(self, receipts: list[Receipt]) -> list[Receipt]:
+        return settling.still_held(self._engine.state, receipts)
 
     def _settle(
         self,
@@ -319,10 +308,16 @@ class Session(BulkOperations, Monitoring):
 
     def browse(
         self, queue: str, state: str, cursor: int, limit: int
-    ) -> tuple[Awaitable[Batch], int]:
+    ) -> Awaitable[tuple[Batch, int]]:
+        """A page, and the cursor for the next or 0."""
         self.grants().require(Right.CONSUME, queue)
         runs, next_cursor = self._apply(views.browse, queue, state, cursor, limit)
-        return self._load(queue, runs), next_cursor
+        page = self._load(queue, runs)
+
+        async def with_cursor() -> tuple[Batch, int]:
+            return await page, next_cursor
+
+        return with_cursor()
 
     def peek(self, queue: str, id: str) -> Awaitable[Batch]:
         self.grants().require(Right.CONSUME, queue)
@@ -385,19 +380,11 @@ class Session(BulkOperations, Monitoring):
         compactor = self._broker.compactor
         before_bytes = compactor.disk_bytes()
         try:
-            await asyncio.shield(compactor.compact())
+            await compactor.compact()
         except OSError as error:
             raise HeadraceError(f"could not write a snapshot: {error.strerror}") from error
         return {"before_bytes": before_bytes, "after_bytes": compactor.disk_bytes()}
 
 
-def _fulfil(answer: "asyncio.Future[Any]", batch: Batch, _cost_bytes: int = 0) -> bool:
-    if answer.done():
-        return False
-    answer.set_result(batch)
-    return True
-
-
-def _fail(answer: "asyncio.Future[Any]", cause: HeadraceError) -> None:
-    if not answer.done():
-        answer.set_exception(cause)
+def _hand_over(answer: "asyncio.Future[Any]", batch: Batch, _cost_bytes: int) -> bool:
+    return fulfil(answer, batch)

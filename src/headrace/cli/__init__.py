@@ -7,7 +7,18 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from headrace.cli import bulk, demo, keys, maintenance, messages, pipelines, queues, serve, worker
+from headrace.cli import (
+    bulk,
+    cluster,
+    demo,
+    keys,
+    maintenance,
+    messages,
+    pipelines,
+    queues,
+    serve,
+    worker,
+)
 from headrace.errors import HeadraceError
 
 app = typer.Typer(
@@ -16,7 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _group in (serve, worker, keys, demo, messages, queues, pipelines, bulk, maintenance):
+for _group in (serve, worker, keys, cluster, demo, messages, queues, pipelines, bulk, maintenance):
     app.add_typer(_group.commands)
 
 

@@ -35,9 +35,9 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check every record and body in a data folder. Its broker may be running."""
-    source = _source(config, folder or data_dir)
-    report = _perform("Reading", source, lambda maintenance: maintenance.verify())
-    _show(report, as_json, f"{source} " + ("still has" if report.damage else "is whole, with"))
+    source = source_folder(config, folder or data_dir)
+    report = perform("Reading", source, lambda maintenance: maintenance.verify())
+    show(report, as_json, f"{source} " + ("still has" if report.damage else "is whole, with"))
     _fail_if_damaged(report, source)
 
 
@@ -46,11 +46,11 @@ def backup(
     target: _NewFolder, config: ConfigFile = None, data_dir: DataDir = None, as_json: Json = False
 ) -> None:
     """Copy a data folder as it is at one instant. Its broker may be running."""
-    source = _source(config, data_dir)
-    _refuse_import_under_way(source)
+    source = source_folder(config, data_dir)
+    refuse_import_under_way(source)
     with closing(_new_disk(target, source)) as disk:
-        report = _perform("Copying", source, lambda maintenance: maintenance.backup(disk))
-    _show(report, as_json, f"{target} has a copy of")
+        report = perform("Copying", source, lambda maintenance: maintenance.backup(disk))
+    show(report, as_json, f"{target} has a copy of")
     _fail_if_damaged(report, source)
 
 
@@ -59,13 +59,13 @@ def repair(
     target: _NewFolder, config: ConfigFile = None, data_dir: DataDir = None, as_json: Json = False
 ) -> None:
     """Salvage a damaged data folder into a new one, and list what was lost."""
-    source = _source(config, data_dir)
+    source = source_folder(config, data_dir)
     with closing(_new_disk(target, source)) as disk:
-        report = _perform("Salvaging", source, lambda maintenance: maintenance.repair(disk))
-    _show(report, as_json, f"{target} is ready to serve, with")
+        report = perform("Salvaging", source, lambda maintenance: maintenance.repair(disk))
+    show(report, as_json, f"{target} is ready to serve, with")
 
 
-def _source(config: Path | None, data_dir: Path | None) -> Path:
+def source_folder(config: Path | None, data_dir: Path | None) -> Path:
     from headrace.maintenance.new_folder import refuse_incomplete
     from headrace.server.config import load
 
@@ -86,14 +86,14 @@ def _new_disk(folder: Path, source: Path) -> "Disk":
     return Disk(folder)
 
 
-def _refuse_import_under_way(folder: Path) -> None:
+def refuse_import_under_way(folder: Path) -> None:
     from headrace.protocols.compat.fsmq.ledger import is_under_way
 
     if is_under_way(folder):
         raise InvalidArgument(f"{folder} is in the middle of an import from FSMQ; let it finish")
 
 
-def _perform(
+def perform(
     activity: str, folder: Path, operation: Callable[["Maintenance"], Awaitable["Report"]]
 ) -> "Report":
     import asyncio
@@ -106,16 +106,16 @@ def _perform(
     from headrace.server.config import KEYS_NAME
     from headrace.server.descriptors import allow_descriptors
 
-    async def perform() -> "Report":
+    async def run() -> "Report":
         companions = [KEYS_NAME, LEDGER, f"{LEDGER}-journal"]
         return await operation(Maintenance(disk, system_clock, secrets.randbits(128), companions))
 
     with closing(Disk(folder)) as disk, output.progress(f"{activity} {folder}"):
         allow_descriptors(2 * len(disk.names()))
-        return asyncio.run(perform())
+        return asyncio.run(run())
 
 
-def _show(report: "Report", as_json: bool, lead: str) -> None:
+def show(report: "Report", as_json: bool, lead: str) -> None:
     if as_json:
         output.print_json(report)
         return

@@ -24,6 +24,13 @@ ConfigFile = Annotated[
     typer.Option(metavar="FILE", envvar="HEADRACE_CONFIG", help="The broker's YAML file."),
 ]
 DataDir = Annotated[Path | None, typer.Option(metavar="DIR", show_default="./headrace-data")]
+Store = Annotated[
+    str | None,
+    typer.Option(metavar="postgresql://...", help="The database of a cluster."),
+]
+Shards = Annotated[
+    int | None, typer.Option(metavar="COUNT", help="Of a new cluster.", show_default="12")
+]
 KeysFile = Annotated[
     Path | None, typer.Option(metavar="FILE", show_default="keys.yaml in the data folder")
 ]

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from headrace.cli.options import ConfigFile, DataDir, KeysFile
+from headrace.cli.options import ConfigFile, DataDir, KeysFile, Shards, Store
 
 commands = typer.Typer()
 
@@ -39,6 +39,16 @@ def serve(
     http_addr: Annotated[str | None, _address("HTTP/1.1 and 2.", "127.0.0.1:8080")] = None,
     grpc_addr: Annotated[str | None, _address("gRPC.", "127.0.0.1:50051")] = None,
     metrics_addr: Annotated[str | None, _address("Only metrics and health.", "off")] = None,
+    store: Store = None,
+    shards: Shards = None,
+    peer_addr: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="For other brokers.", show_default="a free port"),
+    ] = None,
+    advertise_addr: Annotated[
+        str | None,
+        typer.Option(metavar="HOST[:PORT]", help="How others in a cluster reach the RESP port."),
+    ] = None,
     compat: Annotated[
         str | None,
         typer.Option(
@@ -68,9 +78,8 @@ def serve(
     from headrace.server.config import Config, load
     from headrace.server.profiles.choice import choose
 
-    flags = {
-        key: value or None for key, value in context.params.items() if key in Config.model_fields
-    }
+    given = {key: value for key, value in context.params.items() if key in Config.model_fields}
+    flags = {key: value for key, value in given.items() if value is not False and value != ""}
     profile, config = choose(compat, context.args, config)
     settings = load(config, flags, profile)
     logs.configure(settings.log_level, settings.log_format, settings.log_path)

@@ -3,18 +3,21 @@
 import asyncio
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self, cast
 
 from headrace.client import codec
-from headrace.client.protocol import Endpoint, Operation, Word, new_reader, pack
+from headrace.client.directory import Search
+from headrace.client.protocol import Endpoint, Operation, Word, new_reader, not_a_broker, pack
 from headrace.errors import LeaseLost
-from headrace.wire.address import keep_alive
+from headrace.wire.address import Address, keep_alive
 
 
 class AsyncConnection(asyncio.Protocol):
     max_request: int
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, address: Address) -> None:
+        self.address = address
         self.on_push: Callable[[list[Any]], None] = lambda items: None
         self.on_lost: Callable[[], None] = lambda: None
         self._endpoint = endpoint
@@ -25,18 +28,35 @@ class AsyncConnection(asyncio.Protocol):
         self._received_bytes = 0
 
     @classmethod
-    async def open(cls, endpoint: Endpoint) -> Self:
-        loop = asyncio.get_running_loop()
-        address, tls = endpoint.location.address, endpoint.location.tls
-        async with asyncio.timeout(endpoint.timeout):
-            _, connection = await loop.create_connection(lambda: cls(endpoint), *address, ssl=tls)
+    async def reach(cls, endpoint: Endpoint, words: list[Word], known: dict[Address, Self]) -> Self:
+        """As `Connection.reach`."""
+        for address in [address for address, each in known.items() if not each.usable]:
+            del known[address]
+        for address in (search := Search(endpoint.directory, words)):
+            with search.trying(address):
+                if address not in known:
+                    known[address] = await cls._open(endpoint, address)
+                elif endpoint.directory.is_stale:
+                    await known[address].greet()
+        return known[search.found]
+
+    @classmethod
+    async def _open(cls, endpoint: Endpoint, address: Address) -> Self:
+        loop, connect = asyncio.get_running_loop(), partial(cls, endpoint, address)
+        async with asyncio.timeout(endpoint.connect_timeout):
+            _, connection = await loop.create_connection(
+                connect, *address, ssl=endpoint.location.tls
+            )
         try:
-            greeting = await connection.call(endpoint.greeting(), 0)
-            connection.max_request = endpoint.max_request(greeting)
+            await connection.greet()
         except BaseException:
             connection.close()
             raise
         return connection
+
+    async def greet(self) -> None:
+        greeting = await self.call(self._endpoint.greeting(), 0)
+        self.max_request = self._endpoint.greeted(self.address, greeting)
 
     @property
     def usable(self) -> bool:
@@ -92,7 +112,7 @@ class AsyncConnection(asyncio.Protocol):
                 elif self._reply and not self._reply.done():
                     self._reply.set_result(reply)
         except codec.ProtocolError:
-            self._fail(self._endpoint.not_a_broker())
+            self._fail(not_a_broker(self.address))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._fail(ConnectionError("the broker closed the connection"))

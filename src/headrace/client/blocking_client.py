@@ -20,6 +20,7 @@ def connect(
     """Connect to the broker at `url`, or else `HEADRACE_URL`, or else the default address.
 
     A key goes before the host, like `headrace://KEY@host`, or else in `HEADRACE_KEY`.
+    For a cluster, name several brokers, like `headrace://one,two:7380`.
     `timeout` is how long the broker may be silent before a connection is given up. A call that
     fails that way, or finds the broker gone, is retried for `retry_for`, and takes effect once.
     `label` names this client in the broker's list of consumers.

@@ -3,32 +3,52 @@
 import math
 import select
 import socket
-from typing import Any
+from typing import Any, Self
 
 from headrace.client import codec
-from headrace.client.protocol import Endpoint, new_reader
-from headrace.wire.address import keep_alive
+from headrace.client.directory import Search
+from headrace.client.protocol import Endpoint, Word, new_reader, not_a_broker
+from headrace.wire.address import Address, keep_alive
 
 
 class Connection:
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, address: Address) -> None:
+        self.address = address
         self._endpoint = endpoint
-        address, tls = endpoint.location.address, endpoint.location.tls
-        self._socket = socket.create_connection(address, endpoint.timeout)
+        tls = endpoint.location.tls
+        self._socket = socket.create_connection(address, endpoint.connect_timeout)
         self._reader = new_reader()
         self._buffer = bytearray(2**18)
         self._wait = 0.0
         try:
+            self._socket.settimeout(endpoint.timeout)
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             keep_alive(self._socket)
             if tls:
                 self._socket = tls.wrap_socket(self._socket, server_hostname=address.host)
             self._poller = select.poll()
             self._poller.register(self._socket, select.POLLIN)
-            self.max_request = endpoint.max_request(self.call(endpoint.greeting(), 0))
+            self.greet()
         except BaseException:
             self.close()
             raise
+
+    @classmethod
+    def reach(cls, endpoint: Endpoint, words: list[Word], known: dict[Address, Self]) -> Self:
+        """The best connection for a command: one of those known, or else a new one among them."""
+        for address in [address for address, each in known.items() if not each.usable]:
+            known.pop(address).close()
+        for address in (search := Search(endpoint.directory, words)):
+            with search.trying(address):
+                if address not in known:
+                    known[address] = cls(endpoint, address)
+                elif endpoint.directory.is_stale:
+                    known[address].greet()
+        return known[search.found]
+
+    def greet(self) -> None:
+        greeting = self.call(self._endpoint.greeting(), 0)
+        self.max_request = self._endpoint.greeted(self.address, greeting)
 
     @property
     def usable(self) -> bool:
@@ -52,7 +72,7 @@ class Connection:
         except BaseException as error:
             self.close()
             if isinstance(error, codec.ProtocolError):
-                raise self._endpoint.not_a_broker() from None
+                raise not_a_broker(self.address) from None
             raise
         return reply
 

@@ -10,9 +10,9 @@ import atexit
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, Generic
 from weakref import WeakSet
 
@@ -22,7 +22,8 @@ from headrace.client.inbox import Inbox, M
 from headrace.client.message import Delivery
 from headrace.client.protocol import Endpoint, Word, unreachable
 from headrace.client.values import Duration, spell
-from headrace.errors import HeadraceError, LimitReached
+from headrace.errors import HeadraceError, LimitReached, Unavailable
+from headrace.wire.address import Address
 
 log = logging.getLogger("headrace")
 
@@ -113,11 +114,12 @@ class Feed(Generic[M]):
         give_up_at, pause = time.monotonic() + self._endpoint.retry_for, 0.0
         while self._is_wanted() and not self.inbox.closed:
             try:
-                connection = await AsyncConnection.open(self._endpoint)
+                connection = await self._connect()
                 pause = 0.0 if self._ever_subscribed else pause
-                await self._serve(connection)
+                with self._shunning(connection):
+                    await self._serve(connection)
                 continue
-            except (OSError, LimitReached) as failure:
+            except (OSError, LimitReached, Unavailable) as failure:
                 cause = (
                     unreachable(self._endpoint, failure)
                     if isinstance(failure, OSError)
@@ -133,6 +135,30 @@ class Feed(Generic[M]):
                 pause = min(max(2 * pause, 0.02), 1.0)
                 await self._sleep(pause)
         self._answer(self._requests[:])
+
+    async def _connect(self) -> AsyncConnection:
+        endpoint, known = self._endpoint, dict[Address, AsyncConnection]()
+        try:
+            connection = await AsyncConnection.reach(endpoint, self._subscribe, known)
+            if endpoint.directory.owners:
+                # This is answered once the queue has an owner, which may then be another broker.
+                with self._shunning(connection):
+                    await connection.ask(["HR.SETTINGS", self._queue])
+                    await connection.greet()
+                connection = await AsyncConnection.reach(endpoint, self._subscribe, known)
+            return known.pop(connection.address)
+        finally:
+            for other in known.values():
+                other.close()
+
+    @contextmanager
+    def _shunning(self, connection: AsyncConnection) -> Iterator[None]:
+        """A broker that only hangs up may have handed this queue over, and be well."""
+        try:
+            yield
+        except (TimeoutError, Unavailable):
+            self._endpoint.directory.shun(connection.address)
+            raise
 
     async def _serve(self, connection: AsyncConnection) -> None:
         """Returns once the connection is no longer needed."""

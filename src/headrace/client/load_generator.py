@@ -93,7 +93,7 @@ class Generator:
         part, endpoint = player.part, Endpoint.of("localhost", 60, 0, "")
         try:
             _, connection = await asyncio.get_running_loop().create_unix_connection(
-                lambda: AsyncConnection(endpoint), self._path
+                lambda: AsyncConnection(endpoint, *endpoint.location.addresses), self._path
             )
             try:
                 await connection.ask(["HELLO", 3, "SETNAME", part.name])

@@ -1,4 +1,7 @@
-"""A broker's URL: `headrace://KEY@host:port`, or `headraces://` with `?ca=&cert=&cert_key=`."""
+"""A broker's URL: `headrace://KEY@host:port`, or `headraces://` with `?ca=&cert=&cert_key=`.
+
+A cluster's has several addresses, between commas.
+"""
 
 import os
 import ssl
@@ -15,7 +18,7 @@ _TLS_FILES = ("ca", "cert", "cert_key")
 
 @dataclass(frozen=True)
 class Location:
-    address: Address
+    addresses: tuple[Address, ...]
     secure: bool
     tls_files: dict[str, str]
     key: str = field(repr=False)
@@ -30,7 +33,7 @@ class Location:
                 f"a broker's URL begins with headrace:// or headraces://, not {scheme:.10}://"
             )
         rest, _, query = rest.partition("?")
-        user, _, address = rest.rpartition("@")
+        user, _, hosts = rest.rpartition("@")
         files = {name: str(Path(path).expanduser().absolute()) for name, path in parse_qsl(query)}
         if query and not (files and scheme == "headraces" and files.keys() <= set(_TLS_FILES)):
             raise InvalidArgument(
@@ -38,7 +41,10 @@ class Location:
                 "a key goes before the host, like headrace://KEY@host"
             )
         key = unquote(user.rpartition(":")[2]) or os.environ.get("HEADRACE_KEY", "").strip()
-        return cls(Address.parse(address), scheme == "headraces", files, key)
+        texts = [each.strip() for each in hosts.split(",") if each.strip()] or [""]
+        return cls(
+            tuple(dict.fromkeys(map(Address.parse, texts))), scheme == "headraces", files, key
+        )
 
     @property
     def url(self) -> str:
@@ -68,4 +74,5 @@ class Location:
 
     def _spell(self, user: str) -> str:
         query = f"?{urlencode(self.tls_files, safe='/')}" if self.tls_files else ""
-        return f"headrace{'s' if self.secure else ''}://{user}{self.address}{query}"
+        hosts = ",".join(map(str, self.addresses))
+        return f"headrace{'s' if self.secure else ''}://{user}{hosts}{query}"

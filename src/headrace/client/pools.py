@@ -1,4 +1,4 @@
-"""Running operations: each borrows a lane, which is a producer and its connection."""
+"""Running operations: each borrows a lane, which is a producer and its connections."""
 
 import asyncio
 import os
@@ -9,8 +9,10 @@ from typing import Any, Generic, TypeVar
 
 from headrace.client.async_connection import AsyncConnection
 from headrace.client.connection import Connection
+from headrace.client.directory import Directory
 from headrace.client.protocol import Attempts, Command, Endpoint, Operation, Producer
-from headrace.errors import HeadraceError, ShuttingDown
+from headrace.errors import HeadraceError, Unavailable
+from headrace.wire.address import Address
 
 T = TypeVar("T")
 C = TypeVar("C", Connection, AsyncConnection)
@@ -19,7 +21,14 @@ _MAX_ASYNC_CALLS = 64  # In flight at once, long polls aside. The rest wait thei
 
 
 class _Lane(Producer, Generic[C]):
-    connection: C | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        self.connections: dict[Address, C] = {}
+
+    def at_hand(self, directory: Directory, command: Command) -> C | None:
+        address = directory.best(command.words)
+        connection = self.connections.get(address) if address else None
+        return connection if connection and connection.usable and not directory.is_stale else None
 
 
 class _Lanes(Generic[C]):
@@ -53,8 +62,15 @@ class _Lanes(Generic[C]):
     def _drop_idle(self) -> None:
         lanes, self._idle = self._idle, deque()
         for lane in list(lanes):
-            if lane.connection:
-                lane.connection.close()
+            for connection in lane.connections.values():
+                connection.close()
+
+    def _pause_after(
+        self, failure: OSError | HeadraceError, connection: C | None, attempts: Attempts
+    ) -> float:
+        if connection and isinstance(failure, OSError | Unavailable):
+            self.endpoint.directory.shun(connection.address)
+        return attempts.pause_after(failure)
 
 
 class Pool(_Lanes[Connection]):
@@ -64,8 +80,10 @@ class Pool(_Lanes[Connection]):
 
     def connect(self) -> None:
         lane = self._borrow()
-        lane.connection = Connection(self.endpoint)
-        self._give_back(lane)
+        try:
+            Connection.reach(self.endpoint, [], lane.connections)
+        finally:
+            self._give_back(lane)
 
     def run(self, operation: Operation[T]) -> T:
         try:
@@ -84,15 +102,16 @@ class Pool(_Lanes[Connection]):
         attempts = Attempts(self.endpoint, lane, command)
         try:
             while True:
+                connection = lane.at_hand(self.endpoint.directory, command)
                 try:
-                    if lane.connection and not lane.connection.usable:
-                        lane.connection.close()
-                        lane.connection = None
-                    connection = lane.connection = lane.connection or Connection(self.endpoint)
+                    if connection is None:
+                        connection = Connection.reach(
+                            self.endpoint, command.words, lane.connections
+                        )
                     request = attempts.request(connection.max_request)
-                    return _unless_stopping(connection.call(request, command.wait))
+                    return _unless_unavailable(connection.call(request, command.wait))
                 except (OSError, HeadraceError) as failure:
-                    time.sleep(attempts.pause_after(failure))
+                    time.sleep(self._pause_after(failure, connection, attempts))
         finally:
             self._give_back(lane)
 
@@ -106,8 +125,10 @@ class AsyncPool(_Lanes[AsyncConnection]):
 
     async def connect(self) -> None:
         lane = self._borrow()
-        lane.connection = lane.connection or await AsyncConnection.open(self.endpoint)
-        self._give_back(lane)
+        try:
+            await AsyncConnection.reach(self.endpoint, [], lane.connections)
+        finally:
+            self._give_back(lane)
 
     async def run(self, operation: Operation[T]) -> T:
         try:
@@ -125,19 +146,21 @@ class AsyncPool(_Lanes[AsyncConnection]):
         attempts = Attempts(self.endpoint, lane, command)
         try:
             while True:
+                connection = lane.at_hand(self.endpoint.directory, command)
                 try:
-                    if not (lane.connection and lane.connection.usable):
-                        lane.connection = await AsyncConnection.open(self.endpoint)
-                    request = attempts.request(lane.connection.max_request)
-                    return _unless_stopping(await lane.connection.call(request, command.wait))
+                    if connection is None:
+                        where = self.endpoint, command.words, lane.connections
+                        connection = await AsyncConnection.reach(*where)
+                    request = attempts.request(connection.max_request)
+                    return _unless_unavailable(await connection.call(request, command.wait))
                 except (OSError, HeadraceError) as failure:
-                    await asyncio.sleep(attempts.pause_after(failure))
+                    await asyncio.sleep(self._pause_after(failure, connection, attempts))
         finally:
             self._give_back(lane)
 
 
-def _unless_stopping(reply: Any) -> Any:
-    if isinstance(reply, ShuttingDown):
+def _unless_unavailable(reply: Any) -> Any:
+    if isinstance(reply, Unavailable):
         raise reply
     return reply
 

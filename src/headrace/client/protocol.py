@@ -13,14 +13,17 @@ from typing import Any, TypeVar
 
 from headrace import errors
 from headrace.client import codec
+from headrace.client.directory import Directory
 from headrace.client.location import Location
 from headrace.client.values import Duration, seconds
 from headrace.errors import InvalidArgument, OutcomeUnknown, ShuttingDown, TooLarge, Unavailable
+from headrace.wire.address import Address
 
 T = TypeVar("T")
 Word = bytes | str | int
 
 _FEW_WORDS = 32
+_HASTY_SECONDS = 2.0
 
 
 @dataclass(slots=True)
@@ -44,29 +47,37 @@ class Endpoint:
     label: str
     timeout: float
     retry_for: float
+    directory: Directory
 
     @classmethod
     def of(cls, url: str | None, timeout: Duration, retry_for: Duration, label: str) -> "Endpoint":
         if not (patience := seconds(timeout, "timeout")):
             raise InvalidArgument("timeout must be more than 0")
-        return cls(Location.parse(url), label, patience, seconds(retry_for, "retry_for"))
+        location, retry_seconds = Location.parse(url), seconds(retry_for, "retry_for")
+        return cls(location, label, patience, retry_seconds, Directory(location.addresses))
+
+    @property
+    def connect_timeout(self) -> float:
+        """Short, if there is another broker to try."""
+        return min(self.timeout, _HASTY_SECONDS) if self.directory.has_choice else self.timeout
 
     def greeting(self) -> bytes:
         label = self.label or f"{socket.gethostname()}:{os.getpid()}"
         signing_in = ["AUTH", "default", self.location.key] if self.location.key else []
         return pack(["HELLO", 3, *signing_in, "SETNAME", label])
 
-    def max_request(self, greeting: Any) -> int:
+    def greeted(self, address: Address, greeting: Any) -> int:
+        """Returns the broker's max_request."""
         if isinstance(greeting, Exception) and type(greeting) is not errors.HeadraceError:
             raise greeting
         if not isinstance(greeting, dict) or greeting.get(b"server") != b"headrace":
-            raise self.not_a_broker()
+            raise not_a_broker(address)
+        self.directory.learn(address, greeting)
         return int(greeting[b"max_request"])
 
-    def not_a_broker(self) -> InvalidArgument:
-        return InvalidArgument(
-            f"what listens at {self.location.address} is not Headrace's RESP port"
-        )
+
+def not_a_broker(address: Address) -> InvalidArgument:
+    return InvalidArgument(f"what listens at {address} is not Headrace's RESP port")
 
 
 def pack(words: list[Word]) -> bytes:
@@ -129,7 +140,7 @@ class Attempts:
         if isinstance(failure, ShuttingDown):
             self._first_sent = None  # The broker looked, and no earlier try had taken effect.
         in_doubt = self._command.once and self._first_sent is not None
-        if not (in_doubt or isinstance(failure, OSError | ShuttingDown)):
+        if not (in_doubt or isinstance(failure, OSError | Unavailable)):
             raise failure
         now = time.monotonic()
         self._give_up_at = min(self._give_up_at, now + self._endpoint.retry_for)

@@ -1,9 +1,11 @@
 """Totals over many queues, and the few that stand out, gathered a slice at a time."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from heapq import nsmallest
 from typing import Any, Literal
+
+import msgspec
 
 from headrace.core import views
 from headrace.core.entities import Queue
@@ -14,6 +16,24 @@ Order = Literal["depth", "dead", "oldest", "name"]
 
 _COUNTERS = ("published", "acked", "retried", "dead_lettered")
 _TOTALS = ("queues", *views.STATES, "dead", "size_bytes", "consumers", *_COUNTERS)
+
+
+class Survey(msgspec.Struct):
+    """A finished census, with the rows of some of its leaders."""
+
+    totals: dict[str, int]
+    matching: int
+    rows: list[dict[str, Any]]
+    ranks: dict[str, int]
+
+    @classmethod
+    def join(cls, surveys: Sequence["Survey"], skip: int, limit: int) -> "Survey":
+        """Each has its own first `skip + limit` rows."""
+        totals = {name: sum(each.totals[name] for each in surveys) for name in _TOTALS}
+        ranks = {name: rank for each in surveys for name, rank in each.ranks.items()}
+        rows = [row for each in surveys for row in each.rows]
+        rows = nsmallest(skip + limit, rows, key=lambda row: (ranks[row["name"]], row["name"]))
+        return cls(totals, sum(each.matching for each in surveys), rows[skip:], ranks)
 
 
 class Census:
@@ -46,12 +66,9 @@ class Census:
         self.matching += len(matches)
         self._ranked += [(self._rank(state, each), each.name) for each in matches]
         if len(self._ranked) > 4 * self._keep:
-            self._ranked = self._first()
+            self._ranked = self.leaders()
 
-    def leaders(self) -> list[str]:
-        return [name for _, name in self._first()]
-
-    def _first(self) -> list[tuple[int, str]]:
+    def leaders(self) -> list[tuple[int, str]]:
         return nsmallest(self._keep, self._ranked)
 
     def _stands_alone(self, state: State, dead: Queue) -> bool:

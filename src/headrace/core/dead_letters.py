@@ -95,7 +95,7 @@ def repair(
     dead = _dead_letters_of(state, name)
     if not ids or len(set(ids)) < len(ids):
         raise InvalidArgument("name at least one message to repair, and each only once")
-    draft = publishing.measure(state, bodies, options)
+    draft = publishing.measure(state.limits, bodies, options)
     positions = admin.locate_waiting(dead, ids)
     target = _admit(state, dead, positions, sum(draft.sizes))
     contents = [

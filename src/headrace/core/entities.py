@@ -128,6 +128,16 @@ class Stage:
     queues: dict[str, Queue] = field(default_factory=dict)  # By the queue that they are for.
 
 
+class Listing(msgspec.Struct, array_like=True, frozen=True):
+    """A stage, in a cluster's register. It is stored: add fields only at the end."""
+
+    queues: list[str]  # Those named by the writer, and not their copies.
+    shards: list[int]
+    messages: int
+    touched_at_ms: int
+    decided: bool = False
+
+
 @dataclass(slots=True, eq=False)
 class Look:
     """A queue as it was at one instant. Not journalled."""

@@ -12,8 +12,9 @@ from headrace.core import admin, dedup, records
 from headrace.core.entities import Queue
 from headrace.core.names import check_name
 from headrace.core.run import MAX_PRIORITY, Origin
+from headrace.core.settings import Limits
 from headrace.core.state import State
-from headrace.errors import InvalidArgument, LimitReached, TooLarge, Unroutable
+from headrace.errors import HeadraceError, InvalidArgument, LimitReached, TooLarge, Unroutable
 from headrace.wire.block import Block
 from headrace.wire.tokens import IdRun
 
@@ -21,6 +22,12 @@ from headrace.wire.tokens import IdRun
 BLOCK_BYTES = 256 * 2**10
 BLOCK_MESSAGES = 1024
 MAX_KEY_BYTES = 1024
+
+
+class Scattered(HeadraceError):
+    """Nothing was stored, since one shard cannot do it alone. No client is told this."""
+
+    code = "scattered"
 
 
 @dataclass(slots=True)
@@ -69,7 +76,7 @@ def publish(
     state: State, name: str, bodies: Sequence[bytes], options: Sequence[Options] = ()
 ) -> list[IdRun]:
     """Store messages in a queue and in those it copies to. Returns their ids in that queue."""
-    draft = measure(state, bodies, options)
+    draft = measure(state.limits, bodies, options)
     if options and any(each.dedup_id for each in options):
         return _publish_unseen(state, name, draft)
     if not bodies:
@@ -83,25 +90,35 @@ def publish_topic(
 ) -> dict[str, IdRun]:
     """Store one message in every queue bound to a routing key. Returns its id in each."""
     check_name(routing_key, "a routing key")
-    draft = measure(state, [body], [options])
+    draft = measure(state.limits, [body], [options])
     bound = state.topics.route(routing_key)
     if not bound:
         raise Unroutable(f"no queue is bound to the routing key {routing_key!r}")
     dedup_id = options.dedup_id
-    ids = {name: id for name in bound if dedup_id and (id := _seen(state, name, dedup_id))}
+    ids = {name: id for name in bound if dedup_id and (id := seen(state, name, dedup_id))}
     if fresh := [name for name in bound if name not in ids]:
         if dedup_id:
-            _check_dedup_room(state, len(fresh))
+            check_dedup_room(state, len(fresh))
         targets = [name for name in with_copies(state, fresh) if name not in ids]
         for serial, name in enumerate(targets, _store(state, targets, draft)):
             if name in fresh:
                 ids[name] = IdRun(serial, state.writer, 1)
                 if dedup_id:
-                    _remember(state, name, {dedup_id: serial})
+                    remember(state, name, {dedup_id: serial})
     return ids
 
 
 def _publish_unseen(state: State, name: str, draft: Draft) -> list[IdRun]:
+    ids, fresh, serials = sift(state, name, draft)
+    if fresh:
+        check_dedup_room(state, len(serials))
+        _store(state, with_copies(state, [name]), draft.only(fresh))
+        remember(state, name, serials)
+    return ids
+
+
+def sift(state: State, name: str, draft: Draft) -> tuple[list[IdRun], list[int], dict[str, int]]:
+    """If it is stored next: each message's id, the places of the new ones, and their dedup ids."""
     ids: list[IdRun] = []
     fresh: list[int] = []
     serials: dict[str, int] = {}
@@ -109,7 +126,7 @@ def _publish_unseen(state: State, name: str, draft: Draft) -> list[IdRun]:
         dedup_id = options.dedup_id
         if dedup_id in serials:
             ids.append(IdRun(serials[dedup_id], state.writer, 1))
-        elif dedup_id and (first := _seen(state, name, dedup_id)):
+        elif dedup_id and (first := seen(state, name, dedup_id)):
             ids.append(first)
         else:
             serial = state.next_serial + len(fresh)
@@ -117,14 +134,10 @@ def _publish_unseen(state: State, name: str, draft: Draft) -> list[IdRun]:
             ids.append(IdRun(serial, state.writer, 1))
             if dedup_id:
                 serials[dedup_id] = serial
-    if fresh:
-        _check_dedup_room(state, len(serials))
-        _store(state, with_copies(state, [name]), draft.only(fresh))
-        _remember(state, name, serials)
-    return ids
+    return ids, fresh, serials
 
 
-def _seen(state: State, name: str, dedup_id: str) -> IdRun | None:
+def seen(state: State, name: str, dedup_id: str) -> IdRun | None:
     queue = state.queues.get(name)
     if queue is None:
         return None
@@ -132,10 +145,13 @@ def _seen(state: State, name: str, dedup_id: str) -> IdRun | None:
     return IdRun(*first, 1) if first else None
 
 
-def _remember(state: State, name: str, serials: dict[str, int]) -> None:
+def remember(
+    state: State, name: str, serials: dict[str, int], window_ms: int | None = None
+) -> None:
     queue = state.queues[name]
-    if serials and queue.settings.dedup_window_ms:
-        until_ms = state.now.wall_ms + queue.settings.dedup_window_ms
+    window_ms = queue.settings.dedup_window_ms if window_ms is None else window_ms
+    if serials and window_ms:
+        until_ms = state.now.wall_ms + window_ms
         entries = [
             dedup.entry(dedup.digest(queue.generation, dedup_id), until_ms, serial, state.writer)
             for dedup_id, serial in serials.items()
@@ -143,7 +159,7 @@ def _remember(state: State, name: str, serials: dict[str, int]) -> None:
         state.commit(records.DedupIdsSeen(b"".join(entries)))
 
 
-def _check_dedup_room(state: State, count: int) -> None:
+def check_dedup_room(state: State, count: int) -> None:
     if state.dedup_ids.count + count > state.limits.max_dedup_ids:
         raise LimitReached(
             f"the broker is at its max_dedup_ids of {state.limits.max_dedup_ids:,}; "
@@ -151,21 +167,21 @@ def _check_dedup_room(state: State, count: int) -> None:
         )
 
 
-def measure(state: State, bodies: Sequence[bytes], options: Sequence[Options]) -> Draft:
+def measure(limits: Limits, bodies: Sequence[bytes], options: Sequence[Options]) -> Draft:
     sizes = array("I", map(len, bodies))
-    if (largest := max(sizes, default=0)) > state.limits.max_body:
+    if (largest := max(sizes, default=0)) > limits.max_body:
         raise TooLarge(
-            f"a body of {largest:,} bytes is over the limit of {state.limits.max_body:,} (max_body)"
+            f"a body of {largest:,} bytes is over the limit of {limits.max_body:,} (max_body)"
         )
     previous, added_bytes = PLAIN, 0
     for place, each in enumerate(options):
         if each is not previous:
-            previous, added_bytes = each, _check_options(state, each)
+            previous, added_bytes = each, _check_options(limits, each)
         sizes[place] += added_bytes
     return Draft(bodies, options, sizes)
 
 
-def _check_options(state: State, options: Options) -> int:
+def _check_options(limits: Limits, options: Options) -> int:
     """Returns the bytes that the key and the headers add to a message."""
     if not 0 <= options.priority <= MAX_PRIORITY:
         raise InvalidArgument(f"priority must be from 0 to {MAX_PRIORITY}, not {options.priority}")
@@ -175,10 +191,10 @@ def _check_options(state: State, options: Options) -> int:
     if key_bytes > MAX_KEY_BYTES:
         raise TooLarge(f"a key of {key_bytes:,} bytes is over the limit of {MAX_KEY_BYTES:,}")
     header_bytes = sum(len((name + value).encode()) for name, value in options.headers.items())
-    if header_bytes > state.limits.max_headers:
+    if header_bytes > limits.max_headers:
         raise TooLarge(
             f"headers of {header_bytes:,} bytes are over the limit of "
-            f"{state.limits.max_headers:,} (max_headers)"
+            f"{limits.max_headers:,} (max_headers)"
         )
     return key_bytes + header_bytes
 
@@ -186,11 +202,13 @@ def _check_options(state: State, options: Options) -> int:
 def with_copies(state: State, names: list[str]) -> list[str]:
     """These queues, then all that they copy to, directly or not. Each appears once."""
     targets = list(names)
-    seen = set(names)
+    known = set(names)
     for name in targets:
         for copy in admin.queue_or_blank(state, name).settings.copy_to:
-            if copy not in seen:
-                seen.add(copy)
+            if state.placement and not state.placement.holds(copy):
+                raise Scattered(f"{name!r} copies to a queue on another shard")
+            if copy not in known:
+                known.add(copy)
                 targets.append(copy)
     return targets
 

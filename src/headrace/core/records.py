@@ -9,6 +9,7 @@ from enum import IntEnum
 
 import msgspec
 
+from headrace.core.entities import Listing
 from headrace.core.ranges import Ranges
 from headrace.core.run import Origin, Status
 from headrace.core.settings import Overrides
@@ -192,6 +193,19 @@ class WriterAdvanced(_Record, frozen=True, tag=52):
     number: int
 
 
+class StageListed(_Record, frozen=True, tag=53):
+    token: str
+    listing: Listing
+
+
+class StagesDecided(_Record, frozen=True, tag=54):
+    tokens: list[str]
+
+
+class StagesUnlisted(_Record, frozen=True, tag=55):
+    tokens: list[str]
+
+
 Record = (
     QueueCreated
     | QueueConfigured
@@ -216,6 +230,9 @@ Record = (
     | StageTouched
     | StageClosed
     | WriterAdvanced
+    | StageListed
+    | StagesDecided
+    | StagesUnlisted
 )
 
 encode = msgspec.msgpack.Encoder().encode

@@ -78,8 +78,8 @@ def extend(state: State, receipts: Iterable[Receipt], length_ms: int) -> list[Re
     return lost
 
 
-def is_held(state: State, receipt: Receipt) -> bool:
-    return not _verify(state, [receipt])[1]
+def still_held(state: State, receipts: Iterable[Receipt]) -> list[Receipt]:
+    return [each for each in receipts if not _verify(state, [each])[1]]
 
 
 def queues_of(state: State, receipts: Iterable[Receipt]) -> set[str]:

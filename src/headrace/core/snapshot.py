@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from headrace.core.entities import Claim, Counters, Lease, Look, Reader, Stage, Term
+from headrace.core.entities import Claim, Counters, Lease, Listing, Look, Reader, Stage, Term
 from headrace.core.names import check_queue_name
 from headrace.core.outcomes import Outcome
 from headrace.core.page import Page
@@ -97,6 +97,11 @@ class _WritersPart(_Part, tag=9):
     numbers: dict[str, int]
 
 
+class _ListingPart(_Part, tag=10):
+    token: str
+    listing: Listing
+
+
 _AnyPart = (
     _Head
     | _QueuePart
@@ -107,6 +112,7 @@ _AnyPart = (
     | _OutcomePart
     | _StagePart
     | _WritersPart
+    | _ListingPart
 )
 _decoder: "msgspec.msgpack.Decoder[_AnyPart]" = msgspec.msgpack.Decoder(_AnyPart)
 # How a queue's part begins: nine fields, the tag, a generation, and the length of a name.
@@ -165,6 +171,7 @@ def freeze(state: State) -> Frozen:
     for token, stage in state.stages.items():
         generations = [queue.generation for queue in stage.queues.values()]
         parts.append(_StagePart(token, stage.touched_at_ms, generations))
+    parts += [_ListingPart(*each) for each in state.listings.items()]
     parts.append(_WritersPart(dict(state.writers)))
     readers = [_reader_part(reader) for reader in state.readers.values()]
     notes = {note for reader in readers for _, _, note in reader.rejects}
@@ -212,6 +219,8 @@ def restore(state: State, data: bytes) -> None:
             state.stages[part.token] = Stage(
                 part.touched_at_ms, {each.name: each for each in queues}
             )
+        case _ListingPart():
+            state.listings[part.token] = part.listing
         case _WritersPart():
             state.writers = part.numbers
         case _DedupPart():

@@ -1,12 +1,13 @@
 """Rules for bulk writes: many tasks stage messages, then one commit publishes them all, once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from headrace.core import admin, publishing, records
 from headrace.core.entities import Queue
 from headrace.core.names import check_name, check_queue_name
-from headrace.core.publishing import Options, Written
+from headrace.core.publishing import Draft, Options, Written
 from headrace.core.run import PRIORITY_OF
+from headrace.core.settings import Limits
 from headrace.core.state import State
 from headrace.errors import CheckpointMismatch, InvalidArgument, LimitReached, NotFound
 from headrace.wire.batch import Extra
@@ -18,19 +19,31 @@ MAX_WRITERS = 100_000
 def stage(
     state: State, token: str, name: str, bodies: Sequence[bytes], options: Sequence[Options]
 ) -> None:
+    draft = measure(state.limits, token, name, bodies, options)
+    publishing.check_total(state, len(bodies))
+    is_new = token not in state.stages or name not in state.stages[token].queues
+    if is_new and len(state.generations) - len(state.queues) >= state.limits.max_queues:
+        raise LimitReached("the broker has as many stages as its max_queues allows")
+    add(state, token, [name], draft)
+
+
+def measure(
+    limits: Limits, token: str, name: str, bodies: Sequence[bytes], options: Sequence[Options]
+) -> Draft:
     check_name(token, "a stage's token")
     check_queue_name(name)
     if any(each.dedup_id or each.ttl_ms for each in options):
         raise InvalidArgument("a staged message cannot have a dedup id or a TTL of its own")
-    draft = publishing.measure(state, bodies, options)
-    publishing.check_total(state, len(bodies))
-    known = state.stages[token].queues.get(name) if token in state.stages else None
-    if known is None and len(state.generations) - len(state.queues) >= state.limits.max_queues:
-        raise LimitReached("the broker has as many stages as its max_queues allows")
-    generation = known.generation if known else state.next_generation
-    state.commit(records.StageTouched(token, generation, name, state.now.wall_ms))
-    if bodies:
-        publishing.index(state, state.generations[generation], publishing.write(state, draft))
+    return publishing.measure(limits, bodies, options)
+
+
+def add(state: State, token: str, names: list[str], draft: Draft) -> None:
+    runs = list(publishing.write(state, draft)) if draft.bodies else []
+    for name in names:
+        known = state.stages[token].queues.get(name) if token in state.stages else None
+        generation = known.generation if known else state.next_generation
+        state.commit(records.StageTouched(token, generation, name, state.now.wall_ms))
+        publishing.index(state, state.generations[generation], runs)
 
 
 def commit(state: State, tokens: list[str], writer: str, number: int) -> int | None:
@@ -40,47 +53,59 @@ def commit(state: State, tokens: list[str], writer: str, number: int) -> int | N
     instead, and the result is None.
     """
     tokens = list(dict.fromkeys(tokens))
-    if writer:
-        check_name(writer, "a writer's name")
-        if number < (last := state.writers.get(writer, -1)):
-            raise CheckpointMismatch(
-                f"this writer has committed batch {last}, and now offers batch {number}: its "
-                "checkpoint was rewound. Restore it, or start with a new checkpoint"
-            )
-        if number == last:
-            _close(state, [token for token in tokens if token in state.stages])
-            return None
-        if writer not in state.writers and len(state.writers) >= MAX_WRITERS:
-            raise LimitReached(f"the broker remembers at most {MAX_WRITERS:,} streaming writers")
-    for token in tokens:
-        if token not in state.stages:
-            raise NotFound(f"the stage {token!r} was aborted or has expired; write it again")
-
-    staged = [queue for token in tokens for queue in state.stages[token].queues.values()]
+    if is_repeat(state, writer, number):
+        close(state, tokens)
+        return None
+    check_present(tokens, state.stages)
+    staged = _staged(state, tokens)
     copies = [
         (each, name) for each in staged for name in publishing.with_copies(state, [each.name])
     ]
-    loads: dict[str, tuple[int, int]] = {}
-    for source, name in copies:
-        count, size_bytes = loads.get(name, (0, 0))
-        loads[name] = count + source.table.depth, size_bytes + source.table.size_bytes
     total = sum(queue.table.depth for queue in staged)
-    publishing.admit(state, loads)
-    publishing.check_total(state, sum(count for count, _ in loads.values()) - total)
-
-    for source, name in copies:
-        publishing.index(state, admin.ensure_queue(state, name), _written(source))
-    _close(state, tokens)
+    _admit(state, copies)
+    publishing.check_total(state, sum(source.table.depth for source, _ in copies) - total)
+    _publish(state, tokens, copies)
     if writer:
         state.commit(records.WriterAdvanced(writer, number))
     return total
+
+
+def is_repeat(state: State, writer: str, number: int) -> bool:
+    """Whether this was the writer's last commit. Raises if it can neither be that nor the next."""
+    if not writer:
+        return False
+    check_name(writer, "a writer's name")
+    if number < (last := state.writers.get(writer, -1)):
+        raise CheckpointMismatch(
+            f"this writer has committed batch {last}, and now offers batch {number}: its "
+            "checkpoint was rewound. Restore it, or start with a new checkpoint"
+        )
+    if writer not in state.writers and len(state.writers) >= MAX_WRITERS:
+        raise LimitReached(f"the broker remembers at most {MAX_WRITERS:,} streaming writers")
+    return number == last
+
+
+def check_present(tokens: list[str], present: Container[str]) -> None:
+    for token in tokens:
+        if token not in present:
+            raise NotFound(f"the stage {token!r} was aborted or has expired; write it again")
+
+
+def admit_parts(state: State, tokens: list[str]) -> None:
+    """In a cluster, where copies were staged too, and the register has the say."""
+    _admit(state, [(each, each.name) for each in _staged(state, tokens)])
+
+
+def publish_parts(state: State, tokens: list[str]) -> None:
+    """Past any cap, since it has been decided. Those that are gone were published before."""
+    _publish(state, tokens, [(each, each.name) for each in _staged(state, tokens)])
 
 
 def abort(state: State, prefix: str) -> int:
     """Drop the stages whose tokens begin like this: a whole job's, failed attempts included."""
     check_name(prefix, "a prefix of tokens")
     tokens = tokens_like(state, prefix)
-    _close(state, tokens)
+    close(state, tokens)
     return len(tokens)
 
 
@@ -94,14 +119,40 @@ def destinations(state: State, tokens: list[str]) -> set[str]:
     }
 
 
+def idle_for(state: State, idle_ms: int) -> list[str]:
+    oldest_ms = state.now.wall_ms - idle_ms
+    return [token for token, each in state.stages.items() if each.touched_at_ms < oldest_ms]
+
+
 def expire(state: State) -> None:
-    oldest_ms = state.now.wall_ms - ABANDONED_MS
-    _close(state, [token for token, each in state.stages.items() if each.touched_at_ms < oldest_ms])
+    """In a cluster, only the register knows that a stage is not partly committed."""
+    if state.placement is None:
+        close(state, idle_for(state, ABANDONED_MS))
 
 
-def _close(state: State, tokens: list[str]) -> None:
+def close(state: State, tokens: list[str]) -> None:
     for token in tokens:
-        state.commit(records.StageClosed(token))
+        if token in state.stages:
+            state.commit(records.StageClosed(token))
+
+
+def _staged(state: State, tokens: list[str]) -> list[Queue]:
+    stages = filter(None, map(state.stages.get, tokens))
+    return [queue for each in stages for queue in each.queues.values()]
+
+
+def _admit(state: State, copies: list[tuple[Queue, str]]) -> None:
+    loads: dict[str, tuple[int, int]] = {}
+    for source, name in copies:
+        count, size_bytes = loads.get(name, (0, 0))
+        loads[name] = count + source.table.depth, size_bytes + source.table.size_bytes
+    publishing.admit(state, loads)
+
+
+def _publish(state: State, tokens: list[str], copies: list[tuple[Queue, str]]) -> None:
+    for source, name in copies:
+        publishing.index(state, admin.ensure_queue(state, name), _written(source))
+    close(state, tokens)
 
 
 def _written(staged: Queue) -> Iterator[Written]:

@@ -3,10 +3,12 @@
 from array import array
 from typing import Protocol, assert_never
 
+from msgspec.structs import replace
+
 from headrace.core import ranges, records
 from headrace.core.consumers import Consumers
 from headrace.core.dedup import DedupIds
-from headrace.core.entities import Claim, Lease, Look, Now, Queue, Reader, Stage, Term
+from headrace.core.entities import Claim, Lease, Listing, Look, Now, Queue, Reader, Stage, Term
 from headrace.core.heap import KeyedHeap
 from headrace.core.outcomes import Outcome, Outcomes
 from headrace.core.ranges import RangeMap, Ranges
@@ -16,6 +18,7 @@ from headrace.core.settings import Limits, Overrides, Settings
 from headrace.core.topics import Topics
 from headrace.wire.batch import Extra
 from headrace.wire.sections import to_array
+from headrace.wire.shards import MAX_SHARDS, Placement
 
 
 class Output(Protocol):
@@ -29,7 +32,13 @@ class Output(Protocol):
 
 class State:
     def __init__(
-        self, output: Output, now: Now, seed: int, defaults: Settings, limits: Limits
+        self,
+        output: Output,
+        now: Now,
+        seed: int,
+        defaults: Settings,
+        limits: Limits,
+        placement: Placement | None = None,
     ) -> None:
         """`seed` is 128 random bits, new at each start: ids and tokens are made from it."""
         self.output = output
@@ -37,7 +46,8 @@ class State:
         self.defaults = defaults
         self.limits = limits
         self.writer = seed % 2**48
-        self._token = seed >> 64
+        self.placement = placement  # In a cluster.
+        self._token = (seed >> 72) * MAX_SHARDS + (placement.shard if placement else 0)
 
         self.next_serial = 1
         self.next_generation = 1
@@ -46,6 +56,7 @@ class State:
         self.leases: dict[int, Lease] = {}
         self.readers: dict[tuple[str, str], Reader] = {}  # By queue name and reader name.
         self.stages: dict[str, Stage] = {}
+        self.listings: dict[str, Listing] = {}  # The register. Decided ones are in their order.
         self.writers: dict[str, int] = {}  # The number of each one's last commit.
         self.dedup_ids = DedupIds()
         self.outcomes = Outcomes()
@@ -60,8 +71,8 @@ class State:
         self.lease_alarms: KeyedHeap[Lease] = KeyedHeap()  # Monotonic clock.
 
     def new_token(self) -> int:
-        """A positive number that does not repeat, and is far from the one before."""
-        self._token = (self._token + 0x1E3779B97F4A7C15) % 2**63
+        """Positive, never repeated and far from the one before. Its lowest byte is the shard."""
+        self._token = (self._token + 0x1E3779B97F4A7D00) % 2**63
         return self._token or self.new_token()
 
     def commit(self, record: Record) -> None:
@@ -106,6 +117,14 @@ class State:
                     self.depth -= self.generations.pop(queue.generation).table.depth
             case records.WriterAdvanced():
                 self.writers[record.writer] = record.number
+            case records.StageListed():
+                self.listings[record.token] = record.listing
+            case records.StagesDecided():
+                for token in record.tokens:
+                    self.listings[token] = replace(self.listings.pop(token), decided=True)
+            case records.StagesUnlisted():
+                for token in record.tokens:
+                    del self.listings[token]
             case records.Claimed():
                 self._claim(record)
             case records.RejectsNoted():

@@ -31,6 +31,11 @@ _OPEN_FOR_READING = 64
 
 
 class FileStore:
+    advice_if_full = (
+        "the broker's disk is nearly full; consume or purge messages, or free some space"
+    )
+    advice_if_damaged = "start from a backup, or salvage the rest with `headrace repair`"
+
     def __init__(
         self,
         disk: Disk,
@@ -196,6 +201,9 @@ class FileStore:
             raise self._failure(error, "write the journal in {}", advice) from error
         self._extents[-1] = Extent(start, frame.end)
 
+    async def check_owner(self) -> None:
+        """Nobody can take the folder's lock away."""
+
     def keep_loop_free(self) -> None:
         self._loop_is_wanted = True
 
@@ -268,15 +276,9 @@ class FileStore:
 
         try:
             await write(snapshot_file.encode_header(mark))
-            chunk: list[bytes] = []
-            chunk_bytes = 0
-            async for part in parts:
-                if chunk_bytes >= snapshot_file.CHUNK_BYTES:
-                    await write(snapshot_file.encode_chunk(chunk))
-                    chunk, chunk_bytes = [], 0
-                chunk.append(part)
-                chunk_bytes += len(part)
-            await write(snapshot_file.encode_chunk(chunk) + snapshot_file.encode_closing(needed))
+            async for chunk in snapshot_file.in_chunks(parts):
+                await write(snapshot_file.encode_chunk(chunk))
+            await write(snapshot_file.encode_closing(needed))
             await self._disk.run(finish)
         except OSError:
             await self._disk.run(partial(self._disk.remove, draft))

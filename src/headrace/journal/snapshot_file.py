@@ -2,7 +2,7 @@
 
 import struct
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 
 from zlib_ng.zlib_ng import crc32
 
@@ -22,6 +22,18 @@ _CLOSING = 0xFFFFFFFF  # In place of the number of parts. This chunk lists the e
 
 def encode_header(mark: Mark) -> bytes:
     return file_header.encode(_MAGIC, *mark)
+
+
+async def in_chunks(parts: AsyncIterable[bytes]) -> AsyncIterator[list[bytes]]:
+    chunk: list[bytes] = []
+    chunk_bytes = 0
+    async for part in parts:
+        if chunk_bytes >= CHUNK_BYTES:
+            yield chunk
+            chunk, chunk_bytes = [], 0
+        chunk.append(part)
+        chunk_bytes += len(part)
+    yield chunk
 
 
 def encode_chunk(parts: list[bytes]) -> bytes:

@@ -58,6 +58,8 @@ class Source(Protocol):
 
 class Store(Source, Protocol):
     extent_bytes: int  # The usual size of an extent.
+    advice_if_full: str
+    advice_if_damaged: str
 
     @property
     def snapshot_bytes(self) -> int: ...
@@ -68,10 +70,16 @@ class Store(Source, Protocol):
     def read_snapshot(self) -> AsyncIterator[bytes]: ...
 
     def replay(self, mark: Mark) -> AsyncIterator[Frame]:
-        """Every frame from the mark on. When it ends they are durable, and appends may begin."""
+        """Every frame from the mark on, perhaps without its blocks, but with the same end.
+
+        When it ends they are durable, and appends may begin.
+        """
 
     async def append(self, frame: Frame) -> None:
         """Returns once the frame is durable. After a failure, never call it again."""
+
+    async def check_owner(self) -> None:
+        """Raises if the journal has been taken over, so that what is in memory may be stale."""
 
     def keep_loop_free(self) -> None:
         """The event loop has other work, so the next append should not block it, even briefly."""

@@ -3,8 +3,9 @@
 import asyncio
 from collections import deque
 
-from headrace.broker.session import Session
+from headrace.broker.failures import presentable
 from headrace.errors import HeadraceError
+from headrace.protocols.hosts import AnySession
 from headrace.protocols.messages import Message, unpack
 from headrace.wire.batch import Batch
 
@@ -14,7 +15,7 @@ class Inbox:
 
     def __init__(
         self,
-        session: Session,
+        session: AnySession,
         queue: str,
         prefetch: int,
         lease_ms: int | None = None,
@@ -24,15 +25,20 @@ class Inbox:
         self._batches: deque[tuple[Batch, int]] = deque()
         self._changed = asyncio.Event()
         self._interruption: HeadraceError | None = None
-        session.subscribe(queue, prefetch, lease_ms, self._put, self._end, loss_spends_attempt)
+        callbacks = self._put, self._end
+        if pending := session.subscribe(queue, prefetch, lease_ms, *callbacks, loss_spends_attempt):
+            pending.add_done_callback(self._end_if_refused)
+
+    def check(self) -> None:
+        """Raises if the broker has ended the subscription."""
+        if self._interruption:
+            raise self._interruption
 
     async def get(self) -> list[Message]:
-        """Raises if the broker has ended the subscription."""
         while not (self._batches or self._interruption):
             self._changed.clear()
             await self._changed.wait()
-        if self._interruption:
-            raise self._interruption
+        self.check()
         batch, cost_bytes = self._batches.popleft()
         self._session.sent(cost_bytes)
         return unpack(batch)
@@ -40,6 +46,10 @@ class Inbox:
     def _put(self, batch: Batch, cost_bytes: int) -> None:
         self._batches.append((batch, cost_bytes))
         self._changed.set()
+
+    def _end_if_refused(self, subscribed: "asyncio.Future[None]") -> None:
+        if not subscribed.cancelled() and (error := subscribed.exception()):
+            self._end(presentable(error))
 
     def _end(self, cause: HeadraceError) -> None:
         self._interruption = cause

@@ -19,10 +19,9 @@ import msgspec
 import structlog
 
 from headrace.broker.access import Grants, Right
-from headrace.broker.broker import Broker
-from headrace.broker.session import Session
+from headrace.broker.failures import presentable
 from headrace.errors import DiskFull, HeadraceError, InvalidArgument
-from headrace.protocols.failures import presentable
+from headrace.protocols.hosts import AnyBroker, AnySession
 from headrace.protocols.resp.call import Manners
 from headrace.protocols.resp.connection import Connection
 from headrace.wire.load_test import MAX_SECONDS, LoadClient, LoadPlan, LoadReport, LoadSample
@@ -34,19 +33,10 @@ _MAX_BYTES = 256 * 2**20
 _MAX_DEPTH = 1_000_000
 
 
-class _Confined(Session):
-    def __init__(self, broker: Broker, queue: str) -> None:
-        super().__init__(broker)
-        self._grants = Grants("load test", {Right.ADMIN: [queue]})
-
-    def grants(self) -> Grants:
-        return self._grants
-
-
 class LoadTest:
     """One test, from its start until the next one replaces it."""
 
-    def __init__(self, broker: Broker, plan: LoadPlan) -> None:
+    def __init__(self, broker: AnyBroker, plan: LoadPlan) -> None:
         broker.check_accepting()
         self.queue = _QUEUE_PREFIX + secrets.token_hex(4)
         self.plan = _checked(plan)
@@ -55,7 +45,8 @@ class LoadTest:
         self.problem: str | None = None
         self._broker = broker
         self._began = time.monotonic()
-        self._room_bytes = broker.engine.store.room_bytes()
+        self._room_bytes = broker.room_bytes()
+        self._grants = Grants("load test", {Right.ADMIN: [self.queue]})
         self._plans: asyncio.StreamWriter | None = None
         self._ending = asyncio.Event()
         self._task = asyncio.create_task(self._run())
@@ -84,8 +75,8 @@ class LoadTest:
         log.info("began a load test", queue=self.queue)
         try:
             async with AsyncExitStack() as stack:
-                session = stack.enter_context(closing(_Confined(self._broker, self.queue)))
-                self._cap_queue(session)
+                session = stack.enter_context(closing(self._broker.open_session(self._grants)))
+                await self._cap_queue(session)
                 stack.push_async_callback(self._delete_queue, session)
                 path = await stack.enter_async_context(self._listening())
                 reports, self._plans = await stack.enter_async_context(self._generator(path))
@@ -99,7 +90,7 @@ class LoadTest:
         self._ending.set()
         log.info("ended a load test", queue=self.queue, problem=self.problem)
 
-    async def _supervise(self, session: Session, reports: asyncio.StreamReader) -> None:
+    async def _supervise(self, session: AnySession, reports: asyncio.StreamReader) -> None:
         reading = asyncio.create_task(self._read(session, reports))
         reading.add_done_callback(lambda _: self._ending.set())
         while self.remaining_seconds:
@@ -108,17 +99,17 @@ class LoadTest:
         if not reading.cancel():
             reading.result()
 
-    async def _read(self, session: Session, reports: asyncio.StreamReader) -> None:
+    async def _read(self, session: AnySession, reports: asyncio.StreamReader) -> None:
         async for line in reports:
             report = msgspec.json.decode(line, type=LoadReport)
             self.samples.append(report.sample)
             self.clients, self.problem = report.clients, report.problem
-            if self._broker.engine.store.room_bytes() < self._room_bytes // 2:
+            if self._broker.room_bytes() < self._room_bytes // 2:
                 raise DiskFull("the load test was stopped, since half the disk's room had gone")
-            self._cap_queue(session)  # Again, in case somebody has deleted it.
+            await self._cap_queue(session)  # Again, in case somebody has deleted it.
         raise HeadraceError("the load test's process ended early; the broker's log may say why")
 
-    def _cap_queue(self, session: Session) -> None:
+    async def _cap_queue(self, session: AnySession) -> None:
         settings = {
             "max_bytes": max(1, min(_MAX_BYTES, self._room_bytes // 8)),
             "max_depth": max(1, min(_MAX_DEPTH, self._broker.limits.max_messages // 10)),
@@ -128,20 +119,18 @@ class LoadTest:
             "lease": MAX_SECONDS,
             "ttl": MAX_SECONDS,  # Should the broker be killed, the messages go by themselves.
         }
-        session.configure(self.queue, [(name, str(value)) for name, value in settings.items()])
+        changes = [(name, str(value)) for name, value in settings.items()]
+        await session.durable(session.configure(self.queue, changes))
 
-    async def _delete_queue(self, session: Session) -> None:
-        session.delete(self.queue)
-        await session.synced()
+    async def _delete_queue(self, session: AnySession) -> None:
+        await session.durable(session.delete(self.queue))
 
     @asynccontextmanager
     async def _listening(self) -> AsyncIterator[Path]:
         connections: set[Connection] = set()
 
         def accept() -> Connection:
-            return Connection(
-                self._broker, connections, Manners(), lambda broker: _Confined(broker, self.queue)
-            )
+            return Connection(self._broker, connections, Manners(), self._grants)
 
         with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
             path = Path(folder, "socket")

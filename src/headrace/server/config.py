@@ -14,6 +14,7 @@ from headrace.protocols.tls import TlsFiles
 from headrace.server.layers import Given, Layer, layer_of
 from headrace.server.profiles.profile import Profile
 from headrace.wire.address import DEFAULT_HOST, DEFAULT_PORT, Address
+from headrace.wire.shards import MAX_SHARDS
 from headrace.wire.units import parse_duration, parse_size
 from headrace.yaml_file import YamlFile, explain
 
@@ -30,6 +31,12 @@ def _listening(port: int) -> BeforeValidator:
         return None if str(value).lower() == "off" else Address.parse(str(value), "", port)
 
     return BeforeValidator(parse)
+
+
+def _postgres_url(value: object) -> object:
+    if value is not None and not str(value).startswith(("postgresql://", "postgres://")):
+        raise InvalidArgument("a store's URL begins with postgresql://; for files, use --data-dir")
+    return value
 
 
 def _split(value: object) -> object:
@@ -58,6 +65,13 @@ class Config(BaseSettings):
     http_addr: Annotated[_Address, _listening(8080)] = Address(DEFAULT_HOST, 8080)
     grpc_addr: Annotated[_Address, _listening(50051)] = Address(DEFAULT_HOST, 50051)
     metrics_addr: Annotated[_Address, _listening(5050)] = None
+
+    store: Annotated[str | None, BeforeValidator(_postgres_url), Field(repr=False)] = None
+    shards: Annotated[int, Field(ge=1, le=MAX_SHARDS)] | None = None
+    shard_lease: Annotated[_Patience, Field(ge=500, le=3_600_000)] = 5000
+    peer_addr: Annotated[_Address, _listening(0)] = None
+    advertise_addr: Annotated[_Address, _listening(0)] = None
+    max_store_size: _Size = 64 * 2**30
 
     keys_file: Path | None = None
     allow_anonymous: bool = False

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from headrace.broker.broker import Broker
 from headrace.protocols import catalogue
+from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.http import server as http
 from headrace.protocols.http.gateway import Gateway
 from headrace.protocols.http.routing import Route
@@ -24,7 +24,7 @@ _LOGGED_AS: dict[Listener, tuple[str, str]] = {
 
 
 class Listeners:
-    def __init__(self, broker: Broker, config: Config, sockets: Sockets) -> None:
+    def __init__(self, broker: AnyBroker, config: Config, sockets: Sockets) -> None:
         self._broker = broker
         self._config = config
         self._sockets = sockets

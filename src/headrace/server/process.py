@@ -22,6 +22,7 @@ from headrace.protocols.compat.fsmq.ledger import Ledger
 from headrace.protocols.compat.fsmq.pool import import_pool
 from headrace.protocols.compat.fsmq.routes import Fsmq
 from headrace.protocols.compat.fsmq.webhooks import Webhooks
+from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.tls import TlsFiles
 from headrace.server import keys_file, sockets
 from headrace.server.config import Config
@@ -58,15 +59,31 @@ def serve(config: Config, profile: Profile, stop_with_stdin: bool = False) -> No
         sys.setswitchinterval(_SWITCH_SECONDS)
         if stop_with_stdin:
             threading.Thread(target=_terminate_at_end_of_input, daemon=True).start()
-        uvloop.run(_serve(config, profile, keys, claimed))
+        uvloop.run(_serve(_host(config, profile, claimed, stack), config, profile, keys, claimed))
+
+
+def _host(
+    config: Config, profile: Profile, claimed: sockets.Sockets, stack: ExitStack
+) -> AnyBroker:
+    if config.store is None:
+        store = FileStore(Disk(config.data_dir), config.segment_size, config.min_free_disk)
+        return Broker(store, config.limits, config.queue_defaults)
+    from headrace.server.membership import member_of
+
+    _start_collecting()  # Shards come and go, so none of them may be taken to be here to stay.
+    return member_of(config, profile, claimed, stack)
+
+
+def _start_collecting() -> None:
+    gc.set_threshold(_GC_THRESHOLD)
+    gc.freeze()  # What start-up made is here to stay, so collections need not look at it.
+    gc.enable()
 
 
 async def _serve(
-    config: Config, profile: Profile, keys: KeySources, claimed: sockets.Sockets
+    broker: AnyBroker, config: Config, profile: Profile, keys: KeySources, claimed: sockets.Sockets
 ) -> None:
     signals, began = _catch_signals(), time.monotonic()
-    store = FileStore(Disk(config.data_dir), config.segment_size, config.min_free_disk)
-    broker = Broker(store, config.limits, config.queue_defaults)
     ledger, webhooks = Ledger(config.data_dir), Webhooks(profile.fsmq_hooks)
     listeners = Listeners(broker, config, claimed)
     async with AsyncExitStack() as stack:
@@ -74,23 +91,21 @@ async def _serve(
         await enter(listeners.http(Fsmq(ledger, webhooks).routes(profile.fsmq_prefix)))
         await enter(broker.running())
         ledger.open(create=profile.fsmq_pool is not None)
-        if profile.fsmq_pool:
+        if profile.fsmq_pool and isinstance(broker, Broker):
             with closing(Session(broker)) as session:
                 await import_pool(profile.fsmq_pool, session, ledger, config.data_dir)
         broker.keyring, broker.ready = keys.keyring(), True
         stack.callback(asyncio.create_task(keys.watch(broker.use_keys)).cancel)
         await enter(webhooks.running())
         await enter(listeners.others(profile.pong))
-        gc.set_threshold(_GC_THRESHOLD)
-        gc.freeze()  # What start-up made is here to stay, so collections need not look at it.
-        gc.enable()
+        if isinstance(broker, Broker):
+            _start_collecting()
         log.info(
             "ready",
             **listeners.locations(),
             data_dir=str(config.data_dir),
             keys=None if broker.keyring is None else len(broker.keyring),
-            queues=len(broker.engine.state.queues),
-            messages=broker.engine.state.depth,
+            **broker.summary(),
             recovery_seconds=round(time.monotonic() - began, 3),
         )
         cause = signal.Signals(await signals.get()).name
@@ -108,9 +123,9 @@ def _catch_signals() -> "asyncio.Queue[int]":
 
 
 async def _drain(
-    broker: Broker, timeout_ms: int, cause: str, signals: "asyncio.Queue[int]"
+    broker: AnyBroker, timeout_ms: int, cause: str, signals: "asyncio.Queue[int]"
 ) -> None:
-    log.info("draining", cause=cause, leases=len(broker.engine.state.leases))
+    log.info("draining", cause=cause)
     waits = [broker.drain(timeout_ms), signals.get()]  # A second signal hurries.
     tasks = [asyncio.ensure_future(wait) for wait in waits]
     await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

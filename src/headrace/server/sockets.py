@@ -31,7 +31,7 @@ def claim(config: Config, has_keys: bool, replacing: bool, stack: ExitStack) -> 
         tls = config.tls(name)
         may_be_open = has_keys or config.allow_anonymous or bool(tls and tls.client_ca)
         try:
-            sockets[name] = stack.enter_context(_bind(name, address, may_be_open))
+            sockets[name] = stack.enter_context(bind(name, address, may_be_open))
         except _Taken:
             if name in chosen or not replacing:
                 raise
@@ -55,7 +55,7 @@ def is_loopback(host: str) -> bool:
     return ipaddress.ip_address(host).is_loopback
 
 
-def _bind(name: Listener, address: Address, may_be_open: bool) -> socket.socket:
+def bind(name: str, address: Address, may_be_open: bool) -> socket.socket:
     flag = f"--{name}-addr"
     if not address.host:
         everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"

@@ -3,7 +3,6 @@
 import struct
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -46,15 +45,28 @@ class Stretch(NamedTuple):
     redrives: int
 
 
-@dataclass(slots=True)
 class Batch:
-    queue: str
-    lease: int  # 0 unless the messages are being delivered.
-    lease_ms: int  # 0 if the lease has no deadline.
-    stretches: Bytes
-    priorities: Bytes
-    extras: dict[Extra, "array[int]"]
-    content: Block
+    """Not a dataclass, which msgspec would take apart in its own way between brokers."""
+
+    __slots__ = ("content", "extras", "lease", "lease_ms", "priorities", "queue", "stretches")
+
+    def __init__(
+        self,
+        queue: str,
+        lease: int,
+        lease_ms: int,
+        stretches: Bytes,
+        priorities: Bytes,
+        extras: dict[Extra, "array[int]"],
+        content: Block,
+    ) -> None:
+        self.queue = queue
+        self.lease = lease  # 0 unless the messages are being delivered.
+        self.lease_ms = lease_ms  # 0 if the lease has no deadline.
+        self.stretches = stretches
+        self.priorities = priorities
+        self.extras = extras
+        self.content = content
 
     def __len__(self) -> int:
         return len(self.priorities)

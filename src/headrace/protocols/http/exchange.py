@@ -5,8 +5,9 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
 from typing import Any, NamedTuple, TypeVar
 
-from headrace.broker.session import Session
+from headrace.broker.soon import Soon
 from headrace.errors import InvalidArgument, TooLarge
+from headrace.protocols.hosts import AnySession
 from headrace.protocols.patience import Patience
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ class ClientGone(InvalidArgument):
 
 
 class Exchange:
-    session: Session
+    session: AnySession
 
     def __init__(self, scope: Event, receive: Receive, send: Send, patience: Patience) -> None:
         self.method: str = scope["method"]
@@ -75,6 +76,9 @@ class Exchange:
 
     def read_message(self) -> Awaitable[bytes]:
         return self.read(self.session.limits.max_body, "max_body")
+
+    def durable(self, result: Soon[T]) -> Awaitable[T]:
+        return self.session.durable(result)
 
     async def read_chunk(self) -> bytes:
         """Whatever comes next, however long that takes. Empty at the end of the body."""

@@ -7,8 +7,7 @@ out of the ordinary takes the usual way, so the short cut has no rules of its ow
 from collections.abc import Mapping
 from time import perf_counter
 
-from headrace.broker.broker import Broker
-from headrace.broker.session import Session
+from headrace.protocols.hosts import AnyBroker, AnySession
 from headrace.protocols.http.exchange import JSON, NO_SNIFFING, Event, Receive, Send
 from headrace.protocols.http.routing import Found
 from headrace.protocols.patience import Patience
@@ -27,14 +26,14 @@ _Caller = tuple[bytes | None, bytes | None, bytes | None]
 
 
 class Express:
-    def __init__(self, broker: Broker, patience: Patience) -> None:
+    def __init__(self, broker: AnyBroker, patience: Patience) -> None:
         self._broker = broker
         self._patience = patience
         self._max_bytes = min(_MAX_BODY_BYTES, broker.limits.max_body)
         self._keyring = broker.keyring
-        self._sessions: dict[_Caller, Session] = {}
+        self._sessions: dict[_Caller, AnySession] = {}
 
-    def remember(self, headers: Mapping[bytes, bytes], session: Session) -> None:
+    def remember(self, headers: Mapping[bytes, bytes], session: AnySession) -> None:
         """The caller has been let in the usual way. Its grants are still checked at each use."""
         if self._keyring is not self._broker.keyring or len(self._sessions) == _MAX_CALLERS:
             self._keyring, self._sessions = self._broker.keyring, {}

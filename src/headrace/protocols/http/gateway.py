@@ -4,11 +4,10 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from time import perf_counter
 
-from headrace.broker.broker import Broker
-from headrace.broker.session import Session
+from headrace.broker.failures import presentable
 from headrace.errors import HeadraceError, InvalidArgument, NotFound
 from headrace.protocols.bearer import secret_of
-from headrace.protocols.failures import presentable
+from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.http import browsers, express
 from headrace.protocols.http.exchange import ClientGone, Event, Exchange, Receive, Response, Send
 from headrace.protocols.http.routing import Entry, Found, Route, Router
@@ -24,7 +23,7 @@ _HEADERS_BY_STATUS = {
 class Gateway:
     def __init__(
         self,
-        broker: Broker,
+        broker: AnyBroker,
         routes: Sequence[Route],
         refuse: Callable[[HeadraceError], Response],
         read_timeout_ms: int,
@@ -59,7 +58,7 @@ class Gateway:
             return await exchange.respond(await route.handler(exchange))
         try:
             self._broker.check_open()
-            exchange.session = Session(self._broker)
+            exchange.session = self._broker.open_session()
         except HeadraceError as error:
             return await _turn_away(exchange, route.refuse(error))
         began = perf_counter()

@@ -2,22 +2,20 @@
 
 import msgspec
 
-from headrace.broker.broker import Broker
+from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.http.exchange import JSON, Exchange, Response
 from headrace.protocols.http.routing import Entry, Route
 
 
-def routes(broker: Broker) -> list[Route]:
+def routes(broker: AnyBroker) -> list[Route]:
     async def alive(_: Exchange) -> Response:
         return _report(200, status="alive")
 
     async def ready(_: Exchange) -> Response:
         if broker.draining:
             return _report(503, status="shutting_down")
-        if not broker.ready:
-            return _report(503, status="starting", percent=int(100 * broker.engine.recovered_share))
-        if not broker.engine.store.has_room():
-            return _report(503, status="disk_full")
+        if trouble := broker.trouble():
+            return _report(503, **trouble)
         return _report(200, status="ready")
 
     return [

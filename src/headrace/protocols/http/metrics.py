@@ -16,12 +16,14 @@ from prometheus_client.core import (
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
-from headrace.broker.broker import Broker
+from headrace.broker.soon import outcome
 from headrace.broker.timings import BOUNDS_SECONDS, Histogram
 from headrace.core.views import STATES
+from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.http.exchange import Exchange, Response
 from headrace.protocols.http.routing import Route
 from headrace.protocols.version import VERSION
+from headrace.wire.cluster import Cluster
 from headrace.wire.units import in_seconds
 
 Row = Mapping[str, Any]
@@ -66,16 +68,30 @@ _BROKER_GAUGES = {
     "queues": ("queues", "Queues, dead-letter queues included."),
     "queues_omitted": ("omitted", "Queues with no series here, since others are deeper."),
 }
+_CLUSTER_GAUGES = {
+    "brokers": ("brokers", "Brokers that are up."),
+    "shards": ("shards", "The cluster's shards."),
+    "shards_unserved": ("unserved", "Shards that no broker serves now."),
+    "view_age_seconds": ("age", "Since this broker last heard from the database."),
+}
 
 
 class _Scrape(Collector):
     """Copies of the figures, so that they can be put into words off the event loop."""
 
-    def __init__(self, broker: Broker, vitals: Row, queues: list[Row], readers: list[Row]) -> None:
+    def __init__(
+        self,
+        broker: AnyBroker,
+        vitals: Row,
+        queues: list[Row],
+        readers: list[Row],
+        cluster: Cluster,
+    ) -> None:
+        self._cluster = cluster
         self._vitals = vitals
         self._queues = queues
         self._readers = readers
-        syncs, requests = broker.engine.committer.syncs, vars(broker.timings)
+        syncs, requests = broker.syncs, vars(broker.timings)
         self._histograms = [
             _histogram("sync", "Writing and syncing one group commit.", [], {(): syncs}),
             _histogram(
@@ -98,6 +114,14 @@ class _Scrape(Collector):
         yield from _families("queue_", _QUEUE_GAUGES, ["queue"], queues)
         yield from _families("queue_", _QUEUE_COUNTERS, ["queue"], queues, CounterMetricFamily)
         yield from _families("reader_", _READER_GAUGES, ["queue", "reader"], readers)
+        if shards := self._cluster.shards:
+            counts = {
+                "brokers": sum(each.state == "up" for each in self._cluster.brokers),
+                "shards": len(shards),
+                "unserved": sum(each.state != "serving" for each in shards),
+                "age": self._cluster.age,
+            }
+            yield from _families("cluster_", _CLUSTER_GAUGES, [], [counts])
         yield from self._histograms
         yield from ProcessCollector(registry=None).collect()
 
@@ -126,14 +150,15 @@ def _histogram(
     return family
 
 
-def routes(broker: Broker) -> list[Route]:
+def routes(broker: AnyBroker) -> list[Route]:
     async def metrics(exchange: Exchange) -> Response:
         session = exchange.session
-        vitals = session.vitals()
-        readers = nlargest(_MAX_READERS, session.readers(None), key=lambda each: each["lag"])
-        census, queues = await session.survey("depth", 0, _MAX_QUEUES)
-        vitals |= {"queues": census.matching, "omitted": max(0, census.matching - _MAX_QUEUES)}
-        scrape = _Scrape(broker, vitals, [*queues], [*readers])
+        session.look_locally()  # Each broker of a cluster is scraped, so none counts another's.
+        vitals, readers = await outcome(session.vitals()), await outcome(session.readers(None))
+        readers = nlargest(_MAX_READERS, readers, key=lambda each: each["lag"])
+        survey = await session.survey("depth", 0, _MAX_QUEUES)
+        vitals |= {"queues": survey.matching, "omitted": max(0, survey.matching - _MAX_QUEUES)}
+        scrape = _Scrape(broker, vitals, [*survey.rows], [*readers], session.cluster())
         return Response(200, await asyncio.to_thread(generate_latest, scrape), _CONTENT_TYPE)
 
     return [Route("GET", "/metrics", metrics)]

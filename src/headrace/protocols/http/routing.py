@@ -30,6 +30,7 @@ _STATUSES = {
     errors.LimitReached.code: 429,
     errors.Unavailable.code: 503,
     errors.ShuttingDown.code: 503,
+    errors.OutcomeUnknown.code: 504,
     errors.DiskFull.code: 507,
 }
 _REMEMBERED_PATHS = 1024

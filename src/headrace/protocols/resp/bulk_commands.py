@@ -1,19 +1,19 @@
 """Commands for bulk work: staged writes, frozen looks at a queue, and repaired dead letters."""
 
-from headrace.protocols.resp.call import Call, Then, command
+from typing import Any
+
+from headrace.protocols.resp.call import Call, Then, command, ok
 from headrace.protocols.resp.message_commands import messages_of
 from headrace.protocols.resp.message_options import BATCH, read_batch
-from headrace.protocols.resp.replies import OK, Encoded
 
 
 @command(f"HR.STAGE token queue {BATCH}")
-def stage(call: Call) -> Encoded:
-    call.session.stage(call.text(), call.text(), *read_batch(call), call.request)
-    return OK
+def stage(call: Call) -> Any:
+    return ok(call.session.stage(call.text(), call.text(), *read_batch(call), call.request))
 
 
 @command("HR.COMMIT_STAGES count token... [WRITER name number]")
-def commit_stages(call: Call) -> int | None:
+def commit_stages(call: Call) -> Any:
     tokens = _texts(call)
     found = call.read_options(WRITER=lambda call: (call.text(), call.number("the number")))
     writer, number = found.get("WRITER", ("", 0))
@@ -21,12 +21,12 @@ def commit_stages(call: Call) -> int | None:
 
 
 @command("HR.ABORT_STAGES prefix")
-def abort_stages(call: Call) -> int:
+def abort_stages(call: Call) -> Any:
     return call.session.abort_stages(call.last_text())
 
 
 @command("HR.OPEN_LOOK queue")
-def open_look(call: Call) -> dict[str, int]:
+def open_look(call: Call) -> Any:
     return call.session.open_look(call.last_text())
 
 
@@ -38,15 +38,14 @@ def read_look(call: Call) -> Then:
 
 
 @command("HR.CLOSE_LOOK token")
-def close_look(call: Call) -> Encoded:
+def close_look(call: Call) -> Any:
     token = _token(call)
     call.end()
-    call.session.close_look(token)
-    return OK
+    return ok(call.session.close_look(token))
 
 
 @command(f"HR.REPAIR queue count id... {BATCH}")
-def repair(call: Call) -> int:
+def repair(call: Call) -> Any:
     queue, ids = call.text(), _texts(call)
     bodies, options = read_batch(call)
     if len(bodies) != len(ids):

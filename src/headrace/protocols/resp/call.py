@@ -1,21 +1,26 @@
 """One command being carried out: its arguments, and the table that commands register in."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
-from headrace.broker.session import Session
+from headrace.broker.soon import Soon
 from headrace.core.outcomes import Request
 from headrace.errors import InvalidArgument
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber
+from headrace.protocols.hosts import AnySession
+from headrace.protocols.resp.replies import OK
 from headrace.wire.units import parse_count, parse_duration
+
+T = TypeVar("T")
 
 
 class Peer(Protocol):
     """What a command may do to its connection."""
 
-    session: Session
+    session: AnySession
     protocol: int
     manners: "Manners"
     subscriber: Subscriber | None
@@ -39,6 +44,18 @@ class Then(msgspec.Struct):
     result: Awaitable[Any]
     to_reply: Callable[[Any], Any] = lambda result: result
     meanwhile: bytes = b""  # A first reply, which does not wait.
+    is_brief: bool = False  # It does not wait for messages.
+
+
+def reply(result: Soon[T], to_reply: Callable[[T], Any]) -> Any:
+    """`to_reply` may do whatever a command's handler may."""
+    if isinstance(result, asyncio.Future):
+        return Then(result, to_reply, is_brief=True)
+    return to_reply(result)
+
+
+def ok(result: Soon[object]) -> Any:
+    return reply(result, lambda _: OK)
 
 
 Handler = Callable[["Call"], Any]

@@ -4,9 +4,8 @@ from typing import Any
 
 from headrace.core.claiming import MAX_CLAIM, ClaimId, ClaimRequest
 from headrace.core.heap import NEVER
-from headrace.protocols.resp.call import Call, Then, command
+from headrace.protocols.resp.call import Call, Then, command, ok
 from headrace.protocols.resp.message_commands import messages_of
-from headrace.protocols.resp.replies import OK, Encoded
 
 _CLAIM = "queue reader epoch number"
 
@@ -33,24 +32,23 @@ def read_claim(call: Call) -> Then:
 
 
 @command(f"HR.REJECT_CLAIMED {_CLAIM} [REPLACE] [id reason]...")
-def reject_claimed(call: Call) -> Encoded:
+def reject_claimed(call: Call) -> Any:
     id, reasons = _claim_id(call), {}
     if replace := call.next_is(b"REPLACE"):
         call.blob()
     while call.more:
         message_id = call.text()
         reasons[message_id] = call.text()
-    call.session.reject_claimed(id, reasons, replace)
-    return OK
+    return ok(call.session.reject_claimed(id, reasons, replace))
 
 
 @command("HR.READERS [queue]")
-def readers(call: Call) -> list[dict[str, Any]]:
+def readers(call: Call) -> Any:
     return call.session.readers(call.last_text() if call.more else None)
 
 
 @command("HR.RELEASE_READER queue reader ACK|REQUEUE")
-def release_reader(call: Call) -> int:
+def release_reader(call: Call) -> Any:
     queue, reader = call.text(), call.text()
     found = call.read_options(ACK=None, REQUEUE=None)
     if len(found) != 1:

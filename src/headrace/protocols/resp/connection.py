@@ -2,17 +2,16 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
 import structlog
 
-from headrace.broker.broker import Broker
-from headrace.broker.session import Session
+from headrace.broker.access import Grants
+from headrace.broker.failures import presentable
 from headrace.errors import HeadraceError, Stalled, Unauthenticated
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber
-from headrace.protocols.failures import presentable
+from headrace.protocols.hosts import AnyBroker, AnySession
 from headrace.protocols.resp import (  # noqa: F401  (importing them registers their commands)
     bulk_commands,
     claim_commands,
@@ -38,27 +37,28 @@ _LINGER_SECONDS = 2.0
 
 
 class Connection(asyncio.Protocol):
-    session: Session
+    session: AnySession
 
     def __init__(
         self,
-        broker: Broker,
+        broker: AnyBroker,
         everyone: set["Connection"],
         manners: Manners,
-        new_session: Callable[[Broker], Session] = Session,
+        grants: Grants | None = None,
     ) -> None:
         self.protocol = 2
         self.manners = manners
         self.subscriber: Subscriber | None = None
         self._broker = broker
         self._everyone = everyone
-        self._new_session = new_session
+        self._grants = grants
         self._timing = broker.timings.resp
         self._parser = Parser(broker.limits.max_request)
         self._commands: deque[list[bytes] | HeadraceError] = deque()
         self._backlog_bytes = 0  # Read since `_commands` was last empty.
         self._unsynced_turns = 0
         self._awaited: asyncio.Future[Any] | None = None
+        self._awaits_briefly = False
         self._yielding = False
         self._reading = True
         self._writable = True
@@ -74,7 +74,7 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         try:
-            self.session = self._new_session(self._broker)
+            self.session = self._broker.open_session(self._grants)
         except HeadraceError as error:
             self._deaf = True
             self._transport.write(replies.error(error))
@@ -183,7 +183,7 @@ class Connection(asyncio.Protocol):
             if self._commands and not self._awaited:
                 self._yielding = True
                 self.session.after_sync(self._resume)
-        if self._input_ended and self._awaited:
+        if self._input_ended and self._awaited and not self._awaits_briefly:
             self._awaited.cancel()
             self._commands.clear()
             self.session.after_sync(self._linger)
@@ -242,30 +242,33 @@ class Connection(asyncio.Protocol):
         try:
             if spelled not in OPEN_COMMANDS:
                 self.session.grants()
-            result = known[0](Call(self, words, known[1]))
+            return self._encode(known[0](Call(self, words, known[1])))
         except Exception as error:
             return replies.error(presentable(error))
-        if not isinstance(result, Then):
+
+    def _encode(self, result: Any) -> bytes:
+        """What can be said of a result at once. The rest is awaited."""
+        if isinstance(result, asyncio.Future):
+            result = Then(result, is_brief=True)
+        elif not isinstance(result, Then):
             return replies.encode(result, self.protocol)
-        self._awaited = asyncio.ensure_future(result.result)
+        self._awaited, self._awaits_briefly = asyncio.ensure_future(result.result), result.is_brief
         self._awaited.add_done_callback(partial(self._finish, result))
-        return result.meanwhile
+        return bytes(result.meanwhile)
 
     def _finish(self, then: Then, done: "asyncio.Future[Any]") -> None:
         if done.cancelled():
             return
-        self._awaited = None
-        error = done.exception()
-        reply = (
-            replies.error(presentable(error))
-            if error
-            else replies.encode(then.to_reply(done.result()), self.protocol)
-        )
-        if error or self._unsynced_turns:
+        self._awaited, is_durable = None, not self._unsynced_turns
+        try:
+            reply = self._encode(then.to_reply(done.result()))
+        except Exception as error:
+            reply, is_durable = replies.error(presentable(error)), False
+        if is_durable:
+            self._write(reply)
+        else:
             self._unsynced_turns += 1
             self.session.after_sync(partial(self._reply, [reply]))
-        else:
-            self._write(reply)
         self._take_turn()
 
     def _reply(self, turn: list[bytes]) -> None:

@@ -7,14 +7,14 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import NoReturn
 
-from headrace.broker.broker import Broker
+from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.resp.call import Manners
 from headrace.protocols.resp.connection import Connection
 
 
 @asynccontextmanager
 async def serving(
-    broker: Broker, listening: socket.socket, manners: Manners, tls: ssl.SSLContext | None
+    broker: AnyBroker, listening: socket.socket, manners: Manners, tls: ssl.SSLContext | None
 ) -> AsyncIterator[None]:
     connections: set[Connection] = set()
     timeout_seconds = manners.read_timeout_ms / 1000

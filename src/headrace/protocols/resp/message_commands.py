@@ -1,17 +1,26 @@
 """Commands that publish, deliver and settle messages."""
 
+import asyncio
 from collections.abc import Awaitable
 from typing import Any
 
+from headrace.broker.soon import Soon
 from headrace.core.outcomes import Request
 from headrace.core.settings import positive_duration
 from headrace.errors import LeaseLost
 from headrace.protocols.resp import replies
-from headrace.protocols.resp.call import COMMANDS, Call, Then, command
+from headrace.protocols.resp.call import COMMANDS, Call, Then, command, ok, reply
 from headrace.protocols.resp.message_options import BATCH, OPTIONS, read_batch, read_options
 from headrace.protocols.resp.replies import OK
 from headrace.wire.batch import Batch
-from headrace.wire.tokens import Receipt, format_id, format_ids, format_receipt, parse_receipt
+from headrace.wire.tokens import (
+    IdRun,
+    Receipt,
+    format_id,
+    format_ids,
+    format_receipt,
+    parse_receipt,
+)
 
 _SETTLE_KEYWORDS = (b"ERROR", b"REASON", b"DELAY", b"BACK", b"LEASE")
 
@@ -33,28 +42,26 @@ def publish_plain(call: Call) -> Any:
     """Only for HR.ONCE and for mistakes: the connection has a faster way for the rest."""
     queue, body = call.text(), call.blob()
     call.end()
-    call.session.publish(queue, [body], (), call.request)
-    return OK
+    return ok(call.session.publish(queue, [body], (), call.request))
 
 
 @command(f"HR.PUBLISH queue body {OPTIONS}")
-def publish(call: Call) -> str:
+def publish(call: Call) -> Any:
     queue, body = call.text(), call.blob()
     options = [read_options(call)] if call.more else []
-    [(serial, writer, _)] = call.session.publish(queue, [body], options, call.request)
-    return format_id(serial, writer)
+    return reply(call.session.publish(queue, [body], options, call.request), _first_id)
 
 
 @command(f"HR.PUBLISH_MANY queue {BATCH}")
-def publish_many(call: Call) -> replies.Encoded:
+def publish_many(call: Call) -> Any:
     ids = call.session.publish(call.text(), *read_batch(call), call.request)
-    return replies.strings_of_one_length(format_ids(ids))
+    return reply(ids, lambda runs: replies.strings_of_one_length(format_ids(runs)))
 
 
 @command(f"HR.PUBLISH_TOPIC routing_key body {OPTIONS}")
-def publish_topic(call: Call) -> dict[str, str]:
+def publish_topic(call: Call) -> Any:
     ids = call.session.publish_topic(call.text(), call.blob(), read_options(call), call.request)
-    return {queue: format_id(id.serial, id.writer) for queue, id in ids.items()}
+    return reply(ids, lambda runs: {queue: _first_id([run]) for queue, run in runs.items()})
 
 
 @command("HR.RECEIVE queue [MAX count] [WAIT time] [LEASE time] [PACKED]")
@@ -64,7 +71,7 @@ def receive(call: Call) -> Then:
     batch = call.session.receive(
         queue, found.get("MAX", 1), found.get("WAIT", 0), found.get("LEASE")
     )
-    return messages_of(batch, "PACKED" in found)
+    return messages_of(batch, "PACKED" in found, is_brief=not found.get("WAIT"))
 
 
 @command("HR.TAKE queue id [LEASE time] [PACKED]")
@@ -75,7 +82,7 @@ def take(call: Call) -> Then:
 
 
 @command("HR.SUBSCRIBE queue [PREFETCH count] [LEASE time] [PACKED]")
-def subscribe(call: Call) -> replies.Encoded:
+def subscribe(call: Call) -> Any:
     queue, peer = call.text(), call.peer
     found = call.read_options(PREFETCH=_count, LEASE=_lease, PACKED=None)
 
@@ -84,25 +91,23 @@ def subscribe(call: Call) -> replies.Encoded:
         peer.push(replies.push(items, peer.protocol), cost_bytes)
 
     prefetch, lease_ms = found.get("PREFETCH", 1), found.get("LEASE")
-    call.session.subscribe(queue, prefetch, lease_ms, push, lambda cause: peer.close())
-    return OK
+    return ok(call.session.subscribe(queue, prefetch, lease_ms, push, lambda cause: peer.close()))
 
 
 @command("HR.UNSUBSCRIBE queue")
-def unsubscribe(call: Call) -> replies.Encoded:
-    call.session.unsubscribe(call.last_text())
-    return OK
+def unsubscribe(call: Call) -> Any:
+    return ok(call.session.unsubscribe(call.last_text()))
 
 
 @command("HR.ACK receipt...")
-def ack(call: Call) -> replies.Encoded:
+def ack(call: Call) -> Any:
     receipts, invented = _read_receipts(call)
     call.end()
     return _settled(call.session.ack(receipts, call.request), invented)
 
 
 @command("HR.NACK receipt... [ERROR text] [DELAY time] [BACK]")
-def nack(call: Call) -> replies.Encoded:
+def nack(call: Call) -> Any:
     receipts, invented = _read_receipts(call)
     found = call.read_options(ERROR=Call.text, DELAY=Call.duration, BACK=None)
     error, delay_ms = found.get("ERROR", ""), found.get("DELAY")
@@ -111,7 +116,7 @@ def nack(call: Call) -> replies.Encoded:
 
 
 @command("HR.RELEASE receipt... [DELAY time] [BACK]")
-def release(call: Call) -> replies.Encoded:
+def release(call: Call) -> Any:
     receipts, invented = _read_receipts(call)
     found = call.read_options(DELAY=Call.duration, BACK=None)
     lost = call.session.release(receipts, found.get("DELAY"), "BACK" in found, call.request)
@@ -119,14 +124,14 @@ def release(call: Call) -> replies.Encoded:
 
 
 @command("HR.REJECT receipt... [REASON text]")
-def reject(call: Call) -> replies.Encoded:
+def reject(call: Call) -> Any:
     receipts, invented = _read_receipts(call)
     reason = call.read_options(REASON=Call.text).get("REASON", "")
     return _settled(call.session.reject(receipts, reason, call.request), invented)
 
 
 @command("HR.EXTEND receipt... LEASE time")
-def extend(call: Call) -> replies.Encoded:
+def extend(call: Call) -> Any:
     receipts, invented = _read_receipts(call)
     found = call.read_options(LEASE=_lease)
     if not found:
@@ -134,8 +139,12 @@ def extend(call: Call) -> replies.Encoded:
     return _settled(call.session.extend(receipts, found["LEASE"]), invented)
 
 
-def messages_of(batch: Awaitable[Batch | None], packed: bool) -> Then:
-    return Then(batch, lambda loaded: replies.messages(loaded, packed))
+def messages_of(batch: Awaitable[Batch | None], packed: bool, is_brief: bool = True) -> Then:
+    return Then(batch, lambda loaded: replies.messages(loaded, packed), is_brief=is_brief)
+
+
+def _first_id(runs: list[IdRun]) -> str:
+    return format_id(runs[0].serial, runs[0].writer)
 
 
 def _count(call: Call) -> int:
@@ -160,7 +169,9 @@ def _read_receipts(call: Call) -> tuple[list[Receipt], list[str]]:
     return receipts, invented
 
 
-def _settled(lost: list[Receipt], invented: list[str]) -> replies.Encoded:
+def _settled(lost: Soon[list[Receipt]], invented: list[str]) -> Any:
+    if isinstance(lost, asyncio.Future):
+        return Then(lost, lambda found: _settled(found, invented), is_brief=True)
     if stale := [format_receipt(*receipt) for receipt in lost] + invented:
         raise LeaseLost("no longer held: " + " ".join(stale))
     return OK

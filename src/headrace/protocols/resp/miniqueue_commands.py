@@ -1,18 +1,20 @@
 """The commands of miniqueue's Redis protocol. Its PUBLISH is also Headrace's own."""
 
 from operator import attrgetter
+from typing import Any
 
+from headrace.broker.soon import Soon
 from headrace.errors import InvalidArgument
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber, parse_seconds
 from headrace.protocols.resp import replies
-from headrace.protocols.resp.call import Call, Then, command
-from headrace.protocols.resp.replies import OK, Encoded
+from headrace.protocols.resp.call import Call, Then, command, reply
+from headrace.protocols.resp.replies import OK
 
 
 @command("TOPICS")
-def topics(call: Call) -> Encoded:
+def topics(call: Call) -> Any:
     call.end()
-    return replies.simple(f"[{' '.join(call.session.queue_names())}]")
+    return reply(call.session.queue_names(), lambda names: replies.simple(f"[{' '.join(names)}]"))
 
 
 @command("SUBSCRIBE topic")
@@ -25,28 +27,28 @@ def subscribe(call: Call) -> Then:
 
 
 @command("ACK")
-def ack(call: Call) -> Then:
-    (subscriber := _subscriber(call)).ack()
-    return _next_message(subscriber, OK)
+def ack(call: Call) -> Any:
+    subscriber = _subscriber(call)
+    return _go_on(subscriber, subscriber.ack())
 
 
 @command("NACK")
-def nack(call: Call) -> Then:
-    (subscriber := _subscriber(call)).give_back()
-    return _next_message(subscriber, OK)
+def nack(call: Call) -> Any:
+    subscriber = _subscriber(call)
+    return _go_on(subscriber, subscriber.give_back())
 
 
 @command("BACK")
-def back(call: Call) -> Then:
-    (subscriber := _subscriber(call)).give_back(to_back=True)
-    return _next_message(subscriber, OK)
+def back(call: Call) -> Any:
+    subscriber = _subscriber(call)
+    return _go_on(subscriber, subscriber.give_back(to_back=True))
 
 
 @command("DACK [seconds]")
-def dack(call: Call) -> Then:
+def dack(call: Call) -> Any:
     delay_ms = parse_seconds(call.text() if call.more else "1")
-    (subscriber := _subscriber(call)).give_back(delay_ms)
-    return _next_message(subscriber, OK)
+    subscriber = _subscriber(call)
+    return _go_on(subscriber, subscriber.give_back(delay_ms))
 
 
 def _subscriber(call: Call) -> Subscriber:
@@ -54,6 +56,14 @@ def _subscriber(call: Call) -> Subscriber:
     if call.peer.subscriber is None:
         raise InvalidArgument("no message is outstanding; SUBSCRIBE first, or see HR.ACK")
     return call.peer.subscriber
+
+
+def _go_on(subscriber: Subscriber, settled: Soon[object]) -> Any:
+    def confirm(_: object) -> Then:
+        subscriber.check()
+        return _next_message(subscriber, OK)
+
+    return reply(settled, confirm)
 
 
 def _next_message(subscriber: Subscriber, meanwhile: bytes) -> Then:

@@ -2,31 +2,32 @@
 
 from typing import Any
 
+import msgspec
+
 from headrace.core.heap import NEVER
 from headrace.protocols.resp import replies
-from headrace.protocols.resp.call import Call, Then, command
+from headrace.protocols.resp.call import Call, Then, command, ok, reply
 from headrace.protocols.resp.message_commands import messages_of
-from headrace.protocols.resp.replies import OK, Encoded
 
 
 @command("HR.STATS queue")
-def stats(call: Call) -> dict[str, Any]:
+def stats(call: Call) -> Any:
     return call.session.stats(call.last_text())
 
 
 @command("HR.STATUS queue")
-def status(call: Call) -> dict[str, Any]:
+def status(call: Call) -> Any:
     return call.session.status(call.last_text())
 
 
 @command("HR.QUEUES [AFTER name] [LIMIT count]")
-def queues(call: Call) -> list[dict[str, Any]]:
+def queues(call: Call) -> Any:
     found = call.read_options(AFTER=Call.text, LIMIT=_limit)
     return call.session.queues(found.get("AFTER", ""), found.get("LIMIT", NEVER))
 
 
 @command("HR.CONSUMERS queue")
-def consumers(call: Call) -> list[dict[str, Any]]:
+def consumers(call: Call) -> Any:
     return call.session.consumers(call.last_text())
 
 
@@ -37,10 +38,9 @@ def browse(call: Call) -> Then:
     queue = call.text()
     found = call.read_options(STATE=Call.text, CURSOR=_position, LIMIT=_limit, PACKED=None)
     state = found.get("STATE", "ready").lower()
-    batch, cursor = call.session.browse(
-        queue, state, found.get("CURSOR", 0), found.get("LIMIT", 10)
-    )
-    return Then(batch, lambda page: [str(cursor), replies.messages(page, "PACKED" in found)])
+    page = call.session.browse(queue, state, found.get("CURSOR", 0), found.get("LIMIT", 10))
+    packed = "PACKED" in found
+    return Then(page, lambda got: [str(got[1]), replies.messages(got[0], packed)], is_brief=True)
 
 
 @command("HR.PEEK queue id [PACKED]")
@@ -51,54 +51,50 @@ def peek(call: Call) -> Then:
 
 
 @command("HR.SETTINGS queue")
-def settings(call: Call) -> dict[str, Any]:
+def settings(call: Call) -> Any:
     return call.session.settings(call.last_text())
 
 
 @command("HR.CONFIGURE queue [setting value]...")
-def configure(call: Call) -> dict[str, Any]:
+def configure(call: Call) -> Any:
     queue, changes = call.text(), []
     while call.more:
         changes.append((call.text().lower(), call.text()))
-    call.session.configure(queue, changes)
-    return call.session.settings(queue)
+    return reply(call.session.configure(queue, changes), lambda _: call.session.settings(queue))
 
 
 @command("HR.BIND queue pattern")
-def bind(call: Call) -> Encoded:
-    call.session.bind(call.text(), call.last_text())
-    return OK
+def bind(call: Call) -> Any:
+    return ok(call.session.bind(call.text(), call.last_text()))
 
 
 @command("HR.UNBIND queue pattern")
-def unbind(call: Call) -> bool:
+def unbind(call: Call) -> Any:
     return call.session.unbind(call.text(), call.last_text(), call.request)
 
 
 @command("HR.PAUSE queue")
-def pause(call: Call) -> Encoded:
-    call.session.set_paused(call.last_text(), True)
-    return OK
+def pause(call: Call) -> Any:
+    return ok(call.session.set_paused(call.last_text(), True))
 
 
 @command("HR.RESUME queue")
-def resume(call: Call) -> Encoded:
-    call.session.set_paused(call.last_text(), False)
-    return OK
+def resume(call: Call) -> Any:
+    return ok(call.session.set_paused(call.last_text(), False))
 
 
 @command("HR.PURGE queue")
-def purge(call: Call) -> int:
+def purge(call: Call) -> Any:
     return call.session.purge(call.last_text(), call.request)
 
 
 @command("HR.DELETE queue")
-def delete(call: Call) -> int:
+def delete(call: Call) -> Any:
     return call.session.delete(call.last_text(), call.request)
 
 
 @command("HR.REDRIVE queue [LIMIT count] [BEFORE position] [IDS id...]")
-def redrive(call: Call) -> int:
+def redrive(call: Call) -> Any:
     queue = call.text()
     found = call.read_options(LIMIT=_limit, BEFORE=_position, IDS=_ids)
     limit, before = found.get("LIMIT", NEVER), found.get("BEFORE", NEVER)
@@ -109,6 +105,12 @@ def redrive(call: Call) -> int:
 def compact(call: Call) -> Then:
     call.end()
     return Then(call.session.compact())
+
+
+@command("HR.CLUSTER")
+def cluster(call: Call) -> Any:
+    call.end()
+    return msgspec.to_builtins(call.session.cluster())
 
 
 def _limit(call: Call) -> int:

@@ -4,7 +4,7 @@ from functools import cache
 
 import msgspec
 
-from headrace.broker.broker import Broker
+from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.http.exchange import JSON, Exchange, Response
 from headrace.protocols.http.routing import Route
 from headrace.protocols.rest import (
@@ -17,12 +17,12 @@ from headrace.protocols.rest import (
 from headrace.protocols.rest.operation import Operation, refuse
 
 
-def operations(broker: Broker) -> list[Operation]:
+def operations(broker: AnyBroker) -> list[Operation]:
     stateless = [*message_routes.operation, *queue_routes.operation, *operator_routes.operation]
     return [*stateless, *load_test_routes.operations(broker)]
 
 
-def routes(broker: Broker) -> list[Route]:
+def routes(broker: AnyBroker) -> list[Route]:
     served = operations(broker)
     document = cache(lambda: msgspec.json.encode(openapi.document(served)))
 

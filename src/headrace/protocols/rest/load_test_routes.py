@@ -1,7 +1,7 @@
 """Routes that run a load test. A broker runs one at a time, and remembers the last."""
 
 from headrace.broker.access import Right
-from headrace.broker.broker import Broker
+from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.http.exchange import Exchange
 from headrace.protocols.load_test import LoadTest
 from headrace.protocols.rest import operator_shapes as shapes
@@ -9,18 +9,18 @@ from headrace.protocols.rest.operation import Operations
 from headrace.wire.load_test import LoadPlan
 
 
-def operations(broker: Broker) -> Operations:
+def operations(broker: AnyBroker) -> Operations:
     operation = Operations()
     latest: LoadTest | None = None
 
     @operation("GET", "/load-test")
-    def load_test(exchange: Exchange) -> shapes.LoadTest:
+    async def load_test(exchange: Exchange) -> shapes.LoadTest:
         """Show the load test that is running, or else the last one."""
         _require_admin(exchange)
         return _show(latest)
 
     @operation("PUT", "/load-test")
-    def plan_load_test(exchange: Exchange, body: LoadPlan) -> shapes.LoadTest:
+    async def plan_load_test(exchange: Exchange, body: LoadPlan) -> shapes.LoadTest:
         """Start a load test on a scratch queue, or change the clients of the running one."""
         nonlocal latest
         _require_admin(exchange)

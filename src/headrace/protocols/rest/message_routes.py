@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 
+from headrace.broker.soon import Soon
 from headrace.core.publishing import Options
 from headrace.core.settings import positive_duration
 from headrace.errors import InvalidArgument, LeaseLost
@@ -27,19 +28,21 @@ async def publish(
 
 
 @operation("POST", "/queues/{queue}/batch", 201)
-def publish_many(exchange: Exchange, queue: str, body: shapes.Batch) -> shapes.PublishedBatch:
+async def publish_many(exchange: Exchange, queue: str, body: shapes.Batch) -> shapes.PublishedBatch:
     """Publish several messages, all or none."""
     bodies = [each.content() for each in body.messages]
     options = [_options(each, each.headers) for each in body.messages]
-    return shapes.PublishedBatch(format_ids(exchange.session.publish(queue, bodies, options)))
+    ids = await exchange.durable(exchange.session.publish(queue, bodies, options))
+    return shapes.PublishedBatch(format_ids(ids))
 
 
 @operation("POST", "/topics/{routing_key}/messages", 201)
-def publish_topic(
+async def publish_topic(
     exchange: Exchange, routing_key: str, query: shapes.PublishOptions, body: bytes
 ) -> shapes.Routed:
     """Publish the request's body to every queue that is bound by a matching pattern."""
-    ids = exchange.session.publish_topic(routing_key, body, _options(query, _headers(query)))
+    options = _options(query, _headers(query))
+    ids = await exchange.durable(exchange.session.publish_topic(routing_key, body, options))
     return shapes.Routed({queue: format_id(id.serial, id.writer) for queue, id in ids.items()})
 
 
@@ -60,41 +63,41 @@ async def take(
 
 
 @operation("POST", "/ack")
-def ack(exchange: Exchange, body: shapes.Ack) -> None:
+async def ack(exchange: Exchange, body: shapes.Ack) -> None:
     """Finish with messages. In this and the next four, stale receipts do not stop the others."""
-    _settle(body, exchange.session.ack)
+    await _settle(exchange, body, exchange.session.ack)
 
 
 @operation("POST", "/nack")
-def nack(exchange: Exchange, body: shapes.Nack) -> None:
+async def nack(exchange: Exchange, body: shapes.Nack) -> None:
     """Spend an attempt, and have the messages retried or dead-lettered."""
-    _settle(body, exchange.session.nack, body.error, _delay(body.delay), body.back)
+    await _settle(exchange, body, exchange.session.nack, body.error, _delay(body.delay), body.back)
 
 
 @operation("POST", "/release")
-def release(exchange: Exchange, body: shapes.Release) -> None:
+async def release(exchange: Exchange, body: shapes.Release) -> None:
     """Give messages back, with no attempt spent."""
-    _settle(body, exchange.session.release, _delay(body.delay), body.back)
+    await _settle(exchange, body, exchange.session.release, _delay(body.delay), body.back)
 
 
 @operation("POST", "/reject")
-def reject(exchange: Exchange, body: shapes.Reject) -> None:
+async def reject(exchange: Exchange, body: shapes.Reject) -> None:
     """Move messages to the dead-letter queue."""
-    _settle(body, exchange.session.reject, body.reason)
+    await _settle(exchange, body, exchange.session.reject, body.reason)
 
 
 @operation("POST", "/extend")
-def extend(exchange: Exchange, body: shapes.Extend) -> None:
+async def extend(exchange: Exchange, body: shapes.Extend) -> None:
     """Make leases end this long from now."""
-    _settle(body, exchange.session.extend, _lifetime(body.lease))
+    await _settle(exchange, body, exchange.session.extend, _lifetime(body.lease))
 
 
 @operation("GET", "/queues/{queue}/messages")
 async def browse(exchange: Exchange, queue: str, query: shapes.BrowseOptions) -> shapes.Page:
     """Look at messages in order of delivery, without leasing them."""
     cursor = parse_count(query.cursor, "the cursor")
-    page, cursor = exchange.session.browse(queue, query.state, cursor, query.limit)
-    return shapes.Page(_shown(await page), str(cursor) if cursor else None)
+    page, cursor = await exchange.session.browse(queue, query.state, cursor, query.limit)
+    return shapes.Page(_shown(page), str(cursor) if cursor else None)
 
 
 @operation("GET", "/queues/{queue}/messages/{id}")
@@ -127,9 +130,11 @@ def _shown(batch: Batch | None) -> list[shapes.Message]:
     return [shapes.Message.of(batch.queue, each) for each in unpack(batch)] if batch else []
 
 
-def _settle(body: shapes.Ack, how: Callable[..., list[Receipt]], *details: object) -> None:
+async def _settle(
+    exchange: Exchange, body: shapes.Ack, how: Callable[..., Soon[list[Receipt]]], *details: object
+) -> None:
     parsed = {text: parse_receipt(text) for text in body.receipts}
-    lost = how([each for each in parsed.values() if each], *details)
+    lost = await exchange.durable(how([each for each in parsed.values() if each], *details))
     if stale := [text for text, each in parsed.items() if not each or _is_among(each, lost)]:
         raise LeaseLost(f"{len(stale):,} of {len(parsed):,} receipts are no longer held", stale)
 

@@ -23,6 +23,7 @@ _FAILURES = {
     413: "`too_large`",
     429: "`queue_full` or `limit_reached`",
     503: "`unavailable` or `shutting_down`",
+    504: "`outcome_unknown`: in a cluster, the queue's owner did not answer",
     507: "`disk_full`",
 }
 _RAW = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}

@@ -1,12 +1,11 @@
-"""A typed function as a route. Its annotations say what is read, checked, written and documented.
+"""A typed coroutine as a route. Its annotations say what is read, checked, written and documented.
 
-It takes the exchange, the names in its path, and perhaps `query` and `body`. As with a session, the
-result of a plain function waits for the sync, and that of a coroutine must be durable already.
+It takes the exchange, the names in its path, and perhaps `query` and `body`. What it returns is
+sent at once, so it must be durable.
 """
 
 import codecs
-import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import cached_property
 from typing import Any, TypeVar, get_type_hints
 
@@ -19,7 +18,7 @@ from headrace.protocols.http.routing import Route, status_of
 from headrace.protocols.rest import shapes
 from headrace.spelling import suggestion
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 
 _MAX_JSON_BYTES = 2**20  # Of a body that holds no messages.
 _encode = msgspec.json.Encoder().encode
@@ -42,7 +41,6 @@ class Operation:
         self.body: Any = hints.get("body")
         self.result: Any = None if hints["return"] is type(None) else hints["return"]
         self.status = status if self.result else 204
-        self._durable = inspect.iscoroutinefunction(function)
 
     @property
     def route(self) -> Route:
@@ -64,11 +62,7 @@ class Operation:
             arguments["body"] = await _read_json(exchange, self.body)
         elif (await exchange.read(_MAX_JSON_BYTES)).strip() not in (b"", b"{}", b"null"):
             raise InvalidArgument("this route takes no body; any options go in the query")
-        result = self.function(exchange, **arguments)
-        if self._durable:
-            result = await result
-        else:
-            await exchange.session.synced()
+        result = await self.function(exchange, **arguments)
         return Response(self.status, _encode(result) if self.result else b"", JSON)
 
 

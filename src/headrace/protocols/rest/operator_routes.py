@@ -8,6 +8,7 @@ from headrace.protocols.rest import operator_shapes as shapes
 from headrace.protocols.rest.operation import Operations
 from headrace.protocols.rest.shapes import Affected, from_view
 from headrace.protocols.version import VERSION
+from headrace.wire.cluster import Cluster
 from headrace.wire.tokens import format_ids
 from headrace.wire.units import parse_count
 
@@ -15,34 +16,39 @@ operation = Operations()
 
 
 @operation("GET", "/broker")
-def broker(exchange: Exchange) -> shapes.BrokerInfo:
+async def broker(exchange: Exchange) -> shapes.BrokerInfo:
     """Show the broker's version and use of its disk, and who is calling."""
     grants = exchange.session.grants()
     caller = {"key": grants.name, "admin": grants.allow_everywhere(Right.ADMIN)}
-    return from_view(shapes.BrokerInfo, {"version": VERSION, **caller, **exchange.session.vitals()})
+    vitals = await exchange.durable(exchange.session.vitals())
+    return from_view(shapes.BrokerInfo, {"version": VERSION, **caller, **vitals})
+
+
+@operation("GET", "/cluster")
+async def cluster(exchange: Exchange) -> Cluster:
+    """List a cluster's brokers and shards. It answers even while the database does not."""
+    return exchange.session.cluster()
 
 
 @operation("GET", "/overview")
 async def overview(exchange: Exchange, query: shapes.OverviewOptions) -> shapes.Overview:
     """Add up all queues, and list a page of them in some order."""
     page = query.sort, query.skip, query.limit, query.match
-    census, rows = await exchange.session.survey(*page, folded=True)
-    totals = msgspec.convert(dict(census.totals), shapes.Totals)
-    return shapes.Overview(
-        totals, census.matching, [from_view(shapes.OverviewRow, r) for r in rows]
-    )
+    survey = await exchange.session.survey(*page, folded=True)
+    rows = [from_view(shapes.OverviewRow, row) for row in survey.rows]
+    return shapes.Overview(msgspec.convert(survey.totals, shapes.Totals), survey.matching, rows)
 
 
 @operation("GET", "/queues/{queue}/status")
-def status(exchange: Exchange, queue: str) -> shapes.Status:
+async def status(exchange: Exchange, queue: str) -> shapes.Status:
     """Say why a queue is growing, and when it will be empty."""
-    return from_view(shapes.Status, exchange.session.status(queue))
+    return from_view(shapes.Status, await exchange.durable(exchange.session.status(queue)))
 
 
 @operation("DELETE", "/queues/{queue}/consumers/{consumer}")
-def disconnect(exchange: Exchange, queue: str, consumer: str) -> None:
+async def disconnect(exchange: Exchange, queue: str, consumer: str) -> None:
     """End a subscriber's connection. What it holds is redelivered, with no attempt spent."""
-    exchange.session.disconnect(queue, consumer)
+    await exchange.durable(exchange.session.disconnect(queue, consumer))
 
 
 @operation("GET", "/queues/{queue}/dead-letters")
@@ -51,12 +57,12 @@ async def dead_letters(
 ) -> shapes.DeadLetters:
     """Group a page of a queue's dead letters by why they died."""
     cursor = parse_count(query.cursor, "the cursor")
-    page, cursor = exchange.session.dead_letter_groups(queue, cursor, query.limit)
-    groups = [shapes.DeadLetterGroup(*why, format_ids(ids)) for why, ids in (await page).items()]
+    page, cursor = await exchange.session.dead_letter_groups(queue, cursor, query.limit)
+    groups = [shapes.DeadLetterGroup(*why, format_ids(ids)) for why, ids in page]
     return shapes.DeadLetters(groups, str(cursor) if cursor else None)
 
 
 @operation("POST", "/queues/{queue}/discard")
-def discard(exchange: Exchange, queue: str, body: shapes.Discard) -> Affected:
+async def discard(exchange: Exchange, queue: str, body: shapes.Discard) -> Affected:
     """Purge these waiting messages: all of them, or none."""
-    return Affected(exchange.session.discard(queue, body.ids))
+    return Affected(await exchange.durable(exchange.session.discard(queue, body.ids)))

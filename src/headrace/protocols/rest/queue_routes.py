@@ -14,42 +14,44 @@ _REMOVABLE = ("ttl", "max_depth", "max_bytes")
 
 
 @operation("GET", "/queues")
-def queues(exchange: Exchange, query: shapes.ListOptions) -> shapes.Queues:
+async def queues(exchange: Exchange, query: shapes.ListOptions) -> shapes.Queues:
     """List queues by name, with their stats."""
     page = [
         shapes.from_view(shapes.Stats, each)
-        for each in exchange.session.queues(query.after, query.limit)
+        for each in await exchange.durable(exchange.session.queues(query.after, query.limit))
     ]
     return shapes.Queues(page, page[-1].name if len(page) == query.limit else None)
 
 
 @operation("GET", "/queues/{queue}")
-def stats(exchange: Exchange, queue: str) -> shapes.Stats:
+async def stats(exchange: Exchange, queue: str) -> shapes.Stats:
     """Count a queue's messages."""
-    return shapes.from_view(shapes.Stats, exchange.session.stats(queue))
+    return shapes.from_view(shapes.Stats, await exchange.durable(exchange.session.stats(queue)))
 
 
 @operation("DELETE", "/queues/{queue}")
-def delete(exchange: Exchange, queue: str) -> shapes.Affected:
+async def delete(exchange: Exchange, queue: str) -> shapes.Affected:
     """Purge a queue and forget its settings. Its dead-letter queue stays."""
-    return shapes.Affected(exchange.session.delete(queue))
+    return shapes.Affected(await exchange.durable(exchange.session.delete(queue)))
 
 
 @operation("GET", "/queues/{queue}/consumers")
-def consumers(exchange: Exchange, queue: str) -> shapes.Consumers:
+async def consumers(exchange: Exchange, queue: str) -> shapes.Consumers:
     """List a queue's subscribers."""
-    found = exchange.session.consumers(queue)
+    found = await exchange.durable(exchange.session.consumers(queue))
     return shapes.Consumers([shapes.from_view(shapes.Consumer, each) for each in found])
 
 
 @operation("GET", "/queues/{queue}/settings")
-def settings(exchange: Exchange, queue: str) -> shapes.Settings:
+async def settings(exchange: Exchange, queue: str) -> shapes.Settings:
     """Show a queue's settings."""
-    return shapes.from_view(shapes.Settings, exchange.session.settings(queue))
+    return shapes.from_view(
+        shapes.Settings, await exchange.durable(exchange.session.settings(queue))
+    )
 
 
 @operation("PATCH", "/queues/{queue}/settings")
-def configure(exchange: Exchange, queue: str, body: shapes.SettingChanges) -> shapes.Settings:
+async def configure(exchange: Exchange, queue: str, body: shapes.SettingChanges) -> shapes.Settings:
     """Change the settings that are named, and leave the others."""
     changes: list[tuple[str, str]] = []
     for name, value in msgspec.to_builtins(body).items():
@@ -59,38 +61,38 @@ def configure(exchange: Exchange, queue: str, body: shapes.SettingChanges) -> sh
             changes.append((name, "none" if name in _REMOVABLE else "default"))
         else:
             changes.append((name, shapes.spell(value)))
-    exchange.session.configure(queue, changes)
-    return settings(exchange, queue)
+    await exchange.durable(exchange.session.configure(queue, changes))
+    return await settings(exchange, queue)
 
 
 @operation("PUT", "/queues/{queue}/bindings/{pattern}")
-def bind(exchange: Exchange, queue: str, pattern: str) -> None:
+async def bind(exchange: Exchange, queue: str, pattern: str) -> None:
     """Copy matching topic messages to a queue. `*` is one word, and `#` (`%23`) any number."""
-    exchange.session.bind(queue, pattern)
+    await exchange.durable(exchange.session.bind(queue, pattern))
 
 
 @operation("DELETE", "/queues/{queue}/bindings/{pattern}")
-def unbind(exchange: Exchange, queue: str, pattern: str) -> shapes.Unbound:
+async def unbind(exchange: Exchange, queue: str, pattern: str) -> shapes.Unbound:
     """Remove a binding."""
-    return shapes.Unbound(exchange.session.unbind(queue, pattern))
+    return shapes.Unbound(await exchange.durable(exchange.session.unbind(queue, pattern)))
 
 
 @operation("POST", "/queues/{queue}/pause")
-def pause(exchange: Exchange, queue: str) -> None:
+async def pause(exchange: Exchange, queue: str) -> None:
     """Stop deliveries and claims. Publishing goes on."""
-    exchange.session.set_paused(queue, True)
+    await exchange.durable(exchange.session.set_paused(queue, True))
 
 
 @operation("POST", "/queues/{queue}/resume")
-def resume(exchange: Exchange, queue: str) -> None:
+async def resume(exchange: Exchange, queue: str) -> None:
     """Deliver again."""
-    exchange.session.set_paused(queue, False)
+    await exchange.durable(exchange.session.set_paused(queue, False))
 
 
 @operation("POST", "/queues/{queue}/purge")
-def purge(exchange: Exchange, queue: str) -> shapes.Affected:
+async def purge(exchange: Exchange, queue: str) -> shapes.Affected:
     """Drop every message that Spark has not claimed."""
-    return shapes.Affected(exchange.session.purge(queue))
+    return shapes.Affected(await exchange.durable(exchange.session.purge(queue)))
 
 
 @operation("POST", "/queues/{queue}/redrive")
@@ -99,13 +101,13 @@ async def redrive(exchange: Exchange, queue: str, body: shapes.Redrive) -> shape
     session, limit = exchange.session, body.limit or NEVER
     if body.ids is not None:
         ids = body.ids[:limit]
-        moved = session.redrive(queue, len(ids), ids, NEVER)
-    else:
-        moved, before = 0, session.stats(with_dead_letters(queue)[1])["next_position"]
-        while moved < limit and (step := session.redrive(queue, limit - moved, [], before)):
-            moved += step
-            await session.synced()
-    await session.synced()
+        return shapes.Affected(await session.durable(session.redrive(queue, len(ids), ids, NEVER)))
+    dead = await session.durable(session.stats(with_dead_letters(queue)[1]))
+    moved, before = 0, dead["next_position"]
+    while moved < limit:
+        if not (step := await session.durable(session.redrive(queue, limit - moved, [], before))):
+            break
+        moved += step
     return shapes.Affected(moved)
 
 
@@ -116,18 +118,20 @@ async def compact(exchange: Exchange) -> shapes.Compaction:
 
 
 @operation("GET", "/readers")
-def readers(exchange: Exchange, query: shapes.ReaderFilter) -> shapes.Readers:
+async def readers(exchange: Exchange, query: shapes.ReaderFilter) -> shapes.Readers:
     """List the Spark queries and pipelines that have read a queue, or any queue."""
     found = [
         each | {"epoch": str(each["epoch"]), "seen_at": shapes.instant(each.pop("seen_at_ms"))}
-        for each in exchange.session.readers(query.queue)
+        for each in await exchange.durable(exchange.session.readers(query.queue))
     ]
     return shapes.Readers(msgspec.convert(found, list[shapes.Reader]))
 
 
 @operation("DELETE", "/queues/{queue}/readers/{reader}")
-def release_reader(
+async def release_reader(
     exchange: Exchange, queue: str, reader: str, query: shapes.ReaderFate
 ) -> shapes.Affected:
     """Forget a reader that has stopped. The count is that of its open claim."""
-    return shapes.Affected(exchange.session.release_reader(queue, reader, query.requeue))
+    return shapes.Affected(
+        await exchange.durable(exchange.session.release_reader(queue, reader, query.requeue))
+    )

@@ -8,8 +8,8 @@ from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from grpc.aio import ServicerContext
 
-from headrace.broker.session import Session
 from headrace.errors import InvalidArgument
+from headrace.protocols.hosts import AnySession
 from headrace.protocols.patience import Patience
 
 M = TypeVar("M", bound=Message)
@@ -17,7 +17,7 @@ Context = ServicerContext[bytes, bytes]
 
 
 class Call:
-    def __init__(self, session: Session, context: Context, patience: Patience) -> None:
+    def __init__(self, session: AnySession, context: Context, patience: Patience) -> None:
         self.session = session
         self._context = context
         self._patience = patience

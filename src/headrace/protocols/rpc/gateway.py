@@ -6,11 +6,10 @@ from time import perf_counter
 import grpc
 
 from headrace import errors
-from headrace.broker.broker import Broker
-from headrace.broker.session import Session
+from headrace.broker.failures import presentable
 from headrace.errors import PermissionDenied
 from headrace.protocols.bearer import secret_of
-from headrace.protocols.failures import presentable
+from headrace.protocols.hosts import AnyBroker, AnySession
 from headrace.protocols.patience import Patience
 from headrace.protocols.rpc.call import Call, Context, Handler, Service
 
@@ -25,12 +24,13 @@ _STATUSES = {
     errors.LimitReached.code: _Status.RESOURCE_EXHAUSTED,
     errors.DiskFull.code: _Status.RESOURCE_EXHAUSTED,
     errors.Unavailable.code: _Status.UNAVAILABLE,
+    errors.OutcomeUnknown.code: _Status.UNAVAILABLE,
     errors.ShuttingDown.code: _Status.UNAVAILABLE,
 }
 
 
 class Gateway:
-    def __init__(self, broker: Broker, read_timeout_ms: int) -> None:
+    def __init__(self, broker: AnyBroker, read_timeout_ms: int) -> None:
         self._broker = broker
         self._unary_calls = 0
         self._patience = Patience(read_timeout_ms)
@@ -52,7 +52,7 @@ class Gateway:
         # grpcio hands calls over one by one, and none while the loop is syncing. So with syncs on
         # the loop, each call would pay for one of its own.
         if self._unary_calls:
-            self._broker.engine.store.keep_loop_free()
+            self._broker.keep_loop_free()
         self._unary_calls += 1
         try:
             return await self._serve(handler, _, context)
@@ -62,7 +62,7 @@ class Gateway:
     async def _serve(self, handler: Handler, _: object, context: Context) -> bytes | None:
         try:
             self._broker.check_open()
-            session, began = Session(self._broker), perf_counter()
+            session, began = self._broker.open_session(), perf_counter()
             try:
                 _admit(session, context)
                 reply = await handler(Call(session, context, self._patience))
@@ -74,13 +74,13 @@ class Gateway:
             return None
         except Exception as error:
             refusal = presentable(error)
-            await self._broker.engine.committer.synced()
+            await self._broker.synced()
             status = _STATUSES.get(refusal.code, _Status.INTERNAL)
             await context.abort(status, str(refusal), (("headrace-code", refusal.code),))
         return None if reply is None else reply.SerializeToString()
 
 
-def _admit(session: Session, context: Context) -> None:
+def _admit(session: AnySession, context: Context) -> None:
     metadata = dict(context.invocation_metadata() or ())
     if "origin" in metadata:
         raise PermissionDenied("this call comes from a page in a browser (see its origin)")

@@ -6,8 +6,8 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from headrace.broker.broker import Broker
 from headrace.errors import InvalidArgument
+from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.rpc.call import Call, Service
 from headrace.protocols.rpc.gateway import Gateway
 from headrace.protocols.tls import TlsFiles
@@ -19,7 +19,9 @@ _FRAMING_BYTES = 2**16  # Of a request, beyond its body and headers.
 
 
 class Server:
-    def __init__(self, broker: Broker, services: Sequence[Service], read_timeout_ms: int) -> None:
+    def __init__(
+        self, broker: AnyBroker, services: Sequence[Service], read_timeout_ms: int
+    ) -> None:
         limits = broker.limits
         options = {
             "grpc.so_reuseport": 0,  # Or two brokers would share a port, and split its clients.

@@ -4,13 +4,13 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
 from urllib.parse import quote
 
-from headrace.broker.access import Right, digest_of
-from headrace.broker.session import Session
-from headrace.errors import HeadraceError, InvalidArgument, NotFound, Unauthenticated
+from headrace.broker.access import Right
+from headrace.broker.soon import Soon, outcome
+from headrace.errors import HeadraceError, InvalidArgument, NotFound
 from headrace.protocols.compat.fsmq.ledger import Ledger
 from headrace.protocols.compat.fsmq.pool import LOCKED
-from headrace.protocols.compat.fsmq.tokens import Tokens
 from headrace.protocols.compat.fsmq.webhooks import Webhooks
+from headrace.protocols.hosts import AnySession
 from headrace.protocols.http import forms
 from headrace.protocols.http.exchange import BINARY, Exchange, Response
 from headrace.protocols.http.routing import ANY_METHOD, Entry, Route, refuse_in_text
@@ -33,14 +33,14 @@ class _Form(dict[str, bytes]):
         return forms.text(self.required(name), f"the field {name}")
 
 
-_Action = Callable[[Session, _Form], Awaitable[Response]]
+_Action = Callable[[AnySession, _Form], Awaitable[Response]]
+_Change = Callable[[str, str], Soon[None]]
 
 
 class Fsmq:
     def __init__(self, ledger: Ledger, webhooks: Webhooks) -> None:
         self._ledger = ledger
         self._webhooks = webhooks
-        self._tokens = Tokens()
 
     def routes(self, prefix: str) -> list[Route]:
         prefix = quote(f"/{prefix.strip('/')}").rstrip("/")
@@ -50,9 +50,9 @@ class Fsmq:
             "/queue/get-job": self._get_job,
             "/queue/get-batch": self._get_batch,
             "/queue/get-job-payload": self._get_payload,
-            "/queue/lock-job": partial(self._change, Session.lock),
-            "/queue/unlock-job": partial(self._change, Session.unlock),
-            "/queue/ack-job": partial(self._change, Session.ack_id),
+            "/queue/lock-job": partial(self._change, lambda session: session.lock),
+            "/queue/unlock-job": partial(self._change, lambda session: session.unlock),
+            "/queue/ack-job": partial(self._change, lambda session: session.ack_id),
             "/queue/discard-all-jobs": self._discard,
         }
         checks = [
@@ -69,29 +69,25 @@ class Fsmq:
             return Response(503, b"this route takes POST\n")
         form = await _read_form(exchange, with_payload=action == self._put_job)
         if action != self._get_token:
-            if not (digest := self._tokens.redeem(form.get("token", b""))):
-                raise Unauthenticated("the form has no token that is unused; ask /token/get")
-            exchange.session.sign_in_by_digest(digest)
+            await outcome(exchange.session.sign_in_by_token(form.get("token", b"")))
         return await action(exchange.session, form)
 
-    async def _get_token(self, session: Session, form: _Form) -> Response:
-        session.sign_in_by_digest(digest := digest_of(form.get("token", b"")))
-        if session.grants().name is None:
-            raise Unauthenticated("this broker has no keys, so none is valid; give it an ACL")
-        return Response(200, self._tokens.issue(digest) + b"\n")
+    async def _get_token(self, session: AnySession, form: _Form) -> Response:
+        session.sign_in(form.get("token", b""))
+        return Response(200, await outcome(session.issue_token()) + b"\n")
 
-    async def _put_job(self, session: Session, form: _Form) -> Response:
+    async def _put_job(self, session: AnySession, form: _Form) -> Response:
         session.grants().require_somewhere(Right.PUBLISH)
         queue = form.text("queue")
         id = await session.publish_one(queue, form.required("payload"))
         self._webhooks.notify(queue)
         return Response(200, id.encode())
 
-    async def _get_job(self, session: Session, form: _Form) -> Response:
+    async def _get_job(self, session: AnySession, form: _Form) -> Response:
         ids, _ = await self._offered(session, form.text("queue"), 0, 1)
         return Response(200, ids[0].encode()) if ids else _END_OF_QUEUE
 
-    async def _get_batch(self, session: Session, form: _Form) -> Response:
+    async def _get_batch(self, session: AnySession, form: _Form) -> Response:
         async def pages(ids: list[str], cursor: int) -> AsyncGenerator[bytes, None]:
             yield _lines(ids)
             while cursor:
@@ -104,7 +100,7 @@ class Fsmq:
             Response(200, pages(ids, cursor) if cursor else _lines(ids)) if ids else _END_OF_QUEUE
         )
 
-    async def _get_payload(self, session: Session, form: _Form) -> Response:
+    async def _get_payload(self, session: AnySession, form: _Form) -> Response:
         try:
             [message] = unpack(await session.peek(*await self._job(form)))
         except NotFound:
@@ -113,22 +109,19 @@ class Fsmq:
         return Response(200, message.body, BINARY)
 
     async def _change(
-        self, how: Callable[[Session, str, str], None], session: Session, form: _Form
+        self, method_of: Callable[[AnySession], _Change], session: AnySession, form: _Form
     ) -> Response:
-        how(session, *await self._job(form))
-        await session.synced()
+        await session.durable(method_of(session)(*await self._job(form)))
         return _OK
 
-    async def _discard(self, session: Session, form: _Form) -> Response:
-        session.purge(form.text("queue"))
-        await session.synced()
+    async def _discard(self, session: AnySession, form: _Form) -> Response:
+        await session.durable(session.purge(form.text("queue")))
         return _OK
 
     async def _offered(
-        self, session: Session, queue: str, cursor: int, limit: int
+        self, session: AnySession, queue: str, cursor: int, limit: int
     ) -> tuple[list[str], int]:
-        ids, cursor = session.offered_ids(queue, cursor, limit)
-        await session.synced()
+        ids, cursor = await session.durable(session.offered_ids(queue, cursor, limit))
         return await self._ledger.known_ids(ids), cursor
 
     async def _job(self, form: _Form) -> tuple[str, str]:

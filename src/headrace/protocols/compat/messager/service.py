@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 from typing import NoReturn
 
+from headrace.broker.soon import outcome
 from headrace.core.delivery import MAX_PREFETCH
 from headrace.core.publishing import Options
 from headrace.errors import HeadraceError, InvalidArgument
@@ -39,6 +40,7 @@ async def _subscribe(call: Call) -> None:
         stream.send_acks()
     call.session.close()
     await call.session.synced()
+    stream.inbox.check()  # Or the last acks may have been in vain.
 
 
 class _Stream:
@@ -51,12 +53,14 @@ class _Stream:
         self._acks: list[Receipt] = []
         self._ack_timer: asyncio.TimerHandle | None = None
         self._session.holder.label = call.peer
-        self._inbox = Inbox(self._session, self._queue, self._prefetch)
+        self.inbox = Inbox(self._session, self._queue, self._prefetch)
 
     async def deliver(self) -> NoReturn:
         while True:
-            for message in await self._inbox.get():
-                self._remember(message)
+            for message in await self.inbox.get():
+                if len(self._receipts) > 2 * self._prefetch:  # So most of these have expired.
+                    await self._forget_lost()
+                self._receipts[message.id] = message.receipt
                 await self._call.send(_event(self._queue, message))
 
     async def settle(self) -> None:
@@ -100,12 +104,9 @@ class _Stream:
             with suppress(HeadraceError):  # Its grant has gone, which also ends the stream.
                 self._session.ack(acks)
 
-    def _remember(self, message: Message) -> None:
-        if len(self._receipts) > 2 * self._prefetch:  # So most of these leases have expired.
-            self._receipts = {
-                id: each for id, each in self._receipts.items() if self._session.is_held(each)
-            }
-        self._receipts[message.id] = message.receipt
+    async def _forget_lost(self) -> None:
+        held = set(await outcome(self._session.still_held(list(self._receipts.values()))))
+        self._receipts = {id: each for id, each in self._receipts.items() if each in held}
 
 
 def _event(queue: str, message: Message) -> pb.SubscribeEvent:

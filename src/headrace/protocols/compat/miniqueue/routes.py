@@ -4,11 +4,13 @@ from collections.abc import AsyncGenerator
 
 import msgspec
 
+from headrace.broker.soon import Soon, outcome
 from headrace.errors import HeadraceError
 from headrace.protocols.compat.miniqueue.command_stream import CommandStream
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber, parse_seconds
 from headrace.protocols.http.exchange import JSON, Exchange, Response, until
 from headrace.protocols.http.routing import Route, status_of
+from headrace.wire.tokens import Receipt
 
 
 class _Reply(msgspec.Struct, omit_defaults=True, rename="camel"):
@@ -26,8 +28,7 @@ async def _publish(exchange: Exchange, topic: str) -> Response:
 
 
 async def _delete(exchange: Exchange, topic: str) -> Response:
-    exchange.session.delete(topic)
-    await exchange.session.synced()
+    await exchange.session.durable(exchange.session.delete(topic))
     return Response(200)
 
 
@@ -52,7 +53,7 @@ async def _converse(exchange: Exchange, topic: str) -> AsyncGenerator[bytes, Non
                 yield _Reply(error="no message is outstanding; send INIT first").line()
                 continue
             else:
-                _settle(subscriber, command)
+                await outcome(_settle(subscriber, command))
             message = await until(commands.departure, subscriber.next())
             yield _Reply(message.body or None, message.deferrals).line()
     except HeadraceError as error:
@@ -68,13 +69,12 @@ def _is_dack(command: str) -> bool:
     return command.partition(" ")[0] == "DACK"
 
 
-def _settle(subscriber: Subscriber, command: str) -> None:
+def _settle(subscriber: Subscriber, command: str) -> Soon[list[Receipt]]:
     if command == "ACK":
-        subscriber.ack()
-    elif _is_dack(command):
-        subscriber.give_back(parse_seconds(command.partition(" ")[2]))
-    else:
-        subscriber.give_back(to_back=command == "BACK")
+        return subscriber.ack()
+    if _is_dack(command):
+        return subscriber.give_back(parse_seconds(command.partition(" ")[2]))
+    return subscriber.give_back(to_back=command == "BACK")
 
 
 def _refuse(error: HeadraceError) -> Response:

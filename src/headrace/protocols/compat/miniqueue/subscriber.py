@@ -1,6 +1,7 @@
 """What miniqueue's two protocols share: one outstanding message, held until it is answered for."""
 
-from headrace.broker.session import Session
+from headrace.broker.soon import Soon, outcome
+from headrace.protocols.hosts import AnySession
 from headrace.protocols.inbox import Inbox
 from headrace.protocols.messages import Message
 from headrace.wire.tokens import Receipt
@@ -10,7 +11,7 @@ from headrace.wire.units import MAX_DURATION_MS, parse_count
 class Subscriber:
     """miniqueue has no deadlines and no dead letters, so nothing here spends an attempt."""
 
-    def __init__(self, session: Session, topic: str) -> None:
+    def __init__(self, session: AnySession, topic: str) -> None:
         self._session = session
         self._inbox = Inbox(session, topic, prefetch=1, lease_ms=0, loss_spends_attempt=False)
         self._outstanding: list[Receipt] = []
@@ -18,15 +19,19 @@ class Subscriber:
     async def next(self) -> Message:
         while True:
             [message] = await self._inbox.get()
-            if self._session.is_held(message.receipt):  # It may have been purged meanwhile.
-                self._outstanding = [message.receipt]
+            self._outstanding = await outcome(self._session.still_held([message.receipt]))
+            if self._outstanding:  # It may have been purged meanwhile.
                 return message
 
-    def ack(self) -> None:
-        self._session.ack(self._outstanding)
+    def ack(self) -> Soon[list[Receipt]]:
+        return self._session.ack(self._outstanding)
 
-    def give_back(self, delay_ms: int | None = None, to_back: bool = False) -> None:
-        self._session.release(self._outstanding, delay_ms, to_back)
+    def give_back(self, delay_ms: int | None = None, to_back: bool = False) -> Soon[list[Receipt]]:
+        return self._session.release(self._outstanding, delay_ms, to_back)
+
+    def check(self) -> None:
+        """Raises if the subscription has ended, and so the last answer may have been in vain."""
+        self._inbox.check()
 
 
 def parse_seconds(argument: str) -> int:

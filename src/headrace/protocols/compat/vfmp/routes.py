@@ -31,10 +31,10 @@ async def _look(exchange: Exchange, topic: str) -> Response:
     session, queue = exchange.session, naming.queue_of(topic)
     match dict(forms.fields(exchange.query)).get("data"):
         case b"count":
-            reply = {"count": session.stats(queue)["ready"]}
-            await session.synced()
+            reply = {"count": (await session.durable(session.stats(queue)))["ready"]}
         case b"peek":
-            if not (found := unpack(await session.browse(queue, "ready", 0, 1)[0])):
+            page, _ = await session.browse(queue, "ready", 0, 1)
+            if not (found := unpack(page)):
                 raise NotFound(f"no message is ready in {topic!r}")
             reply = {
                 "topic": topic,

@@ -36,22 +36,21 @@ async def _consume(call: Call) -> None:
 
 async def _ack(call: Call) -> pb.AckResponse:
     request = await call.request(pb.AckRequest)
-    call.session.ack(_receipts(request.lease_token))
-    await call.session.synced()
+    await call.session.durable(call.session.ack(_receipts(request.lease_token)))
     return pb.AckResponse()
 
 
 async def _nck(call: Call) -> pb.NckResponse:
     request = await call.request(pb.NckRequest)
-    call.session.nack(_receipts(request.lease_token), "", delay_ms=0, to_back=False)
-    await call.session.synced()
+    await call.session.durable(
+        call.session.nack(_receipts(request.lease_token), "", delay_ms=0, to_back=False)
+    )
     return pb.NckResponse()
 
 
 async def _dlq(call: Call) -> pb.DlqResponse:
     request = await call.request(pb.DlqRequest)
-    call.session.reject(_receipts(request.lease_token), "")
-    await call.session.synced()
+    await call.session.durable(call.session.reject(_receipts(request.lease_token), ""))
     return pb.DlqResponse()
 
 

@@ -1,0 +1,85 @@
+"""What listeners serve: a broker on its own, or a member of a cluster."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
+
+from headrace.broker.access import Keyring
+from headrace.broker.timings import Histogram, RequestTimings
+from headrace.core.consumers import Holder
+from headrace.core.settings import Limits
+from headrace.errors import HeadraceError, ShuttingDown, Unavailable
+
+
+class Attached(Protocol):
+    """What a host asks of its sessions."""
+
+    holder: Holder
+
+    def review(self) -> None: ...
+    def interrupt(self, cause: HeadraceError) -> None: ...
+
+
+class Host(ABC):
+    def __init__(self, limits: Limits, syncs: Histogram) -> None:
+        self.limits = limits
+        self.syncs = syncs
+        self.timings = RequestTimings()
+        self.keyring: Keyring | None = None  # Without one, anyone may do anything.
+        self.sessions: set[Attached] = set()
+        self.own_clients: set[Callable[[], Awaitable[None]]] = set()  # How to stop each.
+        self.ready = False  # For clients. It is recovered, and any import is done.
+        self.draining = False
+        self.closing = False
+
+    @abstractmethod
+    def running(self) -> AbstractAsyncContextManager[None]: ...
+
+    @abstractmethod
+    async def drain(self, timeout_ms: int) -> None:
+        """Before a stop: deliver no more, and give consumers a while to settle."""
+
+    @abstractmethod
+    async def synced(self) -> None:
+        """Until the replies to all requests so far may leave."""
+
+    @abstractmethod
+    def check_accepting(self) -> None:
+        """Raises if new content would be refused."""
+
+    @abstractmethod
+    def room_bytes(self) -> int: ...
+
+    @abstractmethod
+    def trouble(self) -> dict[str, object] | None:
+        """Why it is not ready for clients: a `status`, and any details."""
+
+    @abstractmethod
+    def summary(self) -> dict[str, object]:
+        """For the log, once it is ready."""
+
+    @abstractmethod
+    def keep_loop_free(self) -> None:
+        """The event loop has other work, so the next sync should not block it."""
+
+    async def dismiss(self) -> None:
+        """End all waits and subscriptions, and let the last replies go out."""
+        for session in list(self.sessions):
+            session.interrupt(ShuttingDown())
+        await self.synced()
+
+    def use_keys(self, keyring: Keyring) -> None:
+        self.keyring = keyring
+        for session in list(self.sessions):
+            session.review()
+
+    def check_open(self) -> None:
+        if self.closing:
+            raise ShuttingDown
+        if not self.ready:
+            raise Unavailable("the broker is starting; /readyz says when it is ready")
+
+    async def _stop_own_clients(self) -> None:
+        await asyncio.gather(*(stop() for stop in list(self.own_clients)))

@@ -1,0 +1,78 @@
+"""Commands for several brokers on one PostgreSQL."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import headrace
+from headrace.cli import maintenance, output
+from headrace.cli.options import ConfigFile, Json, Shards, Store, Url
+from headrace.client.protocol import Command
+from headrace.errors import InvalidArgument, NotFound, Unavailable
+from headrace.wire.units import format_age, format_size, plural
+
+commands = typer.Typer()
+cluster = typer.Typer(help="Look at a cluster, or move data into one.", no_args_is_help=True)
+commands.add_typer(cluster, name="cluster", rich_help_panel="Run")
+
+_STALE_SECONDS = 10
+
+
+@cluster.command()
+def status(url: Url = None, as_json: Json = False) -> None:
+    """List the brokers and the shards that each owns. Fails if some shard is not being served."""
+    import msgspec
+
+    from headrace.client.values import decoded
+    from headrace.wire.cluster import Cluster
+
+    with headrace.connect(url) as client:
+        found = msgspec.convert(decoded(client._call(Command(["HR.CLUSTER"]))), Cluster)
+    if not found.shards:
+        raise NotFound(f"the broker at {client.url} is on its own; a cluster's have a --store")
+    if as_json:
+        output.print_json(msgspec.to_builtins(found))
+    else:
+        rows = [
+            (
+                *(each.id, each.address, each.state, each.version),
+                *(each.messages, format_size(each.stored_bytes)),
+                " ".join(map(str, each.shards)) or "-",
+            )
+            for each in found.brokers
+        ]
+        headings = ["BROKER", "ADDRESS", "STATE", "VERSION", "MESSAGES", "STORED", "SHARDS"]
+        output.print_table(headings, rows)
+    if found.age > _STALE_SECONDS:
+        raise Unavailable(f"this is {format_age(found.age)} old: the broker has lost its database")
+    if unserved := [each for each in found.shards if each.state != "serving"]:
+        states = Counter(each.state for each in unserved)
+        summary = " and ".join(f"{count} {state}" for state, count in states.items())
+        numbers = " ".join(str(each.number) for each in unserved)
+        raise Unavailable(f"of {plural(len(found.shards), 'shard')}, {summary}: {numbers}")
+    if not as_json:
+        print(f"Every one of {plural(len(found.shards), 'shard')} is being served.")
+
+
+@cluster.command("import")
+def import_(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Of a broker that is stopped.")],
+    store: Store = None,
+    shards: Shards = None,
+    config: ConfigFile = None,
+    as_json: Json = False,
+) -> None:
+    """Make a new cluster from a data folder, with its ids, attempts and claims."""
+    from headrace.server.config import load
+
+    settings = load(config, {"store": store, "shards": shards})
+    if (url := settings.store) is None:
+        raise InvalidArgument("name the cluster's database with --store postgresql://...")
+    from headrace.maintenance.migration import migrate
+
+    source = maintenance.source_folder(config, folder)
+    maintenance.refuse_import_under_way(source)
+    report = maintenance.perform("Moving", source, lambda work: migrate(work, url, settings.shards))
+    maintenance.show(report, as_json, "The cluster is ready for its brokers, with")

@@ -1,0 +1,141 @@
+"""Making one caller's calls on shards, and seeing each through a handover or a failover."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar, overload
+
+from msgspec.structs import replace
+
+from headrace.broker.access import UNRESTRICTED, Grants
+from headrace.cluster.line import InDoubt, Line, Listener, Moved
+from headrace.cluster.operation import operation_named
+from headrace.cluster.producers import Unfinished
+from headrace.cluster.shard_session import ShardSession
+from headrace.cluster.switchboard import Switchboard
+from headrace.errors import HeadraceError, OutcomeUnknown, Unavailable
+from headrace.wire.batch import Batch
+from headrace.wire.shards import shard_of
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+Method: TypeAlias = Callable[Concatenate[ShardSession, P], T]
+
+_LEASES_OF_PATIENCE = 3
+# These take no request, and a second try would report the first one's effect as an error.
+_NOT_REPEATABLE = {"take", "lock", "unlock", "ack_id", "discard", "disconnect"}
+
+
+class _NoSubscriptions:
+    def pushed(self, line: Line, batch: Batch, cost_bytes: int) -> None: ...
+    def ended(self, line: Line, cause: HeadraceError) -> None: ...
+
+
+class Envoy:
+    def __init__(
+        self,
+        switchboard: Switchboard,
+        caller: Callable[[], tuple[Grants, str]] = lambda: (UNRESTRICTED, ""),
+        listener: Listener | None = None,
+    ) -> None:
+        """`caller` gives the rights and the label, which can change between calls."""
+        self.lines: dict[int, Line] = {}
+        self.naming = switchboard.producers.naming
+        self._switchboard = switchboard
+        self._keeper = switchboard.keeper
+        self._caller = caller
+        self._listener = listener or _NoSubscriptions()
+
+    @property
+    def shards(self) -> range:
+        return range(len(self._keeper.view.owners))
+
+    def shard_of(self, queue: str) -> int:
+        return shard_of(queue, len(self.shards))
+
+    def by_shard(self, queues: Iterable[str]) -> dict[int, list[str]]:
+        groups: dict[int, list[str]] = {}
+        for queue in queues:
+            groups.setdefault(self.shard_of(queue), []).append(queue)
+        return groups
+
+    @overload
+    async def call(
+        self, shard: int, method: Method[P, Awaitable[T]], /, *args: P.args, **kw: P.kwargs
+    ) -> T: ...
+    @overload
+    async def call(
+        self, shard: int, method: Method[P, T], /, *args: P.args, **kw: P.kwargs
+    ) -> T: ...
+    async def call(self, shard: int, method: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+        operation = operation_named(method.__name__)
+        arguments = operation.complete(args, kw)
+        if not operation.takes_request:
+            repeatable = operation.name not in _NOT_REPEATABLE
+            return await self.insist(
+                shard, lambda line: line.call(operation, arguments), repeatable
+            )
+        with self.naming(arguments.pop()) as request:
+            first_sent: float | None = None
+
+            def attempt(line: Line) -> Awaitable[Any]:
+                nonlocal first_sent
+                now = time.monotonic()
+                first_sent = first_sent or now
+                age_ms = request.age_ms + math.ceil(1000 * (now - first_sent))
+                return line.call(operation, [*arguments, replace(request, age_ms=age_ms)])
+
+            return await self.insist(shard, attempt)
+
+    async def insist(
+        self, shard: int, attempt: Callable[[Line], Awaitable[T]], repeatable: bool = True
+    ) -> T:
+        keeper, give_up_at, pause_seconds, in_doubt = self._keeper, math.inf, 0.005, False
+        while True:
+            try:
+                return await attempt(self.line_to(shard))
+            except Moved:
+                pass
+            except InDoubt:
+                if not repeatable:
+                    raise OutcomeUnknown(
+                        "the queue's broker was lost; the request may or may not have taken effect"
+                    ) from None
+                if not in_doubt:  # It got through, so this is a new outage.
+                    give_up_at, in_doubt = math.inf, True
+            now = time.monotonic()
+            give_up_at = min(give_up_at, now + _LEASES_OF_PATIENCE * keeper.lease_seconds)
+            if now >= give_up_at or not keeper.has_lease:
+                raise (Unfinished if in_doubt else Unavailable)(
+                    f"no broker within reach serves shard {shard}"
+                    if keeper.has_lease
+                    else "this broker cannot reach its database"
+                )
+            keeper.hurry()
+            await asyncio.sleep(pause_seconds := min(2 * pause_seconds, 0.1))
+
+    def line_to(self, shard: int) -> Line:
+        caller, line = self._caller(), self.lines.get(shard)
+        if line is None or line.is_over:
+            line = self.lines[shard] = self._switchboard.open(shard, self._listener)
+        line.act_for(*caller)
+        return line
+
+    def hang_up(self, blameless: bool) -> None:
+        lines, self.lines = self.lines, {}
+        for line in lines.values():
+            line.close(blameless)
+
+
+async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
+    """All of them end before any failure is raised, so none is still under way afterwards."""
+    if len(calls := list(calls)) == 1:
+        return [await calls[0]]
+    results = []
+    for outcome in await asyncio.gather(*calls, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome
+        results.append(outcome)
+    return results

@@ -1,0 +1,133 @@
+"""Single publishes from all of a member's connections, sent to their shards as batches.
+
+A queue has one batch under way at a time, which keeps each sender's order through a failover.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from headrace.broker.failures import presentable
+from headrace.broker.intake import Refused
+from headrace.broker.soon import fulfil
+from headrace.cluster import scatter
+from headrace.cluster.envoy import Envoy
+from headrace.core.publishing import PLAIN, Options, measure
+from headrace.core.settings import Limits
+from headrace.errors import HeadraceError, OutcomeUnknown, Unavailable
+from headrace.wire.tokens import format_ids
+
+_BATCH_BYTES = 4 * 2**20
+
+
+@dataclass(slots=True)
+class _Parcel:
+    bodies: list[bytes]
+    options: Options | None
+    refused: Refused
+    stored: asyncio.Future[str]
+
+
+class Gatherer:
+    def __init__(self, envoy: Envoy, limits: Limits) -> None:
+        self._envoy = envoy
+        self._limits = limits
+        self._waiting: dict[str, deque[_Parcel]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def add(
+        self, queue: str, bodies: list[bytes], options: Options | None, refused: Refused
+    ) -> asyncio.Future[str]:
+        """Done once each body is stored or refused, with the id of the last, if that was stored."""
+        parcel = _Parcel(bodies, options, refused, asyncio.get_running_loop().create_future())
+        if queue not in self._waiting:
+            self._waiting[queue] = deque()
+            self._tasks.add(task := asyncio.create_task(self._send_all(queue)))
+            task.add_done_callback(self._tasks.remove)
+        self._waiting[queue].append(parcel)
+        return parcel.stored
+
+    async def _send_all(self, queue: str) -> None:
+        waiting = self._waiting[queue]
+        while waiting:
+            parcels, size_bytes = [], 0
+            while waiting and size_bytes < _BATCH_BYTES:
+                parcels.append(waiting.popleft())
+                size_bytes += sum(map(len, parcels[-1].bodies))
+            if not await self._send(queue, parcels):
+                outage = Unavailable("the queue has no broker now, and the message was not stored")
+                while waiting:  # Or each batch would wait out the same outage in its turn.
+                    _settle(parcel := waiting.popleft(), [outage] * len(parcel.bodies))
+        del self._waiting[queue]
+
+    async def _send(self, queue: str, parcels: list[_Parcel]) -> bool:
+        """Returns False if the queue was out of reach."""
+        bodies = [body for parcel in parcels for body in parcel.bodies]
+        options: list[Options] = []
+        if any(parcel.options for parcel in parcels):
+            options = [each.options or PLAIN for each in parcels for _ in each.bodies]
+        outcome = await self._try(queue, bodies, options)
+        if isinstance(outcome, list):
+            start = 0
+            for parcel in parcels:
+                fulfil(parcel.stored, outcome[(start := start + len(parcel.bodies)) - 1])
+            return True
+        fates = await self._sort_out(queue, bodies, options, outcome)
+        for parcel in reversed(parcels):
+            _settle(parcel, fates[-len(parcel.bodies) :])
+            del fates[-len(parcel.bodies) :]
+        return not _is_outage(outcome)
+
+    async def _sort_out(
+        self, queue: str, bodies: list[bytes], options: list[Options], refusal: HeadraceError
+    ) -> list[str | HeadraceError]:
+        """A batch is all or nothing, but these were never one. Halving finds what still fits."""
+        fates: list[str | HeadraceError] = [refusal] * len(bodies)
+        if len(bodies) == 1 or _is_outage(refusal):
+            return fates
+        options = options or [PLAIN] * len(bodies)
+        sizes: dict[int, int] = {}
+        for place, (body, own) in enumerate(zip(bodies, options, strict=True)):
+            try:
+                [sizes[place]] = measure(self._limits, [body], [own]).sizes
+            except HeadraceError as flaw:
+                fates[place] = flaw
+        places, step = list(sizes), len(sizes)
+        while some := places[:step]:
+            outcome = await self._try(
+                queue, [bodies[at] for at in some], [options[at] for at in some]
+            )
+            if isinstance(outcome, list):
+                for place, id in zip(some, outcome, strict=True):
+                    fates[place] = id
+                del places[:step]
+            elif len(some) > 1 and not _is_outage(outcome):
+                step = len(some) // 2
+            else:  # Where one has no room, none of its size or more has.
+                least_bytes = 0 if _is_outage(outcome) else sizes[some[0]]
+                for place in places:
+                    fates[place] = outcome
+                places = [place for place in places if sizes[place] < least_bytes]
+                step = len(places)
+        return fates
+
+    async def _try(
+        self, queue: str, bodies: Sequence[bytes], options: Sequence[Options]
+    ) -> list[str] | HeadraceError:
+        try:
+            ids = await scatter.publish(self._envoy, self._limits, queue, bodies, options, None)
+        except Exception as error:
+            return presentable(error)
+        return format_ids(ids)
+
+
+def _settle(parcel: _Parcel, fates: Sequence[str | HeadraceError]) -> None:
+    for index, fate in enumerate(fates):
+        if isinstance(fate, HeadraceError):
+            parcel.refused(index, fate)
+    fulfil(parcel.stored, fates[-1] if isinstance(fates[-1], str) else "")
+
+
+def _is_outage(error: HeadraceError) -> bool:
+    return isinstance(error, Unavailable | OutcomeUnknown)

@@ -1,0 +1,168 @@
+"""Keeping this broker's lease, and running the shards that come with it.
+
+Timing here only decides how soon a shard is served again. Safety rests on the store's epoch alone.
+"""
+
+import asyncio
+import gc
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import NoReturn
+
+import structlog
+
+from headrace.cluster.roster import Card, Replaced, Roster, View
+from headrace.cluster.shard import Shard
+from headrace.cluster.spread import spread
+from headrace.journal.store import StoreError
+
+log = structlog.get_logger()
+
+BEATS_PER_LEASE = 5
+
+_SHORTEST_BEAT_SECONDS = 0.05
+# After an outage of the database every lease has lapsed, so the others get time to renew theirs.
+_BEATS_OF_GRACE = 2
+
+
+class Keeper:
+    def __init__(
+        self, roster: Roster, card: Card, lease_seconds: float, open_shard: Callable[[int], Shard]
+    ) -> None:
+        self.card = card
+        self.lease_seconds = lease_seconds
+        self.view = View()
+        self.shards: dict[int, Shard] = {}
+        self.has_lease = False
+        self.watchers: list[Callable[[View], None]] = []
+        self._roster = roster
+        self._open_shard = open_shard
+        self._loop = asyncio.get_running_loop()
+        self._beat_seconds = lease_seconds / BEATS_PER_LEASE
+        self._hurried = asyncio.Event()
+        self._lapse: asyncio.TimerHandle | None = None
+        self._viewed_at = 0.0
+        self._in_touch_since: float | None = None
+        self._has_garbage = False
+
+    @property
+    def view_age_seconds(self) -> float:
+        return self._loop.time() - self._viewed_at
+
+    def serving(self, number: int) -> Shard | None:
+        shard = self.shards.get(number)
+        return shard if shard and shard.is_serving else None
+
+    def hurry(self) -> None:
+        """Something suggests that the view is out of date."""
+        self._hurried.set()
+
+    @asynccontextmanager
+    async def joined(self) -> AsyncIterator[None]:
+        try:
+            await self._roster.renew(self.card, self.lease_seconds)
+            self.view, self._viewed_at = await self._roster.view(), self._loop.time()
+            self._hold_lease_until(self._viewed_at + self.lease_seconds)
+            yield
+        finally:
+            self._hold_lease_until(None)
+            if stopping := [shard.abandon() for shard in self.shards.values()]:
+                await asyncio.wait(stopping)
+            with suppress(StoreError):  # Then the lease lapses by itself.
+                await self._roster.resign(self.card.id)
+
+    async def run(self) -> NoReturn:
+        while True:
+            self._hurried.clear()
+            try:
+                await self._beat()
+            except Replaced:
+                raise
+            except StoreError as cause:
+                if self._in_touch_since is not None:
+                    log.warning("cannot renew the lease", cause=str(cause))
+                self._in_touch_since = None
+            await asyncio.sleep(_SHORTEST_BEAT_SECONDS)
+            pause_seconds = self._beat_seconds / (1 if self._in_touch_since else 4)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._hurried.wait(), pause_seconds)
+
+    async def leave(self) -> None:
+        """Returns once other brokers have the shards, or the database is out of reach."""
+        self.card.leaving = True
+        while self.has_lease and (self.shards or self.card.id in self.view.owners):
+            self.hurry()
+            await asyncio.sleep(_SHORTEST_BEAT_SECONDS)
+
+    async def _beat(self) -> None:
+        roster, asked_at = self._roster, self._loop.time()
+        self._update_card()
+        await roster.renew(self.card, self.lease_seconds)
+        self._hold_lease_until(asked_at + self.lease_seconds)
+        self._in_touch_since = self._in_touch_since or asked_at
+        view = await roster.view()
+        if view.lapsed and asked_at - self._in_touch_since >= _BEATS_OF_GRACE * self._beat_seconds:
+            log.warning("evicting brokers whose leases have lapsed", brokers=sorted(view.lapsed))
+            await roster.evict_lapsed()
+            view = await roster.view()
+        if heirs := self._heirs(view):
+            await roster.assign(view, heirs)
+            view = await roster.view()
+        self.view, self._viewed_at = view, self._loop.time()
+        for watcher in self.watchers:
+            watcher(view)
+        if self.has_lease:
+            self._follow(view)
+        if self._has_garbage:  # A shard's state is large, and nothing but cycles keeps it.
+            self._has_garbage = False
+            gc.collect()
+
+    def _update_card(self) -> None:
+        served = {number: shard for number, shard in self.shards.items() if shard.is_serving}
+        self.card.serving = sorted(served)
+        self.card.messages = sum(shard.broker.engine.state.depth for shard in served.values())
+        self.card.stored_bytes = sum(shard.stored_bytes for shard in self.shards.values())
+
+    def _heirs(self, view: View) -> dict[int, str | None]:
+        """Anyone may give away a shard that has no owner. An owner first stops serving it."""
+        return {
+            number: heir
+            for number, (owner, heir) in enumerate(zip(view.owners, _wanted(view), strict=True))
+            if owner != heir and owner in (None, self.card.id) and number not in self.shards
+        }
+
+    def _follow(self, view: View) -> None:
+        for number, (owner, heir) in enumerate(zip(view.owners, _wanted(view), strict=True)):
+            shard = self.shards.get(number)
+            if shard and owner != self.card.id:
+                shard.abandon()
+            elif shard and heir != owner:
+                shard.wind_down()
+            elif not shard and heir == owner == self.card.id:
+                self._start(number)
+
+    def _start(self, number: int) -> None:
+        def forget(_: object) -> None:
+            del self.shards[number]
+            self._has_garbage = True
+            self.hurry()
+
+        self.shards[number] = shard = self._open_shard(number)
+        shard.start(self.hurry, self.lease_seconds).add_done_callback(forget)
+
+    def _hold_lease_until(self, deadline: float | None) -> None:
+        if self._lapse:
+            self._lapse.cancel()
+        self.has_lease = deadline is not None
+        self._lapse = self._loop.call_at(deadline, self._lose_lease) if deadline else None
+
+    def _lose_lease(self) -> None:
+        """Others may own the shards by now, so their clients had better go and look."""
+        log.warning("the lease has lapsed", shards=sorted(self.shards))
+        self.has_lease, self._in_touch_since = False, None
+        for shard in self.shards.values():
+            shard.abandon()
+
+
+def _wanted(view: View) -> list[str | None]:
+    return spread(view.owners, [id for id, card in view.cards.items() if not card.leaving])

@@ -1,0 +1,81 @@
+"""A line to a shard that this broker serves."""
+
+import asyncio
+import inspect
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from headrace.broker.access import Grants
+from headrace.broker.soon import fail, fulfil
+from headrace.cluster.line import InDoubt, Listener, Moved
+from headrace.cluster.operation import Operation
+from headrace.cluster.shard import Shard
+from headrace.cluster.shard_session import ShardSession
+from headrace.errors import HeadraceError
+from headrace.journal.store import StoreError
+
+
+class LocalLine:
+    def __init__(self, shard: Shard, listener: Listener) -> None:
+        self.is_over = False
+        push = partial(listener.pushed, self)
+        self.session = ShardSession(shard.broker, push, self.end, lambda: shard.is_leaving)
+        self._shard = shard
+        self._listener = listener
+        self._unanswered: set[asyncio.Future[Any]] = set()
+        shard.lines.add(self)
+
+    def act_for(self, grants: Grants, label: str) -> None:
+        self.session.act_for(grants, label)
+
+    def call(self, operation: Operation, arguments: Sequence[Any]) -> asyncio.Future[Any]:
+        answer = asyncio.get_running_loop().create_future()
+        if self.is_over or not self._shard.is_serving:
+            answer.set_exception(Moved())
+            return answer
+        self._unanswered.add(answer)
+        answer.add_done_callback(self._unanswered.discard)
+        try:
+            result = operation.method(self.session, *arguments)
+        except Exception as error:
+            self._refuse(answer, error)
+            return answer
+        if inspect.isawaitable(result):
+            work = asyncio.ensure_future(result)
+            work.add_done_callback(partial(self._finish, answer))
+            answer.add_done_callback(lambda _: work.cancel())
+        else:
+            self.session.after_sync(partial(fulfil, answer, result))
+        return answer
+
+    def sent(self, cost_bytes: int) -> None:
+        self.session.sent(cost_bytes)
+
+    def close(self, blameless: bool) -> None:
+        if self.is_over:
+            return
+        self.is_over = True
+        self._shard.lines.remove(self)
+        for answer in self._unanswered:
+            fail(answer, InDoubt())
+        if blameless and self.session.holder.leases and not self._shard.broker.closing:
+            self.session.release_all()
+        self.session.close()
+
+    def end(self, cause: HeadraceError) -> None:
+        if not self.is_over:
+            self.close(blameless=True)
+            self._listener.ended(self, cause)
+
+    def _finish(self, answer: asyncio.Future[Any], work: asyncio.Future[Any]) -> None:
+        if work.cancelled() or isinstance(error := work.exception(), StoreError):
+            fail(answer, InDoubt())
+        elif error:
+            self._refuse(answer, error)
+        else:
+            fulfil(answer, work.result())
+
+    def _refuse(self, answer: asyncio.Future[Any], error: BaseException) -> None:
+        """A refusal, too, may rest on what is not yet durable."""
+        self.session.after_sync(partial(fail, answer, error))

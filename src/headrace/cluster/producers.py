@@ -1,0 +1,48 @@
+"""Names for requests, so that a member can repeat one without repeating its effect."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+
+from headrace.core.outcomes import Request
+from headrace.errors import OutcomeUnknown, Unavailable
+
+
+class Unfinished(Unavailable):
+    """The request may have taken effect, in part or in full. Under its name it can be retried."""
+
+
+class Producers:
+    def __init__(self) -> None:
+        self._idle: list[Request] = []  # The latest of each. As many as were ever in use at once.
+
+    @contextmanager
+    def naming(self, request: Request | None) -> Iterator[Request]:
+        """A caller that gave no name cannot retry safely, and is told so."""
+        if request:
+            yield request
+            return
+        latest = self._idle.pop() if self._idle else Request(secrets.token_bytes(12), 0, 0)
+        borrowed = replace(latest, sequence=latest.sequence + 1)
+        try:
+            yield borrowed
+        except Unfinished as cause:
+            raise OutcomeUnknown(f"{cause}; the request may or may not have taken effect") from None
+        finally:
+            self._idle.append(borrowed)
+
+
+def step_of(request: Request, step: bytes) -> Request:
+    """A shard remembers one outcome for each producer, and may take several steps of a request."""
+    return replace(request, producer=b"\0%b:%b" % (step, request.producer))
+
+
+@contextmanager
+def partly_done() -> Iterator[None]:
+    """For the steps of a request after one of them may have taken effect."""
+    try:
+        yield
+    except Unavailable as cause:
+        raise Unfinished(str(cause)) from None

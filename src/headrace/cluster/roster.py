@@ -1,0 +1,121 @@
+"""Who is in the cluster, and who owns what. Leases run on the database's clock alone."""
+
+import msgspec
+
+from headrace.journal.postgres import schema
+from headrace.journal.postgres.database import Database
+from headrace.journal.store import StoreError
+from headrace.wire.cluster import Cluster, ClusterBroker, ClusterShard
+
+_RENEW = """
+INSERT INTO headrace.brokers
+SELECT %s, clock_timestamp() + make_interval(secs => %s), %s::jsonb
+FROM headrace.cluster WHERE id = %s AND version = %s
+ON CONFLICT (id) DO UPDATE SET lease_until = excluded.lease_until, card = excluded.card
+RETURNING true
+"""
+_VIEW = """
+SELECT json_build_object(
+    'cards', (SELECT coalesce(json_object_agg(id, card), '{}') FROM headrace.brokers),
+    'lapsed', ARRAY(SELECT id FROM headrace.brokers WHERE lease_until < clock_timestamp()),
+    'owners', ARRAY(SELECT owner FROM headrace.shards ORDER BY number),
+    'epochs', ARRAY(SELECT epoch FROM headrace.shards ORDER BY number)
+)::text
+"""
+# A broker that froze in the middle of a statement could otherwise hold its locks for good.
+_EVICT = """
+SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+WHERE datname = current_database() AND usename = session_user AND application_name IN (
+    SELECT 'headrace ' || id FROM headrace.brokers WHERE lease_until < clock_timestamp()
+);
+DELETE FROM headrace.brokers WHERE lease_until < clock_timestamp()
+"""
+_ASSIGN = """
+UPDATE headrace.shards SET owner = (SELECT id FROM headrace.brokers WHERE id = heir)
+FROM unnest(%s::integer[], %s::text[], %s::text[]) AS move (shard, holder, heir)
+WHERE number = shard AND owner IS NOT DISTINCT FROM holder
+"""
+
+
+class Card(msgspec.Struct):
+    """What a broker says of itself. Other versions read it, so a new field needs a default."""
+
+    id: str
+    version: str
+    address: str  # For clients.
+    peer_address: str
+    token: str  # Its peers show this. Whoever can read it could change the journal anyway.
+    fingerprint: str  # Of its certificate, if it has one.
+    leaving: bool = False
+    serving: list[int] = []
+    messages: int = 0
+    stored_bytes: int = 0
+
+
+class View(msgspec.Struct):
+    cards: dict[str, Card] = {}
+    lapsed: set[str] = set()
+    owners: list[str | None] = []
+    epochs: list[int] = []
+
+    def owner_of(self, shard: int) -> Card | None:
+        return self.cards.get(self.owners[shard] or "")
+
+    def report(self, age_seconds: float) -> Cluster:
+        cards = sorted(self.cards.values(), key=lambda card: (card.address, card.id))
+        shards = map(self._report_shard, range(len(self.owners)))
+        return Cluster(list(map(self._report_broker, cards)), list(shards), round(age_seconds, 3))
+
+    def _report_broker(self, card: Card) -> ClusterBroker:
+        return ClusterBroker(
+            card.id,
+            card.address,
+            card.version,
+            "lapsed" if card.id in self.lapsed else "leaving" if card.leaving else "up",
+            [shard for shard, owner in enumerate(self.owners) if owner == card.id],
+            card.messages,
+            card.stored_bytes,
+        )
+
+    def _report_shard(self, shard: int) -> ClusterShard:
+        card, epoch = self.owner_of(shard), self.epochs[shard]
+        if card is None:
+            return ClusterShard(shard, None, epoch, "unowned")
+        is_served = shard in card.serving and card.id not in self.lapsed
+        return ClusterShard(shard, card.id, epoch, "serving" if is_served else "moving")
+
+
+class Replaced(StoreError):
+    """The database no longer has the cluster that this broker joined."""
+
+
+class Roster:
+    """Each call is one try."""
+
+    def __init__(self, database: Database, cluster_id: str) -> None:
+        self._database = database
+        self._cluster_id = cluster_id
+
+    async def renew(self, card: Card, lease_seconds: float) -> None:
+        text = msgspec.json.encode(card).decode()
+        values = [card.id, lease_seconds, text, self._cluster_id, schema.VERSION]
+        if not await self._database.attempt(_RENEW, values):
+            raise Replaced(
+                f"the database at {self._database.location} now has another cluster, or a newer "
+                "schema; start this broker again"
+            )
+
+    async def view(self) -> View:
+        [(text,)] = await self._database.attempt(_VIEW, [])
+        return msgspec.json.decode(text, type=View)
+
+    async def evict_lapsed(self) -> None:
+        await self._database.attempt(_EVICT)
+
+    async def assign(self, view: View, heirs: dict[int, str | None]) -> None:
+        """Only those shards whose owners are still as in the view."""
+        holders = [view.owners[shard] for shard in heirs]
+        await self._database.attempt(_ASSIGN, [list(heirs), holders, list(heirs.values())])
+
+    async def resign(self, id: str) -> None:
+        await self._database.attempt("DELETE FROM headrace.brokers WHERE id = %s", [id])

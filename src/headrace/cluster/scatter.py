@@ -1,0 +1,141 @@
+"""Publishing to queues on several shards: those that a queue copies to, or that a topic reaches.
+
+Every shard is asked first. Then the copies are stored, and last the queues that were published to.
+Each step is named after the request, so a retry completes whatever is missing and repeats nothing.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from hashlib import blake2b
+
+from headrace.cluster.envoy import Envoy, together
+from headrace.cluster.producers import partly_done, step_of
+from headrace.cluster.shard_session import ShardSession
+from headrace.core.fan_out import Load, Prospect
+from headrace.core.outcomes import Request
+from headrace.core.publishing import Draft, Options, Scattered, measure
+from headrace.core.settings import Limits
+from headrace.errors import Unroutable
+from headrace.wire.tokens import IdRun
+
+Prospects = dict[str, Prospect]
+
+
+async def publish(
+    envoy: Envoy,
+    limits: Limits,
+    queue: str,
+    bodies: Sequence[bytes],
+    options: Sequence[Options],
+    request: Request | None,
+) -> list[IdRun]:
+    home = envoy.shard_of(queue)
+    with envoy.naming(request) as request:
+        try:
+            return await envoy.call(home, ShardSession.publish, queue, bodies, options, request)
+        except Scattered:
+            draft = measure(limits, bodies, options)
+        sources = await envoy.call(home, ShardSession.look_ahead, [queue], Load.of(draft), request)
+        repeats = sources[queue].repeats
+        if repeats:
+            draft = draft.only([place for place in range(len(bodies)) if place not in repeats])
+        copies = await _Copies.admitted(
+            envoy, sources, [queue] if draft.bodies else [], draft, request
+        )
+        with partly_done():
+            await copies.store(envoy)
+            fresh = draft.bodies, draft.options
+            return await envoy.call(
+                home, ShardSession.store_source, queue, *fresh, repeats, request
+            )
+
+
+async def publish_topic(
+    envoy: Envoy, routing_key: str, draft: Draft, request: Request | None
+) -> dict[str, IdRun]:
+    with envoy.naming(request) as request:
+        load = Load.of(draft)
+        sources = _merged(
+            await together(
+                envoy.call(shard, ShardSession.look_up_topic, routing_key, load, request)
+                for shard in envoy.shards
+            )
+        )
+        if not sources:
+            raise Unroutable(f"no queue is bound to the routing key {routing_key!r}")
+        ids = {name: each.repeats[0] for name, each in sources.items() if each.repeats}
+        fresh = [name for name in sources if name not in ids]
+        copies = await _Copies.admitted(envoy, sources, fresh, draft, request)
+        with partly_done():
+            await copies.store(envoy)
+            [body], [options] = draft.bodies, draft.options
+            for stored in await together(
+                envoy.call(shard, ShardSession.store_bound, names, body, options, request)
+                for shard, names in envoy.by_shard(fresh).items()
+            ):
+                ids |= stored
+        return dict(sorted(ids.items()))
+
+
+async def trace(
+    envoy: Envoy,
+    names: Sequence[str],
+    look: Callable[[int, list[str]], Awaitable[Prospects]],
+    known: Sequence[str] = (),
+) -> list[str]:
+    """These queues and all that they copy to, directly or not, apart from those already known."""
+    found: Prospects = {}
+    while unseen := [
+        name for name in dict.fromkeys(names) if name not in found and name not in known
+    ]:
+        level = _merged(await together(look(*each) for each in envoy.by_shard(unseen).items()))
+        found |= level
+        names = [name for each in level.values() for name in each.copy_to]
+    return list(found)
+
+
+@dataclass(slots=True)
+class _Copies:
+    names: list[str]
+    draft: Draft
+    dedup_window_ms: int
+    request: Request
+
+    @classmethod
+    async def admitted(
+        cls, envoy: Envoy, sources: Prospects, fresh: list[str], draft: Draft, request: Request
+    ) -> "_Copies":
+        draft, request = _with_own_dedup_ids(draft, sources), step_of(request, b"copy")
+        load = Load.of(draft)
+
+        def look(shard: int, names: list[str]) -> Awaitable[Prospects]:
+            return envoy.call(shard, ShardSession.look_ahead, names, load, request)
+
+        direct = [name for source in fresh for name in sources[source].copy_to]
+        names = await trace(envoy, direct, look, known=list(sources))
+        # A copy that remembered for longer than a source would miss a message that it takes.
+        return cls(names, draft, min(each.dedup_window_ms for each in sources.values()), request)
+
+    async def store(self, envoy: Envoy) -> None:
+        content = self.draft.bodies, self.draft.options, self.dedup_window_ms
+        await together(
+            envoy.call(shard, ShardSession.store_copies, names, *content, self.request)
+            for shard, names in envoy.by_shard(self.names).items()
+        )
+
+
+def _with_own_dedup_ids(draft: Draft, sources: Prospects) -> Draft:
+    """So a caller's own retry repeats no copy, and the ids meet none from anywhere else."""
+    if not any(each.dedup_id for each in draft.options):
+        return draft
+    origin = repr(sorted((name, each.generation) for name, each in sources.items()))
+    scope = blake2b(origin.encode(), digest_size=16).hexdigest()
+    options = [
+        replace(each, dedup_id=scope + each.dedup_id) if each.dedup_id else each
+        for each in draft.options
+    ]
+    return replace(draft, options=options)
+
+
+def _merged(parts: list[Prospects]) -> Prospects:
+    return {name: prospect for part in parts for name, prospect in part.items()}

@@ -1,0 +1,303 @@
+"""A session on a cluster. It has the methods of `Session`, but the plain ones return futures."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from headrace.broker.access import Grants, Right
+from headrace.broker.intake import Refused
+from headrace.broker.soon import fail, relay
+from headrace.broker.tokens import new_token
+from headrace.cluster import scatter, stages
+from headrace.cluster.envoy import together
+from headrace.cluster.forwarding import Forwarding
+from headrace.cluster.line import InDoubt, Line, Moved
+from headrace.cluster.operation import operation_named
+from headrace.cluster.shard_session import ShardSession
+from headrace.cluster.subscriptions import Subscription, Subscriptions
+from headrace.core import publishing, staging
+from headrace.core.claiming import ClaimRequest
+from headrace.core.names import check_name
+from headrace.core.outcomes import Request
+from headrace.core.publishing import Options
+from headrace.errors import HeadraceError, ShuttingDown
+from headrace.wire.batch import Batch
+from headrace.wire.tokens import IdRun, Receipt, format_ids
+
+if TYPE_CHECKING:
+    from headrace.cluster.member import Member
+
+_Stale = asyncio.Future[list[Receipt]]
+
+
+class ClusterSession(Forwarding):
+    def __init__(self, member: "Member", grants: Grants | None) -> None:
+        self._subscriptions = Subscriptions(self.interrupt)
+        self._polls: dict[asyncio.Future[Any], str] = {}
+        super().__init__(member, grants, self._subscriptions)
+        self.sent = self._subscriptions.sent
+
+    @property
+    def congested(self) -> bool:
+        return not self._member.backlog.has_room.is_set()
+
+    def close(self) -> None:
+        self._member.sessions.discard(self)
+        self._subscriptions.by_queue.clear()
+        for poll in self._polls:
+            poll.cancel()
+        self._hang_up(blameless=self._member.closing)
+
+    def interrupt(self, cause: HeadraceError) -> None:
+        subscriptions = list(self._subscriptions.by_queue.values())
+        self._subscriptions.by_queue.clear()
+        if subscriptions:
+            self._hang_up(blameless=True)
+        for each in subscriptions:
+            each.interrupted(cause)
+        for poll in self._polls:
+            fail(poll, cause)
+
+    async def wind_down(self) -> None:
+        """Take no more deliveries, and wait until those made are settled."""
+        await self._turns.follow(lambda: self._on_open_lines("wind_down"))
+
+    def issue_token(self) -> asyncio.Future[bytes]:
+        async def issue() -> bytes:
+            await self._member.envoy.call(self._keeper_of(token), ShardSession.keep_token, *issued)
+            return token
+
+        issued = (token := new_token()), self._own_digest()
+        return self._turns.take(issue)
+
+    def sign_in_by_token(self, token: bytes) -> asyncio.Future[None]:
+        async def redeem() -> None:
+            envoy, shard = self._member.envoy, self._keeper_of(token)
+            self._sign_in_as_redeemed(await envoy.call(shard, ShardSession.redeem_token, token))
+
+        return self._turns.take(redeem)
+
+    def _keeper_of(self, token: bytes) -> int:
+        return self._shard_of(token[:64].hex())
+
+    def _awaited_queues(self) -> list[str]:
+        return [*self._subscriptions.by_queue, *self._polls.values()]
+
+    def _hang_up(self, blameless: bool) -> None:
+        async def hang_up() -> None:
+            self._envoy.hang_up(blameless)
+
+        if self._turns.is_idle:
+            self._envoy.hang_up(blameless)
+        else:  # The last acks come first.
+            self._turns.take(hang_up)
+
+    async def _on_open_lines(self, name: str) -> None:
+        async def call(line: Line) -> None:
+            with suppress(Moved, InDoubt):  # What it held has gone back with its end.
+                await line.call(operation_named(name), ())
+
+        await together(map(call, self._envoy.lines.values()))
+
+    # Publishing
+
+    def publish(
+        self,
+        queue: str,
+        bodies: Sequence[bytes],
+        options: Sequence[Options] = (),
+        request: Request | None = None,
+    ) -> asyncio.Future[list[IdRun]]:
+        self.grants().require(Right.PUBLISH, queue)
+        work = partial(scatter.publish, self._envoy, self.limits, queue, bodies, options, request)
+        return self._turns.take(work, bodies)
+
+    def publish_each(self, queue: str, bodies: list[bytes], refused: Refused) -> None:
+        try:
+            self._turns.include(self._hand_in(queue, bodies, None, refused))
+        except HeadraceError as error:
+            for index in range(len(bodies)):
+                refused(index, error)
+
+    async def publish_one(self, queue: str, body: bytes, options: Options | None = None) -> str:
+        if options and options.dedup_id:
+            return format_ids(await self.publish(queue, [body], [options]))[0]
+        refusals: dict[int, HeadraceError] = {}
+        id = await relay(self._hand_in(queue, [body], options, refusals.__setitem__))
+        if refusals:
+            raise refusals[0]
+        return id
+
+    def publish_topic(
+        self, routing_key: str, body: bytes, options: Options, request: Request | None = None
+    ) -> asyncio.Future[dict[str, IdRun]]:
+        check_name(routing_key, "a routing key")
+        self.grants().require_somewhere(Right.PUBLISH)
+        draft = publishing.measure(self.limits, [body], [options])
+        work = partial(scatter.publish_topic, self._envoy, routing_key, draft, request)
+        return self._turns.take(work, [body])
+
+    def stage(
+        self,
+        token: str,
+        queue: str,
+        bodies: Sequence[bytes],
+        options: Sequence[Options],
+        request: Request | None = None,
+    ) -> asyncio.Future[None]:
+        self.grants().require(Right.PUBLISH, queue)
+        draft = staging.measure(self.limits, token, queue, bodies, options)
+        work = partial(stages.stage, self._envoy, token, queue, draft, request)
+        return self._turns.take(work, bodies)
+
+    def commit_stages(
+        self, tokens: list[str], writer: str, number: int, request: Request | None = None
+    ) -> asyncio.Future[int | None]:
+        return self._turns.take(lambda: stages.commit(self._envoy, tokens, writer, number, request))
+
+    def abort_stages(self, prefix: str) -> asyncio.Future[int]:
+        return self._turns.take(lambda: stages.abort(self._envoy, prefix))
+
+    def _hand_in(
+        self, queue: str, bodies: list[bytes], options: Options | None, refused: Refused
+    ) -> asyncio.Future[str]:
+        self.grants().require(Right.PUBLISH, queue)
+        stored = self._member.gatherer.add(queue, bodies, options, refused)
+        self._member.backlog.count(bodies, stored)
+        return stored
+
+    # Consuming
+
+    def receive(
+        self, queue: str, max_messages: int, wait_ms: int, lease_ms: int | None
+    ) -> asyncio.Future[Batch | None]:
+        self.grants().require(Right.CONSUME, queue)
+        task = self._wait(queue, wait_ms, "receive", lambda ms: (queue, max_messages, ms, lease_ms))
+        self._polls[answer := relay(task)] = queue
+        answer.add_done_callback(self._polls.pop)
+        answer.add_done_callback(lambda _: task.cancel())
+        self.has_waited |= wait_ms > 0
+        return answer
+
+    async def claim(self, request: ClaimRequest, wait_ms: int) -> dict[str, int] | None:
+        task: asyncio.Task[dict[str, int] | None]
+        task = self._wait(request.done.queue, wait_ms, "claim", lambda ms: (request, ms))
+        return await task
+
+    def _wait(
+        self, queue: str, wait_ms: int, name: str, arguments: Callable[[int], Sequence[Any]]
+    ) -> asyncio.Task[Any]:
+        """If the queue moves, it waits there for only the time that is left."""
+        ends_at = time.monotonic() + wait_ms / 1000
+
+        def attempt(line: Line) -> Awaitable[Any]:
+            left_ms = min(wait_ms, max(0, math.ceil(1000 * (ends_at - time.monotonic()))))
+            return line.call(operation_named(name), arguments(left_ms))
+
+        return self._turns.follow(lambda: self._envoy.insist(self._shard_of(queue), attempt))
+
+    def subscribe(
+        self,
+        queue: str,
+        prefetch: int,
+        lease_ms: int | None,
+        push: Callable[[Batch, int], None],
+        interrupted: Callable[[HeadraceError], None] = lambda cause: None,
+        loss_spends_attempt: bool = True,
+    ) -> asyncio.Future[None]:
+        subscriptions = self._subscriptions
+        self._check_can_subscribe(queue, subscriptions.by_queue)
+        if self._member.draining:
+            raise ShuttingDown
+        subscriptions.by_queue[queue] = subscription = Subscription(push, interrupted)
+        self.has_waited = True
+
+        async def attempt(line: Line) -> None:
+            terms = queue, prefetch, lease_ms, loss_spends_attempt
+            await line.call(operation_named("follow"), terms)
+            if line.is_over:
+                raise InDoubt
+            subscription.line = line
+
+        async def follow() -> None:
+            try:
+                await self._envoy.insist(self._shard_of(queue), attempt)
+            except BaseException:
+                subscriptions.by_queue.pop(queue, None)
+                raise
+
+        def let_through() -> None:
+            self.after_sync(lambda: subscriptions.let_through(queue))
+
+        answer = self._turns.take(follow)
+        # A step later, so that whoever waits for this has put its reply in line first.
+        answer.add_done_callback(lambda _: answer.get_loop().call_soon(let_through))
+        return answer
+
+    def unsubscribe(self, queue: str) -> asyncio.Future[None]:
+        async def leave() -> None:
+            subscriptions = self._subscriptions
+            if (subscription := subscriptions.by_queue.get(queue)) and subscription.line:
+                with suppress(Moved, InDoubt):
+                    await subscription.line.call(operation_named("unsubscribe"), [queue])
+                subscriptions.let_through(queue)
+                subscriptions.by_queue.pop(queue, None)
+
+        return self._turns.take(leave)
+
+    # Settling
+
+    def ack(self, receipts: list[Receipt], request: Request | None = None) -> _Stale:
+        return self._settle(ShardSession.ack, receipts, request)
+
+    def nack(
+        self,
+        receipts: list[Receipt],
+        error: str,
+        delay_ms: int | None,
+        to_back: bool,
+        request: Request | None = None,
+    ) -> _Stale:
+        return self._settle(ShardSession.nack, receipts, error, delay_ms, to_back, request)
+
+    def release(
+        self,
+        receipts: list[Receipt],
+        delay_ms: int | None,
+        to_back: bool,
+        request: Request | None = None,
+    ) -> _Stale:
+        return self._settle(ShardSession.release, receipts, delay_ms, to_back, request)
+
+    def reject(
+        self, receipts: list[Receipt], reason: str, request: Request | None = None
+    ) -> _Stale:
+        return self._settle(ShardSession.reject, receipts, reason, request)
+
+    def extend(self, receipts: list[Receipt], length_ms: int) -> _Stale:
+        return self._settle(ShardSession.extend, receipts, length_ms)
+
+    def still_held(self, receipts: list[Receipt]) -> asyncio.Future[list[Receipt]]:
+        return self._settle(ShardSession.still_held, receipts)
+
+    def release_all(self) -> asyncio.Future[None]:
+        return self._turns.take(lambda: self._on_open_lines("release_all"))
+
+    def _settle(
+        self, method: Callable[..., list[Receipt]], receipts: list[Receipt], *args: Any
+    ) -> asyncio.Future[list[Receipt]]:
+        """A receipt names its shard."""
+        self.grants().require_somewhere(Right.CONSUME)
+        groups: dict[int, list[Receipt]] = {}
+        for receipt in receipts:
+            groups.setdefault(self._shard_of(receipt.lease), []).append(receipt)
+
+        async def settle() -> list[Receipt]:
+            calls = (self._envoy.call(shard, method, own, *args) for shard, own in groups.items())
+            return sorted(receipt for found in await together(calls) for receipt in found)
+
+        return self._turns.take(settle)

@@ -1,0 +1,90 @@
+"""One shard's time on this broker: recover, serve, and then hand over or be deposed."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import structlog
+
+from headrace.broker.broker import Broker
+from headrace.errors import HeadraceError, Unavailable
+from headrace.journal.postgres.tenure import Deposed
+
+if TYPE_CHECKING:
+    from headrace.cluster.local_line import LocalLine
+
+log = structlog.get_logger()
+
+
+class Shard:
+    _task: asyncio.Task[None]
+
+    def __init__(self, number: int, broker: Broker, patience_ms: int) -> None:
+        """`patience_ms` is how long a handover waits for subscribers to settle."""
+        self.number = number
+        self.broker = broker
+        self.lines: set[LocalLine] = set()
+        self.is_serving = False
+        self._patience_seconds = patience_ms / 1000
+        self._leaving = asyncio.Event()
+
+    @property
+    def is_leaving(self) -> bool:
+        return self._leaving.is_set()
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.broker.compactor.disk_bytes() + self.broker.engine.store.snapshot_bytes
+
+    def start(self, on_serving: Callable[[], None], retry_seconds: float) -> asyncio.Task[None]:
+        self._task = asyncio.create_task(self._run(on_serving, retry_seconds))
+        return self._task
+
+    def wind_down(self) -> None:
+        if self.is_serving or self.is_leaving:
+            self._leaving.set()
+        else:
+            self.abandon()
+
+    def abandon(self) -> asyncio.Task[None]:
+        self.is_serving = False
+        if not self._task.cancelling():
+            self._task.cancel()
+        return self._task
+
+    async def _run(self, on_serving: Callable[[], None], retry_seconds: float) -> None:
+        structlog.contextvars.bind_contextvars(shard=self.number)
+        has_served = False
+        try:
+            async with self.broker.running():
+                self.is_serving = has_served = True
+                on_serving()
+                await self._serve()
+        except Deposed:
+            log.warning("a shard was taken over")
+        except Exception as error:
+            expected = isinstance(error, HeadraceError)
+            log.error("a shard failed", cause=str(error), exc_info=None if expected else error)
+            if not has_served:  # It would fail the same way at once.
+                await asyncio.sleep(retry_seconds)
+
+    async def _serve(self) -> None:
+        broker = self.broker
+        log.info("serving a shard", **broker.summary())
+        try:
+            await self._leaving.wait()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._patience_seconds):
+                    await asyncio.gather(*(line.session.wind_down() for line in self.lines))
+            # Whatever was let in gets its answer, so a handover leaves nothing in doubt.
+            self.is_serving = False
+            await broker.synced()
+            broker.courier.stopped = True
+            await broker.loader.finish_reads()
+            await broker.synced()
+            log.info("handing a shard over")
+        finally:
+            self.is_serving, broker.closing = False, True
+            for line in list(self.lines):
+                line.end(Unavailable("the queue is moving to another broker; subscribe again"))

@@ -1,0 +1,200 @@
+"""What a member can ask of one shard: all that a session offers, and the steps of work that spans
+shards. The first step of such work checks the caller's rights, and the later ones do not.
+
+Arguments and results travel between brokers as their annotations say, and brokers of different
+versions meet during an upgrade. So a change of signature needs a new `frames.PROTOCOL`.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import cast
+
+from headrace.broker.access import UNRESTRICTED, Grants, Right
+from headrace.broker.broker import Broker
+from headrace.broker.session import Session
+from headrace.core import fan_out, publishing, register, staging
+from headrace.core.fan_out import Load, Prospect
+from headrace.core.outcomes import Request
+from headrace.core.publishing import Options
+from headrace.core.register import Whereabouts
+from headrace.core.state import State
+from headrace.errors import HeadraceError
+from headrace.wire.batch import Batch
+from headrace.wire.tokens import IdRun
+
+_SETTLING_POLL_SECONDS = 0.02
+
+
+class ShardSession(Session):
+    def __init__(
+        self,
+        broker: Broker,
+        push: Callable[[Batch, int], None],
+        interrupted: Callable[[HeadraceError], None],
+        is_leaving: Callable[[], bool],
+    ) -> None:
+        super().__init__(broker, UNRESTRICTED)
+        self._callbacks = push, interrupted
+        self._is_leaving = is_leaving
+
+    def act_for(self, grants: Grants, label: str) -> None:
+        self._grants, self.holder.label = grants, label
+
+    # Subscriptions
+
+    def follow(
+        self, queue: str, prefetch: int, lease_ms: int | None, loss_spends_attempt: bool
+    ) -> None:
+        self.subscribe(queue, prefetch, lease_ms, *self._callbacks, loss_spends_attempt)
+        if self._is_leaving():  # It gets nothing here, and is told when to go elsewhere.
+            self.unsubscribe(queue)
+
+    async def wind_down(self) -> None:
+        """Deliver no more, and wait until what was delivered is settled."""
+        for queue in list(self._subscriptions):
+            self.unsubscribe(queue)
+        while self.holder.leases and self.holder.open:
+            await asyncio.sleep(_SETTLING_POLL_SECONDS)
+
+    # One-time tokens
+
+    def keep_token(self, token: bytes, digest: bytes) -> None:
+        self._broker.tokens.keep(token, digest)
+
+    def redeem_token(self, token: bytes) -> bytes | None:
+        return self._broker.tokens.redeem(token)
+
+    # Fan-out. `step` is the request that will store, and a look never refuses what it has stored.
+
+    def look_ahead(self, names: list[str], load: Load, step: Request) -> dict[str, Prospect]:
+        prospects = self._apply(fan_out.look_ahead, names, load)
+        if names and not self._has_done(step):
+            self._broker.check_accepting()
+            self._apply(fan_out.admit, prospects, load)
+        return prospects
+
+    def look_up_topic(self, routing_key: str, load: Load, step: Request) -> dict[str, Prospect]:
+        bound = self._engine.state.topics.route(routing_key)
+        self.grants().require(Right.PUBLISH, *bound)
+        return self.look_ahead(bound, load, step)
+
+    def store_copies(
+        self,
+        names: list[str],
+        bodies: Sequence[bytes],
+        options: Sequence[Options],
+        dedup_window_ms: int,
+        request: Request,
+    ) -> None:
+        def rule(state: State) -> None:
+            fan_out.store(state, names, bodies, options, dedup_window_ms)
+
+        self._once(request, type(None), rule)
+
+    def store_source(
+        self,
+        queue: str,
+        bodies: Sequence[bytes],
+        options: Sequence[Options],
+        repeats: dict[int, IdRun],
+        request: Request,
+    ) -> list[IdRun]:
+        """Its outcome answers a retry of `publish`."""
+
+        def rule(state: State) -> list[IdRun]:
+            stored = fan_out.store(state, [queue], bodies, options)
+            return fan_out.with_repeats(stored[queue], repeats)
+
+        return self._once(request, list[IdRun], rule)
+
+    def store_bound(
+        self, names: list[str], body: bytes, options: Options, request: Request
+    ) -> dict[str, IdRun]:
+        def rule(state: State) -> dict[str, IdRun]:
+            stored = fan_out.store(state, names, [body], [options])
+            return {name: id for name, [id] in stored.items()}
+
+        return self._once(request, dict[str, IdRun], rule)
+
+    # The parts of stages
+
+    def look_ahead_of_stage(
+        self, names: list[str], count: int, step: Request
+    ) -> dict[str, Prospect]:
+        if not self._has_done(step):
+            self._broker.check_accepting()
+            self._apply(publishing.check_total, count * len(names))
+        return self._apply(fan_out.look_ahead, names, Load())
+
+    def stage_part(
+        self,
+        token: str,
+        names: list[str],
+        bodies: Sequence[bytes],
+        options: Sequence[Options],
+        request: Request,
+    ) -> None:
+        def rule(state: State) -> None:
+            staging.add(state, token, names, publishing.measure(state.limits, bodies, options))
+
+        self._once(request, type(None), rule)
+
+    def admit_parts(self, tokens: list[str]) -> None:
+        self._apply(staging.admit_parts, tokens)
+
+    def publish_parts(self, tokens: list[str]) -> None:
+        self._apply(staging.publish_parts, tokens)
+
+    def drop_parts(self, tokens: list[str]) -> None:
+        self._apply(staging.close, tokens)
+
+    # The register of stages
+
+    def enlist(
+        self, token: str, queue: str, shards: list[int], count: int, request: Request
+    ) -> None:
+        def rule(state: State) -> None:
+            register.enlist(state, token, queue, shards, count)
+
+        self._require_listed([token])
+        self._once(request, type(None), rule)
+
+    def look_up_commit(
+        self, tokens: list[str], writer: str, number: int, step: Request
+    ) -> tuple[Whereabouts, bool]:
+        """Where the stages are, and whether this commit would publish them."""
+        self._require_listed(tokens)
+        is_repeat = self._has_done(step) or self._apply(staging.is_repeat, writer, number)
+        return self._apply(register.undecided, tokens), not is_repeat
+
+    def decide(self, tokens: list[str], writer: str, number: int, request: Request) -> int | None:
+        def rule(state: State) -> int | None:
+            return register.decide(state, tokens, writer, number)
+
+        self._require_listed(tokens)
+        return self._once(request, cast(type[int | None], int | None), rule)
+
+    def decided(self) -> Whereabouts:
+        return self._apply(register.decided)
+
+    def unlist(self, tokens: list[str]) -> None:
+        self._apply(register.unlist, tokens)
+
+    def abort_listed(self, prefix: str) -> Whereabouts:
+        self._require_listed(register.tokens_like(self._engine.state, prefix))
+        return self._apply(register.abort, prefix)
+
+    def unlisted(self, tokens: list[str]) -> list[str]:
+        return [token for token in tokens if token not in self._engine.state.listings]
+
+    def _require_listed(self, tokens: list[str]) -> None:
+        grants = self.grants()
+        grants.require_somewhere(Right.PUBLISH)
+        grants.require(Right.PUBLISH, *register.destinations(self._engine.state, tokens))
+
+    def _has_done(self, request: Request) -> bool:
+        return self._apply(_outcome_of, request) is not None
+
+
+def _outcome_of(state: State, request: Request) -> bytes | None:
+    return state.outcomes.find(request, state.now.monotonic_ms)

@@ -1,0 +1,83 @@
+"""The order of one session's requests, which may be on their way to different brokers."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from headrace.broker.soon import fulfil, relay
+from headrace.cluster.backlog import Backlog
+
+T = TypeVar("T")
+
+_running: set[asyncio.Task[Any]] = set()  # The event loop alone does not keep a task alive.
+
+
+class Turns:
+    def __init__(self, backlog: Backlog) -> None:
+        self._backlog = backlog
+        self._latest: list[asyncio.Future[Any]] = []  # When these are done, all are.
+        self._callbacks: list[Callable[[], object]] = []
+        self._is_calling_back = False
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._unfinished()
+
+    def take(
+        self, work: Callable[[], Awaitable[T]], bodies: Sequence[bytes] = ()
+    ) -> asyncio.Future[T]:
+        """Do it after all before it and before all after it, even if nobody waits for it."""
+        task = self.follow(work)
+        if bodies:
+            self._backlog.count(bodies, task)
+        self._latest = [task]
+        return relay(task)
+
+    def follow(self, work: Callable[[], Awaitable[T]]) -> asyncio.Task[T]:
+        """Do it after all before it. It may take long, so nothing waits for it."""
+        return _start(_after(self._unfinished(), work))
+
+    def include(self, work: asyncio.Future[Any]) -> None:
+        """It is already under way, and whatever comes later waits for it."""
+        self._latest = [*self._unfinished(), work]
+
+    def after_sync(self, callback: Callable[[], object]) -> None:
+        """As on one broker, this also waits for whatever else begins in the same step."""
+        self._callbacks.append(callback)
+        if not self._is_calling_back:
+            self._is_calling_back = True
+            _start(self._call_back())
+
+    def synced(self) -> asyncio.Future[None]:
+        future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.after_sync(partial(fulfil, future, None))
+        return future
+
+    async def _call_back(self) -> None:
+        callbacks, self._callbacks = self._callbacks, []
+        try:
+            if unfinished := self._unfinished():
+                await asyncio.wait(unfinished)
+            await self._backlog.has_room.wait()  # Those who find it congested wait for a sync.
+            for callback in callbacks:
+                callback()
+        finally:
+            self._is_calling_back = bool(self._callbacks)
+        if self._callbacks:
+            _start(self._call_back())
+
+    def _unfinished(self) -> list[asyncio.Future[Any]]:
+        return [each for each in self._latest if not each.done()]
+
+
+async def _after(earlier: list[asyncio.Future[Any]], work: Callable[[], Awaitable[T]]) -> T:
+    if earlier:
+        await asyncio.wait(earlier)
+    return await work()
+
+
+def _start(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    _running.add(task := asyncio.create_task(work))
+    task.add_done_callback(_running.remove)
+    return task

@@ -1,0 +1,93 @@
+"""One shard's part in a publish that reaches several.
+
+Every shard is asked first, and may refuse. After that none does, or some would have the messages
+and others not. So publishes that race can take a queue a little past its caps.
+"""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from headrace.core import admin, publishing
+from headrace.core.publishing import Draft, Options
+from headrace.core.state import State
+from headrace.wire.tokens import IdRun
+
+
+class Load(msgspec.Struct):
+    """The measure of some messages."""
+
+    sizes: list[int] = []
+    dedup_ids: dict[int, str] = {}  # By place.
+
+    @classmethod
+    def of(cls, draft: Draft) -> "Load":
+        places = enumerate(draft.options)
+        return cls(
+            draft.sizes.tolist(), {at: each.dedup_id for at, each in places if each.dedup_id}
+        )
+
+
+class Prospect(msgspec.Struct):
+    """What a load would do in one queue."""
+
+    copy_to: tuple[str, ...]
+    repeats: dict[int, IdRun]  # By place, the first ids of those whose dedup ids it has seen.
+    generation: int
+    dedup_window_ms: int
+
+
+def look_ahead(state: State, names: list[str], load: Load) -> dict[str, Prospect]:
+    prospects = {}
+    for name in names:
+        queue = admin.queue_or_blank(state, name)
+        firsts = {at: publishing.seen(state, name, id) for at, id in load.dedup_ids.items()}
+        repeats = {place: first for place, first in firsts.items() if first}
+        copy_to, window_ms = queue.settings.copy_to, queue.settings.dedup_window_ms
+        prospects[name] = Prospect(copy_to, repeats, queue.generation, window_ms)
+    return prospects
+
+
+def admit(state: State, prospects: dict[str, Prospect], load: Load) -> None:
+    count, size_bytes = len(load.sizes), sum(load.sizes)
+    loads = {
+        name: (count - len(repeats), size_bytes - sum(load.sizes[place] for place in repeats))
+        for name, each in prospects.items()
+        if len(repeats := each.repeats) < count
+    }
+    publishing.admit(state, loads)
+    publishing.check_total(state, sum(count for count, _ in loads.values()))
+    publishing.check_dedup_room(state, len(load.dedup_ids) * len(loads))
+
+
+def store(
+    state: State,
+    names: list[str],
+    bodies: Sequence[bytes],
+    options: Sequence[Options],
+    dedup_window_ms: int | None = None,
+) -> dict[str, list[IdRun]]:
+    """In just these queues, and past any cap. Each has its own dedup window unless one is given."""
+    draft, ids = publishing.measure(state.limits, bodies, options), {}
+    if not any(each.dedup_id for each in options):
+        runs = list(publishing.write(state, draft)) if bodies else []
+        for name in names:
+            ids[name] = [IdRun(state.next_serial, state.writer, len(bodies))]
+            publishing.index(state, admin.ensure_queue(state, name), runs)
+        return ids
+    for name in names:
+        ids[name], fresh, serials = publishing.sift(state, name, draft)
+        if fresh:
+            queue = admin.ensure_queue(state, name)
+            publishing.index(state, queue, publishing.write(state, draft.only(fresh)))
+            publishing.remember(state, name, serials, dedup_window_ms)
+    return ids
+
+
+def with_repeats(fresh: list[IdRun], repeats: dict[int, IdRun]) -> list[IdRun]:
+    """The ids of a whole load, from those of the messages that were stored."""
+    if not repeats:
+        return fresh
+    ids = [IdRun(serial + at, writer, 1) for serial, writer, count in fresh for at in range(count)]
+    stored = iter(ids)
+    return [repeats.get(place) or next(stored) for place in range(len(ids) + len(repeats))]

@@ -1,0 +1,125 @@
+"""The tables of a cluster, and their version. A change here needs a migration."""
+
+import secrets
+from typing import NamedTuple
+
+from headrace.journal.postgres.database import Database, Refused
+
+VERSION = 1
+DEPOSED = "HR001"  # The SQLSTATE of `fence`.
+
+_ALREADY_THERE = ("23505", "42P06", "42P07")
+
+_CREATE = """
+CREATE SCHEMA IF NOT EXISTS headrace;
+
+CREATE TABLE headrace.cluster (
+    id text PRIMARY KEY,
+    version integer NOT NULL,
+    shards integer NOT NULL,
+    importing boolean NOT NULL
+);
+
+CREATE TABLE headrace.brokers (
+    id text PRIMARY KEY,
+    lease_until timestamptz NOT NULL,
+    card jsonb NOT NULL
+);
+
+CREATE TABLE headrace.shards (
+    number integer PRIMARY KEY,
+    owner text REFERENCES headrace.brokers ON DELETE SET NULL,
+    epoch bigint NOT NULL DEFAULT 0,
+    snapshot jsonb
+);
+
+-- Every write to a shard's tables calls this. Its lock makes a takeover wait for a write that is
+-- under way, so the next owner sees all that the last one will ever have committed.
+CREATE FUNCTION headrace.fence(shard bigint, broker text, held bigint) RETURNS void AS $$
+BEGIN
+    PERFORM FROM headrace.shards WHERE number = shard AND owner = broker AND epoch = held FOR SHARE;
+    IF NOT FOUND THEN
+        RAISE 'epoch % of shard % is over', held, shard USING ERRCODE = '{deposed}';
+    END IF;
+END
+$$ LANGUAGE plpgsql;
+
+INSERT INTO headrace.cluster VALUES ('{id}', {version}, {shard_count}, {importing});
+INSERT INTO headrace.shards (number) SELECT generate_series(0, {shard_count} - 1);
+"""
+
+# Each shard also has tables that come and go, since dropping one gives its space back at once.
+# Bodies are stored uncompressed, so that a part of them can be read alone.
+EXTENT = """
+CREATE TABLE IF NOT EXISTS {table} (
+    address bigint PRIMARY KEY,
+    sequence bigint NOT NULL,
+    blocks bytea NOT NULL,
+    records bytea NOT NULL,
+    checksum bigint NOT NULL
+) WITH (toast_tuple_target = 8160);
+ALTER TABLE {table} ALTER blocks SET STORAGE EXTERNAL, ALTER records SET STORAGE EXTERNAL
+"""
+SNAPSHOT = """
+CREATE TABLE IF NOT EXISTS {table} (
+    number integer PRIMARY KEY,
+    count integer NOT NULL,
+    parts bytea NOT NULL,
+    checksum bigint NOT NULL
+);
+ALTER TABLE {table} ALTER parts SET STORAGE EXTERNAL
+"""
+
+
+class Charter(NamedTuple):
+    """What is settled when a cluster is made."""
+
+    id: str
+    shard_count: int
+    importing: bool
+
+
+async def find(database: Database) -> Charter | None:
+    [(exists,)] = await database.attempt("SELECT to_regclass('headrace.cluster') IS NOT NULL")
+    if not exists:
+        return None
+    [(version,)] = await database.attempt("SELECT version FROM headrace.cluster")
+    if version != VERSION:
+        raise Refused(
+            f"the cluster at {database.location} has schema version {version}, and this Headrace "
+            f"reads version {VERSION}; upgrade Headrace"
+        )
+    [row] = await database.attempt("SELECT id, shards, importing FROM headrace.cluster")
+    return Charter(*row)
+
+
+async def find_or_create(database: Database, shard_count: int, importing: bool = False) -> Charter:
+    """Of several that start at once, one makes it."""
+    while (charter := await find(database)) is None:
+        fields = {"id": secrets.token_hex(8), "shard_count": shard_count, "importing": importing}
+        try:
+            await database.attempt(_CREATE.format(deposed=DEPOSED, version=VERSION, **fields))
+        except Refused as refusal:
+            if refusal.sqlstate not in _ALREADY_THERE or await find(database) is None:
+                raise
+    return charter
+
+
+async def finish_import(database: Database, charter: Charter) -> None:
+    await database.run("UPDATE headrace.cluster SET importing = false WHERE id = %s", [charter.id])
+
+
+async def tables_like(database: Database, prefix: str) -> list[str]:
+    """With their schema, in order."""
+    query = "SELECT tablename::text FROM pg_tables WHERE schemaname = 'headrace'"
+    rows = await database.run(f"{query} AND starts_with(tablename, %s)", [prefix])
+    return sorted(f"headrace.{name}" for (name,) in rows)
+
+
+async def remove(database: Database) -> None:
+    """A table at a time, since one transaction can hold only so many locks."""
+    for prefix in ("journal_", "snapshot_"):
+        for table in await tables_like(database, prefix):
+            await database.run(f"DROP TABLE IF EXISTS {table}")
+    tables = "headrace.shards, headrace.brokers, headrace.cluster"
+    await database.run(f"DROP TABLE IF EXISTS {tables}; DROP FUNCTION IF EXISTS headrace.fence")

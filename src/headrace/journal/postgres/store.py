@@ -1,0 +1,179 @@
+"""One shard's journal: a table for each extent, and a row for each frame."""
+
+from bisect import bisect_right
+from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from dataclasses import dataclass
+
+from headrace.errors import Damaged
+from headrace.journal.group import block_checksum
+from headrace.journal.postgres import schema, snapshots
+from headrace.journal.postgres.database import Database
+from headrace.journal.postgres.tenure import Tenure
+from headrace.journal.postgres.windows import Windows
+from headrace.journal.store import FRAME_HEADER_BYTES, Extent, Frame, Mark, StoreError
+
+EXTENT_BYTES = 16 * 2**20
+
+_FRAMES_PER_QUERY = 2000
+
+
+@dataclass(slots=True)
+class Allowance:
+    """What all shards may store together. PostgreSQL does not tell how full its disk is."""
+
+    max_bytes: int
+    used_bytes: int = 0
+
+
+class PostgresStore:
+    advice_if_full = (
+        "the cluster is at its max_store_size; consume or purge messages, or raise that setting"
+    )
+    advice_if_damaged = "restore the database from a backup"
+
+    def __init__(
+        self, database: Database, shard: int, allowance: Allowance, extent_bytes: int = EXTENT_BYTES
+    ) -> None:
+        self.extent_bytes = extent_bytes
+        self.tenure = Tenure(database, shard)
+        self._allowance = allowance
+        self._windows = Windows(self.tenure)
+        self._snapshot = snapshots.Snapshot()
+        self._extents: list[Extent] = []
+        self._last_address: int | None = None  # Of the latest frame.
+        self._rotate = False
+
+    @property
+    def snapshot_bytes(self) -> int:
+        return self._snapshot.size_bytes
+
+    # Recovery
+
+    async def open(self) -> Mark:
+        tenure = self.tenure
+        await tenure.begin()
+        self._snapshot = await snapshots.find(tenure)
+        for table in await schema.tables_like(tenure.database, f"journal_{tenure.shard}_"):
+            start = int(table.rpartition("_")[2], 16)
+            last = await tenure.run(
+                f"SELECT address + {FRAME_HEADER_BYTES} + length(blocks) + length(records) "
+                f"FROM {table} ORDER BY address DESC LIMIT 1"
+            )
+            self._extents.append(Extent(start, last[0][0] if last else start))
+        if not (self._extents or self._snapshot.table):
+            await tenure.alter(schema.EXTENT.format(table=self._table(0)))
+            self._extents.append(Extent(0, 0))
+        return self._snapshot.mark
+
+    async def read_snapshot(self) -> AsyncIterator[bytes]:
+        async for part in snapshots.read(self.tenure, self._snapshot):
+            yield part
+        for start in set(self._snapshot.needed) - dict(self._extents).keys():
+            raise Damaged(f"the table {self._table(start)} is missing")
+
+    async def replay(self, mark: Mark) -> AsyncIterator[Frame]:
+        """Without the blocks, so a takeover does not wait for bodies."""
+        address, sequence = mark.address, mark.sequence
+        for start, stop in self._extents[max(0, self._index_of(address)) :]:
+            if start > address:
+                raise Damaged(f"the table {self._table(address)} is missing, or the end of another")
+            query = (
+                "SELECT address, sequence, length(blocks), records, checksum "
+                f"FROM {self._table(start)} WHERE address >= %s ORDER BY address LIMIT %s"
+            )
+            while address < stop:
+                rows = await self.tenure.run(query, [address, _FRAMES_PER_QUERY])
+                for at, number, blocks_bytes, records, checksum in rows or [(-1, 0, 0, b"", 0)]:
+                    if (at, number, checksum) != (address, sequence, block_checksum(records, at)):
+                        raise Damaged(f"the journal is damaged in {self.describe(address)}")
+                    yield (frame := Frame(at + blocks_bytes, sequence, records, len(records)))
+                    self._last_address, address, sequence = at, frame.end, sequence + 1
+        if self._snapshot.table and sequence == mark.sequence:
+            raise Damaged(f"the journal of shard {self.tenure.shard} ends before its snapshot")
+
+    # Writing
+
+    async def append(self, frame: Frame) -> None:
+        start, stop = self._extents[-1]
+        if stop > start and (self._rotate or stop - start >= self.extent_bytes):
+            start = frame.address
+            await self.tenure.alter(schema.EXTENT.format(table=self._table(start)))
+        self._rotate = False
+        await self._insert(self._table(start), frame)
+        if start == self._extents[-1].start:
+            self._extents.pop()
+        self._extents.append(Extent(start, frame.end))
+        self._last_address = frame.address
+        self._allowance.used_bytes += frame.end - frame.address
+
+    async def _insert(self, table: str, frame: Frame) -> None:
+        """If an earlier try committed, the update is a new write, which waits for any standby."""
+        payload, cut = memoryview(frame.payload), len(frame.payload) - frame.records_bytes
+        checksum = block_checksum(payload[cut:], frame.address)
+        values = [frame.address, frame.sequence, payload[:cut], payload[cut:], checksum]
+        follows = ""
+        if (last := self._last_address) is not None:
+            earlier = self._table(self._extents[self._index_of(last)].start)
+            follows = f"WHERE EXISTS (SELECT FROM {earlier} WHERE address = %s)"
+            values.append(last)
+        if not await self.tenure.run(
+            f"INSERT INTO {table} SELECT %s, %s, %b, %b, %s FROM {self.tenure.fence} {follows} "
+            "ON CONFLICT (address) DO UPDATE SET sequence = excluded.sequence RETURNING true",
+            values,
+        ):
+            raise StoreError(
+                f"the database has lost commits of shard {self.tenure.shard} that it had "
+                "confirmed: it was restored, or a standby that lagged was promoted"
+            )
+
+    async def check_owner(self) -> None:
+        await self.tenure.check()
+
+    def keep_loop_free(self) -> None:
+        """It always is."""
+
+    def begin_extent(self) -> None:
+        self._rotate = True
+
+    async def write_snapshot(
+        self, mark: Mark, parts: AsyncIterable[bytes], needed: Iterable[Extent]
+    ) -> None:
+        self._snapshot = await snapshots.write(self.tenure, mark, parts, needed)
+
+    async def drop(self, extents: list[Extent]) -> None:
+        for extent in extents:
+            self._extents.remove(extent)
+            await self.tenure.alter(f"DROP TABLE IF EXISTS {self._table(extent.start)}")
+            self._allowance.used_bytes -= extent.size_bytes
+
+    # Reading
+
+    async def read(self, address: int, length: int) -> bytearray:
+        start, stop = self._extents[self._index_of(address)]
+        return await self._windows.read(self._table(start), stop, address, length)
+
+    def describe(self, address: int) -> str:
+        table = self._table(self._extents[self._index_of(address)].start)
+        return f"the table {table} at address {address}"
+
+    def extents(self) -> list[Extent]:
+        return list(self._extents)
+
+    def has_room(self, to_compact: bool = False) -> bool:
+        allowance = self._allowance
+        return allowance.used_bytes < allowance.max_bytes * (1.25 if to_compact else 1)
+
+    def room_bytes(self) -> int:
+        return max(0, self._allowance.max_bytes - self._allowance.used_bytes)
+
+    async def check_room(self) -> None:
+        """Whoever has the allowance keeps it up to date."""
+
+    def close(self) -> None:
+        """The connections are the database's."""
+
+    def _index_of(self, address: int) -> int:
+        return bisect_right(self._extents, address, key=lambda extent: extent.start) - 1
+
+    def _table(self, start: int) -> str:
+        return f"headrace.journal_{self.tenure.shard}_{start:016x}"
