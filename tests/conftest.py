@@ -6,9 +6,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from headrace.testing import Broker
+from scripts.cluster import Cluster
+from scripts.postgres import Postgres, programs
 from tests.clients import Rpc, web
 from tests.raw import Raw
 from tests.served import Served
+from tests.support import require
 
 settings.register_profile(
     "seeded",
@@ -25,6 +28,10 @@ for name in [name for name in os.environ if name.startswith("HEADRACE_")]:
 _numbers = itertools.count()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--on-cluster", action="store_true", help="share a cluster, not one broker")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """One worker runs all of Spark's tests, so that they share a session."""
@@ -34,11 +41,29 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def broker():
+def broker(request):
     """Shared by the tests that only need a queue of their own."""
+    if request.config.getoption("--on-cluster"):
+        yield request.getfixturevalue("cluster").brokers[0]
+        return
     with Broker() as running:
         yield running
         assert '"level": "error"' not in running.log
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    require(programs() / "postgres" if programs() else "postgres")
+    with Postgres() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def cluster(postgres):
+    """Shared likewise. Its lease is long, so that a busy machine causes no failover."""
+    with Cluster(postgres.new_database(), size=2, shard_lease=30) as running:
+        yield running
+        assert all('"level": "error"' not in each.log for each in running.brokers)
 
 
 @pytest.fixture
