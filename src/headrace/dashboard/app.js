@@ -1,8 +1,11 @@
 // The shell: it picks the page for the address, and keeps it up to date.
 //
-// A page has a `title`, an async `load()` that fetches what it needs, and a `view()` of that.
+// A page has a `title`, an async `load(broker, cluster)` that fetches what it needs, and a `view()`
+// of that. In a cluster, `broker` comes from every shard, so it waits or fails during a failover.
+// There, only a page that says `needsBroker` waits for it.
 
 import { ApiError, get, key } from "./api.js";
+import { clusterPage, isCluster } from "./cluster.js";
 import { closeDialogs, refresh } from "./dialogs.js";
 import { h, update } from "./dom.js";
 import { sentence } from "./format.js";
@@ -17,11 +20,14 @@ const POLL_MS = 1000;
 const REST_PER_WORK = 10; // So that a page of a very large broker takes little of its time.
 
 const [bar, outage, main] = ["bar", "outage", "page"].map((id) => document.getElementById(id));
-let page, shown, broker, timer;
+let page, shown, broker, cluster, timer;
 let polls = 0;
+let isInTouch = false;
+let isAskingAside = false;
 
 function route() {
   const [section, name, tab] = location.hash.slice(2).split("/");
+  if (section === "cluster") return clusterPage();
   if (section === "load-test") return loadTestPage();
   if (section === "sign-in") return { title: "Sign in", load() {}, view: signInForm };
   if (section !== "queues" || !name) return overviewPage();
@@ -37,8 +43,10 @@ async function poll() {
   const [turn, began, polled] = [++polls, performance.now(), page];
   let failure = null;
   try {
-    broker = await get("broker");
-    await polled.load(broker);
+    await findCluster();
+    if (isCluster(cluster) && !polled.needsBroker) askAside();
+    else broker = await get("broker");
+    await polled.load(broker, cluster);
   } catch (error) {
     if (!(error instanceof ApiError)) throw error;
     failure = error;
@@ -49,15 +57,38 @@ async function poll() {
   if (!document.hidden) timer = setTimeout(poll, Math.min(rest, 10 * POLL_MS));
 }
 
+/** The navigation shows at once, so that the cluster's page is in reach while another waits. */
+async function findCluster() {
+  try {
+    cluster = await get("cluster");
+  } catch (error) {
+    isInTouch = false;
+    throw error;
+  }
+  isInTouch = true;
+  update(bar, navigation());
+}
+
+/** Only the navigation needs the answer, and does without it until it comes. */
+async function askAside() {
+  if (isAskingAside) return;
+  isAskingAside = true;
+  try {
+    broker = await get("broker");
+    update(bar, navigation());
+  } catch (error) {
+    if (!(error instanceof ApiError)) throw error;
+  } finally {
+    isAskingAside = false;
+  }
+}
+
 function show(failure) {
   const isOutage = Boolean(failure?.isOutage);
   const isStranger = failure?.code === "unauthenticated";
-  if (isStranger) broker = null;
+  if (isStranger) broker = cluster = null;
   update(bar, navigation());
-  update(
-    outage,
-    isOutage && h("p", h("b", "Disconnected. "), sentence(failure.message), " Retrying…"),
-  );
+  update(outage, isOutage && banner(failure));
   main.classList.toggle("stale", isOutage);
   if (isOutage && shown === page) return; // What was last known is better than nothing.
   shown = page;
@@ -66,16 +97,26 @@ function show(failure) {
   update(main, h("div.stack", { key: failure?.code ?? location.hash }, view));
 }
 
+function banner({ message }) {
+  if (isInTouch && isCluster(cluster)) {
+    const link = h("a", { href: "#/cluster" }, "See the cluster");
+    return h("p", h("b", "Waiting for the cluster. "), sentence(message), " Retrying… ", link);
+  }
+  return h("p", h("b", "Disconnected. "), sentence(message), " Retrying…");
+}
+
 function navigation() {
-  const isLoadTest = location.hash.startsWith("#/load-test");
+  const [section] = location.hash.slice(2).split("/");
+  const isQueues = section !== "cluster" && section !== "load-test";
   const link = (label, href, here) => h("a", { href, "aria-current": here && "page" }, label);
   return [
     h("a.brand", { href: "#/" }, h("img", { src: "dashboard/icon.svg", alt: "" }), "Headrace"),
     h(
       "nav",
       { "aria-label": "Sections" },
-      broker && link("Queues", "#/", !isLoadTest),
-      broker?.admin && link("Load test", "#/load-test", isLoadTest),
+      cluster && link("Queues", "#/", isQueues),
+      isCluster(cluster) && link("Cluster", "#/cluster", section === "cluster"),
+      broker?.admin && link("Load test", "#/load-test", section === "load-test"),
     ),
     h(
       "div.controls",

@@ -147,7 +147,7 @@ export function loadTestPage() {
       h(
         "p.faint",
         "Made-up messages go through a scratch queue, which is deleted afterwards. ",
-        "They share this broker's disk and processors with real work.",
+        "They share this broker's storage and processors with real work.",
       ),
       test.problem && h("p.problem", { role: "alert" }, sentence(test.problem)),
       h(

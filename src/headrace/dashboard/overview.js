@@ -2,6 +2,7 @@
 
 import { get } from "./api.js";
 import { History } from "./chart.js";
+import { isCluster } from "./cluster.js";
 import { refresh } from "./dialogs.js";
 import { h } from "./dom.js";
 import { age, count, plural, rate, size } from "./format.js";
@@ -29,10 +30,12 @@ const COLUMNS = [
 ];
 
 export function overviewPage() {
-  let broker, overview;
+  let broker, overview, isShared;
   return {
     title: "Queues",
-    async load(current) {
+    needsBroker: true,
+    async load(current, cluster) {
+      isShared = isCluster(cluster);
       const asked = JSON.stringify(query);
       const found = await get("overview", query);
       if (!overview || asked === JSON.stringify(query)) [broker, overview] = [current, found];
@@ -42,7 +45,7 @@ export function overviewPage() {
     view: () => [
       h("h1.unseen", "Queues"),
       tiles(overview.totals, ["Consumers", count(overview.totals.consumers)]),
-      h("div.columns.three", history.charts(), disk(broker)),
+      h("div.columns.three", history.charts(), disk(broker, isShared)),
       list(overview),
     ],
   };
@@ -93,7 +96,9 @@ function faintDash() {
   return h("span.faint", "–");
 }
 
-function disk({ live_bytes, dead_bytes, snapshot_bytes, room_bytes }) {
+/** A cluster's room is what its limit leaves. No broker can see the database's own disk. */
+function disk({ live_bytes, dead_bytes, snapshot_bytes, room_bytes }, isShared) {
+  const room = `Room for ${size(room_bytes)} more${isShared ? ", within max_store_size" : ""}`;
   const used = live_bytes + dead_bytes + snapshot_bytes;
   const parts = [
     [live_bytes, "ready", "Live", "Messages that are still queued"],
@@ -103,11 +108,11 @@ function disk({ live_bytes, dead_bytes, snapshot_bytes, room_bytes }) {
   const entry = ([bytes, colour, label, title]) =>
     h(`li.${colour}`, { title }, label, h("b", size(bytes)));
   return card(
-    "Disk",
+    isShared ? "Database" : "Disk",
     !room_bytes && badge("full: publishes are refused", "bad"),
     h(
       "div.disk",
-      h("p", h("strong", `${size(used)} used`), `Room for ${size(room_bytes)} more`),
+      h("p", h("strong", `${size(used)} used`), room),
       meter(...parts.map(([bytes, colour]) => [bytes / used, colour])),
       h("ul.legend", parts.map(entry)),
     ),

@@ -1,6 +1,7 @@
 // Asking for a key.
 
 import { call, key } from "./api.js";
+import { isCluster } from "./cluster.js";
 import { attempt } from "./dialogs.js";
 import { h } from "./dom.js";
 import { sentence } from "./format.js";
@@ -29,9 +30,11 @@ function signIn(event) {
   const secret = event.target.elements.key.value.trim();
   attempt(async () => {
     if (!/^[ -~]+$/.test(secret)) throw new Error("that is not a key; check what was pasted");
-    const caller = await call("GET", "broker", undefined, secret);
+    const ask = (path) => call("GET", path, undefined, secret);
+    // A cluster names the key only while every shard is served, and this must work when one is not.
+    const name = isCluster(await ask("cluster")) ? null : (await ask("broker")).key;
     key.set(secret);
     if (location.hash === "#/sign-in") location.hash = "#/";
-    return caller.key && `Signed in as ${caller.key}.`;
+    return name && `Signed in as ${name}.`;
   });
 }

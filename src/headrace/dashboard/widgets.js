@@ -41,12 +41,14 @@ export function select(label, options, chosen, choose) {
   return h("select", { "aria-label": label, onchange }, Object.entries(options).map(option));
 }
 
+export const tile = (label, value) => h("div.tile", h("dt", label), h("dd", value));
+
 export function tiles(counts, ...more) {
   const meanings = { ...STATES, dead: "In the dead-letter queue" };
-  const tile = ([state, title]) =>
+  const ofState = ([state, title]) =>
     h(`div.tile.${state}`, { title }, h("dt", capitalized(state)), h("dd", count(counts[state])));
-  const other = ([label, value]) => h("div.tile", h("dt", label), h("dd", value));
-  return h("dl.tiles", Object.entries(meanings).map(tile), more.map(other));
+  const other = ([label, value]) => tile(label, value);
+  return h("dl.tiles", Object.entries(meanings).map(ofState), more.map(other));
 }
 
 /** A count that fades when it is zero, so that the others stand out. */
