@@ -1,5 +1,5 @@
 # Example rules for Prometheus, for a scrape job named headrace. Set the thresholds to suit your
-# queues. docs/operations.md says what to do about each.
+# queues. docs/operations.md says what to do about each. Give each cluster a job of its own.
 groups:
   - name: headrace
     rules:
@@ -9,6 +9,21 @@ groups:
         labels: {severity: page}
         annotations:
           summary: "{{ $labels.instance }} cannot be scraped."
+
+      - alert: HeadraceShardUnserved
+        expr: >- # One alert for the cluster, from those of its brokers whose views are fresh.
+          max by (job) (headrace_cluster_shards_unserved and headrace_cluster_view_age_seconds <= 30) > 0
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "No broker serves {{ $value }} of the shards of {{ $labels.job }}."
+
+      - alert: HeadraceDatabaseLost
+        expr: headrace_cluster_view_age_seconds > 30 # Keep this, here and above, over shard_lease.
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.instance }} has not heard from its database for {{ $value | humanizeDuration }}."
 
       - alert: HeadraceDiskFull
         expr: headrace_disk_room_bytes == 0
@@ -36,9 +51,15 @@ groups:
           summary: "The oldest message in {{ $labels.queue }} is {{ $value | humanizeDuration }} old."
 
       - alert: HeadraceDeadLetters
-        expr: >- # A new queue's first dead letters are no increase, since it had no series before.
+        # A queue that is new, or has moved to another broker, begins a series, and that is no
+        # increase. So it also counts unless some broker had reported as many 15 minutes ago.
+        expr: >-
           increase(headrace_queue_dead_lettered_total[15m]) > 0
-          or (headrace_queue_dead_lettered_total > 0 unless headrace_queue_dead_lettered_total offset 15m)
+          or (
+            headrace_queue_dead_lettered_total > 0
+            unless headrace_queue_dead_lettered_total <= on (job, queue) group_left ()
+              max by (job, queue) (max_over_time(headrace_queue_dead_lettered_total[1h] offset 15m))
+          )
         labels: {severity: ticket}
         annotations:
           summary: "Messages of {{ $labels.queue }} have been dead-lettered."

@@ -5,6 +5,16 @@ tests:
     input_series:
       - {series: 'up{job="headrace", instance="a"}', values: 0x60}
       - {series: 'up{job="headrace", instance="b"}', values: 1x60}
+      - {series: 'headrace_cluster_shards_unserved{job="broken", instance="a"}', values: 0x50 4x9}
+      - {series: 'headrace_cluster_view_age_seconds{job="broken", instance="a"}', values: 1x60}
+      - {series: 'headrace_cluster_shards_unserved{job="broken", instance="b"}', values: 0x50 4x9}
+      - {series: 'headrace_cluster_view_age_seconds{job="broken", instance="b"}', values: 1x60}
+      - {series: 'headrace_cluster_shards_unserved{job="mending", instance="c"}', values: 0x59 4}
+      - {series: 'headrace_cluster_view_age_seconds{job="mending", instance="c"}', values: 1x59 40}
+      - {series: 'headrace_cluster_shards_unserved{job="split", instance="d"}', values: 0x60}
+      - {series: 'headrace_cluster_view_age_seconds{job="split", instance="d"}', values: 1x60}
+      - {series: 'headrace_cluster_shards_unserved{job="split", instance="cut-off"}', values: 4x60}
+      - {series: 'headrace_cluster_view_age_seconds{job="split", instance="cut-off"}', values: 0+60x60}
       - {series: 'headrace_disk_room_bytes{instance="full"}', values: 0x60}
       - {series: 'headrace_disk_room_bytes{instance="filling"}', values: 180000-1000x60}
       - {series: 'headrace_disk_room_bytes{instance="slow"}', values: 180000-10x60}
@@ -19,6 +29,12 @@ tests:
       - {series: 'headrace_queue_dead_lettered_total{queue="dying"}', values: 0x55 1x4}
       - {series: 'headrace_queue_dead_lettered_total{queue="new"}', values: _x55 3x5}
       - {series: 'headrace_queue_dead_lettered_total{queue="cured"}', values: 7x60}
+      - {series: 'headrace_queue_dead_lettered_total{queue="moved", instance="a"}', values: 7x54 stale}
+      - {series: 'headrace_queue_dead_lettered_total{queue="moved", instance="b"}', values: _x55 7x5}
+      - {series: 'headrace_queue_dead_lettered_total{queue="was-unserved", instance="a"}', values: 7x35 stale}
+      - {series: 'headrace_queue_dead_lettered_total{queue="was-unserved", instance="b"}', values: _x50 7x10}
+      - {series: 'headrace_queue_dead_lettered_total{queue="died-moving", instance="a"}', values: 7x54 stale}
+      - {series: 'headrace_queue_dead_lettered_total{queue="died-moving", instance="b"}', values: _x55 8x5}
       - {series: 'headrace_queue_oldest_lease_seconds{queue="stuck"}', values: 0+60x60}
       - {series: 'headrace_queue_oldest_lease_seconds{queue="busy"}', values: 20x60}
       - {series: 'headrace_reader_lag_messages{queue="q", reader="gone"}', values: 9x60}
@@ -41,6 +57,16 @@ tests:
           - exp_labels: {severity: page, job: headrace, instance: a}
             exp_annotations: {summary: a cannot be scraped.}
       - eval_time: 60m
+        alertname: HeadraceShardUnserved
+        exp_alerts:
+          - exp_labels: {severity: page, job: broken}
+            exp_annotations: {summary: No broker serves 4 of the shards of broken.}
+      - eval_time: 60m
+        alertname: HeadraceDatabaseLost
+        exp_alerts:
+          - exp_labels: {severity: page, job: split, instance: cut-off}
+            exp_annotations: {summary: cut-off has not heard from its database for 1h 0m 0s.}
+      - eval_time: 60m
         alertname: HeadraceDiskFull
         exp_alerts:
           - exp_labels: {severity: page, instance: full}
@@ -62,6 +88,8 @@ tests:
             exp_annotations: {summary: Messages of dying have been dead-lettered.}
           - exp_labels: {severity: ticket, queue: new}
             exp_annotations: {summary: Messages of new have been dead-lettered.}
+          - exp_labels: {severity: ticket, queue: died-moving, instance: b}
+            exp_annotations: {summary: Messages of died-moving have been dead-lettered.}
       - eval_time: 60m
         alertname: HeadraceLeaseStuck
         exp_alerts:

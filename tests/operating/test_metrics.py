@@ -4,8 +4,9 @@ import subprocess
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from scripts.cluster import Cluster
 from tests.clients import Rpc, web
-from tests.support import ROOT, require
+from tests.support import ROOT, eventually, require
 
 ALERTS = ROOT / "deploy/alerts.yaml"
 ODD_NAME = 'a"b\\c{d="e"} 1'
@@ -52,15 +53,55 @@ def test_the_figures_are_right_and_follow_the_conventions(own_broker, dial):
     requests = "headrace_request_duration_seconds_count"
     assert (found[requests, "grpc"], found[requests, "http"]) == (1, 0)  # Not the long poll.
     assert found[requests, "resp"] >= 5
+    assert "headrace_cluster_" not in text
 
+
+def test_each_metric_is_documented_and_each_that_an_alert_reads_exists(cluster, dial, queue):
+    dial(owner := cluster.owner_of(queue))(f"PUBLISH {queue} x")
+    dial(owner)(f"HR.CLAIM {queue} reader 0 0 me")
+    text, found = scrape(owner)
+    promtool("check", "metrics", input=text)
     names = {name.removesuffix("_bucket") for name, *_ in found}
     alerted = {
         each.removesuffix("_bucket") for each in re.findall(r"headrace_\w+", ALERTS.read_text())
     }
     assert alerted <= names
     page = (ROOT / "docs/metrics.md").read_text()
-    declared = re.findall(r"# TYPE headrace_(?:queue_|reader_)?(\w+)", text)
+    declared = re.findall(r"# TYPE headrace_(?:queue_|reader_|cluster_)?(\w+)", text)
     assert [name for name in declared if f"{name}`" not in page] == []
+
+
+def test_each_broker_of_a_cluster_reports_its_own_queues(cluster, queue):
+    queues = [f"{queue}-{n}" for n in range(20)]
+    with cluster.connect() as client:
+        for name in queues:
+            client.publish(name, "x")
+    owners = {name: cluster.owner_of(name) for name in queues}
+    for broker in cluster.brokers:
+        _, found = scrape(broker)
+        listed = [name for name in queues if ("headrace_queue_published_total", name) in found]
+        assert listed == [name for name in queues if owners[name] is broker] != []
+        depths = [value for key, value in found.items() if key[0] == "headrace_queue_messages"]
+        assert found["headrace_messages",] == sum(depths)
+        counts = [found[f"headrace_cluster_{of}",] for of in ("brokers", "shards")]
+        assert (counts, found["headrace_cluster_shards_unserved",]) == ([2, 12], 0)
+        assert 0 <= found["headrace_cluster_view_age_seconds",] < 30
+
+
+def test_a_broker_that_has_lost_its_database_is_still_scraped_and_its_totals_return(postgres):
+    store, published = postgres.new_database(), ("headrace_queue_published_total", "orders")
+    name = store.rpartition("/")[2]
+    with Cluster(store, size=1, shards=1, shard_lease=1) as cluster, cluster.connect() as client:
+        [broker] = cluster.brokers
+        client.publish("orders", "x")
+        postgres.sql(f"ALTER DATABASE {name} ALLOW_CONNECTIONS false")
+        postgres.sql(
+            f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{name}'"
+        )
+        eventually(lambda: scrape(broker)[1]["headrace_cluster_view_age_seconds",] > 1)
+        assert published not in scrape(broker)[1]
+        postgres.sql(f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
+        eventually(lambda: scrape(broker)[1].get(published) == 1)
 
 
 def test_the_series_are_bounded_and_keep_the_deepest_queues(own_broker, dial):
