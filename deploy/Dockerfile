@@ -8,7 +8,7 @@ RUN useradd --uid 10001 --user-group --no-create-home --home-dir /tmp headrace \
     && install -d -o headrace -g headrace /var/lib/headrace /var/lib/headrace-pipeline
 COPY . /usr/src/headrace
 WORKDIR /usr/src/headrace
-RUN pip install --no-cache-dir --constraint requirements.txt .
+RUN pip install --no-cache-dir --constraint requirements.txt ".[cluster]"
 ENTRYPOINT ["headrace"]
 
 FROM base AS pipeline

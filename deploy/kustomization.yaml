@@ -1,7 +1,9 @@
 # kubectl apply -k deploy. docs/deployment.md has the first steps.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [kubernetes/broker.yaml, kubernetes/pipeline.yaml]
+resources:
+  - kubernetes/broker.yaml # Or kubernetes/cluster.yaml, for several brokers on PostgreSQL.
+  - kubernetes/pipeline.yaml
 configMapGenerator:
   - name: headrace-pipeline
     files: [pipeline.yaml]

@@ -18,7 +18,7 @@ kind: StatefulSet
 metadata:
   name: headrace
 spec:
-  replicas: 1 # A second would be another broker, with other queues.
+  replicas: 1 # A second would be another broker, with other queues. See cluster.yaml.
   serviceName: headrace
   selector:
     matchLabels: {app.kubernetes.io/name: headrace}
