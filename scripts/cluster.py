@@ -14,18 +14,20 @@ import httpx
 
 import headrace
 from headrace.testing import Broker
+from headrace.wire.shards import shard_of
 from scripts.postgres import Postgres
 
 
 class Cluster:
-    def __init__(self, store, size=3, **config):
-        """`store` is one URL, or one for each broker."""
+    def __init__(self, store, size=3, key=None, **config):
+        """`store` is one URL, or one for each broker. `key` is for asking after their status."""
+        self._headers = {"authorization": f"Bearer {key}"} if key else {}
         stores = [store] * size if isinstance(store, str) else store
         self.brokers = [Broker(store=each, **config) for each in stores]
 
     @property
     def url(self):
-        return "headrace://" + ",".join(each.url.partition("://")[2] for each in self.brokers)
+        return "headrace://" + ",".join(map(_address_of, self.brokers))
 
     def connect(self, **options):
         return headrace.connect(self.url, **options)
@@ -39,7 +41,14 @@ class Cluster:
         return status
 
     def status(self, broker):
-        return httpx.get(f"{broker.http_url}/v1/cluster", verify=False).json()
+        url = f"{broker.http_url}/v1/cluster"
+        return httpx.get(url, headers=self._headers, verify=False, trust_env=False).json()
+
+    def owner_of(self, queue):
+        status = self.status(next(each for each in self.brokers if each.pid))
+        owner = status["shards"][shard_of(queue, len(status["shards"]))]["owner"]
+        [address] = [each["address"] for each in status["brokers"] if each["id"] == owner]
+        return next(each for each in self.brokers if _address_of(each) == address)
 
     def close(self):
         for broker in self.brokers:
@@ -59,12 +68,16 @@ class Cluster:
         self.close()
 
 
+def _address_of(broker):
+    return broker.url.partition("://")[2]
+
+
 def _is_balanced(status, brokers):
     addresses = sorted(each["address"] for each in status["brokers"])
     shares = Counter(each["owner"] for each in status["shards"])
     counts = [shares[each["id"]] for each in status["brokers"]]
     return (
-        addresses == sorted(each.url.partition("://")[2] for each in brokers)
+        addresses == sorted(map(_address_of, brokers))
         and all(each["state"] == "serving" for each in status["shards"])
         and max(counts) - min(counts) <= 1
         and status["age"] < 2

@@ -58,6 +58,15 @@ class Postgres:
     def sql(self, statement):
         return sql(self.url(), statement)
 
+    def insist_on_standby(self):
+        """From now on, as in any copy made of it, a commit waits for one."""
+        self.sql("ALTER SYSTEM SET synchronous_standby_names = '*'")
+        self.sql("SELECT pg_reload_conf()")
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not self.sql("SELECT FROM pg_stat_replication WHERE sync_state = 'sync'"):
+            assert time.monotonic() < deadline, self.log
+            time.sleep(0.02)
+
     def start(self):
         if not self.folder.exists() and self._primary:
             source = f"--dbname={self._primary.url()}"
@@ -115,4 +124,4 @@ class Postgres:
 def sql(url, statement):
     with psycopg.connect(url, autocommit=True) as connection:
         cursor = connection.execute(statement)
-        return cursor.fetchall() if cursor.description else []
+        return cursor.fetchall() if cursor.description is not None else []

@@ -1,6 +1,7 @@
 import itertools
 import os
 import subprocess
+from contextlib import closing, contextmanager
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,7 +12,10 @@ from scripts.postgres import Postgres, programs
 from tests.clients import Rpc, web
 from tests.raw import Raw
 from tests.served import Served
+from tests.shelf import Shelf
 from tests.support import require
+
+pytest.register_assert_rewrite("tests.soak.audit")
 
 settings.register_profile(
     "seeded",
@@ -29,7 +33,11 @@ _numbers = itertools.count()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--on-cluster", action="store_true", help="share a cluster, not one broker")
+    parser.addoption(
+        "--on-cluster",
+        action="store_true",
+        help="make shared brokers members of a cluster, and keep embedded journals in PostgreSQL",
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -41,14 +49,28 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def broker(request):
+def launch(request):
+    """Gives a broker that must log no error: on its own, or with a peer that has half the work."""
+
+    @contextmanager
+    def alone(key=None, **config):
+        with Broker(**config) as running:
+            yield running
+            assert '"level": "error"' not in running.log
+
+    @contextmanager
+    def with_a_peer(**config):
+        with _steady_cluster(request.getfixturevalue("postgres"), **config) as running:
+            yield running.brokers[0]
+
+    return with_a_peer if request.config.getoption("--on-cluster") else alone
+
+
+@pytest.fixture(scope="session")
+def broker(launch):
     """Shared by the tests that only need a queue of their own."""
-    if request.config.getoption("--on-cluster"):
-        yield request.getfixturevalue("cluster").brokers[0]
-        return
-    with Broker() as running:
+    with launch() as running:
         yield running
-        assert '"level": "error"' not in running.log
 
 
 @pytest.fixture(scope="session")
@@ -60,10 +82,23 @@ def postgres():
 
 @pytest.fixture(scope="session")
 def cluster(postgres):
-    """Shared likewise. Its lease is long, so that a busy machine causes no failover."""
-    with Cluster(postgres.new_database(), size=2, shard_lease=30) as running:
+    """Shared likewise."""
+    with _steady_cluster(postgres) as running:
+        yield running
+
+
+@contextmanager
+def _steady_cluster(postgres, **config):
+    """Its lease is long, so that a busy machine causes no failover."""
+    with Cluster(postgres.new_database(), size=2, shard_lease=30, **config) as running:
         yield running
         assert all('"level": "error"' not in each.log for each in running.brokers)
+
+
+@pytest.fixture
+def shelf(postgres):
+    with closing(Shelf(postgres.new_database())) as made:
+        yield made
 
 
 @pytest.fixture

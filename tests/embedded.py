@@ -17,12 +17,14 @@ from headrace.protocols.resp.connection import Connection
 
 
 @pytest.fixture
-def embed(tmp_path):
-    """Starts brokers, on the test's one data folder, that end with the test."""
-    brokers = []
+def embed(request, tmp_path):
+    """Starts brokers, on the test's one data folder or database, that end with the test."""
+    brokers, defaults = [], {}
+    if request.config.getoption("--on-cluster"):
+        defaults["make_store"] = request.getfixturevalue("shelf").store
 
     def start(**options):
-        brokers.append(Embedded(tmp_path / "data", **options))
+        brokers.append(Embedded(tmp_path / "data", **defaults | options))
         return brokers[-1].start()
 
     yield start
@@ -36,19 +38,21 @@ def hr(embed):
 
 
 class Embedded:
-    def __init__(self, folder, segment_bytes=4096, disk=Disk, limits=None):
+    def __init__(self, folder, segment_bytes=4096, disk=Disk, make_store=None, **options):
         self.folder = folder
         self.now = Now(1_700_000_000_000, 1_000_000)
         self.broker = None
-        self._make_store = lambda: FileStore(disk(folder), segment_bytes, min_free_bytes=2**20)
-        self._limits = limits
+        self._make_store = make_store or (
+            lambda: FileStore(disk(folder), segment_bytes, min_free_bytes=2**20)
+        )
+        self._options = options
         self._loop = asyncio.new_event_loop()
         self._starts = 0
 
     def start(self):
         self._starts += 1
         seed = self._starts * (0x9E3779B97F4A7C15 << 60 | 1) % 2**128
-        self.broker = Broker(self._make_store(), self._limits, clock=lambda: self.now, seed=seed)
+        self.broker = Broker(self._make_store(), clock=lambda: self.now, seed=seed, **self._options)
         self._stopping = asyncio.Event()
         started = self._loop.create_future()
 

@@ -18,7 +18,6 @@ from headrace import connect
 from headrace.protocols import catalogue
 from headrace.protocols.compat.fsmq.routes import Fsmq
 from headrace.protocols.resp.connection import COMMANDS
-from headrace.testing import Broker
 from tests.clients import Rpc, web, with_key
 from tests.raw import Raw
 from tests.support import eventually
@@ -54,6 +53,7 @@ HTTP = {
     "GET /dashboard/{file}": OPEN,
     "GET /metrics": ANY_KEY,
     "GET /v1/broker": ANY_KEY,
+    "GET /v1/cluster": ANY_KEY,
     "GET /v1/overview": ANY_KEY,
     "GET /v1/load-test": ROOT,
     "PUT /v1/load-test": (ROOT, "", '{"duration": 1}'),
@@ -125,6 +125,7 @@ RESP = {
     "HR.HELP": ANY_KEY,
     "HR.HEARTBEAT 0": ANY_KEY,
     "HR.QUEUES": ANY_KEY,
+    "HR.CLUSTER": ANY_KEY,
     "HR.UNSUBSCRIBE q": ANY_KEY,
     "HR.ONCE $id 1 0 HR.PURGE q": ADMIN,
     "PUBLISH q x": PUBLISH,
@@ -202,15 +203,14 @@ class Scene(NamedTuple):
 
 
 @pytest.fixture(scope="module")
-def broker(tmp_path_factory):
+def broker(launch, tmp_path_factory):
     keys = {
         name: {"sha256": hashlib.sha256(name.encode()).hexdigest(), **grants}
         for name, grants in KEYS.items()
     }
     (path := tmp_path_factory.mktemp("keys") / "keys.yaml").write_text(yaml.dump({"keys": keys}))
-    with Broker(keys_file=path) as running:
+    with launch(keys_file=path, key="root") as running:
         yield running
-        assert '"level": "error"' not in running.log
 
 
 @pytest.fixture

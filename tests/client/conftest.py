@@ -1,9 +1,10 @@
 import pytest
 
-from tests.client.proxy import Proxy
+from tests.proxy import Proxy
+from tests.support import port_of
 
 
 @pytest.fixture
 def proxy(broker):
-    with Proxy(broker) as running:
+    with Proxy(port_of(broker)) as running:
         yield running

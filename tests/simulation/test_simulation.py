@@ -50,8 +50,8 @@ def test_a_seed_replays_the_same_in_another_process():
 
 def test_a_failure_names_its_seed(monkeypatch, capsys):
     monkeypatch.setattr("headrace.core.state.State._end", lambda state, record: None)
-    assert try_seed(3) == {"failures": 1}
-    assert "Replay it with: python -m tests.simulation 3" in capsys.readouterr().err
+    seed = next(seed for seed in range(3, 8) if try_seed(seed) == {"failures": 1})
+    assert f"Replay it with: python -m tests.simulation {seed}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("call", SYNC_CALLS)

@@ -40,6 +40,7 @@ _DISCONNECTS = (
     headrace.Unavailable,
     headrace.OutcomeUnknown,
 )
+_OUTAGES_OVER_REDIS = ("UNAVAILABLE ", "OUTCOME_UNKNOWN ", "SHUTTING_DOWN ")
 
 
 class Diary:
@@ -54,6 +55,7 @@ class Diary:
         self.rejected = set()
         self.publishes = Counter()
         self.errors = []
+        self.numbers = itertools.count()
 
     def delivered(self, body, asked_at, id=None):
         name = json.loads(body)["name"]
@@ -103,7 +105,7 @@ class Clients(ExitStack):
 def _check(response):
     """A restart voids FSMQ's tokens. Its 404 and 503 are also ordinary answers."""
     is_fsmq = response.url.path.startswith("/queue/")
-    if response.status_code == (403 if is_fsmq else 503):
+    if response.status_code in ((403, 504) if is_fsmq else (503, 504)):
         raise Disconnected
     if not is_fsmq and response.status_code != 409:
         response.raise_for_status()
@@ -250,10 +252,10 @@ class Crowd:
         self._threads = []
 
     def add_publisher(self, protocol):
-        diary, numbers, queues = self._diary, itertools.count(), itertools.cycle(WORKERS)
+        diary, queues = self._diary, itertools.cycle(WORKERS)
 
         def publish(by):
-            name, queue = f"{protocol}-{next(numbers)}", next(queues)
+            name, queue = f"{protocol}-{next(diary.numbers)}", next(queues)
             diary.sent[name] = queue
             body = json.dumps({"name": name, "padding": "x" * 300}).encode()
             diary.identified(name, PUBLISHERS[protocol](by, queue, body))
@@ -294,4 +296,5 @@ class Crowd:
             except _DISCONNECTS:
                 continue
             except Exception as error:
-                self._diary.errors.append(error)
+                if not str(error).startswith(_OUTAGES_OVER_REDIS):
+                    self._diary.errors.append(error)

@@ -317,7 +317,7 @@ class Session(BulkOperations, Monitoring):
         async def with_cursor() -> tuple[Batch, int]:
             return await page, next_cursor
 
-        return with_cursor()
+        return self._broker.loader.start(with_cursor())
 
     def peek(self, queue: str, id: str) -> Awaitable[Batch]:
         self.grants().require(Right.CONSUME, queue)

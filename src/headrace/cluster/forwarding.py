@@ -128,7 +128,10 @@ class Forwarding(Visitor):
     def vitals(self) -> asyncio.Future[dict[str, int]]:
         def join(parts: list[dict[str, int]]) -> dict[str, int]:
             summed = ("messages", "max_messages", "live_bytes", "dead_bytes", "snapshot_bytes")
-            return _summed(parts, summed) | {
+            sums = _summed(parts, summed)
+            if fill := max((part["messages"] / part["max_messages"] for part in parts), default=0):
+                sums["max_messages"] = round(sums["messages"] / fill)  # One full shard is a limit.
+            return sums | {
                 "connections": len(self._member.sessions),
                 "max_connections": self.limits.max_connections,
                 "room_bytes": self._member.room_bytes(),

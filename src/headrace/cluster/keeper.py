@@ -21,8 +21,9 @@ log = structlog.get_logger()
 BEATS_PER_LEASE = 5
 
 _SHORTEST_BEAT_SECONDS = 0.05
+_LONGEST_BEAT_SECONDS = 1.0  # A beat also brings the news, which a long lease must not delay.
 # After an outage of the database every lease has lapsed, so the others get time to renew theirs.
-_BEATS_OF_GRACE = 2
+_LEASES_OF_GRACE = 0.4
 
 
 class Keeper:
@@ -38,7 +39,7 @@ class Keeper:
         self._roster = roster
         self._open_shard = open_shard
         self._loop = asyncio.get_running_loop()
-        self._beat_seconds = lease_seconds / BEATS_PER_LEASE
+        self._beat_seconds = min(lease_seconds / BEATS_PER_LEASE, _LONGEST_BEAT_SECONDS)
         self._hurried = asyncio.Event()
         self._lapse: asyncio.TimerHandle | None = None
         self._viewed_at = 0.0
@@ -101,7 +102,7 @@ class Keeper:
         self._hold_lease_until(asked_at + self.lease_seconds)
         self._in_touch_since = self._in_touch_since or asked_at
         view = await roster.view()
-        if view.lapsed and asked_at - self._in_touch_since >= _BEATS_OF_GRACE * self._beat_seconds:
+        if view.lapsed and asked_at - self._in_touch_since >= _LEASES_OF_GRACE * self.lease_seconds:
             log.warning("evicting brokers whose leases have lapsed", brokers=sorted(view.lapsed))
             await roster.evict_lapsed()
             view = await roster.view()

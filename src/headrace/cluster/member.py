@@ -31,6 +31,7 @@ from headrace.journal.postgres import schema
 from headrace.journal.postgres.database import Database
 from headrace.journal.postgres.store import Allowance, PostgresStore
 from headrace.wire.shards import DEFAULT_SHARDS, Placement
+from headrace.wire.units import plural
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,8 +173,8 @@ class Member(Host):
             )
         if wanted not in (None, charter.shard_count):
             raise InvalidArgument(
-                f"the cluster at {where} has {charter.shard_count} shards, not {wanted}, and "
-                "their number cannot change"
+                f"the cluster at {where} has {plural(charter.shard_count, 'shard')}, not {wanted}, "
+                "and that cannot change"
             )
         return charter
 

@@ -105,7 +105,7 @@ class LoadTest:
             self.samples.append(report.sample)
             self.clients, self.problem = report.clients, report.problem
             if self._broker.room_bytes() < self._room_bytes // 2:
-                raise DiskFull("the load test was stopped, since half the disk's room had gone")
+                raise DiskFull("the load test was stopped, since half the free space had gone")
             await self._cap_queue(session)  # Again, in case somebody has deleted it.
         raise HeadraceError("the load test's process ended early; the broker's log may say why")
 

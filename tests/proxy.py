@@ -1,26 +1,30 @@
-"""A link between a client and a broker that can be made to fail."""
+"""A link between a client and a server on loopback that can be made to fail."""
 
 import socket
 import threading
 from contextlib import suppress
 
-from tests.support import port_of
-
 
 class Proxy:
-    def __init__(self, broker):
+    def __init__(self, target_port):
+        self.target_port = target_port
+        self.is_silent = False  # While it is, new links forward nothing either.
         self.lose_reply_to = None  # Cut the link in place of answering a request with these bytes.
         self.losses_left = 1
         self.then_answer = None  # What new connections get once all the losses have happened.
-        self._target = ("127.0.0.1", port_of(broker))
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._links = []
-        self.url = f"headrace://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.port = self._listener.getsockname()[1]
+        self.url = f"headrace://127.0.0.1:{self.port}"
 
     def freeze(self):
         """The links that exist now forward nothing more, and stay open."""
         for link in self._links:
             link.frozen = True
+
+    def cut_off(self):
+        self.is_silent = True
+        self.freeze()
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -38,13 +42,21 @@ class Proxy:
                         near.recv(2**16)
                         near.sendall(self.then_answer)
                 else:
-                    self._links.append(_Link(self, near, socket.create_connection(self._target)))
+                    self._put_through(near)
+
+    def _put_through(self, near):
+        try:
+            far = socket.create_connection(("127.0.0.1", self.target_port))
+        except OSError:
+            near.close()
+        else:
+            self._links.append(_Link(self, near, far))
 
 
 class _Link:
     def __init__(self, proxy, near, far):
         self.ends = near, far
-        self.frozen = False
+        self.frozen = proxy.is_silent
         self._proxy = proxy
         self._doomed = False
         for direction in (self.ends, self.ends[::-1]):
@@ -53,6 +65,7 @@ class _Link:
     def _forward(self, source, target):
         proxy = self._proxy
         with suppress(OSError):
+            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             while (data := source.recv(2**16)) and not (self.frozen or self._doomed):
                 if proxy.lose_reply_to and proxy.lose_reply_to in data and proxy.losses_left:
                     proxy.losses_left -= 1
