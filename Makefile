@@ -3,6 +3,9 @@ BIN := .venv/bin
 FIRST_SEED ?= 0
 SEEDS ?= 10000
 KILLS ?= 200
+FAILOVERS ?= 10
+ON_CLUSTER := $(addprefix tests/,core broker protocols client cli dashboard access/test_rules.py \
+	spark/test_connector_read.py spark/test_connector_write.py spark/test_bulk_commands.py)
 TOOLS := java postgres redis curl h2load chromium promtool systemd node nats beanstalkd rabbitmq
 NPM := npm --silent --prefix clients/node
 
@@ -33,10 +36,11 @@ lint: setup clients/node/node_modules/installed
 	$(BIN)/lint-imports
 	$(NPM) run lint
 
-soak: setup java postgres  ## The long runs: simulated seeds, kills, repairs, fuzzing and large jobs
+soak: setup java postgres redis curl chromium  ## The long runs: simulated seeds, kills, failovers, repairs, fuzzing and large jobs
 	@$(BIN)/python -m compileall -q src
 	$(BIN)/python -m tests.simulation $(FIRST_SEED) $(SEEDS)
-	SOAK_KILLS=$(KILLS) $(BIN)/pytest --capture=no tests/soak
+	SOAK_KILLS=$(KILLS) SOAK_FAILOVERS=$(FAILOVERS) $(BIN)/pytest --capture=no tests/soak
+	$(BIN)/pytest --on-cluster --numprocesses=2 --dist=loadgroup $(ON_CLUSTER)
 	SALVAGE_FOLDERS=500 FUZZ_EXAMPLES=10000 $(BIN)/pytest tests/simulation/test_salvage.py tests/fuzz
 	$(BIN)/python -m bench scale
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench import chart, report
 
-SUITES = ["queue", "peers", "latency", "web", "memory", "ceiling", "scale", "spark"]
+SUITES = ["queue", "peers", "latency", "web", "memory", "ceiling", "cluster", "scale", "spark"]
 
 parser = argparse.ArgumentParser(prog="python -m bench")
 parser.add_argument("suites", nargs="*", metavar="|".join(SUITES))

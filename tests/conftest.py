@@ -41,11 +41,13 @@ def pytest_addoption(parser):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """One worker runs all of Spark's tests, so that they share a session."""
     for item in items:
         if item.path.parent.name == "spark":
             item.add_marker(pytest.mark.xdist_group("spark"))
+        if config.getoption("--on-cluster") and (alone := item.get_closest_marker("alone")):
+            item.add_marker(pytest.mark.skip(*alone.args))
 
 
 @pytest.fixture(scope="session")

@@ -30,6 +30,7 @@ def test_a_taken_port_touches_no_data(broker, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.alone("a cluster locks no folder")
 def test_a_locked_folder(broker):
     line = fail("serve", *FREE_PORTS, "--data-dir", broker.data_dir)
     assert f"locked by another broker (process {broker.pid}); stop it" in line

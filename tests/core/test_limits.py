@@ -79,6 +79,7 @@ def test_a_bad_setting_is_named_and_changes_nothing(hr, setting, text, problem):
     assert not hr.stats("q")["exists"]
 
 
+@pytest.mark.alone("it looks at the data folder")
 def test_every_kind_of_name_is_its_own_queue_across_a_restart(hr):
     for name in NAMES:
         hr.publish(name, [b"dead", name.encode()])

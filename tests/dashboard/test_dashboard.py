@@ -284,6 +284,7 @@ def test_an_empty_broker_a_lost_one_and_one_with_10_000_queues(page, own_broker,
     expect(page.locator("tbody tr")).to_have_count(10)
 
 
+@pytest.mark.alone("it looks for the disk")
 def test_every_page_fits_a_narrow_window_and_has_both_themes(page, broker, client, queue):
     client.publish_many(queue := queue + "w" * 150, ["w" * 500] * 2)
     client.reject(client.receive(queue), "w" * 500)

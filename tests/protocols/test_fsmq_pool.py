@@ -55,6 +55,7 @@ def test_a_job_that_is_too_large_stops_the_start_and_loses_nothing(serve, pool, 
         assert {each.name: each.depth for each in client.queues()} == {"eu/orders": 1, "q": 4}
 
 
+@pytest.mark.alone("a pool is imported only into a data folder")
 @pytest.mark.parametrize("synced", [False, True])
 @pytest.mark.parametrize("batch", [1, 2, 3])
 def test_an_import_that_is_cut_off_goes_on(hr, pool, monkeypatch, batch, synced):  # noqa: F811

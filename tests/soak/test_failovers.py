@@ -136,11 +136,11 @@ def test_nothing_is_lost_invented_or_brought_back(spawn, tmp_path):
             workers.add_worker(protocol)
         for turn, disaster in enumerate(DISASTERS * ROUNDS):
             publishers, site.takeovers = gather(), []
-            for protocol in PUBLISHERS:
+            for protocol in [*PUBLISHERS] * 2:
                 publishers.add_publisher(protocol)
             publishers.add(lambda by: by.http.post("/v1/compact"), pause_seconds=1)
             await_traffic()
-            threading.Event().wait(chance.uniform(0, 1))
+            threading.Event().wait(chance.uniform(0, 2))
             disaster(site, "lake" if turn < 2 else chance.choice(["lake", *WORKERS]))
             site.cluster.await_balance()
             await_traffic()
