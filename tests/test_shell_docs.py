@@ -27,7 +27,7 @@ headrace() {
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
 )
-def test_the_script_on_a_page_runs(page, spawn, tmp_path):
+def test_the_script_on_a_page_runs(page, request, spawn, tmp_path):
     require("curl")
     resp, http = (f"127.0.0.1:{free_port()}" for _ in range(2))
     script = PRELUDE + "".join(BLOCK.findall(page.read_text())).replace("127.0.0.1:8080", http)
@@ -35,6 +35,8 @@ def test_the_script_on_a_page_runs(page, spawn, tmp_path):
     variables = {f"HEADRACE_{name}": value for name, value in addresses.items()}
     variables |= {"HEADRACE_METRICS_ADDR": "off"}
     variables |= {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    if "$DATABASE_URL" in script:
+        variables["DATABASE_URL"] = request.getfixturevalue("postgres").new_database()
     shell = spawn(
         ["bash", "-c", script], cwd=tmp_path, env=os.environ | variables, stdin=subprocess.PIPE
     )

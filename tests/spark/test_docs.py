@@ -74,13 +74,13 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_reference_pages_leave_nothing_out():
-    protocol, running = (
-        (ROOT / "docs" / name).read_text() for name in ("protocol.md", "running.md")
+    protocol, running, cluster = (
+        (ROOT / "docs" / name).read_text() for name in ("protocol.md", "running.md", "cluster.md")
     )
     codes = [each.code for each in vars(errors).values() if getattr(each, "code", None)]
     assert [name for name in connection.COMMANDS if f"`{name.decode()}" not in protocol] == []
     assert [code for code in codes if f"| `{code}` |" not in protocol] == []
-    assert [key for key in Config.model_fields if f"| `{key}` |" not in running] == []
+    assert [key for key in Config.model_fields if f"| `{key}` |" not in running + cluster] == []
 
 
 def test_the_order_pipeline(headrace, own_broker, tmp_path):
