@@ -90,3 +90,39 @@ def test_the_size_limit_holds_however_the_request_arrives(step):
 def test_what_is_not_a_command_is_refused(data, problem):
     with pytest.raises((InvalidArgument, TooLarge), match=problem):
         parse(data)
+
+
+_HEAD = pack("PUBLISH", "q", "")[:-5]
+_DISGUISES = [b"\r\n" + _HEAD, _HEAD, b"\r\n" + _HEAD + b"1\r\nx", b"0\r\n", b"\r\n", b"1", b""]
+_BODIES = st.lists(st.sampled_from(_DISGUISES), max_size=3).map(b"".join)
+_PUBLISHES = st.builds(pack, st.just("PUBLISH"), st.sampled_from("qqqr"), _BODIES)
+_FRAGMENTS = st.sampled_from(
+    [pack("PING"), b"*3\r\n", b"*1\r\n$26\r\n", _HEAD, b"1\r\nx\r\n", b"*"]
+)
+
+
+@settings(max_examples=1000)
+@given(st.lists(st.lists(_PUBLISHES | _PUBLISHES | _FRAGMENTS, min_size=1).map(b"".join)))
+def test_the_short_cut_reads_what_the_parser_would(reads):
+    def read(takes_short_cut):
+        parser, commands = Parser(200), []
+        try:
+            for data in [pack("PUBLISH", "q", "first"), *reads]:
+                plain = parser.short_cut if takes_short_cut else None
+                if plain and (bodies := plain.bodies_in(data)):
+                    commands += [[b"PUBLISH", plain.queue.encode(), body] for body in bodies]
+                else:
+                    parser.feed(data, commands)
+        except (InvalidArgument, TooLarge) as error:
+            commands.append(type(error))
+        return commands
+
+    assert read(takes_short_cut=True) == read(takes_short_cut=False)
+
+
+def test_the_short_cut_opens_after_whole_publishes_and_closes_within_a_command():
+    parser, publish = Parser(2**20), pack("PUBLISH", "q", "a\r\nb")
+    parser.feed(publish, [])
+    assert parser.short_cut.bodies_in(publish * 2) == [b"a\r\nb"] * 2
+    parser.feed(publish + b"*3\r\n", [])
+    assert parser.short_cut is None

@@ -23,10 +23,10 @@ from headrace.protocols.resp import (  # noqa: F401  (importing them registers t
 )
 from headrace.protocols.resp.call import COMMANDS, Call, Manners, Then
 from headrace.protocols.resp.parser import Parser
+from headrace.protocols.resp.plain_publishes import is_plain_publish
 
 log = structlog.get_logger()
 
-_PUBLISH = (b"PUBLISH", b"publish")
 OPEN_COMMANDS = {b"AUTH", b"HELLO", b"PING", b"QUIT"}  # The others need a key, if there are keys.
 _STRANGERS_BYTES = 2**20  # Of one command, from a client that has not signed in.
 _COMMANDS_PER_TURN = 256  # Then other connections get theirs.
@@ -87,6 +87,12 @@ class Connection(asyncio.Protocol):
         self._heard = self._progressed = True
         if self._deaf:
             return
+        plain = self._parser.short_cut
+        if plain and self._writable and not (self._commands or self._awaited):
+            bodies = plain.bodies_in(data)
+            if bodies and self._unsynced_turns < _TURNS_PER_SYNC and not self.session.congested:
+                self._publish(plain.queue, bodies, self._begin_turn())
+                return
         commands: list[list[bytes]] = []
         try:
             self._parser.feed(data, commands)
@@ -198,15 +204,18 @@ class Connection(asyncio.Protocol):
         self._yielding = False
         self._take_turn()
 
-    def _run_commands(self) -> None:
-        commands = self._commands
+    def _begin_turn(self) -> list[bytes]:
+        """Returns a list for its replies, which leave after the next sync."""
         turn: list[bytes] = []
         self._unsynced_turns += 1
         self.session.after_sync(partial(self._reply, turn))
         if self._timing.idle:
             self._timing.start()
             self.session.after_sync(self._timing.stop)
-        reply_bytes = 0
+        return turn
+
+    def _run_commands(self) -> None:
+        commands, turn, reply_bytes = self._commands, self._begin_turn(), 0
         for _ in range(_COMMANDS_PER_TURN):
             if not commands or self._awaited or reply_bytes > _REPLY_BYTES_PER_TURN:
                 return
@@ -214,7 +223,7 @@ class Connection(asyncio.Protocol):
             if isinstance(words, HeadraceError) or not words:  # The last word, or goodbye.
                 turn.append(replies.error(words) if isinstance(words, HeadraceError) else b"")
                 self.session.after_sync(self._linger)
-            elif len(words) == 3 and words[0] in _PUBLISH and words[1].isascii():
+            elif is_plain_publish(words):
                 self._publish_plain(words, turn)
             else:
                 turn.append(self._execute(words))
@@ -230,9 +239,12 @@ class Connection(asyncio.Protocol):
                 break
             bodies.append(words[2])
             commands.popleft()
+        self._publish(queue.decode(), bodies, turn)
+
+    def _publish(self, queue: str, bodies: list[bytes], turn: list[bytes]) -> None:
         offset = len(turn)
         turn += [replies.OK] * len(bodies)
-        self.session.publish_each(queue.decode(), bodies, partial(_refuse, turn, offset))
+        self.session.publish_each(queue, bodies, partial(_refuse, turn, offset))
 
     def _execute(self, words: list[bytes]) -> bytes:
         known = COMMANDS.get(spelled := words[0].upper())

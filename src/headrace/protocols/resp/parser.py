@@ -8,6 +8,7 @@ from typing import Any
 import hiredis
 
 from headrace.errors import InvalidArgument, TooLarge
+from headrace.protocols.resp.plain_publishes import PlainPublishes, is_plain_publish
 
 MAX_ARGUMENTS = 1_000_000
 _MAX_INLINE_BYTES = 64 * 2**10
@@ -24,6 +25,8 @@ _HTTP = re.compile(rb"(POST |Host:|.* HTTP/[0-9.]+\r?$)", re.IGNORECASE)
 
 class Parser:
     def __init__(self, max_request_bytes: int) -> None:
+        # While there is one, no command has begun, and bytes that it can read need not be fed.
+        self.short_cut: PlainPublishes | None = None
         self._max_bytes = max_request_bytes
         self._reader = hiredis.Reader(notEnoughData=_INCOMPLETE)
         self._inline = True  # Until the first array.
@@ -40,6 +43,15 @@ class Parser:
 
     def feed(self, data: bytes, commands: list[list[bytes]]) -> None:
         """Append each command that these bytes complete. After an error, feed no more."""
+        self.short_cut, known = None, len(commands)
+        self._feed(data, commands)
+        if len(commands) > known and is_plain_publish(commands[-1]) and not self.pending_bytes:
+            plain = PlainPublishes(commands[-1], self._max_bytes)
+            # hiredis does not tell whether it is between commands. This shows that it is.
+            if plain.bodies_in(data) == [words[-1] for words in commands[known:]]:
+                self.short_cut = plain
+
+    def _feed(self, data: bytes, commands: list[list[bytes]]) -> None:
         if self._held:
             data, self._held = self._held + data, b""
         if self._inline:
