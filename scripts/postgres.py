@@ -29,11 +29,13 @@ def programs():
 class Postgres:
     def __init__(self, standby_of=None, **settings):
         """It keeps its port across restarts, and its data until it is closed."""
-        self._user = {}
+        self._as_user = []
         self._scratch = Path(tempfile.mkdtemp(prefix="headrace-postgres-"))
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
             nobody = pwd.getpwnam("nobody")
-            self._user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            # Not Popen's `user`: that forks, which is not safe beside gRPC's threads.
+            ids = f"--reuid={nobody.pw_uid}", f"--regid={nobody.pw_gid}"
+            self._as_user = ["setpriv", *ids, "--clear-groups"]
             os.chown(self._scratch, nobody.pw_uid, nobody.pw_gid)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
@@ -78,12 +80,11 @@ class Postgres:
         ]
         with (self._scratch / "log").open("a") as log:
             self._process = subprocess.Popen(
-                [programs() / "postgres", "-D", self.folder, *flags],
+                [*self._as_user, programs() / "postgres", "-D", self.folder, *flags],
                 cwd=self._scratch,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-                **self._user,
             )
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
@@ -91,7 +92,7 @@ class Postgres:
                 self.sql("SELECT 1")
                 return self
             time.sleep(0.02)
-        raise RuntimeError(f"PostgreSQL did not start: {self.log}")
+        raise RuntimeError(f"PostgreSQL did not start ({self._process.poll()}): {self.log[-3000:]}")
 
     def crash(self):
         """With no checkpoint, so that the next start is a recovery."""
@@ -116,7 +117,7 @@ class Postgres:
 
     def _run(self, program, *flags):
         command = [programs() / program, f"--pgdata={self.folder}", "--no-sync", *flags]
-        done = subprocess.run(command, cwd=self._scratch, capture_output=True, **self._user)
+        done = subprocess.run([*self._as_user, *command], cwd=self._scratch, capture_output=True)
         if done.returncode:
             raise RuntimeError(f"{program} failed: {done.stderr.decode()}")
 

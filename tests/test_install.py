@@ -47,3 +47,7 @@ def test_it_serves_publishes_and_consumes(source, spawn, tmp_path):
     assert call(headrace, "consume", "orders", "--count", 1, *url, cwd=tmp_path) == b"hello\n"
     server.terminate()
     assert server.wait(30) == 0
+
+    command = [headrace, "serve", *FREE_PORTS, "--store", "postgresql://127.0.0.1:1/none"]
+    refusal = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert refusal.stderr.startswith("error: a store in PostgreSQL needs an extra: pip install")
