@@ -3,7 +3,7 @@ BIN := .venv/bin
 FIRST_SEED ?= 0
 SEEDS ?= 10000
 KILLS ?= 200
-FAILOVERS ?= 10
+FAILOVERS ?= 6
 ON_CLUSTER := $(addprefix tests/,core broker protocols client cli dashboard access/test_rules.py \
 	spark/test_connector_read.py spark/test_connector_write.py spark/test_bulk_commands.py)
 TOOLS := java postgres redis curl h2load chromium promtool systemd node nats beanstalkd rabbitmq

@@ -61,7 +61,7 @@ class Postgres:
         return sql(self.url(), statement)
 
     def insist_on_standby(self):
-        """From now on, as in any copy made of it, a commit waits for one."""
+        """From now on, a commit waits for one."""
         self.sql("ALTER SYSTEM SET synchronous_standby_names = '*'")
         self.sql("SELECT pg_reload_conf()")
         deadline = time.monotonic() + _PATIENCE_SECONDS

@@ -6,8 +6,7 @@ from functools import partial
 import pytest
 
 from headrace.errors import Damaged, DiskFull
-from headrace.journal.postgres.tenure import Deposed
-from headrace.journal.store import StoreError
+from headrace.journal.postgres.tenure import Deposed, Rewound
 from scripts.postgres import Postgres
 from tests.embedded import Embedded, receipts
 from tests.proxy import Proxy
@@ -83,12 +82,40 @@ def test_a_confirm_waits_for_the_standby_even_if_the_wait_is_cancelled_or_turned
         hr.close()
 
 
-def test_a_database_that_has_lost_a_commit_is_not_written_on(hr, shelf):
-    hr.publish("q", [b"lost"])
-    [table] = shelf.tables("journal_")
+def lose_last_frame(shelf):
+    table = shelf.tables("journal_")[-1]
     shelf.sql(f"DELETE FROM {table} WHERE address = (SELECT max(address) FROM {table})")
-    with pytest.raises(StoreError, match="has lost commits of shard 0"):
+
+
+@pytest.mark.parametrize("size", [1, 5000], ids=["in one extent", "as another begins"])
+def test_a_database_that_has_lost_a_commit_is_not_written_on(hr, shelf, size):
+    hr.publish("q", [b"kept"])
+    hr.publish("q", [bytes(size)])
+    lose_last_frame(shelf)
+    with pytest.raises(Rewound, match="has lost commits of shard 0"):
         hr.publish("q", [b"next"])
+    assert bodies(hr.restart().receive("q")) == [b"kept"]
+
+
+@pytest.mark.parametrize("step", ["write_snapshot", "drop"])
+def test_a_commit_lost_within_a_compaction_leaves_a_shard_that_recovers(hr, shelf, step):
+    hr.publish("gone", [bytes(5000)])
+    hr.call("purge", "gone")
+    hr.publish("q", [b"kept"])
+    store = hr.broker.engine.store
+    proceed = getattr(store, step)
+
+    def after_a_loss(*arguments):
+        if step == "drop":
+            shelf.sql("UPDATE headrace.shards SET snapshot = NULL")
+        else:
+            lose_last_frame(shelf)
+        return proceed(*arguments)
+
+    setattr(store, step, after_a_loss)
+    with pytest.raises(Rewound):
+        hr.call("compact")
+    assert bodies(hr.restart().receive("q")) == [b"kept"]
 
 
 @pytest.mark.parametrize(

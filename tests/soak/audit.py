@@ -77,7 +77,7 @@ class Audit:
             f"{len(diary.confirmed):,} publishes were confirmed and "
             f"{len(diary.sent) - len(diary.confirmed):,} were not; {len(stored):,} messages were "
             f"stored, in {sum(map(len, diary.asked_at.values())):,} deliveries, and "
-            f"{len(strays)} had only a copy. {dict(diary.publishes)}"
+            f"{len(strays)} others had only a copy. {dict(diary.publishes)}"
         )
 
     def _check_diary(self, stored):

@@ -87,9 +87,11 @@ def restart_database(site, _):
 
 
 def promote_standby(site, _):
+    assert site.primary.sql("SELECT sync_state FROM pg_stat_replication") == [("sync",)]
     (failed := site.primary).crash()
     site.standby.sql("SELECT pg_promote()")
     site.primary, site.standby = site.standby, site.enter_context(Postgres(site.standby))
+    site.primary.insist_on_standby()
     for proxy in itertools.chain(*site.ways.values()):
         if proxy.target_port == failed.port:
             proxy.target_port = site.standby.port

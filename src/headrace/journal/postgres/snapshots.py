@@ -43,27 +43,35 @@ async def read(tenure: Tenure, snapshot: Snapshot) -> AsyncIterator[bytes]:
 
 
 async def write(
-    tenure: Tenure, mark: Mark, parts: AsyncIterable[bytes], needed: Iterable[Extent]
+    tenure: Tenure, mark: Mark, parts: AsyncIterable[bytes], needed: Iterable[Extent], premise: str
 ) -> Snapshot:
     table = f"headrace.snapshot_{tenure.shard}_{tenure.epoch}_{mark.sequence}"
     snapshot = Snapshot(table, mark, needed=sorted(extent.start for extent in needed))
     await tenure.alter(schema.SNAPSHOT.format(table=table))
-    insert = f"INSERT INTO {table} SELECT %s, %s, %b, %s FROM {tenure.fence} ON CONFLICT DO NOTHING"
+    fence = tenure.fence()
+    insert = f"INSERT INTO {table} SELECT %s, %s, %b, %s FROM {fence} ON CONFLICT DO NOTHING"
     async for chunk in in_chunks(parts):
         data = sections.pack(chunk)
         await tenure.run(insert, [snapshot.chunks, len(chunk), data, crc32(data, len(chunk))])
         snapshot.chunks += 1
         snapshot.size_bytes += len(data)
+    fence = tenure.fence(f"{premise} AND (SELECT count(*) FROM {table}) = {snapshot.chunks}")
     # A try that timed out can arrive late, and must not replace a newer snapshot.
     await tenure.run(
-        f"UPDATE headrace.shards SET snapshot = %s::jsonb FROM {tenure.fence} WHERE number = %s "
+        f"UPDATE headrace.shards SET snapshot = %s::jsonb FROM {fence} WHERE number = %s "
         "AND coalesce((snapshot #>> '{mark,1}')::bigint, 0) <= %s",
         [msgspec.json.encode(snapshot).decode(), tenure.shard, mark.sequence],
     )
     for other in await _tables(tenure):
         if other != table:
-            await tenure.alter(f"DROP TABLE IF EXISTS {other}")
+            await tenure.alter(f"DROP TABLE IF EXISTS {other}", is_current(tenure, snapshot))
     return snapshot
+
+
+def is_current(tenure: Tenure, snapshot: Snapshot) -> str:
+    """As a premise."""
+    named = f"SELECT snapshot ->> 'table' FROM headrace.shards WHERE number = {tenure.shard}"
+    return f"coalesce(({named}), '') = '{snapshot.table}'"
 
 
 async def _tables(tenure: Tenure) -> list[str]:

@@ -10,7 +10,7 @@ from headrace.journal.postgres import schema, snapshots
 from headrace.journal.postgres.database import Database
 from headrace.journal.postgres.tenure import Tenure
 from headrace.journal.postgres.windows import Windows
-from headrace.journal.store import FRAME_HEADER_BYTES, Extent, Frame, Mark, StoreError
+from headrace.journal.store import FRAME_HEADER_BYTES, Extent, Frame, Mark
 
 EXTENT_BYTES = 16 * 2**20
 
@@ -97,7 +97,8 @@ class PostgresStore:
         start, stop = self._extents[-1]
         if stop > start and (self._rotate or stop - start >= self.extent_bytes):
             start = frame.address
-            await self.tenure.alter(schema.EXTENT.format(table=self._table(start)))
+            create = schema.EXTENT.format(table=self._table(start))
+            await self.tenure.alter(create, self._has_frame(self._last_address))
         self._rotate = False
         await self._insert(self._table(start), frame)
         if start == self._extents[-1].start:
@@ -111,20 +112,21 @@ class PostgresStore:
         payload, cut = memoryview(frame.payload), len(frame.payload) - frame.records_bytes
         checksum = block_checksum(payload[cut:], frame.address)
         values = [frame.address, frame.sequence, payload[:cut], payload[cut:], checksum]
-        follows = ""
-        if (last := self._last_address) is not None:
-            earlier = self._table(self._extents[self._index_of(last)].start)
-            follows = f"WHERE EXISTS (SELECT FROM {earlier} WHERE address = %s)"
-            values.append(last)
-        if not await self.tenure.run(
-            f"INSERT INTO {table} SELECT %s, %s, %b, %b, %s FROM {self.tenure.fence} {follows} "
-            "ON CONFLICT (address) DO UPDATE SET sequence = excluded.sequence RETURNING true",
+        if self._last_address is not None:
+            values.append(self._last_address)  # As a value, so that the statement stays prepared.
+        fence = self.tenure.fence(self._has_frame(self._last_address, spelled="%s"))
+        await self.tenure.run(
+            f"INSERT INTO {table} SELECT %s, %s, %b, %b, %s FROM {fence} "
+            "ON CONFLICT (address) DO UPDATE SET sequence = excluded.sequence",
             values,
-        ):
-            raise StoreError(
-                f"the database has lost commits of shard {self.tenure.shard} that it had "
-                "confirmed: it was restored, or a standby that lagged was promoted"
-            )
+        )
+
+    def _has_frame(self, address: int | None, spelled: str = "") -> str:
+        """As a premise."""
+        if address is None:
+            return "true"
+        table = self._table(self._extents[self._index_of(address)].start)
+        return f"EXISTS (SELECT FROM {table} WHERE address = {spelled or address})"
 
     async def check_owner(self) -> None:
         await self.tenure.check()
@@ -138,12 +140,14 @@ class PostgresStore:
     async def write_snapshot(
         self, mark: Mark, parts: AsyncIterable[bytes], needed: Iterable[Extent]
     ) -> None:
-        self._snapshot = await snapshots.write(self.tenure, mark, parts, needed)
+        premise = self._has_frame(self._last_address)
+        self._snapshot = await snapshots.write(self.tenure, mark, parts, needed, premise)
 
     async def drop(self, extents: list[Extent]) -> None:
+        premise = snapshots.is_current(self.tenure, self._snapshot)
         for extent in extents:
             self._extents.remove(extent)
-            await self.tenure.alter(f"DROP TABLE IF EXISTS {self._table(extent.start)}")
+            await self.tenure.alter(f"DROP TABLE IF EXISTS {self._table(extent.start)}", premise)
             self._allowance.used_bytes -= extent.size_bytes
 
     # Reading

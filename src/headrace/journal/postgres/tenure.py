@@ -8,10 +8,20 @@ from headrace.journal.postgres import schema
 from headrace.journal.postgres.database import Database, Refused, Rows
 from headrace.journal.store import StoreError
 
+_IS_HELD = "SELECT true FROM headrace.shards WHERE number = %s AND owner = %s AND epoch = %s"
+
 
 class Deposed(StoreError):
     def __init__(self, shard: int) -> None:
         super().__init__(f"shard {shard} has been taken over")
+
+
+class Rewound(StoreError):
+    def __init__(self, shard: int) -> None:
+        super().__init__(
+            f"the database has lost commits of shard {shard} that it had confirmed: it was "
+            "restored, or a standby that lagged was promoted"
+        )
 
 
 class Tenure:
@@ -19,29 +29,35 @@ class Tenure:
         self.database = database
         self.shard = shard
         self.epoch = 0
-        self.fence = ""  # An expression that fails once the epoch is over.
+        self._owner = sql.quote(database.client)
         self._failure: StoreError | None = None
 
     async def begin(self) -> None:
         """Being a synchronous write, this also makes durable all that earlier owners wrote."""
-        owner = self.database.client
         rows = await self.run(
             "UPDATE headrace.shards SET epoch = epoch + 1 WHERE number = %s AND owner = %s "
             "RETURNING epoch",
-            [self.shard, owner],
+            [self.shard, self.database.client],
         )
         if not rows:
             raise Deposed(self.shard)
         [(self.epoch,)] = rows
-        self.fence = f"headrace.fence({self.shard}, {sql.quote(owner)}, {self.epoch})"
+
+    def fence(self, premise: str = "true") -> str:
+        """An expression that fails once the epoch is over, or if the premise is false.
+
+        The premise is the earlier commit that a write builds on. If the database has lost that,
+        the write would leave a journal that no owner could recover.
+        """
+        epoch = f"CASE WHEN {premise} THEN {self.epoch} ELSE -1 END"
+        return f"headrace.fence({self.shard}, {self._owner}, {epoch})"
 
     async def check(self) -> None:
-        query = "SELECT true FROM headrace.shards WHERE number = %s AND owner = %s AND epoch = %s"
-        if not await self.run(query, [self.shard, self.database.client, self.epoch]):
+        if not await self.run(_IS_HELD, self._claim()):
             raise Deposed(self.shard)
 
-    async def alter(self, statements: str) -> None:
-        await self.run(f"SELECT {self.fence}; {statements}")
+    async def alter(self, statements: str, premise: str = "true") -> None:
+        await self.run(f"SELECT {self.fence(premise)}; {statements}")
 
     async def run(self, statement: str, values: Sequence[object] | None = None) -> Rows:
         """Once one is refused, all are: a read that fails must stop the next commit."""
@@ -49,6 +65,12 @@ class Tenure:
             try:
                 return await self.database.run(statement, values)
             except Refused as refusal:
-                is_over = refusal.sqlstate == schema.DEPOSED
-                self._failure = Deposed(self.shard) if is_over else refusal
+                self._failure = refusal
+                if refusal.sqlstate == schema.DEPOSED:
+                    self._failure = Deposed(self.shard)
+                    if await self.database.run(_IS_HELD, self._claim()):
+                        self._failure = Rewound(self.shard)
         raise self._failure
+
+    def _claim(self) -> list[object]:
+        return [self.shard, self.database.client, self.epoch]
