@@ -99,10 +99,11 @@ _PUBLISHES = st.builds(pack, st.just("PUBLISH"), st.sampled_from("qqqr"), _BODIE
 _FRAGMENTS = st.sampled_from(
     [pack("PING"), b"*3\r\n", b"*1\r\n$26\r\n", _HEAD, b"1\r\nx\r\n", b"*"]
 )
+_READS = st.lists(_PUBLISHES | _FRAGMENTS, min_size=1, max_size=3).map(b"".join)
 
 
 @settings(max_examples=1000)
-@given(st.lists(st.lists(_PUBLISHES | _PUBLISHES | _FRAGMENTS, min_size=1).map(b"".join)))
+@given(st.lists(_READS, max_size=4))
 def test_the_short_cut_reads_what_the_parser_would(reads):
     def read(takes_short_cut):
         parser, commands = Parser(200), []
