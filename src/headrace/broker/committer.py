@@ -6,6 +6,7 @@ from functools import partial
 from time import perf_counter
 from typing import NoReturn
 
+from headrace.broker.soon import fulfil
 from headrace.broker.timings import Histogram
 from headrace.journal.group import Group
 from headrace.journal.store import Store
@@ -29,7 +30,7 @@ class Committer:
     def wake(self) -> None:
         self._wanted = True
         if self._idle:
-            resolve(self._idle)
+            fulfil(self._idle, None)
             self._idle = None
 
     def after_sync(self, callback: Callable[[], object]) -> None:
@@ -41,7 +42,7 @@ class Committer:
     def synced(self, force_frame: bool = False) -> "asyncio.Future[None]":
         self._force_frame |= force_frame
         future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.after_sync(partial(resolve, future))
+        self.after_sync(partial(fulfil, future, None))
         return future
 
     async def vouch(self) -> None:
@@ -75,8 +76,3 @@ class Committer:
                 await self._store.check_owner()
             for callback in callbacks:
                 callback()
-
-
-def resolve(future: "asyncio.Future[None]") -> None:
-    if not future.done():
-        future.set_result(None)

@@ -7,9 +7,9 @@ from functools import partial
 import msgspec
 import structlog
 
-from headrace.broker.committer import resolve
 from headrace.broker.engine import Engine
 from headrace.broker.loader import Loader, assemble, whole_pieces
+from headrace.broker.soon import fulfil
 from headrace.core import delivery, settling
 from headrace.core.consumers import Consumer
 from headrace.core.delivery import Grant
@@ -82,7 +82,7 @@ class Courier:
         for watcher, name in self._watchers.items():
             queue = state.queues.get(name)
             if queue and not queue.paused and queue.table.count(*AVAILABLE):
-                resolve(watcher)
+                fulfil(watcher, None)
 
     def _send(self, grant: Grant, recipient: _Recipient) -> None:
         committer, earlier = self._engine.committer, recipient.last_delivery

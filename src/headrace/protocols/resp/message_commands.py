@@ -1,6 +1,5 @@
 """Commands that publish, deliver and settle messages."""
 
-import asyncio
 from collections.abc import Awaitable
 from typing import Any
 
@@ -170,8 +169,10 @@ def _read_receipts(call: Call) -> tuple[list[Receipt], list[str]]:
 
 
 def _settled(lost: Soon[list[Receipt]], invented: list[str]) -> Any:
-    if isinstance(lost, asyncio.Future):
-        return Then(lost, lambda found: _settled(found, invented), is_brief=True)
+    return reply(lost, lambda found: _confirm_unless_stale(found, invented))
+
+
+def _confirm_unless_stale(lost: list[Receipt], invented: list[str]) -> replies.Encoded:
     if stale := [format_receipt(*receipt) for receipt in lost] + invented:
         raise LeaseLost("no longer held: " + " ".join(stale))
     return OK
