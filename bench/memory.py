@@ -37,6 +37,8 @@ def compact_both(our_folder, their_folder):
     with Broker(our_folder) as broker, broker.connect() as client:
         client.compact()
     with redis.start_in(their_folder) as server:
+        server.client.config_set("auto-aof-rewrite-percentage", 0)
+        await_rewrite(server)  # It may have begun one by itself, and then refuses another.
         server.client.bgrewriteaof()
         await_rewrite(server)
     os.sync()
