@@ -14,6 +14,7 @@ import structlog
 from headrace.errors import Damaged
 from headrace.journal import file_header, lock, segment, snapshot_file
 from headrace.journal.disk import Disk, File
+from headrace.journal.scan import Scan
 from headrace.journal.space import Space
 from headrace.journal.store import Extent, Frame, Mark, StoreError
 
@@ -28,6 +29,7 @@ _ZEROS = bytes(2**20)
 _QUICK_SYNC_SECONDS = 0.002
 _QUICK_FRAME_BYTES = 2**20
 _OPEN_FOR_READING = 64
+_WINDOWS_PER_SEGMENT = 32
 
 
 class FileStore:
@@ -110,35 +112,37 @@ class FileStore:
     async def replay(self, mark: Mark) -> AsyncIterator[Frame]:
         first = self._index_of(mark.address)
         address, sequence = mark.address, mark.sequence
+        window_bytes = self.extent_bytes // _WINDOWS_PER_SEGMENT
         for index in range(max(first, 0), len(self._extents)):
             start = self._extents[index].start
             if start > address:
                 raise Damaged(f"{self._path(segment.name(address))} is missing")
-            path = self._path(segment.name(start))
-            data = await self._recovering(partial(self._read_whole, start))
-            _, _, salt = segment.decode_header(data, path)
-            offset = last_offset = segment.offset_of(address, start)
-            while frame := segment.decode_frame(data, offset, salt, address, sequence):
-                yield frame
-                address, sequence = frame.end, sequence + 1
-                last_offset, offset = offset, segment.offset_of(address, start)
+            name = segment.name(start)
+            with closing(await self._recovering(partial(self._disk.open, name))) as file:
+                scan = await self._recovering(
+                    partial(Scan, file, self._path(name), address, start, sequence, window_bytes)
+                )
+                while frames := await self._recovering(scan.next_frames):
+                    for frame in frames:
+                        yield frame
+            address, sequence, salt, rest = scan.address, scan.sequence, scan.salt, scan.rest
             self._extents[index] = Extent(start, address)
 
             is_last = index == len(self._extents) - 1
             has_gap = not is_last and self._extents[index + 1].start != address
-            if (is_last or has_gap) and data.startswith(segment.encode_seal(salt), offset):
+            if (is_last or has_gap) and rest.startswith(segment.encode_seal(salt)):
                 raise Damaged(f"{self._path(segment.name(address))} is missing")
             if (
                 has_gap
                 or (self._has_snapshot and sequence == mark.sequence)
-                or (is_last and segment.find_later_frame(data, offset, salt, sequence))
+                or (is_last and segment.find_later_frame(rest, 0, salt, sequence) is not None)
             ):
                 raise Damaged(
-                    f"{path} is damaged or cut short at offset {offset}, in data that had been "
-                    "synced"
+                    f"{self._path(name)} is damaged or cut short at offset {scan.offset}, in data "
+                    "that had been synced"
                 )
             if is_last:
-                await self._recovering(partial(self._resume, start, data, last_offset, offset))
+                await self._recovering(partial(self._resume, name, scan))
                 self._salt = salt
                 return
             self._salt = salt
@@ -148,14 +152,10 @@ class FileStore:
         with self._failing("recover the journal in {}", _FIX_THE_DISK):
             return await self._disk.run(work)
 
-    def _read_whole(self, start: int) -> bytes:
-        with closing(self._disk.open(segment.name(start))) as file:
-            return file.read_all()
-
-    def _resume(self, start: int, data: bytes, last_frame: int, end: int) -> None:
+    def _resume(self, name: str, scan: Scan) -> None:
         """Make the last segment end cleanly and durably at its last whole frame."""
-        name = segment.name(start)
-        if torn := data[end:].rstrip(b"\0"):
+        end = scan.offset
+        if torn := scan.rest.rstrip(b"\0"):
             kept_as, taken = f"{name}.torn-{end}", self._disk.names()
             while kept_as in taken:  # The frame written in a torn one's place can tear too.
                 kept_as += "+"
@@ -172,7 +172,7 @@ class FileStore:
         self._file = self._disk.open(name)
         self._file.truncate(end)
         # After a failed sync, Linux may show this frame from a cache that it will never write.
-        self._file.write(last_frame, memoryview(data)[last_frame:end])
+        self._file.write(end - len(scan.last_frame), scan.last_frame)
         self._file.sync()
         self._file_bytes = end
         self._space.measure()
