@@ -24,6 +24,7 @@ from headrace.protocols.resp import (  # noqa: F401  (importing them registers t
 from headrace.protocols.resp.call import COMMANDS, Call, Manners, Then
 from headrace.protocols.resp.parser import Parser
 from headrace.protocols.resp.plain_publishes import is_plain_publish
+from headrace.protocols.resp.vigil import Vigil
 
 log = structlog.get_logger()
 
@@ -45,6 +46,7 @@ class Connection(asyncio.Protocol):
         everyone: set["Connection"],
         manners: Manners,
         grants: Grants | None = None,
+        vigil: Vigil | None = None,
     ) -> None:
         self.protocol = 2
         self.manners = manners
@@ -52,6 +54,7 @@ class Connection(asyncio.Protocol):
         self._broker = broker
         self._everyone = everyone
         self._grants = grants
+        self._vigil = vigil
         self._timing = broker.timings.resp
         self._parser = Parser(broker.limits.max_request)
         self._commands: deque[list[bytes] | HeadraceError] = deque()
@@ -85,6 +88,8 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._heard = self._progressed = True
+        if self._vigil:
+            self._vigil.heard()
         if self._deaf:
             return
         plain = self._parser.short_cut
@@ -290,6 +295,8 @@ class Connection(asyncio.Protocol):
     def _write(self, data: bytes) -> None:
         if data and not self._transport.is_closing():
             self._transport.write(data)
+            if self._vigil:
+                self._vigil.replied()
 
     def _linger(self) -> None:
         """Closing at once, with input unread, would reset the connection and lose the reply."""

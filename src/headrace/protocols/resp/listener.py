@@ -10,6 +10,7 @@ from typing import NoReturn
 from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.resp.call import Manners
 from headrace.protocols.resp.connection import Connection
+from headrace.protocols.resp.vigil import Vigil
 
 
 @asynccontextmanager
@@ -17,9 +18,9 @@ async def serving(
     broker: AnyBroker, listening: socket.socket, manners: Manners, tls: ssl.SSLContext | None
 ) -> AsyncIterator[None]:
     connections: set[Connection] = set()
-    timeout_seconds = manners.read_timeout_ms / 1000
+    timeout_seconds, vigil = manners.read_timeout_ms / 1000, Vigil()
     server = await asyncio.get_running_loop().create_server(
-        lambda: Connection(broker, connections, manners),
+        lambda: Connection(broker, connections, manners, vigil=vigil),
         sock=listening,
         backlog=4096,
         ssl=tls,
