@@ -127,3 +127,24 @@ def test_the_short_cut_opens_after_whole_publishes_and_closes_within_a_command()
     assert parser.short_cut.bodies_in(publish * 2) == [b"a\r\nb"] * 2
     parser.feed(publish + b"*3\r\n", [])
     assert parser.short_cut is None
+
+
+@settings(max_examples=1000)
+@given(st.lists(COMMANDS.map(lambda commands: pack(*commands[0])) | _FRAGMENTS, max_size=6))
+def test_a_read_that_looks_like_one_command_is_one_only_between_commands(reads):
+    def read(pieces):
+        parser, commands = Parser(2**20), []
+        with suppress(InvalidArgument, TooLarge):
+            for data in [pack("PING"), *pieces]:
+                parser.feed(data, commands)
+        return commands
+
+    assert read(reads) == read(bytes([byte]) for byte in b"".join(reads))
+
+
+def test_a_body_that_is_a_command_and_arrives_alone_stays_a_body():
+    parser, commands, body = Parser(2**20), [], pack("HR.PURGE", "q")
+    before, after = pack("ECHO", body).split(body)
+    for data in [pack("PING"), pack("PING"), before, body, after]:
+        parser.feed(data, commands)
+    assert commands == [[b"PING"], [b"PING"], [b"ECHO", body]]

@@ -1,7 +1,7 @@
 """One command being carried out: its arguments, and the table that commands register in."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Container, Iterator
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
@@ -111,6 +111,12 @@ class Call:
             raise self.misuse("too few arguments") from None
         except UnicodeDecodeError:
             raise self.misuse(f"argument {self._next - 1} is not UTF-8") from None
+
+    def texts_until(self, keywords: Container[bytes]) -> Iterator[str]:
+        for word in self._words[self._next :]:
+            if word.upper() in keywords:
+                return
+            yield self.text()
 
     def last_text(self) -> str:
         text = self.text()

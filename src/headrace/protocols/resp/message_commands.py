@@ -21,7 +21,7 @@ from headrace.wire.tokens import (
     parse_receipt,
 )
 
-_SETTLE_KEYWORDS = (b"ERROR", b"REASON", b"DELAY", b"BACK", b"LEASE")
+_SETTLE_KEYWORDS = {b"ERROR", b"REASON", b"DELAY", b"BACK", b"LEASE"}
 
 
 @command("HR.ONCE producer sequence age_ms command...")
@@ -85,8 +85,10 @@ def subscribe(call: Call) -> Any:
     queue, peer = call.text(), call.peer
     found = call.read_options(PREFETCH=_count, LEASE=_lease, PACKED=None)
 
+    heading = [replies.Encoded(replies.encode(each, 2)) for each in ("messages", queue)]
+
     def push(batch: Batch, cost_bytes: int) -> None:
-        items = ["messages", queue, replies.messages(batch, "PACKED" in found)]
+        items = [*heading, replies.messages(batch, "PACKED" in found)]
         peer.push(replies.push(items, peer.protocol), cost_bytes)
 
     prefetch, lease_ms = found.get("PREFETCH", 1), found.get("LEASE")
@@ -157,8 +159,7 @@ def _lease(call: Call) -> int:
 def _read_receipts(call: Call) -> tuple[list[Receipt], list[str]]:
     """The well-formed receipts, and the others."""
     receipts, invented = [], []
-    while call.more and not call.next_is(*_SETTLE_KEYWORDS):
-        text = call.text()
+    for text in call.texts_until(_SETTLE_KEYWORDS):
         if receipt := parse_receipt(text):
             receipts.append(receipt)
         else:

@@ -12,6 +12,7 @@ from headrace.protocols.resp.plain_publishes import PlainPublishes, is_plain_pub
 
 MAX_ARGUMENTS = 1_000_000
 _MAX_INLINE_BYTES = 64 * 2**10
+_MAX_LONE_BYTES = 1024
 
 # hiredis allocates an array as soon as it reads its length, so a long one is checked first. One
 # pattern each, because a literal first byte is found many times faster than a class.
@@ -29,6 +30,8 @@ class Parser:
         self.short_cut: PlainPublishes | None = None
         self._max_bytes = max_request_bytes
         self._reader = hiredis.Reader(notEnoughData=_INCOMPLETE)
+        self._max_lone_bytes = min(_MAX_LONE_BYTES, max_request_bytes)
+        self._is_between_commands = False  # For certain.
         self._inline = True  # Until the first array.
         self._held = b""
         self._mid_line = False  # hiredis has no data left even if it has read a line's first byte.
@@ -44,10 +47,17 @@ class Parser:
     def feed(self, data: bytes, commands: list[list[bytes]]) -> None:
         """Append each command that these bytes complete. After an error, feed no more."""
         self.short_cut, known = None, len(commands)
-        self._feed(data, commands)
+        lone = _lone_command(data) if len(data) <= self._max_lone_bytes else None
+        if lone and self._is_between_commands:
+            commands.append(lone)
+        else:
+            self._feed(data, commands)
+            # hiredis does not tell where it is. With one `*`, no other command can have begun.
+            is_all = commands[known:] == [lone] and data.count(b"*") == 1
+            self._is_between_commands = is_all and not self.pending_bytes
         if len(commands) > known and is_plain_publish(commands[-1]) and not self.pending_bytes:
             plain = PlainPublishes(commands[-1], self._max_bytes)
-            # hiredis does not tell whether it is between commands. This shows that it is.
+            # This, too, shows that it is between commands.
             if plain.bodies_in(data) == [words[-1] for words in commands[known:]]:
                 self.short_cut = plain
 
@@ -131,6 +141,13 @@ class Parser:
             if words:
                 commands.append([word.encode("latin-1") for word in words])
         return b""
+
+
+def _lone_command(data: bytes) -> list[bytes] | None:
+    """Most reads are one short command. Guessing it and spelling it again beats parsing it."""
+    words = data.split(b"\r\n")[2::2]
+    spelled = words and hiredis.pack_command(tuple(words))  # type: ignore[arg-type]
+    return words if spelled == data else None
 
 
 def _are_commands(values: list[Any]) -> bool:
