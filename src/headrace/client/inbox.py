@@ -4,9 +4,10 @@ import asyncio
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
 from headrace.client.message import LeasedMessage
@@ -76,11 +77,15 @@ class Inbox(Generic[M]):
         """None if the time runs out or the inbox is closed. Calls `ask` whenever it must wait."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while (message := self.poll()) is None and not self.closed:
-            news = threading.Event()
-            with self._watching(news.set):
+            news: SimpleQueue[None] = SimpleQueue()  # It wakes a thread sooner than an Event.
+            self._watch(wake := partial(news.put, None))
+            try:
                 ask()
-                if not news.wait(None if deadline is None else deadline - time.monotonic()):
-                    break
+                news.get(timeout=None if deadline is None else max(0, deadline - time.monotonic()))
+            except Empty:
+                break
+            finally:
+                self._stop_watching(wake)
         return message
 
     async def get_async(self, timeout: float | None, ask: Callable[[], None]) -> M | None:
@@ -91,23 +96,24 @@ class Inbox(Generic[M]):
             async with asyncio.timeout(timeout):
                 while (message := self.poll()) is None and not self.closed:
                     news = asyncio.Event()
-                    with self._watching(partial(loop.call_soon_threadsafe, news.set)):
+                    self._watch(wake := partial(loop.call_soon_threadsafe, news.set))
+                    try:
                         ask()
                         await news.wait()
+                    finally:
+                        self._stop_watching(wake)
         return message
 
-    @contextmanager
-    def _watching(self, wake: Callable[[], object]) -> Iterator[None]:
+    def _watch(self, wake: Callable[[], object]) -> None:
         with self._lock:
             self._waiters[wake] = None
             if self._messages or self.closed:
                 wake()
-        try:
-            yield
-        finally:
-            with self._lock:
-                del self._waiters[wake]
-                self.visit()
+
+    def _stop_watching(self, wake: Callable[[], object]) -> None:
+        with self._lock:
+            del self._waiters[wake]
+            self.visit()
 
     def _wake(self) -> None:
         for wake in list(self._waiters):
