@@ -74,3 +74,15 @@ def test_a_ttl_spares_a_message_only_while_it_is_leased(hr):
     assert hr.counts("q") == {"leased": 1}
     hr.call("release", held, None, False)
     assert (hr.receive("q"), hr.stats("q")["expired"]) == ([], 2)
+
+
+def test_one_ack_settles_leases_of_several_queues_in_any_order_and_survives_a_restart(hr):
+    held = {}
+    for queue in "qr":
+        hr.publish(queue, [b"%d" % number for number in range(6)])
+        held[queue] = [receipts(hr.receive(queue, 1, 1000))[0] for _ in range(6)]
+    chosen = [held["q"][place] for place in (4, 0, 1, 5)] + [held["r"][2]]
+    assert hr.call("ack", chosen) == []
+    hr.restart()
+    assert [each.body for each in hr.browse("q", "leased")] == [b"2", b"3"]
+    assert [each.body for each in hr.browse("r", "leased")] == [b"0", b"1", b"3", b"4", b"5"]

@@ -33,6 +33,16 @@ def coalesce(positions: Iterable[int]) -> Ranges:
     return ranges
 
 
+def joined(apart: Ranges) -> Ranges:
+    """In order, with those that touch made one."""
+    if len(apart) == 1:
+        return apart
+    ranges: Ranges = []
+    for start, stop in sorted(apart):
+        extend(ranges, start, stop)
+    return ranges
+
+
 def window(ranges: Iterable[Range], skip: int, count: int) -> Iterator[Range]:
     """The `count` positions that follow the first `skip`."""
     for start, stop in ranges:
@@ -64,6 +74,8 @@ class RangeMap(Generic[T]):
 
     def split(self, start: int, stop: int) -> tuple[Ranges, Ranges]:
         """The parts of a range that are in the map, and the parts that are not."""
+        if self._is_just(start, stop):
+            return [(start, stop)], []
         inside: Ranges = []
         outside: Ranges = []
         for low, high, _ in self.spans[self._overlapping(start, stop)]:
@@ -83,7 +95,14 @@ class RangeMap(Generic[T]):
         self._replace(start, stop, [(start, stop, value)])
 
     def remove(self, start: int, stop: int) -> None:
-        self._replace(start, stop, [])
+        if self._is_just(start, stop):
+            self.spans.clear()
+        else:
+            self._replace(start, stop, [])
+
+    def _is_just(self, start: int, stop: int) -> bool:
+        """Most leases are settled whole, and that needs no search."""
+        return len(self.spans) == 1 and self.spans[0][:2] == (start, stop)
 
     def _replace(self, start: int, stop: int, spans: list[tuple[int, int, T]]) -> None:
         where = self._overlapping(start, stop)

@@ -131,7 +131,7 @@ class Extended(_Record, frozen=True, tag=21):
 
 
 class Unleased(_Record, frozen=True, tag=22):
-    """The next record says where these messages go."""
+    """A later record of the same rule says where these messages go."""
 
     lease: int
     positions: Ranges

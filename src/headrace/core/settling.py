@@ -23,8 +23,11 @@ CONSUMER_LOST = "the consumer was lost while it held the message"
 
 def ack(state: State, receipts: Iterable[Receipt]) -> list[Receipt]:
     held, lost = _verify(state, receipts)
+    acked: dict[Queue, Ranges] = {}  # Messages pushed one by one have a lease each.
     for queue, positions in _unlease(state, held):
-        state.commit(records.Ended(queue.generation, positions, Ending.ACKED))
+        acked.setdefault(queue, []).extend(positions)
+    for queue, positions in acked.items():
+        state.commit(records.Ended(queue.generation, ranges.joined(positions), Ending.ACKED))
     return lost
 
 
