@@ -87,8 +87,6 @@ def share_out(count: int, consumers: list[Consumer]) -> list[int]:
     def filled_to(level: int) -> list[int]:
         return [max(0, min(level, each.prefetch) - each.in_flight) for each in consumers]
 
-    if len(consumers) == 1:
-        return [max(0, min(count, consumers[0].prefetch - consumers[0].in_flight))]
     low, high = 0, max(each.prefetch for each in consumers)
     if sum(shares := filled_to(high)) <= count:
         return shares

@@ -112,25 +112,34 @@ def select_unexpired(
 def _dispatch_queue(
     state: State, queue: Queue, with_room: KeyedHeap[Consumer], ready: int
 ) -> list[Grant]:
-    # More consumers than messages are never needed, so idle ones cost nothing.
-    chosen = [with_room.pop() for _ in range(min(len(with_room), ready))]
-
-    # The least busy get a suspect each. One that is not yet idle gets nothing, until it is.
-    suspects = queue.table.count(Status.ISOLATED)
-    offers = [(each, Status.ISOLATED, int(not each.in_flight)) for each in chosen[:suspects]]
-    if others := chosen[suspects:]:
-        shares = share_out(ready - suspects, others)
-        offers += [(each, Status.READY, share) for each, share in zip(others, shares, strict=True)]
-
+    offers = _plan_offers(with_room, ready, queue.table.count(Status.ISOLATED))
     grants = []
     for consumer, status, count in offers:
         if count and (grant := _offer(state, queue, consumer, status, count)):
             grants.append(grant)
         elif consumer.has_room:
             with_room.set(consumer, consumer.in_flight)
-    if with_room and any(count for _, _, count in offers) and queue.table.count(*AVAILABLE):
+    if queue.table.count(*AVAILABLE) and with_room and any(count for _, _, count in offers):
         state.consumers.stir(queue.name)  # A limit or an expiry cut some share short.
     return grants
+
+
+def _plan_offers(
+    with_room: KeyedHeap[Consumer], ready: int, suspects: int
+) -> list[tuple[Consumer, Status, int]]:
+    """Takes consumers off the heap: no more than there are messages, so idle ones cost nothing."""
+    wanted = min(len(with_room), ready)
+    if wanted == 1 and not suspects:
+        only = with_room.pop()
+        return [(only, Status.READY, min(ready, only.prefetch - only.in_flight))]
+    chosen = [with_room.pop() for _ in range(wanted)]
+
+    # The least busy get a suspect each. One that is not yet idle gets nothing, until it is.
+    offers = [(each, Status.ISOLATED, int(not each.in_flight)) for each in chosen[:suspects]]
+    if others := chosen[suspects:]:
+        shares = share_out(ready - suspects, others)
+        offers += [(each, Status.READY, share) for each, share in zip(others, shares, strict=True)]
+    return offers
 
 
 def _offer(

@@ -229,15 +229,12 @@ def check_total(state: State, added: int) -> None:
 def write(state: State, draft: Draft) -> Iterator[Written]:
     """Put the content in the journal. Nothing refers to it until it is indexed."""
     for start, stop in _block_bounds(draft.sizes):
-        options = draft.options[start:stop]
-        block = Block.build(
-            draft.bodies[start:stop], list(map(_key, options)), list(map(_headers, options))
-        )
-        address = state.output.add_block(block.encode())
-        sizes = draft.sizes[start:stop]
-        if not options:
-            yield Written(address, 0, sizes)
-        slot = 0
+        bodies, sizes = draft.bodies[start:stop], draft.sizes[start:stop]
+        if not (options := draft.options[start:stop]):
+            yield Written(state.output.add_block(Block.build(bodies).encode()), 0, sizes)
+            continue
+        block = Block.build(bodies, list(map(_key, options)), list(map(_headers, options)))
+        address, slot = state.output.add_block(block.encode()), 0
         for schedule, alike in groupby(options, _schedule):
             length = len(list(alike))
             yield Written(address, slot, sizes[slot : slot + length], *schedule)

@@ -153,19 +153,21 @@ class Table:
         """Add messages at the back, whatever position the run had before."""
         run.position = self.next_position
         self._account(run.codes, run.position)
-        self.depth += len(run)
+        self.depth += len(run.codes)
         self.size_bytes += sum(run.sizes)
-        self.next_position += len(run)
+        self.next_position += len(run.codes)
         while True:
             if not self.pages or len(self.pages[-1].codes) == PAGE_SLOTS:
                 self.pages.append(Page(run.position))
                 self._firsts.append(run.position)
             page = self.pages[-1]
             room = PAGE_SLOTS - len(page.codes)
-            page.append(run if len(run) <= room else run.cut(0, room))
-            for extra in run.extras.keys() & (Extra.DUE_AT, Extra.EXPIRES_AT):
-                self.alarms.lower(page, min(filter(None, run.extras[extra]), default=NEVER))
-            if len(run) <= room:
+            fits = len(run.codes) <= room
+            page.append(run if fits else run.cut(0, room))
+            for extra, column in run.extras.items():
+                if extra in (Extra.DUE_AT, Extra.EXPIRES_AT):
+                    self.alarms.lower(page, min(filter(None, column), default=NEVER))
+            if fits:
                 return
             run = run.cut(room, len(run))
 

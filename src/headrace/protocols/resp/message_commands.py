@@ -85,11 +85,8 @@ def subscribe(call: Call) -> Any:
     queue, peer = call.text(), call.peer
     found = call.read_options(PREFETCH=_count, LEASE=_lease, PACKED=None)
 
-    heading = [replies.Encoded(replies.encode(each, 2)) for each in ("messages", queue)]
-
     def push(batch: Batch, cost_bytes: int) -> None:
-        items = [*heading, replies.messages(batch, "PACKED" in found)]
-        peer.push(replies.push(items, peer.protocol), cost_bytes)
+        peer.push(replies.push(queue.encode(), batch, "PACKED" in found, peer.protocol), cost_bytes)
 
     prefetch, lease_ms = found.get("PREFETCH", 1), found.get("LEASE")
     return ok(call.session.subscribe(queue, prefetch, lease_ms, push, lambda cause: peer.close()))

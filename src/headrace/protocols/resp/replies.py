@@ -41,8 +41,7 @@ def encode(value: Any, protocol: int) -> bytes:
         case Encoded():
             return value
         case Batch():
-            pieces = value.pieces()
-            return b"".join([b"$%d\r\n" % sum(map(len, pieces)), *pieces, b"\r\n"])
+            return _packed(b"", value)
         case bytes():
             return b"$%d\r\n%b\r\n" % (len(value), value)
         case str():
@@ -61,9 +60,10 @@ def encode(value: Any, protocol: int) -> bytes:
             return b"".join([b"*%d\r\n" % len(value), *(encode(each, protocol) for each in value)])
 
 
-def push(items: Sequence[Any], protocol: int) -> bytes:
-    head = b">%d\r\n" if protocol == 3 else b"*%d\r\n"
-    return b"".join([head % len(items), *(encode(each, protocol) for each in items)])
+def push(queue: bytes, batch: Batch, packed: bool, protocol: int) -> bytes:
+    kind = b">" if protocol == 3 else b"*"
+    head = b"%b3\r\n$8\r\nmessages\r\n$%d\r\n%b\r\n" % (kind, len(queue), queue)
+    return _packed(head, batch) if packed else head + encode(messages(batch, False), protocol)
 
 
 def messages(batch: Batch | None, packed: bool) -> Batch | list[dict[str, Any]] | None:
@@ -74,6 +74,12 @@ def messages(batch: Batch | None, packed: bool) -> Batch | list[dict[str, Any]] 
         each._asdict() | {"receipt": format_receipt(*each.receipt) if each.receipt.lease else None}
         for each in unpack(batch)
     ]
+
+
+def _packed(before: bytes, batch: Batch) -> bytes:
+    """The bodies are copied once."""
+    pieces = batch.pieces()
+    return b"".join([before, b"$%d\r\n" % sum(map(len, pieces)), *pieces, b"\r\n"])
 
 
 def _one_line(text: str) -> bytes:
