@@ -26,11 +26,14 @@ class Delivery:
         self.batch = batch
         self.client = client
         self.settled = bytearray(len(batch))
-        self._stretches = list(batch.iter_stretches())
-        self._firsts = list(accumulate([each.length for each in self._stretches], initial=0))
+        self._stretches: list[Stretch] | None = None  # Read when they are first needed.
 
     def locate(self, index: int) -> tuple[Stretch, int]:
         """A message's stretch, and its place in that."""
+        if self._stretches is None:
+            stretches = list(self.batch.iter_stretches())
+            self._firsts = list(accumulate([each.length for each in stretches], initial=0))
+            self._stretches = stretches  # Last, since another thread may be looking.
         number = bisect_right(self._firsts, index) - 1
         return self._stretches[number], index - self._firsts[number]
 

@@ -14,6 +14,8 @@ if sys.byteorder != "little":
 
 Bytes = bytes | bytearray | memoryview
 
+_SMALL_BYTES = 2048  # Copies cost less than views, which also bring on garbage collections.
+
 
 def pack(sections: Sequence[Bytes]) -> bytes:
     return b"".join([head(list(map(len, sections))), *sections])
@@ -25,12 +27,12 @@ def head(lengths: list[int]) -> bytes:
     return array("I", [count, *lengths[:count]]).tobytes()
 
 
-def unpack(data: Bytes, wanted: int) -> list[memoryview]:
-    """Exactly `wanted` sections, without copying."""
-    view = memoryview(data)
+def unpack(data: Bytes, wanted: int) -> list[Bytes]:
+    """Exactly `wanted` sections. Those of a large whole are not copied."""
+    view = bytes(data) if len(data) <= _SMALL_BYTES else memoryview(data)
     (count,) = struct.unpack_from("<I", view)
     offset = 4 + 4 * count
-    sections = []
+    sections: list[Bytes] = []
     for length in struct.unpack_from(f"<{count}I", view, 4)[:wanted]:
         sections.append(view[offset : offset + length])
         offset += length
