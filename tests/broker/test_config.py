@@ -39,6 +39,8 @@ def test_a_folder_in_the_file_is_relative_to_the_file(file):
         ("_env_prefix: x", r":1: _env_prefix: unknown key"),
         ("max_body: big", r":1: max_body: 'big' is not a size"),
         ("max_queues: 0", r":1: max_queues: must be greater than 0"),
+        ("busy_poll: 1", r":1: busy_poll: must be from 0 to 100ms"),
+        ("shard_lease: 5000", r":1: shard_lease: must be from 500ms to 1h"),
         ("log_level: a\nlog_level: b", r":2: log_level: this key appears twice"),
         ("a:\n\tb: c", r":2: .*indent with spaces"),
         ("- a", r":1: expected keys and values"),

@@ -14,7 +14,7 @@ def world(monkeypatch):
     loop = SimpleNamespace(call_soon=world.scheduled.append)
     monkeypatch.setattr(module, "perf_counter", lambda: world.now)
     monkeypatch.setattr(asyncio, "get_running_loop", lambda: loop)
-    world.vigil = module.Vigil()
+    world.vigil = module.Vigil(soon_ms=1)
     return world
 
 
@@ -39,7 +39,7 @@ def test_a_quick_client_is_waited_for_once_it_has_shown_that_it_is(world):
 def test_a_pause_ends_the_polling(world):
     for _ in range(10):
         polls_while_the_client_thinks(world, 200)
-    assert polls_while_the_client_thinks(world, 1_000_000) in (5, 6)
+    assert polls_while_the_client_thinks(world, 1_000_000) in (10, 11)
     assert polls_while_the_client_thinks(world, 200) == 0
 
 

@@ -5,7 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from headrace.core.settings import Limits, Settings, positive_duration
@@ -31,6 +31,17 @@ def _listening(port: int) -> BeforeValidator:
         return None if str(value).lower() == "off" else Address.parse(str(value), "", port)
 
     return BeforeValidator(parse)
+
+
+def _lasting(least: str, most: str) -> AfterValidator:
+    """pydantic would state the bounds in milliseconds, where a bare number means seconds."""
+
+    def check(milliseconds: int) -> int:
+        if not parse_duration(least) <= milliseconds <= parse_duration(most):
+            raise InvalidArgument(f"must be from {least} to {most}")
+        return milliseconds
+
+    return AfterValidator(check)
 
 
 def _postgres_url(value: object) -> object:
@@ -68,7 +79,7 @@ class Config(BaseSettings):
 
     store: Annotated[str | None, BeforeValidator(_postgres_url), Field(repr=False)] = None
     shards: Annotated[int, Field(ge=1, le=MAX_SHARDS)] | None = None
-    shard_lease: Annotated[_Patience, Field(ge=500, le=3_600_000)] = 5000
+    shard_lease: Annotated[_Patience, _lasting("500ms", "1h")] = 5000
     peer_addr: Annotated[_Address, _listening(0)] = None
     advertise_addr: Annotated[_Address, _listening(0)] = None
     max_store_size: _Size = 64 * 2**30
@@ -81,8 +92,9 @@ class Config(BaseSettings):
     tls_client_ca: Path | None = None
     tls_for: Annotated[list[Listener] | None, NoDecode, BeforeValidator(_split)] = None
 
-    read_timeout: Annotated[_Patience, Field(le=86_400_000)] = 10_000
+    read_timeout: Annotated[_Patience, _lasting("1ms", "1d")] = 10_000
     shutdown_timeout: _Milliseconds = 15_000
+    busy_poll: Annotated[_Milliseconds, _lasting("0", "100ms")] = 1
     log_level: _Level = "info"
     log_format: Literal["auto", "json", "text"] = "auto"
     log_path: Path | None = None

@@ -64,7 +64,8 @@ class Listeners:
         broker, config = self._broker, self._config
         async with AsyncExitStack() as stack:
             if listening := self._sockets.get("resp"):
-                tls, manners = config.tls("resp"), Manners(config.read_timeout, pong)
+                tls = config.tls("resp")
+                manners = Manners(config.read_timeout, pong, config.busy_poll)
                 serving = resp.serving(broker, listening, manners, tls.context() if tls else None)
                 await stack.enter_async_context(serving)
             stack.push_async_callback(self._stop)

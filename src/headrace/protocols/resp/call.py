@@ -36,6 +36,7 @@ class Manners(NamedTuple):
 
     read_timeout_ms: int = 10_000
     pong: str = "PONG"
+    busy_poll_ms: int = 0
 
 
 class Then(msgspec.Struct):

@@ -18,7 +18,8 @@ async def serving(
     broker: AnyBroker, listening: socket.socket, manners: Manners, tls: ssl.SSLContext | None
 ) -> AsyncIterator[None]:
     connections: set[Connection] = set()
-    timeout_seconds, vigil = manners.read_timeout_ms / 1000, Vigil()
+    timeout_seconds = manners.read_timeout_ms / 1000
+    vigil = Vigil(manners.busy_poll_ms) if manners.busy_poll_ms else None
     server = await asyncio.get_running_loop().create_server(
         lambda: Connection(broker, connections, manners, vigil=vigil),
         sock=listening,

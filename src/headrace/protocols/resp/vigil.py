@@ -7,19 +7,19 @@ import asyncio
 import os
 from time import perf_counter
 
-_SOON_SECONDS = 0.0005
 _STREAK = 8  # So that a client that pauses now and then costs no polling at all.
 
 
 class Vigil:
-    def __init__(self) -> None:
+    def __init__(self, soon_ms: int) -> None:
+        self._soon_seconds = soon_ms / 1000
         self._loop = asyncio.get_running_loop()
         self._streak = 0  # Of replies after which a request came soon.
         self._until: float | None = None  # None unless the latest event was a reply.
         self._polling = False
 
     def replied(self) -> None:
-        self._until = perf_counter() + _SOON_SECONDS
+        self._until = perf_counter() + self._soon_seconds
         if self._streak >= _STREAK and not self._polling:
             self._poll()
 
