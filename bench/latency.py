@@ -11,6 +11,7 @@ from statistics import quantiles
 from bench.contestants import headrace, redis
 from bench.report import Target, alternate, heading, show
 from bench.workload import SMALL
+from tests.capped import cpu_seconds
 
 RATE = 1000
 COUNT = 5000
@@ -33,10 +34,11 @@ def publish_steadily(contestant):
             contestant.publish([[STAMP.pack(*waiting.popleft()).ljust(SMALL) for _ in late]])
 
 
-def measure(kind):
-    """The median and the 99th percentile, in microseconds."""
+def measure(kind, **config):
+    """The median, the 99th percentile, and the server's CPU time for each, in microseconds."""
     latencies = {}
-    with kind.start() as contestant:
+    with kind.start(**config) as contestant:
+        idle_seconds = cpu_seconds(contestant.pid)
         fork = multiprocessing.get_context("fork")
         (publisher := fork.Process(target=publish_steadily, args=[contestant])).start()
         for bodies in contestant.listen(ACKED_TOGETHER):
@@ -46,13 +48,21 @@ def measure(kind):
             if len(latencies) == WARM_UP + COUNT:
                 break
         publisher.join()
+        busy_seconds = cpu_seconds(contestant.pid) - idle_seconds
     cuts = quantiles([latencies[number] for number in range(WARM_UP, WARM_UP + COUNT)], n=100)
-    return cuts[49], cuts[98]
+    return cuts[49], cuts[98], 1e6 * busy_seconds / len(latencies)
 
 
 def run(rounds):
     heading(f"From publish to delivery, at {RATE:,} a second", "Redis")
-    results = alternate({kind: partial(measure, kind) for kind in (headrace, redis)}, rounds)
-    for place, (work, floor) in enumerate([("Latency, p50", 1.5), ("Latency, p99", 3)]):
-        ours, theirs = ([each[place] for each in results[kind]] for kind in (headrace, redis))
-        show(work, ours, {"Redis": theirs}, Target(floor, 1, lower_is_better=True), " µs")
+    contestants = {kind: partial(measure, kind) for kind in (headrace, redis)}
+    results = alternate(contestants | {"asleep": partial(measure, headrace, busy_poll=0)}, rounds)
+    for work, kind, place, target in [
+        ("Latency, p50", headrace, 0, Target(1.5, 1, lower_is_better=True)),
+        ("Latency, p99", headrace, 1, Target(3, 1, lower_is_better=True)),
+        ("The server's CPU for each", headrace, 2, Target()),
+        ("Without busy_poll: latency, p50", "asleep", 0, Target()),
+        ("Without busy_poll: the server's CPU", "asleep", 2, Target()),
+    ]:
+        ours, theirs = ([each[place] for each in results[name]] for name in (kind, redis))
+        show(work, ours, {"Redis": theirs}, target, " µs")

@@ -20,8 +20,8 @@ def plain_publish(kind, connections, depth, count):
     return rate
 
 
-def one_at_a_time(kind):
-    with kind.start() as contestant:
+def one_at_a_time(kind, **config):
+    with kind.start(**config) as contestant:
         publish_rate(contestant, bodies := numbered(SINGLES))
         return consume_rate(contestant, contestant.drain, bodies, 1)
 
@@ -51,6 +51,8 @@ def run(rounds):
     ]:
         ours, theirs = (partial(measure, kind, *arguments) for kind in (headrace, redis))
         compare(work, ours, theirs, target, rounds, "Redis")
+    asleep, theirs = partial(one_at_a_time, headrace, busy_poll=0), partial(one_at_a_time, redis)
+    compare("The same, without busy_poll", asleep, theirs, Target(), rounds, "Redis")
 
     heading("", "one queue")
     many, one = partial(spread_over, QUEUES), partial(spread_over, 1)

@@ -6,14 +6,14 @@ from headrace.testing import Broker
 
 
 @contextmanager
-def start():
-    with scratch_folder() as folder, Broker(folder) as broker, broker.connect() as client:
+def start(**config):
+    with scratch_folder() as folder, Broker(folder, **config) as broker, broker.connect() as client:
         yield Headrace(broker, client)
 
 
 class Headrace:
     def __init__(self, broker, client):
-        self.broker, self.client = broker, client
+        self.broker, self.pid, self.client = broker, broker.pid, client
         self.port = int(broker.url.rpartition(":")[2])
 
     def publish(self, batches):
