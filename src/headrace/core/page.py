@@ -36,6 +36,7 @@ class Page:
         "positions",
         "run_starts",
         "serials",
+        "size_bytes",
         "sizes",
     )
 
@@ -49,6 +50,7 @@ class Page:
         self.origins = bytearray()
         self.serials = (NEVER, 0)  # Bounds, so that a search by id skips most pages.
         self.live = 0
+        self.size_bytes = 0
         self._shared = False
 
     def freeze(self) -> "Page":
@@ -57,7 +59,8 @@ class Page:
         twin = Page.__new__(Page)  # Several times faster than copy(), and every page pays it.
         twin.positions, twin.codes, twin.sizes = self.positions, self.codes, self.sizes
         twin.extras, twin.run_starts, twin.origins = self.extras, self.run_starts, self.origins
-        twin.serials, twin.live, twin._shared = self.serials, self.live, True
+        twin.serials, twin.live, twin.size_bytes = self.serials, self.live, self.size_bytes
+        twin._shared = True
         return twin
 
     def own(self) -> None:
@@ -94,6 +97,7 @@ class Page:
         serial = run.origin.serial
         self.serials = min(self.serials[0], serial), max(self.serials[1], serial + stop - start)
         self.live += stop - start
+        self.size_bytes += sum(run.sizes)
 
     def slot(self, position: int) -> int:
         """The first slot at or after a position."""

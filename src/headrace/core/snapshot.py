@@ -1,7 +1,7 @@
 """The state as a sequence of small parts, without bodies.
 
 Like records, parts are tagged MessagePack arrays and belong to the storage format: never renumber
-a tag or reorder fields.
+a tag or reorder fields, and add fields only at the end, with a default.
 """
 
 import re
@@ -21,7 +21,7 @@ from headrace.core.settings import Overrides
 from headrace.core.state import State
 from headrace.errors import InvalidArgument
 from headrace.wire.batch import Extra
-from headrace.wire.sections import to_array
+from headrace.wire.sections import Bytes, to_array
 
 
 class _Part(msgspec.Struct, array_like=True, gc=False):
@@ -56,6 +56,7 @@ class _PagePart(_Part, tag=3):
     run_starts: bytes
     origins: bytearray
     serials: tuple[int, int]
+    size_bytes: int | None = None  # The sum of the sizes, which is slow to work out.
 
 
 class _LeasePart(_Part, tag=4):
@@ -182,7 +183,7 @@ def freeze(state: State) -> Frozen:
     )
 
 
-def restore(state: State, data: bytes) -> None:
+def restore(state: State, data: Bytes) -> None:
     """Load one part. Parts must come in the order in which they were encoded."""
     match part := _decoder.decode(data):
         case _Head():
@@ -256,6 +257,7 @@ def _page_part(queue: int, alarm_ms: int, page: Page) -> _PagePart:
         page.run_starts.tobytes(),
         page.origins,
         page.serials,
+        page.size_bytes,
     )
 
 
@@ -267,6 +269,7 @@ def _page(part: _PagePart) -> Page:
     page.sizes, page.run_starts = to_array("I", part.sizes), to_array("q", part.run_starts)
     page.extras = {extra: to_array(extra.typecode, data) for extra, data in part.extras.items()}
     page.live = len(page.codes) - page.codes.count(0)
+    page.size_bytes = sum(page.sizes) if part.size_bytes is None else part.size_bytes
     return page
 
 

@@ -177,7 +177,7 @@ class Table:
         self._firsts.append(page.positions[0])
         self._account(page.codes.replace(b"\0", b""), page.positions[0])
         self.depth += page.live
-        self.size_bytes += sum(page.sizes)
+        self.size_bytes += page.size_bytes
         self.alarms.set(page, alarm_ms)
 
     def change(
@@ -202,7 +202,7 @@ class Table:
             page.own()
             self._discount(page.codes[first:last])
             self.depth -= last - first
-            self.size_bytes -= sum(page.sizes[first:last])
+            self._grow(page, -sum(page.sizes[first:last]))
             page.live -= last - first
             page.codes[first:last] = bytes(last - first)
             page.sizes[first:last] = array("I", bytes(4 * (last - first)))
@@ -232,7 +232,7 @@ class Table:
         """Give one message other content."""
         page, first, _ = next(self._slots([(position, position + 1)]))
         page.repoint(position, position + 1, address, slot, 0)
-        self.size_bytes += size_bytes - page.sizes[first]
+        self._grow(page, size_bytes - page.sizes[first])
         page.sizes[first] = size_bytes
 
     def repack(self, page: Page) -> None:
@@ -282,6 +282,10 @@ class Table:
                     self._cursors[code], from_cursor = page.positions[first], False
                 remaining -= last - first
                 yield page, first, last
+
+    def _grow(self, page: Page, size_bytes: int) -> None:
+        page.size_bytes += size_bytes
+        self.size_bytes += size_bytes
 
     def _account(self, codes: bytes | bytearray, position: int) -> None:
         for code, count in _tally(codes):

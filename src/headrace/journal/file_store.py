@@ -17,6 +17,7 @@ from headrace.journal.disk import Disk, File
 from headrace.journal.scan import Scan
 from headrace.journal.space import Space
 from headrace.journal.store import Extent, Frame, Mark, StoreError
+from headrace.wire.sections import Bytes
 
 log = structlog.get_logger()
 
@@ -95,7 +96,7 @@ class FileStore:
             self._space.snapshot_bytes = file.size()
             return snapshot_file.read_mark(file, self._path(snapshot_file.NAME))
 
-    async def read_snapshot(self) -> AsyncIterator[bytes]:
+    async def read_snapshot(self) -> AsyncIterator[Bytes]:
         if not self._has_snapshot:
             return
         needed: list[Extent] = []

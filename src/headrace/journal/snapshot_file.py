@@ -11,6 +11,7 @@ from headrace.journal import file_header
 from headrace.journal.disk import Readable
 from headrace.journal.store import Extent, Mark
 from headrace.wire import sections
+from headrace.wire.sections import Bytes
 
 NAME = "snapshot"
 CHUNK_BYTES = 2**19
@@ -49,7 +50,7 @@ def read_mark(file: Readable, path: str) -> Mark:
     return Mark(*file_header.decode(_MAGIC, file.read(0, file_header.SIZE), path))
 
 
-def read_chunks(file: Readable, path: str, needed: list[Extent]) -> Iterator[list[bytes]]:
+def read_chunks(file: Readable, path: str, needed: list[Extent]) -> Iterator[list[Bytes]]:
     """Yields each chunk's parts, and then fills in `needed`."""
     offset, size = file_header.SIZE, file.size()
     while True:
@@ -62,7 +63,7 @@ def read_chunks(file: Readable, path: str, needed: list[Extent]) -> Iterator[lis
             numbers = sections.to_array("q", body)
             needed += map(Extent, numbers[::2], numbers[1::2])
             return
-        yield [bytes(part) for part in sections.unpack(body, count)]
+        yield sections.unpack(body, count)
         offset += _CHUNK.size + length
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import msgspec
 
 from headrace.errors import HeadraceError
+from headrace.wire.sections import Bytes
 
 FRAME_HEADER_BYTES = 36  # Each frame's payload begins this far past its address.
 
@@ -67,7 +68,7 @@ class Store(Source, Protocol):
     async def open(self) -> Mark:
         """Take sole ownership. Returns the snapshot's mark."""
 
-    def read_snapshot(self) -> AsyncIterator[bytes]: ...
+    def read_snapshot(self) -> AsyncIterator[Bytes]: ...
 
     def replay(self, mark: Mark) -> AsyncIterator[Frame]:
         """Every frame from the mark on, perhaps without its blocks, but with the same end.
