@@ -11,9 +11,6 @@ from datetime import datetime
 from typing import Any
 
 import typer
-from rich.cells import cell_len
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from headrace.client.message import StoredMessage
 
@@ -41,6 +38,8 @@ def report(as_json: bool, value: object, sentence: str) -> None:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Never wrapped or cut to fit, so that names can be copied and lines searched."""
+    from rich.cells import cell_len
+
     rows = list(rows)
     cells = [[printable(each) for each in headings], *([_cell(v) for v in row] for row in rows)]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
@@ -54,12 +53,17 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 
 
 def is_watched() -> bool:
+    from rich.console import Console
+
     return Console(stderr=True).is_terminal
 
 
 @contextmanager
 def progress(text: str) -> Iterator[Callable[[str], None]]:
     """A spinner with the time so far, on a terminal only. Yields a way to change its text."""
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     console = Console(stderr=True)
     with Progress(

@@ -2,6 +2,8 @@
 
 import gc
 import os
+import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,6 +30,16 @@ def _address(help: str, default: str) -> Any:
 
 def _file(help: str) -> Any:
     return typer.Option(metavar="FILE", help=help)
+
+
+def _import_plain_structlog() -> None:
+    """If it can, it imports Rich for tracebacks that we never print: a tenth of the imports."""
+    if "rich" not in sys.modules:
+        sys.modules["rich"] = None  # type: ignore[assignment]
+        try:
+            import_module("structlog")
+        finally:
+            del sys.modules["rich"]
 
 
 @commands.command(cls=_Serve, rich_help_panel="Run")
@@ -73,6 +85,7 @@ def serve(
 ) -> None:
     """Run the broker. Flags beat HEADRACE_* variables, which beat the file."""
     gc.disable()  # Until it is ready: imports and a recovery make much, and little of it garbage.
+    _import_plain_structlog()
     from headrace import logs
     from headrace.server import process
     from headrace.server.config import Config, load

@@ -1,12 +1,12 @@
 """The broker's configuration. Flags beat variables, which beat the YAML file."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
-from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 
 from headrace.core.settings import Limits, Settings, positive_duration
 from headrace.errors import InvalidArgument
@@ -59,38 +59,35 @@ _Patience = Annotated[int, BeforeValidator(lambda value: positive_duration(str(v
 _Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value))), Field(gt=0)]
 _RequestSize = Annotated[_Size, Field(le=2**30)]  # A frame's length has 32 bits.
 _Count = Annotated[int, Field(gt=0)]
-_Address = Annotated[Address | None, NoDecode]
 _Level = Annotated[
     Literal["debug", "info", "warning", "error", "off"],
     BeforeValidator(lambda value: {"warn": "warning"}.get(text := str(value).lower(), text)),
 ]
 
 
-class Config(BaseSettings):
-    model_config = SettingsConfigDict(
-        env_prefix="HEADRACE_", env_ignore_empty=True, extra="forbid", validate_default=False
-    )
-
+class Config(BaseModel, extra="forbid"):
     data_dir: Path = Path("headrace-data")
-    resp_addr: Annotated[_Address, _listening(DEFAULT_PORT)] = Address(DEFAULT_HOST, DEFAULT_PORT)
-    http_addr: Annotated[_Address, _listening(8080)] = Address(DEFAULT_HOST, 8080)
-    grpc_addr: Annotated[_Address, _listening(50051)] = Address(DEFAULT_HOST, 50051)
-    metrics_addr: Annotated[_Address, _listening(5050)] = None
+    resp_addr: Annotated[Address | None, _listening(DEFAULT_PORT)] = Address(
+        DEFAULT_HOST, DEFAULT_PORT
+    )
+    http_addr: Annotated[Address | None, _listening(8080)] = Address(DEFAULT_HOST, 8080)
+    grpc_addr: Annotated[Address | None, _listening(50051)] = Address(DEFAULT_HOST, 50051)
+    metrics_addr: Annotated[Address | None, _listening(5050)] = None
 
     store: Annotated[str | None, BeforeValidator(_postgres_url), Field(repr=False)] = None
     shards: Annotated[int, Field(ge=1, le=MAX_SHARDS)] | None = None
     shard_lease: Annotated[_Patience, _lasting("500ms", "1h")] = 5000
-    peer_addr: Annotated[_Address, _listening(0)] = None
-    advertise_addr: Annotated[_Address, _listening(0)] = None
+    peer_addr: Annotated[Address | None, _listening(0)] = None
+    advertise_addr: Annotated[Address | None, _listening(0)] = None
     max_store_size: _Size = 64 * 2**30
 
     keys_file: Path | None = None
     allow_anonymous: bool = False
-    allowed_hosts: Annotated[list[str], NoDecode, BeforeValidator(_split)] = []
+    allowed_hosts: Annotated[list[str], BeforeValidator(_split)] = []
     tls_cert: Path | None = None
     tls_key: Path | None = None
     tls_client_ca: Path | None = None
-    tls_for: Annotated[list[Listener] | None, NoDecode, BeforeValidator(_split)] = None
+    tls_for: Annotated[list[Listener] | None, BeforeValidator(_split)] = None
 
     read_timeout: Annotated[_Patience, _lasting("1ms", "1d")] = 10_000
     shutdown_timeout: _Milliseconds = 15_000
@@ -143,9 +140,6 @@ def load(path: Path | None, flags: Mapping[str, Any], profile: Profile | None = 
         **profile.flags,
         **_flags(flags),
     }
-    for name in given:
-        if name.startswith("_"):  # pydantic-settings would take it for its own option.
-            raise InvalidArgument(f"{given[name].source}: unknown key")
     try:
         config = Config(**{name: each.value for name, each in given.items()})
     except ValidationError as invalid:
@@ -158,8 +152,9 @@ def load(path: Path | None, flags: Mapping[str, Any], profile: Profile | None = 
 
 
 def _variables() -> Layer:
-    found = EnvSettingsSource(Config)()
-    return {name: Given(value, "HEADRACE_" + name.upper()) for name, value in found.items()}
+    found = {variable.upper(): value for variable, value in os.environ.items() if value}
+    variables = {name: "HEADRACE_" + name.upper() for name in Config.model_fields}
+    return {name: Given(found[each], each) for name, each in variables.items() if each in found}
 
 
 def _flags(flags: Mapping[str, Any]) -> Layer:
