@@ -97,14 +97,20 @@ class Embedded:
     def do(self, action, *arguments):
         """Call the session, wait for any result, then let the broker come to rest."""
 
+        async def settle():
+            for _ in range(3):
+                await self.broker.engine.committer.synced()
+                await self.broker.loader.finish_reads()
+
         async def call():
             try:
                 result = action(*arguments)
-                return await result if hasattr(result, "__await__") else result
-            finally:
-                for _ in range(3):
-                    await self.broker.engine.committer.synced()
-                    await self.broker.loader.finish_reads()
+                result = await result if hasattr(result, "__await__") else result
+            except Exception:  # Not when it is cancelled: then the broker has failed.
+                await settle()
+                raise
+            await settle()
+            return result
 
         return self.wait(call())
 

@@ -86,6 +86,11 @@ def test_every_message_is_in_its_state(hr, q):
     }
 
 
+def test_queues_know_the_size_of_their_messages(hr, q):
+    assert hr.stats(q + "/lake")["size_bytes"] == len("unclaimed" + "claimed" + "rejected")
+    assert hr.stats(q + "/suspects")["size_bytes"] == len("a" + "b")
+
+
 def test_messages_keep_their_details(hr, q):
     repaired, binary, *_ = hr.browse(q)
     assert (repaired.key, repaired.redrives) == ("new", 1)
