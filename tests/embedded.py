@@ -106,7 +106,7 @@ class Embedded:
             try:
                 result = action(*arguments)
                 result = await result if hasattr(result, "__await__") else result
-            except Exception:  # Not when it is cancelled: then the broker has failed.
+            except (Exception, asyncio.CancelledError):  # A closed coroutine may not wait.
                 await settle()
                 raise
             await settle()
