@@ -1,14 +1,16 @@
 """Single messages beside Redis Streams, and many queues beside one."""
 
 import time
+from contextlib import ExitStack
 from functools import partial
 
 from bench.contestants import headrace, redis
 from bench.processes import redis_benchmark
-from bench.report import Target, compare, heading
+from bench.report import Target, alternate, compare, heading, show
 from bench.workload import BODY, consume_rate, in_batches, numbered, publish_rate
 
 SINGLES = 4000
+TURN = 200
 QUEUES = 1000
 
 
@@ -20,10 +22,29 @@ def plain_publish(kind, connections, depth, count):
     return rate
 
 
-def one_at_a_time(kind, **config):
-    with kind.start(**config) as contestant:
+def one_at_a_time(kind):
+    with kind.start() as contestant:
         publish_rate(contestant, bodies := numbered(SINGLES))
         return consume_rate(contestant, contestant.drain, bodies, 1)
+
+
+def one_at_a_time_in_turns(starts):
+    """Each one's rate. The disk's speed drifts within seconds, so they take short turns at it."""
+    bodies, received = numbered(SINGLES), {name: [] for name in starts}
+    with ExitStack() as stack:
+        contestants = {name: stack.enter_context(start()) for name, start in starts.items()}
+        for contestant in contestants.values():
+            publish_rate(contestant, bodies)
+
+        def take_turn(name):
+            began = time.perf_counter()
+            received[name] += contestants[name].drain(TURN, 1)
+            return time.perf_counter() - began
+
+        seconds = alternate({name: partial(take_turn, name) for name in starts}, SINGLES // TURN)
+        for name, contestant in contestants.items():
+            assert (received[name], contestant.left()) == (bodies, 0)
+    return {name: SINGLES / sum(each) for name, each in seconds.items()}
 
 
 def spread_over(queues):
@@ -39,20 +60,19 @@ def spread_over(queues):
 
 def run(rounds):
     heading("256-byte messages, every confirm synced", "Redis")
-    for work, measure, arguments, target in [
-        ("redis-benchmark, 50 connections", plain_publish, (50, 1, 100_000), Target(0.8, 1.1)),
-        (
-            "redis-benchmark, 8 connections 100 deep",
-            plain_publish,
-            (8, 100, 600_000),
-            Target(1.5, 2.2),
-        ),
-        ("Receive and ack one at a time", one_at_a_time, (), Target(0.8, 1.5)),
+    for work, load, target in [
+        ("redis-benchmark, 50 connections", (50, 1, 100_000), Target(0.8, 1.1)),
+        ("redis-benchmark, 8 connections 100 deep", (8, 100, 600_000), Target(1.5, 2.2)),
     ]:
-        ours, theirs = (partial(measure, kind, *arguments) for kind in (headrace, redis))
+        ours, theirs = (partial(plain_publish, kind, *load) for kind in (headrace, redis))
         compare(work, ours, theirs, target, rounds, "Redis")
-    asleep, theirs = partial(one_at_a_time, headrace, busy_poll=0), partial(one_at_a_time, redis)
-    compare("The same, without busy_poll", asleep, theirs, Target(), rounds, "Redis")
+    asleep = partial(headrace.start, busy_poll=0)
+    starts = {"Headrace": headrace.start, "asleep": asleep, "Redis": redis.start}
+    results = [one_at_a_time_in_turns(starts) for _ in range(rounds)]
+    rates = {name: [each[name] for each in results] for name in starts}
+    peer = {"Redis": rates["Redis"]}
+    show("Receive and ack one at a time", rates["Headrace"], peer, Target(0.8, 1.5))
+    show("The same, without busy_poll", rates["asleep"], peer)
 
     heading("", "one queue")
     many, one = partial(spread_over, QUEUES), partial(spread_over, 1)
