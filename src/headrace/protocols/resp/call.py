@@ -145,8 +145,8 @@ class Call:
             found[keyword] = read(self) if (read := readers[keyword]) else True
         return found
 
-    def next_is(self, *keywords: bytes) -> bool:
-        return self.more and self._words[self._next].upper() in keywords
+    def next_is(self, keyword: bytes) -> bool:
+        return self.more and self._words[self._next].upper() == keyword
 
     def end(self) -> None:
         if self.more:
