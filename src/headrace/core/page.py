@@ -14,14 +14,14 @@ from itertools import compress
 from headrace.core import ranges
 from headrace.core.heap import NEVER
 from headrace.core.ranges import Ranges
-from headrace.core.run import ORIGIN, STATUS_BITS, WAITING, Origin, Run, Status
+from headrace.core.run import IS_DELAYED, ORIGIN, STATUS_BITS, WAITING, Origin, Run
 from headrace.wire.batch import Extra
 
 PAGE_SLOTS = 1024
 
 _LIVE = re.compile(rb"[^\0]+")
 _TIMED = {  # Which messages each kind of deadline applies to, as tables for bytes.translate.
-    Extra.DUE_AT: bytes(code & STATUS_BITS == Status.DELAYED for code in range(256)),
+    Extra.DUE_AT: IS_DELAYED,
     Extra.EXPIRES_AT: bytes(code & STATUS_BITS in WAITING for code in range(256)),
 }
 

@@ -97,6 +97,7 @@ class Moved(_Record, frozen=True, tag=14):
     move: Move
     note: int = 0
     expires_at_ms: int = 0
+    at_ms: int = 0
 
 
 class Relocated(_Record, frozen=True, tag=15):

@@ -4,6 +4,7 @@ import struct
 from array import array
 from collections.abc import Iterable
 from enum import IntEnum
+from operator import mul
 from typing import NamedTuple
 
 import msgspec
@@ -29,6 +30,7 @@ MAX_PRIORITY = 9
 # Tables for bytes.translate, which changes a whole range of codes in one call.
 WITH_STATUS = {status: bytes(status | code & 0x0F for code in range(256)) for status in Status}
 PRIORITY_OF = bytes(code & 0x0F for code in range(256))
+IS_DELAYED = bytes(code & STATUS_BITS == Status.DELAYED for code in range(256))
 
 
 class Origin(NamedTuple):
@@ -69,6 +71,14 @@ class Run(msgspec.Struct):
     @property
     def range(self) -> tuple[int, int]:
         return self.position, self.position + len(self.codes)
+
+    @property
+    def public_extras(self) -> dict[Extra, "array[int]"]:
+        """The index keeps a due time that has come, for the queue's age. Clients see none."""
+        if Extra.DUE_AT not in self.extras:
+            return self.extras
+        due = array("q", map(mul, self.extras[Extra.DUE_AT], self.codes.translate(IS_DELAYED)))
+        return self.extras | {Extra.DUE_AT: due}
 
     def cut(self, start: int, stop: int) -> "Run":
         return Run(
