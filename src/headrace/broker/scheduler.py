@@ -1,0 +1,86 @@
+"""Sharing the event loop among requests, so that none holds up the others for long.
+
+Each turn of the loop has a slice of time for requests that have just arrived, and another for those
+that have waited. A request begins only while its slice lasts. Among those that wait, the callers
+that last used the least time go first, so a light client is not stuck behind many heavy ones.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from heapq import heappop, heappush
+from itertools import count
+
+from headrace.broker.clock import Clock
+from headrace.broker.soon import fulfil
+
+_SLICE_MS = 8
+_PENALTY = 200  # For each millisecond that a caller used, others may pass it for this many.
+_WOKEN_PER_TURN = 64
+
+
+class Scheduler:
+    """One for each process: the shards of a cluster's member share the member's."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._slice_ends_ms: int | None = None
+        self._waiting: list[tuple[int, int, asyncio.Future[None]]] = []  # A heap.
+        self._arrivals = count()
+        self._exclusive: deque[Callable[[], bool]] = deque()
+        self._turn_is_due = False
+
+    def now_ms(self) -> int:
+        return self._clock().monotonic_ms
+
+    def has_time(self) -> bool:
+        """Whether a request may begin now."""
+        if self._exclusive:
+            return False
+        now_ms = self._clock().monotonic_ms
+        if self._slice_ends_ms is None:
+            self._slice_ends_ms = now_ms + _SLICE_MS
+            self._expect_turn()
+        return now_ms < self._slice_ends_ms
+
+    async def admit(self, used_ms: int = 1) -> None:
+        """Return as soon as a request may begin, which is usually at once."""
+        if not self.has_time():
+            await self.wait(used_ms)
+
+    async def wait(self, used_ms: int = _SLICE_MS) -> None:
+        """Return in a later turn that has time. `used_ms` is what the caller last took."""
+        rank = self.now_ms() + _PENALTY * min(used_ms, _SLICE_MS), next(self._arrivals)
+        while True:
+            woken = asyncio.get_running_loop().create_future()
+            heappush(self._waiting, (*rank, woken))
+            self._expect_turn()
+            await woken
+            if self.has_time():
+                return
+
+    def run_exclusively(self, advance: Callable[[], bool]) -> None:
+        """Call it once in each turn, and begin no request, until it returns True."""
+        self._exclusive.append(advance)
+        self._expect_turn()
+
+    def _expect_turn(self) -> None:
+        if not self._turn_is_due:
+            self._turn_is_due = True
+            asyncio.get_running_loop().call_soon(self._turn)
+
+    def _turn(self) -> None:
+        self._turn_is_due, self._slice_ends_ms = False, None
+        if self._exclusive:
+            if self._exclusive[0]():
+                # A turn later, so that its sync begins before another can postpone it.
+                asyncio.get_running_loop().call_soon(self._exclusive.popleft)
+            self._expect_turn()
+        elif self._waiting:
+            asyncio.get_running_loop().call_soon(self._renew_slice)
+            for _ in range(min(len(self._waiting), _WOKEN_PER_TURN)):
+                fulfil(heappop(self._waiting)[-1], None)
+            self._expect_turn()
+
+    def _renew_slice(self) -> None:
+        self._slice_ends_ms = None

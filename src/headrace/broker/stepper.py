@@ -1,0 +1,75 @@
+"""Running a long rule a part at a time, with a turn of the event loop after each part.
+
+The rule stays atomic. Its group is not sealed until it has ended, and the scheduler begins no other
+request meanwhile. Whatever applies a rule without asking the scheduler finishes this one first.
+"""
+
+import asyncio
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from headrace.broker.soon import Soon, fail, fulfil
+from headrace.core.state import State
+from headrace.core.steps import Steps
+from headrace.errors import HeadraceError
+
+if TYPE_CHECKING:
+    from headrace.broker.engine import Engine
+
+T = TypeVar("T")
+
+WORK_PER_TURN = 8000
+
+
+class Stepper:
+    """Has at most one rule under way."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self.work_done = 0  # By all rules so far.
+        self.paused: tuple[Steps[Any], asyncio.Future[Any]] | None = None
+        self._engine = engine
+
+    def run(self, steps: Steps[T]) -> Soon[T]:
+        """A rule that ends within one turn's work gives its result at once."""
+        result: Soon[T] = self._engine.apply(self._begin, steps)
+        return result
+
+    def finish(self) -> None:
+        while self.paused:
+            self._resume()
+
+    def _begin(self, _: State, steps: Steps[Any]) -> Any:
+        try:
+            self._advance(steps)
+        except StopIteration as end:
+            return end.value
+        loop = asyncio.get_running_loop()
+        self.paused = steps, (answer := loop.create_future())
+        self._engine.committer.postponed = loop.create_future()
+        self._engine.scheduler.run_exclusively(self._resume)
+        return answer
+
+    def _resume(self) -> bool:
+        """Returns whether the rule has ended."""
+        if not self.paused:
+            return True
+        (steps, answer), committer = self.paused, self._engine.committer
+        try:
+            self._advance(steps)
+        except StopIteration as end:
+            committer.after_sync(partial(fulfil, answer, end.value))
+        except HeadraceError as refusal:
+            committer.after_sync(partial(fail, answer, refusal))
+        except Exception as error:
+            self._engine.abandon(error)
+        else:
+            return False
+        assert committer.postponed
+        fulfil(committer.postponed, None)
+        self.paused = committer.postponed = None
+        return True
+
+    def _advance(self, steps: Steps[Any]) -> None:
+        enough = self.work_done + WORK_PER_TURN
+        while self.work_done < enough:
+            self.work_done += next(steps)
