@@ -78,7 +78,8 @@ def move(
     """To the back of the target. Entering or leaving a dead-letter queue replaces the TTL."""
     expires_at_ms = 0 if how is Move.TO_BACK else expiry(state, target)
     where = target.generation, target.table.next_position
-    state.commit(records.Moved(source.generation, positions, *where, how, note, expires_at_ms))
+    times = expires_at_ms, state.now.wall_ms
+    state.commit(records.Moved(source.generation, positions, *where, how, note, *times))
 
 
 def configure(state: State, name: str, changes: Iterable[tuple[str, str]]) -> None:
