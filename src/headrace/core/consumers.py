@@ -16,6 +16,7 @@ class Holder:
     consumers: list["Consumer"] = field(default_factory=list)
     leases: dict[int, None] = field(default_factory=dict)  # An ordered set of tokens.
     open: bool = True
+    shared: bool = False  # Its process also works on messages that other connections hold.
 
 
 class Consumer(msgspec.Struct, eq=False):

@@ -48,7 +48,16 @@ class Stretch(NamedTuple):
 class Batch:
     """Not a dataclass, which msgspec would take apart in its own way between brokers."""
 
-    __slots__ = ("content", "extras", "lease", "lease_ms", "priorities", "queue", "stretches")
+    __slots__ = (
+        "content",
+        "extras",
+        "lease",
+        "lease_ms",
+        "priorities",
+        "queue",
+        "stretches",
+        "suspect",
+    )
 
     def __init__(
         self,
@@ -67,6 +76,9 @@ class Batch:
         self.priorities = priorities
         self.extras = extras
         self.content = content
+        # Its one message may have killed a consumer. This adds a byte to the encoding, which older
+        # clients cannot read, so it is set only for a connection that has sent HR.SHARED.
+        self.suspect = False
 
     def __len__(self) -> int:
         return len(self.priorities)
@@ -83,7 +95,7 @@ class Batch:
 
     def pieces(self) -> list[Bytes]:
         """The encoding, not yet joined, so that a caller can add to it and copy the bodies once."""
-        lease = _LEASE.pack(self.lease, self.lease_ms)
+        lease = _LEASE.pack(self.lease, self.lease_ms) + (b"\1" if self.suspect else b"")
         before: list[Bytes] = [self.queue.encode(), lease, self.stretches, self.priorities]
         content = [sections.head(list(map(len, self.content.parts))), *self.content.parts]
         after = [self.extras[each].tobytes() if each in self.extras else b"" for each in _EXTRAS]
@@ -100,6 +112,8 @@ class Batch:
             for extra, column in zip(_EXTRAS, columns, strict=True)
             if column
         }
-        token, lease_ms = _LEASE.unpack(lease)
+        token, lease_ms = _LEASE.unpack_from(lease)
         name = str(queue, "utf-8")
-        return cls(name, token, lease_ms, stretches, priorities, extras, Block.decode(content))
+        batch = cls(name, token, lease_ms, stretches, priorities, extras, Block.decode(content))
+        batch.suspect = len(lease) > _LEASE.size
+        return batch
