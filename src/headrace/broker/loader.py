@@ -81,9 +81,10 @@ def assemble(
 
 def _join_extras(runs: Sequence[Run]) -> "dict[Extra, array[int]]":
     if len(runs) == 1:
-        return runs[0].extras
-    extras = {extra: array(extra.typecode) for run in runs for extra in run.extras}
+        return runs[0].public_extras
+    columns = [run.public_extras for run in runs]
+    extras = {extra: array(extra.typecode) for each in columns for extra in each}
     for extra, column in extras.items():
-        for run in runs:
-            column += run.extras.get(extra) or extra.zeros(len(run))
+        for run, each in zip(runs, columns, strict=True):
+            column += each.get(extra) or extra.zeros(len(run))
     return extras
