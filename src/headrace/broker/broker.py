@@ -15,6 +15,7 @@ from headrace.broker.courier import Courier
 from headrace.broker.engine import Engine
 from headrace.broker.host import Host
 from headrace.broker.loader import Loader
+from headrace.broker.scheduler import Scheduler
 from headrace.broker.session import Session
 from headrace.broker.timings import Histogram
 from headrace.broker.tokens import Tokens
@@ -43,11 +44,15 @@ class Broker(Host):
         seed: int | None = None,
         placement: Placement | None = None,
         syncs: Histogram | None = None,
+        scheduler: Scheduler | None = None,
     ) -> None:
         super().__init__(limits or Limits(), syncs or Histogram())
         seed = secrets.randbits(128) if seed is None else seed
         defaults = defaults or Settings()
-        self.engine = Engine(store, clock, seed, defaults, self.limits, placement, self.syncs)
+        self.scheduler = scheduler or Scheduler(clock)
+        self.engine = Engine(
+            store, clock, seed, defaults, self.limits, placement, self.syncs, self.scheduler
+        )
         self.loader = Loader(BlockReader(store), clock)
         self.courier = Courier(self.engine, self.loader)
         self.compactor = Compactor(self.engine, self.loader)
@@ -125,6 +130,7 @@ class Broker(Host):
                 log.warning("the disk has room again" if had_room else "the disk is nearly full")
             records = engine.group.record_count
             await asyncio.sleep(_TICK_SECONDS)
+            await self.scheduler.admit(used_ms=0)
             engine.apply(timers.sweep)
             await engine.store.check_room()
             if engine.group.record_count == records:

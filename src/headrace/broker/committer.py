@@ -17,6 +17,7 @@ class Committer:
         self, store: Store, group: Group, prepare: Callable[[], None], syncs: Histogram
     ) -> None:
         """`prepare` runs just before each group is sealed, and may add to it."""
+        self.postponed: asyncio.Future[None] | None = None  # While a rule is half done.
         self._syncs = syncs
         self._store = store
         self._group = group
@@ -64,6 +65,8 @@ class Committer:
             else:
                 self._idle = loop.create_future()
                 await self._idle
+            while self.postponed:
+                await self.postponed
             self._prepare()
             self._wanted = False
             callbacks, self._callbacks = self._callbacks, []

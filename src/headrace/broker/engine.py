@@ -8,6 +8,8 @@ from headrace.broker.clock import Clock
 from headrace.broker.committer import Committer
 from headrace.broker.intake import Intake
 from headrace.broker.pacer import Pacer
+from headrace.broker.scheduler import Scheduler
+from headrace.broker.stepper import Stepper
 from headrace.broker.timings import Histogram
 from headrace.core import records, settling, snapshot, timers
 from headrace.core.settings import Limits, Settings
@@ -34,6 +36,7 @@ class Engine:
         limits: Limits,
         placement: Placement | None,
         syncs: Histogram,
+        scheduler: Scheduler,
     ) -> None:
         self.store = store
         self.clock = clock
@@ -41,6 +44,8 @@ class Engine:
         self.state = State(self.group, clock(), seed, defaults, limits, placement)
         self.committer = Committer(store, self.group, self._prepare, syncs)
         self.intake = Intake(self.state)
+        self.scheduler = scheduler
+        self.stepper = Stepper(self)
         self.before_seal: list[Callable[[], None]] = []
         self.snapshot_mark = Mark()
         self.recovered_share = 0.0
@@ -76,6 +81,8 @@ class Engine:
 
     def apply(self, rule: Callable[Concatenate[State, P], T], *args: P.args, **kw: P.kwargs) -> T:
         """Run a rule now. Its result must not leave the broker before the next sync."""
+        if self.stepper.paused:
+            self.stepper.finish()
         self.state.now = self.clock()
         self.committer.wake()
         group = self.group
@@ -88,8 +95,12 @@ class Engine:
             raise
         except Exception as error:
             if group.size_bytes != written:
-                self._broken = error  # A rule is half done. That must never be synced.
+                self.abandon(error)
             raise
+
+    def abandon(self, cause: Exception) -> None:
+        """A rule is half done. That must never be synced."""
+        self._broken = cause
 
     def stop_alarm(self) -> None:
         if self._alarm:

@@ -58,14 +58,14 @@ class Monitoring(Caller):
     ) -> Survey:
         """A census of the queues that the caller may look at, and the rows of some of them."""
         tally = Census(partial(self.grants().allow, Right.LOOK), order, skip + limit, match, folded)
-        pacer, rows = Pacer(self._engine.clock), []
+        scheduler, rows = self._engine.scheduler, []
         for names in _in_steps(list(self._engine.state.queues)):
+            await scheduler.admit()
             self._apply(tally.count, names)
-            await pacer.pace()
         ranks = {name: rank for rank, name in tally.leaders()[skip:]}
         for names in _in_steps(list(ranks)):
+            await scheduler.admit()
             rows += self._apply(census.rows, names)
-            await pacer.pace()
         await self.synced()
         return Survey(dict(tally.totals), tally.matching, rows, ranks)
 
