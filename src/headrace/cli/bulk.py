@@ -56,7 +56,7 @@ def load(
     url: Url = None,
     as_json: Json = False,
 ) -> None:
-    """Publish each row of CSV, TSV, JSON Lines or Parquet files as JSON: all of them, or none."""
+    """Publish each row of CSV, TSV, JSON, Parquet or Delta files as JSON: all of them, or none."""
     delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
     if delimiter is not None and len(delimiter) != 1:
         raise typer.BadParameter("it must be one character, or `tab`", param_hint="--delimiter")

@@ -6,6 +6,8 @@ from pathlib import Path
 from headrace.errors import InvalidArgument
 from headrace.pipeline.locations import is_local, resolve
 
+DELTA_LOG = "_delta_log"
+
 _SUFFIXES = {
     ".csv": "csv",
     ".txt": "csv",
@@ -46,9 +48,12 @@ def find_files(patterns: list[str], chosen_format: str | None) -> list[str]:
             raise InvalidArgument(f"no file matches {pattern}")
     for location in found:
         is_folder = is_local(location) and Path(location).is_dir()
+        if is_folder and Path(location, DELTA_LOG).is_dir():
+            continue
         if is_folder and not any(Path(location).rglob("*.parquet")):
             raise InvalidArgument(f"{location} is a folder with no Parquet in it; name its files")
         if is_local(location) and not (is_folder or Path(location).suffix or chosen_format):
             raise InvalidArgument(f"{location} has no extension; give its format with --format")
-        format_of(location, chosen_format)
+        if is_local(location):  # Elsewhere, only Spark can see whether it is a Delta table.
+            format_of(location, chosen_format)
     return list(dict.fromkeys(found))

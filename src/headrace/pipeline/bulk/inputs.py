@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,7 +15,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 from headrace.errors import InvalidArgument
-from headrace.pipeline.bulk import file_tasks
+from headrace.pipeline.bulk import delta_tables, file_tasks
 from headrace.pipeline.bulk.csv_files import CsvFile
 from headrace.pipeline.bulk.formats import format_of
 from headrace.pipeline.bulk.text_files import Reading, TextFile
@@ -23,10 +24,13 @@ from headrace.pipeline.locations import is_local, to_read
 from headrace.pipeline.storage import storage_for
 from headrace.spark.slices import Task
 
+_TABLES = ("parquet", "delta")
+
 
 def as_messages(spark: SparkSession, locations: list[str], reading: Reading) -> DataFrame:
     """A `value` for each row, in order. A few rows have a `note` on their file instead."""
-    tables = [_one_file(spark, path, reading) for path in _with_remote_globs(spark, locations)]
+    formats = _formats(spark, _with_remote_globs(spark, locations), reading.format)
+    tables = [_one_file(spark, path, format, reading) for path, format in formats.items()]
     while len(tables) > 1:  # In pairs, since a long chain of unions is slow to plan.
         tables = [
             reduce(type(tables[0]).union, tables[n : n + 2]) for n in range(0, len(tables), 2)
@@ -37,8 +41,9 @@ def as_messages(spark: SparkSession, locations: list[str], reading: Reading) -> 
 def as_lookup(spark: SparkSession, location: str) -> DataFrame:
     if is_local(location) and not Path(location).exists():
         raise InvalidArgument(f"there is no file {location}")
-    if (format := format_of(location, None)) == "parquet":
-        return spark.createDataFrame(spark.read.parquet(to_read(location)).toArrow())
+    if (format := _formats(spark, [location], None)[location]) in _TABLES:
+        rows = _table(spark, location, format)
+        return spark.createDataFrame(rows.toArrow(), rows.schema)
     # A lookup is small, so the driver reads it, and executors need not see the file.
     content = None if is_local(location) else storage_for(spark, location).read(location)
     file = TextFile(location, content)
@@ -78,15 +83,29 @@ def _with_remote_globs(spark: SparkSession, locations: list[str]) -> list[str]:
             found.append(location)
         else:
             storage_for(spark, location)  # Says so if Spark lacks its jars.
-            found += sorted(spark.read.format("binaryFile").load(location).inputFiles())
+            uris = spark.read.format("binaryFile").load(location).inputFiles()
+            found += sorted(map(unquote, uris))
     return found
 
 
-def _one_file(spark: SparkSession, path: str, reading: Reading) -> DataFrame:
-    format = format_of(path, reading.format)
-    storage_for(spark, path)
-    if format == "parquet":
-        rows = spark.read.option("mergeSchema", True).parquet(to_read(path))
+def _formats(spark: SparkSession, locations: list[str], chosen: str | None) -> dict[str, str]:
+    formats = {
+        path: "delta" if delta_tables.is_table(spark, path) else format_of(path, chosen)
+        for path in locations
+    }
+    delta_tables.check_parts(spark, [path for path in formats if formats[path] == "parquet"])
+    return formats
+
+
+def _table(spark: SparkSession, path: str, format: str) -> DataFrame:
+    if format == "delta":
+        return delta_tables.read_table(spark, path)
+    return spark.read.option("mergeSchema", True).parquet(to_read(path))
+
+
+def _one_file(spark: SparkSession, path: str, format: str, reading: Reading) -> DataFrame:
+    if format in _TABLES:
+        rows = _table(spark, path, format)
         return rows.select(
             row_as_json(rows).alias("value"), sql.lit(None).cast("string").alias("note")
         )

@@ -1,0 +1,124 @@
+"""Reading a Delta table without Delta's jars: the driver reads the log, and executors the files.
+
+The folder alone cannot be trusted. It keeps files that the table has dropped, its files may lack
+newer columns or store them under other names, and only the log has the partitions' values.
+"""
+
+import posixpath
+import re
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as sql
+from pyspark.sql.types import StringType, StructField, StructType
+
+from headrace.errors import InvalidArgument
+from headrace.pipeline.bulk.delta_log import Snapshot
+from headrace.pipeline.bulk.formats import DELTA_LOG
+from headrace.pipeline.expressions import column
+from headrace.pipeline.locations import to_read
+from headrace.pipeline.storage import storage_for
+
+_SCHEME_AND_HOST = r"^[a-z][a-z0-9+.-]*:(//[^/]*)?"
+_PARTITION_FOLDERS = re.compile(r"(/[^/]+=[^/]*)*$")
+_FILE, _ROW = "_headrace_file", "_headrace_row"
+
+
+def is_table(spark: SparkSession, folder: str) -> bool:
+    return storage_for(spark, folder).exists(f"{folder}/{DELTA_LOG}")
+
+
+def read_table(spark: SparkSession, folder: str) -> DataFrame:
+    snapshot = Snapshot.read(folder)
+    shown = StructType.fromJson(_plain_type(snapshot.schema, physical=False))
+    stored = StructType.fromJson(_plain_type(snapshot.schema, physical=snapshot.is_mapped))
+    if not snapshot.files:
+        return spark.createDataFrame([], shown)
+    pairs = list(zip(stored, shown, strict=True))
+    in_files = StructType([old for old, new in pairs if new.name not in snapshot.partitions])
+    reader = spark.read.schema(in_files).option("recursiveFileLookup", True)
+    rows = reader.option("ignoreMissingFiles", False).parquet(*map(to_read, snapshot.files))
+    metadata = rows.metadataColumn("_metadata")
+    rows = rows.select(
+        *(
+            column(old.name).cast(new.dataType).alias(new.name)
+            for old, new in pairs
+            if new.name not in snapshot.partitions
+        ),
+        _path_of(metadata["file_path"]).alias(_FILE),
+        metadata["row_index"].alias(_ROW),
+    )
+    if snapshot.partitions or snapshot.deleted:
+        rows = _with_partitions(spark, rows, snapshot, shown)
+    if snapshot.deleted:
+        rows = rows.join(_deleted_rows(spark, snapshot), [_FILE, _ROW], "left_anti")
+    return rows.select(*map(column, shown.names))
+
+
+def check_parts(spark: SparkSession, locations: list[str]) -> None:
+    """Refuses Parquet from inside a table, if the table has dropped any of its rows."""
+    by_folder: dict[str, list[str]] = {}
+    for location in locations:
+        parent = _PARTITION_FOLDERS.sub("", location.rpartition("/")[0], count=1)
+        by_folder.setdefault(parent, []).append(location)
+    for folder, parts in by_folder.items():
+        if not re.sub(_SCHEME_AND_HOST, "", folder) or not is_table(spark, folder):
+            continue
+        snapshot, storage = Snapshot.read(folder), storage_for(spark, folder)
+        whole = set(snapshot.files) - snapshot.deleted.keys()
+        for part in parts:
+            names = [] if part.endswith(".parquet") else storage.files(part)
+            if not whole.issuperset([f"{part}/{name}" for name in names] or [part]):
+                raise InvalidArgument(
+                    f"{part} holds what is no longer in its Delta table; give the table's folder, "
+                    f"{folder}"
+                )
+
+
+def _with_partitions(
+    spark: SparkSession, rows: DataFrame, snapshot: Snapshot, schema: StructType
+) -> DataFrame:
+    """A file that is not found in the log fails the job, rather than lose or gain rows."""
+    files = pa.table({_FILE: list(map(_path, snapshot.files)), **snapshot.partitions})
+    fields = [StructField(_FILE, StringType()), *(schema[name] for name in snapshot.partitions)]
+    known = spark.createDataFrame(files, StructType(fields))
+    joined = rows.join(sql.broadcast(known), rows[_FILE] == known[_FILE], "left")
+    problem = sql.concat(rows[_FILE], sql.lit(" is not in the Delta table's log"))
+    return joined.where(sql.assert_true(known[_FILE].isNotNull(), problem).isNull()).drop(
+        known[_FILE]
+    )
+
+
+def _deleted_rows(spark: SparkSession, snapshot: Snapshot) -> DataFrame:
+    numbers = pa.array(snapshot.deleted.values(), pa.list_(pa.int64()))
+    files = spark.createDataFrame(pa.table({_FILE: [*map(_path, snapshot.deleted)], _ROW: numbers}))
+    return files.withColumn(_ROW, sql.explode(_ROW))
+
+
+def _path(location: str) -> str:
+    return posixpath.normpath(re.sub(_SCHEME_AND_HOST, "", location))
+
+
+def _path_of(uri: Column) -> Column:
+    """As `_path` spells it. `url_decode` is meant for forms, in which a plus is a space."""
+    path = sql.regexp_replace(uri, _SCHEME_AND_HOST, "")
+    return sql.url_decode(sql.replace(path, sql.lit("+"), sql.lit("%2B")))
+
+
+def _plain_type(kind: Any, physical: bool) -> Any:
+    """A type of the log's schema, without metadata, and with fields named as files have them."""
+    if not isinstance(kind, dict):
+        return kind
+    if kind["type"] != "struct":
+        return {key: _plain_type(value, physical) for key, value in kind.items()}
+    fields = [
+        {
+            "name": each["metadata"]["delta.columnMapping.physicalName"]
+            if physical
+            else each["name"],
+            "type": _plain_type(each["type"], physical),
+        }
+        for each in kind["fields"]
+    ]
+    return {"type": "struct", "fields": fields}
