@@ -71,6 +71,10 @@ class YamlFile:
             keys, problem = explain(invalid, known)
             raise InvalidArgument(f"{self.locate(keys)}: {problem}") from None
 
+    def names_under(self, *keys: str) -> list[str]:
+        """The keys of a mapping, with those that `content` leaves out for having no value."""
+        return [str(path[-1]) for path in self._lines if path[:-1] == keys]
+
     def resolve(self, relative: str) -> Path:
         return self.path.absolute().parent / Path(relative).expanduser()
 
