@@ -194,6 +194,7 @@ class Session(BulkOperations, Monitoring):
 
         def handover(batch: Batch, cost_bytes: int) -> bool:
             if consumer.active and batch:
+                batch.suspect = consumer.isolating and self.holder.shared
                 push(batch, cost_bytes)
                 return True
             self.sent(cost_bytes)
@@ -206,6 +207,11 @@ class Session(BulkOperations, Monitoring):
     def unsubscribe(self, queue: str) -> None:
         if wish := self._subscriptions.pop(queue, None):
             self._broker.courier.remove(wish.consumer)
+
+    def set_shared(self, queue: str, shared: bool) -> None:
+        """Say whether the subscriber's process also works on what other connections hold."""
+        self.grants().require(Right.CONSUME, queue)
+        self.holder.shared = shared
 
     def sent(self, cost_bytes: int) -> None:
         delivery.replenish(self._engine.state, self.holder, cost_bytes)

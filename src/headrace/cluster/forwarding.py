@@ -62,6 +62,7 @@ class Forwarding(Visitor):
         self.synced = self._turns.synced
 
     take = _forwarded(ShardSession.take)
+    set_shared = _forwarded(ShardSession.set_shared)
     offered_ids = _forwarded(ShardSession.offered_ids)
     lock = _forwarded(ShardSession.lock)
     unlock = _forwarded(ShardSession.unlock)

@@ -15,6 +15,7 @@ from headrace.core.records import Move
 from headrace.core.run import WAITING
 from headrace.core.state import State
 from headrace.errors import InvalidArgument
+from headrace.wire import tracebacks
 from headrace.wire.batch import Extra
 from headrace.wire.block import Block
 
@@ -47,12 +48,15 @@ def move(state: State, queue: Queue, positions: Ranges, reason: str, error: str 
 
 
 def write_note(state: State, queue: Queue, reason: str, error: str, attempts: int) -> int:
+    error, traceback = tracebacks.split(error)
     headers = {
         _REASON: reason[:MAX_TEXT_CHARACTERS],
         _ERROR: error[:MAX_TEXT_CHARACTERS],
         "headrace-attempts": str(attempts),
         "headrace-queue": queue.name,
     }
+    if traceback:
+        headers["headrace-traceback"] = traceback
     return state.output.add_block(Block.build([b""], headers=[headers]).encode())
 
 

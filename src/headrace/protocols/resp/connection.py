@@ -29,7 +29,7 @@ from headrace.protocols.resp.vigil import Vigil
 log = structlog.get_logger()
 
 OPEN_COMMANDS = {b"AUTH", b"HELLO", b"PING", b"QUIT"}  # The others need a key, if there are keys.
-_STRANGERS_BYTES = 2**20  # Of one command, from a client that has not signed in.
+_STRANGERS_BYTES = 2**14  # Read and not yet run, from a client that has not signed in.
 _COMMANDS_PER_TURN = 256  # Then other connections get theirs.
 _REPLY_BYTES_PER_TURN = 2**20
 _TURNS_PER_SYNC = 64  # So that replies do not pile up behind a slow disk.
@@ -107,8 +107,8 @@ class Connection(asyncio.Protocol):
             self._deaf = True
         self._backlog_bytes += len(data)
         self._take_turn()
-        if self._parser.pending_bytes > _STRANGERS_BYTES and not self._commands:
-            self._refuse_if_stranger()
+        if max(self._backlog_bytes, self._parser.pending_bytes) > _STRANGERS_BYTES:
+            self._drop_input_if_stranger()
 
     def eof_received(self) -> bool:
         """A client may stop sending and still want its replies, but not wait for messages."""
@@ -177,6 +177,17 @@ class Connection(asyncio.Protocol):
         try:
             self.session.grants()
         except Unauthenticated as refusal:
+            self._end_with(refusal)
+
+    def _drop_input_if_stranger(self) -> None:
+        """Parsed input takes many times its size, so none of it is kept."""
+        try:
+            self.session.grants()
+        except Unauthenticated as refusal:
+            if self._commands and self._writable and self.session.congested:
+                return  # Its AUTH may not have had its turn.
+            self._commands.clear()
+            self._parser, self._deaf = Parser(0), False
             self._end_with(refusal)
 
     def _end_with(self, error: HeadraceError) -> None:

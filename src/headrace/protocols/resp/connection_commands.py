@@ -29,6 +29,7 @@ def hello(call: Call) -> Any:
         "role": "master",
         "modules": [],
         "max_request": call.session.limits.max_request,
+        "max_body": call.session.limits.max_body,
         **call.session.directions(),
     }
 

@@ -97,6 +97,12 @@ def unsubscribe(call: Call) -> Any:
     return ok(call.session.unsubscribe(call.last_text()))
 
 
+@command("HR.SHARED queue [OFF]")
+def set_shared(call: Call) -> Any:
+    queue = call.text()
+    return ok(call.session.set_shared(queue, "OFF" not in call.read_options(OFF=None)))
+
+
 @command("HR.ACK receipt...")
 def ack(call: Call) -> Any:
     receipts, invented = _read_receipts(call)
