@@ -7,19 +7,11 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 _WORD_BREAK = re.compile(r"\s+|(?<=[^\W_])[_-]+(?=[^\W_])")
-_QUOTED_OR_NOT = re.compile(
-    r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|`[^`]*`|--[^\n]*|/\*.*?\*/|(?P<bare>[^'"`/-]+)""", re.S
-)
 
 
 def composed(text: str) -> str:
     """Each accent joined to its letter, as keyboards type it. macOS often stores them apart."""
     return unicodedata.normalize("NFC", text)
-
-
-def composed_sql(sql: str) -> str:
-    """Spark cannot parse a bare name with a decomposed accent. Whatever is quoted stays exact."""
-    return _QUOTED_OR_NOT.sub(lambda part: composed(part[0]) if part["bare"] else part[0], sql)
 
 
 class Names:

@@ -1,5 +1,6 @@
 """Reading the YAML files that people write, with errors that say where to look."""
 
+import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,7 +10,6 @@ from pydantic import BaseModel, ValidationError
 
 from headrace.errors import InvalidArgument
 from headrace.spelling import suggestion
-from headrace.text import evident_encoding
 
 M = TypeVar("M", bound=BaseModel)
 Keys = Sequence[str | int]
@@ -20,6 +20,8 @@ def explain(invalid: ValidationError, known: Iterable[str]) -> tuple[Keys, str]:
     error = min(invalid.errors(), key=lambda each: each["type"] != "extra_forbidden")
     keys = error["loc"]
     match error["type"]:
+        case "extra_forbidden" if "\xa0" in str(keys[-1]):
+            return keys, "this key has a no-break space, so type an ordinary one there"
         case "extra_forbidden":
             return keys, f"unknown key; {suggestion(str(keys[-1]), known)}"
         case "missing":
@@ -32,14 +34,29 @@ def explain(invalid: ValidationError, known: Iterable[str]) -> tuple[Keys, str]:
 
 
 def read_text(path: Path) -> str:
+    """YAML allows the same encodings as JSON, and tells them apart by the same first bytes."""
     try:
         data = path.read_bytes()
-        return data.decode(evident_encoding(data) or "utf-8")
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InvalidArgument(f"{path}:{line}: this is not UTF-8; save it as UTF-8") from None
+
+
+def _hint(problem: str, text: str, line: int) -> str:
+    """The likely cause of a parser's complaint, which may come a line after the mistake."""
+    if "'\\t'" in problem:
+        return "; indent with spaces, not tabs"
+    if "alias" in problem:
+        return "; put quotes round a value that begins with *"
+    for number, content in list(enumerate(text.splitlines(), 1))[max(line - 2, 0) : line]:
+        if content.startswith("```"):
+            return "; remove the code fence that was copied with the text"
+        if "\xa0" in content:
+            return f"; line {number} has a no-break space, so type an ordinary one there"
+    return ""
 
 
 class YamlFile:
@@ -48,19 +65,19 @@ class YamlFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lines: dict[tuple[str | int, ...], int] = {}
+        text = read_text(path)
         try:
-            root = yaml.compose(read_text(path), yaml.SafeLoader)
+            root = yaml.compose(text, yaml.SafeLoader)
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             problem = error.problem or "this is not YAML"
-            hint = "; indent with spaces, not tabs" if "'\\t'" in problem else ""
-            if "alias" in f"{error.context} {problem}":
-                hint = "; put quotes round a value that begins with *"
+            hint = _hint(f"{error.context} {problem}", text, line)
             raise InvalidArgument(f"{path}:{line}: {problem}{hint}") from None
         except yaml.YAMLError:
             raise InvalidArgument(f"{path}: this is not YAML text; save it as UTF-8") from None
         if root is not None and not isinstance(root, yaml.MappingNode):
-            raise InvalidArgument(f"{path}:1: expected keys and values, like `name: value`")
+            hint = _hint("", text, root.start_mark.line + 1)
+            raise InvalidArgument(f"{path}:1: expected keys and values, like `name: value`{hint}")
         self.content: dict[str, Any] = self._read(root, ()) if root else {}
 
     def validate(self, model: type[M], known: Iterable[str]) -> M:

@@ -31,6 +31,14 @@ def test_load_reads_each_format_in_order(command, client, queue, tmp_path):
     ]
 
 
+def test_load_takes_an_array_and_is_told_what_to_do_with_totals(command, client, queue, tmp_path):
+    (tmp_path / "a.json").write_text('[{"n": 1}, {"n": 2}]', "utf-16-le")
+    (tmp_path / "b.csv").write_text("k,s,n\nx,y,3\nTotal,,95\n")
+    command("load", queue, "a.json", f"{tmp_path.as_uri()}/b.csv", "--totals", "skip")
+    assert "b.csv: skipped 1 row labelled as a total" in command.err
+    assert in_queue(client, queue) == [1, 2, 3]
+
+
 def test_load_is_all_or_nothing(command, client, queue, tmp_path):
     (tmp_path / "good.jsonl").write_text("\n".join(numbered(0, 20_000)))
     (tmp_path / "bad.csv").write_text("a,b\nx,y\nx,y,z\n")

@@ -1,12 +1,14 @@
 """A CSV file as people save it gives the same messages as a clean one, or says what to settle."""
 
 import gzip
+import sys
 
+import pyarrow as pa
 import pytest
 
 from headrace.errors import InvalidArgument
 from headrace.pipeline.bulk.csv_files import CsvFile
-from headrace.pipeline.bulk.file_tasks import json_lines
+from headrace.pipeline.bulk.file_tasks import read_text_file, sample_text_file
 from headrace.pipeline.bulk.text_files import Reading, TextFile
 
 CLEAN = 'code,name,n,price\n007,"Café, ""large""\nmug",6,1234.50\n12,,-1,0.85\n'
@@ -46,6 +48,8 @@ SAVED = {
     "spaces in the header": CLEAN.replace("code,name", " code , name"),
     "a space after each delimiter": SEMICOLONS.replace(";", "; "),
     "repeated header": CLEAN.replace("\n12", "\ncode,name,n,price\n12"),
+    "a Unicode minus": CLEAN.replace("-1", "\u22121"),
+    "a dash for a minus": CLEAN.replace("-1", "\u20131").encode("cp1252"),
     "decimal commas": SEMICOLONS.replace(".", ","),
     "thousands": SEMICOLONS.replace("1234.50", "1.234,50").replace("0.85", "0,85"),
     "quoted decimal commas": CLEAN.replace("1234.50", '"1234,50"').replace("0.85", '"0,85"'),
@@ -59,6 +63,17 @@ def test_it_reads_like_the_clean_file(content):
 
 def test_a_value_that_equals_the_only_header_is_kept():
     assert messages("word\ncat\nword\n") == ['{"word":"cat"}', '{"word":"word"}']
+
+
+def test_an_executor_needs_no_detector_nor_a_path_in_utf8(monkeypatch):
+    monkeypatch.setitem(sys.modules, "chardet", None)
+    file = TextFile("caf\udce9.csv", CLEAN.encode("cp1252"), detected_encoding="cp1252")
+    one_row = [pa.record_batch({"id": [0]})]
+    [sampled] = sample_text_file(file, 0, one_row)
+    assert sampled["sample"][0].as_py().endswith(file.content)
+    notes, rows = read_text_file(file, "csv", Reading(), one_row)
+    assert notes["note"][0].as_py().startswith("caf?.csv: read as Windows-1252")
+    assert rows["value"].to_pylist() == MESSAGES
 
 
 def test_gzip():
@@ -116,9 +131,55 @@ def test_what_only_looks_like_a_number_stays_text():
     ]
 
 
-def test_json_lines_pass_as_they_are_or_name_the_bad_line():
-    content = '{"a": 1.10}\r\n\r\n{"b": "é"}'
-    [lines] = json_lines(TextFile("in.jsonl", content.encode("utf-16")), Reading())
-    assert lines.to_pylist() == ['{"a": 1.10}', '{"b": "é"}']
-    with pytest.raises(InvalidArgument, match=r"in.jsonl:4: this line is not valid JSON"):
-        list(json_lines(TextFile("in.jsonl", f"{content}\n{{oops".encode()), Reading()))
+def notes(content, **settled):
+    return CsvFile.examine(TextFile("in.csv", content.encode()), Reading(**settled)).notes()
+
+
+@pytest.mark.parametrize("row", ["Total,,5,1235.35", ",Grand total:,,1235.4", 'SUM,,,"1,235.35"'])
+def test_a_last_row_that_adds_up_the_others_is_skipped_and_noted(row):
+    content = f"{CLEAN},,,\n{row}\n\n"
+    assert messages(content) == MESSAGES
+    assert "skipped 1 row labelled as a total, the last on line 6" in notes(content)[0]
+
+
+def test_a_total_does_not_turn_its_column_into_text():
+    rows = "".join(f"{n};0,5\n" for n in range(5000))  # So that the total begins a chunk.
+    found = messages(f"id;price\n{rows}Summe;2.500,00\n")
+    assert (len(found), found[-1]) == (5000, '{"id":4999,"price":0.5}')
+
+
+@pytest.mark.parametrize(
+    "content", [CLEAN + "Total,,,99.5\n", CLEAN.replace("\n12", "\nSubtotal,,,1234.50\n12")]
+)
+def test_a_total_that_cannot_be_proved_is_left_to_the_user(content):
+    with pytest.raises(InvalidArgument, match=r"in.csv:[45]: .* like a total.* --totals skip"):
+        messages(content)
+    assert messages(content, totals="skip") == MESSAGES
+    assert len(messages(content, totals="keep")) == 3
+
+
+def test_a_company_named_total_is_kept_and_noted():
+    content = "company,stations\nShell,7\nTotal,5\n"
+    assert messages(content)[-1] == '{"company":"Total","stations":5}'
+    assert "kept 1 row labelled as a total" in notes(content)[0]
+
+
+def test_exponents_are_numbers_and_codes_are_not():
+    assert messages("a,code\n2.55E+00,12E3\n1e-05,7\n") == [
+        '{"a":2.55E+00,"code":"12E3"}',
+        '{"a":1e-05,"code":"7"}',
+    ]
+
+
+@pytest.mark.parametrize("value", ["(1)", "1-", "$2.55", "n/a", "\uff12"])
+def test_the_value_that_keeps_numbers_as_text_is_named(value):
+    assert notes(f"zip,name,n\n007,a,1\n12,b,{value}\n13,c,2\n") == [
+        f"n stays text, because {value!r} is not a plain number"
+    ]
+
+
+def test_a_flag_finds_its_column_however_it_is_spelled():
+    content = "Unit Price,cafe\u0301\n1,2\n"
+    assert messages(content, text=("UnitPrice", "caf\xe9")) == [
+        '{"Unit Price":"1","cafe\u0301":"2"}'
+    ]

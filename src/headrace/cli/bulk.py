@@ -51,6 +51,10 @@ def load(
         list[str] | None,
         typer.Option(metavar="COLUMN", help="Never read it as numbers.", rich_help_panel=_CSV),
     ] = None,
+    totals: Annotated[
+        Literal["skip", "keep"] | None,
+        typer.Option(help="Rows labelled Total.", rich_help_panel=_CSV),
+    ] = None,
     master: Master = None,
     conf: Conf = None,
     url: Url = None,
@@ -61,7 +65,9 @@ def load(
     if delimiter is not None and len(delimiter) != 1:
         raise typer.BadParameter("it must be one character, or `tab`", param_hint="--delimiter")
     names = tuple(name.strip() for name in columns.split(",")) if columns else ()
-    reading = Reading(format, encoding, delimiter, decimal, header_row, names, tuple(text or ()))
+    reading = Reading(
+        format, encoding, delimiter, decimal, header_row, names, tuple(text or ()), totals
+    )
     found = find_files(files, format)
     with spark_job("load", f"loading {plural(len(found), 'file')}", url, master, conf) as job:
         from headrace.pipeline.bulk import load as loading

@@ -1,11 +1,11 @@
 """A file's lines as message bodies, whichever editor or system saved it."""
 
 import codecs
+import json
 from collections.abc import Iterator
 from io import BufferedIOBase
 
 from headrace.errors import InvalidArgument, TooLarge
-from headrace.text import evident_encoding
 
 _CHUNK_BYTES = 2**20
 _MAX_LINE_BYTES = 2**28
@@ -14,7 +14,7 @@ _MAX_LINE_BYTES = 2**28
 def batches_of_lines(source: BufferedIOBase, name: str) -> Iterator[list[bytes]]:
     """Lines as they arrive, without their endings. Blank lines are skipped.
 
-    A byte-order mark is dropped, and UTF-16 becomes UTF-8. Any other bytes pass unchanged.
+    A byte-order mark is dropped, and UTF-16 or UTF-32 becomes UTF-8. Other bytes pass unchanged.
     """
     unfinished = bytearray()  # Grown in place, or a long line would be copied at every read.
     ending = b""
@@ -45,10 +45,10 @@ def _utf8_chunks(source: BufferedIOBase, name: str) -> Iterator[bytes]:
     # A pipe can hand over part of a byte-order mark.
     while len(chunk) < 4 and b"\n" not in chunk and (more := source.read1(_CHUNK_BYTES)):
         chunk += more
-    encoding = evident_encoding(chunk)
+    encoding = json.detect_encoding(chunk)  # It needs only these four bytes, so a pipe flows.
     if encoding == "utf-8-sig":
-        chunk, encoding = chunk[3:] or source.read1(_CHUNK_BYTES), None
-    decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
+        chunk, encoding = chunk[3:] or source.read1(_CHUNK_BYTES), "utf-8"
+    decoder = None if encoding == "utf-8" else codecs.getincrementaldecoder(encoding)()
     try:
         while chunk:
             yield decoder.decode(chunk).encode() if decoder else chunk

@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace.pipeline.bulk.csv_layout import Layout, find_layout, records
+from headrace.pipeline.bulk.csv_layout import Layout, Record, find_layout, records
 from headrace.pipeline.bulk.csv_numbers import Evidence, as_plain_numbers, decimal_marks
+from headrace.pipeline.bulk.csv_totals import Totals, labelled_total
 from headrace.pipeline.bulk.text_files import Reading, TextFile
-from headrace.spelling import suggestion
+from headrace.spelling import Names, suggestion
+from headrace.wire.units import plural
 
 _CHUNK_ROWS = 5000
 
@@ -22,24 +24,45 @@ class CsvFile:
     layout: Layout
     names: dict[int, str]  # By position. Columns with neither a name nor a value are left out.
     marks: dict[str, str]  # The decimal mark of each column that is numbers.
+    obstacles: dict[str, str]  # For a column that is mostly numbers, a value that is not.
+    totals: Totals
+    skips_totals: bool
 
     @classmethod
     def examine(cls, file: TextFile, reading: Reading) -> "CsvFile":
         layout = find_layout(file, reading)
+        table = cls._scan(file, layout, reading, skips_totals=reading.totals != "keep")
+        totals = table.totals
+        if reading.totals or not totals.count or table._totals_add_up():
+            return table
+        if not totals.look_like_data:
+            raise file.error(
+                "this row looks like a total, not data; remove it, or load with --totals skip or "
+                "--totals keep",
+                totals.line,
+            )
+        return replace(cls._scan(file, layout, reading, skips_totals=False), totals=totals)
+
+    @classmethod
+    def _scan(
+        cls, file: TextFile, layout: Layout, reading: Reading, skips_totals: bool
+    ) -> "CsvFile":
         names = {index: name for index, name in enumerate(layout.names) if name}
-        for name in set(reading.text) - set(layout.names):
+        as_text = {Names(names.values()).find(name): name for name in reading.text}
+        if (name := as_text.get(None)) is not None:
             raise file.error(f"--text: there is no column {name}; {suggestion(name, layout.names)}")
-        evidence = [Evidence() for _ in layout.names]
-        for columns in _chunks(file, layout):
-            for index, cells in enumerate(columns):
+        evidence, totals = [Evidence() for _ in layout.names], Totals()
+        for lines, columns in _chunks(file, layout):
+            data = totals.set_aside(lines, columns) if skips_totals else columns
+            for index, cells in enumerate(data):
                 evidence[index].add(cells)
                 if cells.null_count < len(cells):
                     names.setdefault(index, f"column{index + 1}")
-        candidates = {
-            name: evidence[index] for index, name in names.items() if name not in reading.text
-        }
+        candidates = {name: evidence[index] for index, name in names.items() if name not in as_text}
         marks = decimal_marks(file, candidates, layout.delimiter, reading.decimal)
-        return cls(file, layout, dict(sorted(names.items())), marks)
+        obstacles = {name: each.obstacle for name, each in candidates.items() if each.obstacle}
+        names = dict(sorted(names.items()))
+        return cls(file, layout, names, marks, obstacles, totals, skips_totals)
 
     def notes(self) -> list[str]:
         """What was guessed, for the user to see."""
@@ -50,11 +73,18 @@ class CsvFile:
             notes.append(f"skipped what stands above the header on line {self.layout.header_line}")
         if "," in self.marks.values():
             notes.append("read commas as decimal marks")
+        if self.totals.count:
+            rows = plural(self.totals.count, "row")
+            last = f"labelled as a total, the last on line {self.totals.line}"
+            done = f"skipped {rows} {last}" if self.skips_totals else f"kept {rows} {last}"
+            notes.append(f"{done}; if that is wrong, use --totals")
+        for name, value in self.obstacles.items():
+            notes.append(f"{name} stays text, because {value[:40]!r} is not a plain number")
         return notes
 
     def chunks(self) -> Iterator[dict[str, pa.Array]]:
         """Text columns, with the numbers spelled plainly and empty cells null."""
-        for columns in _chunks(self.file, self.layout):
+        for columns in self._data():
             named = {name: columns[index] for index, name in self.names.items()}
             yield named | {
                 name: as_plain_numbers(named[name], mark) for name, mark in self.marks.items()
@@ -72,15 +102,27 @@ class CsvFile:
                 ]
             yield pc.binary_join_element_wise(*parts, "}", "")
 
+    def _data(self) -> Iterator[list[pa.Array]]:
+        for _, columns in _chunks(self.file, self.layout):
+            if self.skips_totals and self.totals.count:
+                kept = pc.invert(labelled_total(columns))
+                columns = [cells.filter(kept) for cells in columns]
+            yield columns
 
-def _chunks(file: TextFile, layout: Layout) -> Iterator[list[pa.Array]]:
+    def _totals_add_up(self) -> bool:
+        marks = {at: self.marks[name] for at, name in self.names.items() if name in self.marks}
+        return self.totals.add_up(self._data(), marks)
+
+
+def _chunks(file: TextFile, layout: Layout) -> Iterator[tuple[list[int], list[pa.Array]]]:
+    """The rows' lines, and their cells by column."""
     rows = _rows(file, layout)
-    while chunk := list(islice(rows, _CHUNK_ROWS)):
-        columns = [pa.array(cells, pa.string()) for cells in zip(*chunk, strict=True)]
-        yield [pc.if_else(pc.equal(cells, ""), None, cells) for cells in columns]
+    while chunk := dict(islice(rows, _CHUNK_ROWS)):
+        columns = [pa.array(cells, pa.string()) for cells in zip(*chunk.values(), strict=True)]
+        yield list(chunk), [pc.if_else(pc.equal(cells, ""), None, cells) for cells in columns]
 
 
-def _rows(file: TextFile, layout: Layout) -> Iterator[list[str]]:
+def _rows(file: TextFile, layout: Layout) -> Iterator[Record]:
     width = len(layout.names)
     named = max((index for index, name in enumerate(layout.names, 1) if name), default=0)
     with file.open(layout.encoding) as text:
@@ -97,7 +139,7 @@ def _rows(file: TextFile, layout: Layout) -> Iterator[list[str]]:
                 cells = (cells + [""] * width)[:width]
             # Files that were joined repeat their header. One word proves nothing.
             if cells != layout.names or named < 2 or not layout.header_line:
-                yield cells
+                yield line, cells
 
 
 def _json_strings(cells: pa.Array) -> pa.Array:

@@ -13,7 +13,7 @@ _DELIMITERS = ",;\t|"
 _BLANKS = " \t\xa0\x1a"  # The last is how DOS ended a file.
 _SAMPLE_LINES = 200
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
-_DATA = re.compile(r"[-+]?[0-9][0-9 .,:/-]*")
+_DATA = re.compile(r"[-+\u2212]?[0-9][0-9 .,:/-]*")
 
 
 @dataclass(frozen=True)

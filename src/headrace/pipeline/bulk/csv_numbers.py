@@ -14,10 +14,15 @@ from headrace.pipeline.bulk.text_files import TextFile
 MARKS = (".", ",")
 _OTHER = {".": ",", ",": "."}
 _SPACES = " '’\xa0\u202f"  # noqa: RUF001  (each of these separates thousands somewhere)
+_MINUS = "^[\u2212\u2010-\u2013\uff0d]"  # The true minus, and the dashes that editors put for it.
+_EXPONENT = "[eE][-+][0-9]{1,3}"  # Without its sign, 12E3 is more often a code.
+_LIKE_A_NUMBER = (
+    r"^[(+-]?\p{Sc}? ?-?\p{Nd}+([.,]\p{Nd}{3})*([.,\x{ff0e}]\p{Nd}+)? ?(\p{Sc}|[%)-])?$"
+)
 
 
 def _plain(mark: str) -> str:
-    return rf"^-?(0|[1-9][0-9]{{0,14}})([{mark}][0-9]+)?$"
+    return rf"^-?(0|[1-9][0-9]{{0,14}})([{mark}][0-9]+)?({_EXPONENT})?$"
 
 
 def _grouped(mark: str) -> str:
@@ -32,6 +37,8 @@ class Evidence:
     has_mark: set[str] = field(default_factory=set)
     grouped: set[str] = field(default_factory=set)  # Marks under which some have thousands.
     example: str = ""
+    has_numbers: bool = False
+    obstacle: str | None = None  # What keeps a column that is mostly numbers as text.
 
     def add(self, cells: pa.Array) -> None:
         if not self.fits:
@@ -49,6 +56,13 @@ class Evidence:
             if len(marked := values.filter(pc.match_substring(values, mark))):
                 self.has_mark.add(mark)
                 self.example = marked[0].as_py()
+        if self.fits:
+            self.has_numbers |= len(values) > 0
+        elif self.has_numbers or _mostly_like_numbers(_trimmed(cells)):
+            # Digits alone are a code, such as 007, which nobody expects to become a number.
+            usual = "|".join(["^[+]?[0-9]+$", *map(_plain, MARKS), *map(_grouped, MARKS)])
+            odd = values.filter(pc.invert(pc.match_substring_regex(values, usual)))
+            self.obstacle = odd[0].as_py() if len(odd) else None
 
     @property
     def proves(self) -> set[str]:
@@ -84,6 +98,13 @@ def as_plain_numbers(cells: pa.Array, mark: str) -> pa.Array:
     return pc.replace_substring(digits, mark, ".")
 
 
+def _mostly_like_numbers(cells: pa.Array) -> bool:
+    alike = pc.match_substring_regex(cells, _LIKE_A_NUMBER)
+    return bool(alike.true_count > alike.false_count)
+
+
 def _trimmed(cells: pa.Array) -> pa.Array:
     trimmed = pc.utf8_trim_whitespace(cells)
+    if pc.all(pc.string_is_ascii(trimmed)).as_py() is False:
+        trimmed = pc.replace_substring_regex(trimmed, _MINUS, "-")
     return pc.if_else(pc.equal(trimmed, ""), None, trimmed)

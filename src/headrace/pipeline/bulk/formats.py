@@ -1,10 +1,12 @@
 """Finding files, and telling their formats from their names. Needs no Spark, so it fails fast."""
 
 import glob
+import unicodedata
 from pathlib import Path
 
 from headrace.errors import InvalidArgument
 from headrace.pipeline.locations import is_local, resolve
+from headrace.spelling import composed
 
 DELTA_LOG = "_delta_log"
 
@@ -35,15 +37,11 @@ def find_files(patterns: list[str], chosen_format: str | None) -> list[str]:
     """In the order given, each pattern's matches by name, and no file twice."""
     found = []
     for pattern in patterns:
-        location = resolve(pattern, Path.cwd())
+        location = as_on_disk(resolve(pattern, Path.cwd()))
         if not is_local(location) or Path(location).exists():
             found.append(location)
-        elif (
-            matches := sorted(Path("/").glob(location.lstrip("/")))
-            if glob.has_magic(pattern)
-            else []
-        ):
-            found += map(str, matches)
+        elif glob.has_magic(pattern) and (matches := _matches(pattern)):
+            found += matches
         else:
             raise InvalidArgument(f"no file matches {pattern}")
     for location in found:
@@ -57,3 +55,19 @@ def find_files(patterns: list[str], chosen_format: str | None) -> list[str]:
         if is_local(location):  # Elsewhere, only Spark can see whether it is a Delta table.
             format_of(location, chosen_format)
     return list(dict.fromkeys(found))
+
+
+def as_on_disk(location: str) -> str:
+    """A path that is not there may be, with its accents stored another way."""
+    path = Path(location)
+    if not is_local(location) or path.exists():
+        return location
+    folder = Path(as_on_disk(str(path.parent)))
+    alike = [each for each in folder.glob("*") if composed(each.name) == composed(path.name)]
+    return str(alike[0] if len(alike) == 1 else folder / path.name)
+
+
+def _matches(pattern: str) -> list[str]:
+    spellings = {pattern, composed(pattern), unicodedata.normalize("NFD", pattern)}
+    patterns = [resolve(each, Path.cwd()).lstrip("/") for each in spellings]
+    return list(map(str, sorted({path for each in patterns for path in Path("/").glob(each)})))

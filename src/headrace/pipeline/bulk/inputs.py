@@ -2,6 +2,7 @@
 
 import glob
 import io
+from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
@@ -17,12 +18,13 @@ from pyspark.sql import functions as sql
 from headrace.errors import InvalidArgument
 from headrace.pipeline.bulk import delta_tables, file_tasks
 from headrace.pipeline.bulk.csv_files import CsvFile
-from headrace.pipeline.bulk.formats import format_of
+from headrace.pipeline.bulk.formats import as_on_disk, format_of
+from headrace.pipeline.bulk.json_files import json_objects
 from headrace.pipeline.bulk.text_files import Reading, TextFile
 from headrace.pipeline.expressions import row_as_json
 from headrace.pipeline.locations import is_local, to_read
 from headrace.pipeline.storage import storage_for
-from headrace.spark.slices import Task
+from headrace.spark.slices import Batches, Task
 
 _TABLES = ("parquet", "delta")
 
@@ -30,15 +32,20 @@ _TABLES = ("parquet", "delta")
 def as_messages(spark: SparkSession, locations: list[str], reading: Reading) -> DataFrame:
     """A `value` for each row, in order. A few rows have a `note` on their file instead."""
     formats = _formats(spark, _with_remote_globs(spark, locations), reading.format)
-    tables = [_one_file(spark, path, format, reading) for path, format in formats.items()]
-    while len(tables) > 1:  # In pairs, since a long chain of unions is slow to plan.
-        tables = [
-            reduce(type(tables[0]).union, tables[n : n + 2]) for n in range(0, len(tables), 2)
+    texts = [TextFile(path) for path, format in formats.items() if format not in _TABLES]
+    files = {each.path: each for each in (texts if reading.encoding else _detected(spark, texts))}
+    return _union(
+        [
+            _table_messages(_table(spark, path, format))
+            if format in _TABLES
+            else _text_messages(spark, files[path], format, reading)
+            for path, format in formats.items()
         ]
-    return tables[0]
+    )
 
 
 def as_lookup(spark: SparkSession, location: str) -> DataFrame:
+    location = as_on_disk(location)
     if is_local(location) and not Path(location).exists():
         raise InvalidArgument(f"there is no file {location}")
     if (format := _formats(spark, [location], None)[location]) in _TABLES:
@@ -48,9 +55,7 @@ def as_lookup(spark: SparkSession, location: str) -> DataFrame:
     content = None if is_local(location) else storage_for(spark, location).read(location)
     file = TextFile(location, content)
     if format == "jsonl":
-        lines = [
-            line for chunk in file_tasks.json_lines(file, Reading()) for line in chunk.to_pylist()
-        ]
+        lines = [line for chunk in json_objects(file, Reading()) for line in chunk.to_pylist()]
         return spark.createDataFrame(arrow_json.read_json(io.BytesIO("\n".join(lines).encode())))
     table = CsvFile.examine(file, Reading(delimiter="\t" if format == "tsv" else None))
     chunks = list(table.chunks())
@@ -67,9 +72,10 @@ def _numbers(texts: pa.ChunkedArray) -> pa.ChunkedArray:
     places = pc.max(pc.utf8_length(pc.replace_substring_regex(texts, r"^[^.]*\.?", ""))).as_py()
     if places is None:
         return texts
+    has_exponent = pc.any(pc.match_substring_regex(texts, "[eE]")).as_py()
     return texts.cast(
         pa.float64()
-        if places > 18
+        if places > 18 or has_exponent
         else pa.decimal128(18 + places, places)
         if places
         else pa.int64()
@@ -103,17 +109,46 @@ def _table(spark: SparkSession, path: str, format: str) -> DataFrame:
     return spark.read.option("mergeSchema", True).parquet(to_read(path))
 
 
-def _one_file(spark: SparkSession, path: str, format: str, reading: Reading) -> DataFrame:
-    if format in _TABLES:
-        rows = _table(spark, path, format)
-        return rows.select(
-            row_as_json(rows).alias("value"), sql.lit(None).cast("string").alias("note")
-        )
+def _table_messages(rows: DataFrame) -> DataFrame:
+    return rows.select(row_as_json(rows).alias("value"), sql.lit(None).cast("string").alias("note"))
+
+
+def _detected(spark: SparkSession, files: list[TextFile]) -> list[TextFile]:
+    """Executors search the files for samples, and the driver tells the encodings from those."""
+    if not files:
+        return []
+    tasks = [
+        _on_file(spark, file, "number bigint, sample binary", file_tasks.sample_text_file, number)
+        for number, file in enumerate(files)
+    ]
+    samples = {row["number"]: bytes(row["sample"]) for row in _union(tasks).collect()}
+    return [
+        replace(file, detected_encoding=file.detect_encoding(samples.get(number, b"")))
+        for number, file in enumerate(files)
+    ]
+
+
+def _text_messages(spark: SparkSession, file: TextFile, format: str, reading: Reading) -> DataFrame:
     if format == "tsv":
         reading = replace(reading, delimiter=reading.delimiter or "\t")
-    if is_local(path):
+    schema = "value string, note string"
+    return _on_file(spark, file, schema, file_tasks.read_text_file, format, reading)
+
+
+def _on_file(
+    spark: SparkSession, file: TextFile, schema: str, work: Callable[..., Batches], *arguments: Any
+) -> DataFrame:
+    if is_local(file.path):
         one_row = spark.range(1, numPartitions=1)
     else:
-        one_row = spark.read.format("binaryFile").load(to_read(path)).select("content")
-    task: Any = Task(file_tasks.read_text_file, path, format, reading)
-    return one_row.mapInArrow(task, "value string, note string")
+        one_row = spark.read.format("binaryFile").load(to_read(file.path)).select("content")
+    task: Any = Task(work, file, *arguments)
+    return one_row.mapInArrow(task, schema)
+
+
+def _union(tables: list[DataFrame]) -> DataFrame:
+    while len(tables) > 1:  # In pairs, since a long chain of unions is slow to plan.
+        tables = [
+            reduce(type(tables[0]).union, tables[n : n + 2]) for n in range(0, len(tables), 2)
+        ]
+    return tables[0]

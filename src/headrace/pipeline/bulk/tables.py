@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from unicodedata import normalize
 
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
@@ -21,7 +22,8 @@ from headrace.spark.slices import read_slices, split
 
 _METADATA = ("id", "key", "headers", "published_at")
 _STRING_OR_TABLE = re.compile(
-    r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|(?P<before>\b(?:from|join)\s+)(?P<name>[\w./:-]+)""",
+    r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|(?P<before>\b(?:from|join)\s+)"""
+    r"(?P<name>[\w./:\u0300-\u036f-]+|`[^`]+`(?!`))",
     re.IGNORECASE,
 )
 
@@ -51,8 +53,13 @@ def query(
     existing = {each.name for each in client.queues()}
     names = existing | {name + ".dlq" for name in existing if not name.endswith(".dlq")}
 
+    # Where two queues differ only in how they store an accent, each keeps its own spelling.
+    spellings = {normalize(form, name): name for name in sorted(names) for form in ("NFC", "NFD")}
+    spellings |= {name: name for name in names}
+
     def quote_if_queue(match: re.Match[str]) -> str:
-        return match["before"] + quoted(match["name"]) if match["name"] in names else match[0]
+        name = spellings.get((match["name"] or "").strip("`"))
+        return match["before"] + quoted(name) if name else match[0]
 
     text = _STRING_OR_TABLE.sub(quote_if_queue, text)
     mentioned = [

@@ -7,11 +7,12 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, cast
 
 from headrace.errors import InvalidArgument
-from headrace.text import evident_encoding
+from headrace.text import detect_encoding, sample_of
 
 _CHUNK_BYTES = 2**20
 _UTF8_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe1-\xef][\x80-\xbf]{2}")
@@ -28,12 +29,14 @@ class Reading:
     header_row: int | None = None
     columns: tuple[str, ...] = ()  # For a file without a header.
     text: tuple[str, ...] = ()  # Columns that are never numbers.
+    totals: str | None = None  # Whether to `keep` or `skip` rows that are labelled as totals.
 
 
 @dataclass(frozen=True)
 class TextFile:
     path: str
     content: bytes | None = None  # Given if the file is not on a local disk.
+    detected_encoding: str | None = None  # Given to an executor, which cannot detect it.
 
     @contextmanager
     def open(self, encoding: str) -> Iterator[IO[str]]:
@@ -44,35 +47,37 @@ class TextFile:
             raise self.error(f"this is not {encoding}; name its encoding with --encoding") from None
 
     def encoding(self, chosen: str | None) -> str:
-        """UTF-8 if all of the file is, and otherwise what Windows saves."""
         if chosen:
             try:
                 name = codecs.lookup(chosen).name
             except LookupError:
                 raise InvalidArgument(f"--encoding: {chosen!r} is not an encoding") from None
             return "utf-8-sig" if name == "utf-8" else name
+        encoding = self.detected_encoding or self.detect_encoding(self.sample())
+        if encoding == "cp1252":
+            self._refuse_if_mixed()
+        return encoding
+
+    def sample(self) -> bytes:
         with self._binary() as binary:
-            chunk = binary.read(_CHUNK_BYTES)
-            if evident := evident_encoding(chunk):
-                return evident
-            if b"\0" in chunk[:1024]:
-                raise self.error("this is not a text file; save a spreadsheet as CSV first")
-            decoder, valid, has_utf8 = codecs.getincrementaldecoder("utf-8")(), True, False
-            while True:
-                has_utf8 = has_utf8 or (not chunk.isascii() and bool(_UTF8_CHARACTER.search(chunk)))
-                try:
-                    decoder.decode(chunk, final=not chunk)
-                except UnicodeDecodeError:
-                    valid = False
-                if not chunk:
-                    break
-                chunk = binary.read(_CHUNK_BYTES)
-        if has_utf8 and not valid:
-            raise self.error("only part of this is UTF-8; name its encoding with --encoding")
-        return "utf-8" if valid else "cp1252"
+            return sample_of(binary)
+
+    def detect_encoding(self, sample: bytes) -> str:
+        if (encoding := detect_encoding(sample)) is None:
+            raise self.error(
+                "this is not a text file; save a spreadsheet as CSV first, or use --encoding"
+            )
+        return encoding
 
     def error(self, problem: str, line: int | None = None) -> InvalidArgument:
         return InvalidArgument(f"{self.path}{f':{line}' if line else ''}: {problem}")
+
+    def _refuse_if_mixed(self) -> None:
+        """Windows-1252 would decode UTF-8 too, into wrong letters."""
+        with self._binary() as binary:
+            chunks = iter(partial(binary.read, _CHUNK_BYTES), b"")
+            if any(map(_UTF8_CHARACTER.search, chunks)):
+                raise self.error("only part of this is UTF-8; name its encoding with --encoding")
 
     @contextmanager
     def _binary(self) -> Iterator[IO[bytes]]:
