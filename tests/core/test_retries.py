@@ -91,6 +91,7 @@ def test_only_the_message_that_kills_its_consumer_is_dead_lettered(hr, max_attem
     for _ in range(30):
         if b"poison" in bodies(consumer.held):
             consumer.die()
+            hr.pass_time(300_000)
             consumer = Subscriber(hr, "q", 10)
         else:
             consumer.ack(consumer.held)
@@ -99,3 +100,36 @@ def test_only_the_message_that_kills_its_consumer_is_dead_lettered(hr, max_attem
     assert dead.headers["headrace-error"] == "the consumer was lost while it held the message"
     assert dead.headers["headrace-attempts"] == str(max_attempts)
     assert (hr.counts("q"), hr.stats("q")["acked"]) == ({"dead": 1}, 9)
+
+
+def test_repeated_losses_back_off(hr):
+    hr.configure("q", backoff="1s")
+    hr.publish("q", [b"x"])
+    Subscriber(hr, "q", 1).die()
+    for full_ms in (1000, 2000, 4000):
+        Subscriber(hr, "q", 1).die()
+        hr.pass_time(int(0.8 * full_ms) - 1)
+        assert hr.counts("q") == {"delayed": 1}
+        hr.pass_time(int(0.2 * full_ms) + 1)
+        assert hr.counts("q") == {"ready": 1}
+
+
+def test_messages_that_are_lost_together_three_times_are_parted(hr):
+    hr.publish("q", [b"a", b"b"])
+    for _ in range(3):
+        hr.pass_time(1000)
+        Subscriber(hr, "q", 10).die()
+    assert [(each.body, each.attempt) for each in Subscriber(hr, "q", 10).held] == [(b"a", 4)]
+
+
+def test_a_traceback_is_kept_apart_from_the_error_that_groups_dead_letters(hr):
+    hr.configure("q", max_attempts=1)
+    hr.publish("q", [b"a", b"b"])
+    for message, place in zip(hr.receive("q"), "xy", strict=True):
+        hr.call("nack", receipts([message]), "boom\n\f\n" + place * 5000, None, False)
+    notes = [each.headers for each in hr.browse("q.dlq")]
+    assert [each["headrace-error"] for each in notes] == ["boom", "boom"]
+    assert [each["headrace-traceback"] for each in notes] == ["x" * 4096, "y" * 4096]
+    assert [(each["text"], each["count"]) for each in hr.call("status", "q")["errors"]] == [
+        ("boom", 2)
+    ]

@@ -14,6 +14,7 @@ from headrace.errors import InvalidArgument
 
 MAX_PREFETCH = 100_000
 MAX_DELIVERY_BYTES = 4 * 2**20  # Of one push. A larger message goes on its own.
+_GRANTS_PER_STEP = 250  # The other queues stay stirred, for the next group.
 _WIRE_BYTES = 100  # Per message beyond its content, so that empty messages are not free.
 
 
@@ -57,10 +58,13 @@ def dispatch(state: State) -> list[Grant]:
     consumers = state.consumers
     stirred, consumers.stirred = consumers.stirred, {}
     grants: list[Grant] = []
-    for name in stirred:
+    for name in (names := iter(stirred)):
         queue, with_room = state.queues.get(name), consumers.with_room.get(name)
         if queue and with_room and not queue.paused and (ready := queue.table.count(*AVAILABLE)):
             grants += _dispatch_queue(state, queue, with_room, ready)
+            if len(grants) >= _GRANTS_PER_STEP:
+                consumers.stirred = dict.fromkeys(names) | consumers.stirred
+                break
     return grants
 
 

@@ -14,11 +14,13 @@ from headrace.core.records import Ending, Move
 from headrace.core.run import Status
 from headrace.core.settings import Settings
 from headrace.core.state import State
+from headrace.wire import tracebacks
 from headrace.wire.batch import Extra
 from headrace.wire.tokens import Receipt, merge_receipts
 
 LEASE_EXPIRED = "the lease expired"
 CONSUMER_LOST = "the consumer was lost while it held the message"
+_ISOLATE_AFTER = 2  # Attempts spent, after which messages that are lost together are parted.
 
 
 def ack(state: State, receipts: Iterable[Receipt]) -> list[Receipt]:
@@ -99,7 +101,7 @@ def lose_holder(state: State, holder: Holder) -> None:
     leases = [state.leases[token] for token in holder.leases]
     in_flight = sum(lease.held.total() for lease in leases)
     for lease in leases:
-        lose(state, lease, lease.held.ranges(), CONSUMER_LOST, alone=in_flight == 1)
+        lose(state, lease, lease.held.ranges(), CONSUMER_LOST, in_flight == 1, backs_off=True)
 
 
 def release_orphans(state: State) -> None:
@@ -112,13 +114,22 @@ def release_holder(state: State, holder: Holder) -> None:
     _give_back(state, [state.leases[token] for token in holder.leases])
 
 
-def lose(state: State, lease: Lease, positions: Ranges, error: str, alone: bool = True) -> None:
-    """Redeliver at once what a consumer never answered for.
+def lose(
+    state: State,
+    lease: Lease,
+    positions: Ranges,
+    error: str,
+    alone: bool = True,
+    backs_off: bool = False,
+) -> None:
+    """Redeliver what a consumer never answered for: at once, unless it backs off a repeated loss.
 
-    If it died holding several messages, any one of them may have killed it. So each has its last
-    attempt on its own, and only a message that was held alone is dead-lettered.
+    If its process died holding several messages, any one of them may have killed it. So each has
+    its last attempt on its own, and only a message that was held alone is dead-lettered. They are
+    parted sooner if it keeps happening, or the healthy ones would wait out every backoff too.
     """
-    queue = lease.queue
+    queue, holder = lease.queue, lease.consumer.holder if lease.consumer else None
+    alone = alone and not (holder and holder.shared)
     state.commit(records.Unleased(lease.token, positions))
     if not lease.loss_spends_attempt:
         _requeue(state, queue, positions, 0)
@@ -128,11 +139,12 @@ def lose(state: State, lease: Lease, positions: Ranges, error: str, alone: bool 
         left = _attempts_left(queue, spent)
         if left == 0 and alone:
             dead_letters.move(state, queue, alike, dead_letters.MAX_ATTEMPTS, error)
-        elif left in (0, 1) and not alone:
+        elif not alone and (left in (0, 1) or (backs_off and spent >= _ISOLATE_AFTER)):
             isolated = Status.ISOLATED
-            state.commit(records.Returned(queue.generation, alike, isolated, 0, left == 1, False))
+            state.commit(records.Returned(queue.generation, alike, isolated, 0, left != 0, False))
         else:
-            _requeue(state, queue, alike, 0, spent=True)
+            wait_ms = backoff(state, queue.settings, spent - 1) if backs_off and spent else 0
+            _requeue(state, queue, alike, wait_ms, spent=True)
 
 
 def backoff(state: State, settings: Settings, spent: int) -> int:
@@ -149,7 +161,7 @@ def _attempts_left(queue: Queue, spent: int) -> int | None:
 
 
 def _note_failure(state: State, queue: Queue, positions: Ranges, error: str) -> None:
-    count = ranges.total(positions)
+    count, (error, _) = ranges.total(positions), tracebacks.split(error)
     queue.failures = activity.with_failure(queue.failures, error, count, state.now.wall_ms)
 
 

@@ -12,6 +12,7 @@ const NOTES = {
   "headrace-reason": "Reason",
   "headrace-error": "Last error",
   "headrace-attempts": "Attempts",
+  "headrace-traceback": "Traceback",
 };
 
 /** `actions` are buttons. Any of them closes the dialog. */
