@@ -26,8 +26,9 @@ def worker(
     """Run a worker's handlers until SIGTERM or Ctrl-C."""
     from headrace import logs
 
-    logs.configure()
+    fill_gaps_in_logging = logs.defer_to_application()
     found = _import_worker(target)
+    found.on_startup(fill_gaps_in_logging)  # After the application's own functions.
     found.url = url or found.url
     found.concurrency = concurrency or found.concurrency
     found.drain_timeout = found.drain_timeout if drain_timeout is None else drain_timeout
