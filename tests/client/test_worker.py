@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial, wraps
 
 import pytest
 
@@ -74,7 +75,18 @@ def test_a_cancellation_inside_a_handler_is_only_a_failure(worker, handler, clie
 def test_a_handler_may_settle_the_message_itself(worker, client, queue, caplog):
     worker.handler(queue)(lambda message: message.reject("unwanted"))
     assert work_off(worker, client, queue, [b"x"]).dead == 1
-    assert caplog.messages == []
+    assert [(each.levelname, each.message, each.error) for each in caplog.records] == [
+        ("ERROR", "message rejected", "unwanted")
+    ]
+
+
+@pytest.mark.parametrize("function", [lambda m: 1 / 0, lambda m: m.nack("no")])
+def test_only_the_last_attempt_is_logged_as_an_error(worker, client, queue, caplog, function):
+    client.configure(queue, max_attempts=3, backoff=0)
+    worker.handler(queue)(function)
+    assert work_off(worker, client, queue, [b"x"]).dead == 1
+    logged = [(each.attempt, each.levelname) for each in caplog.records]
+    assert logged == [(1, "WARNING"), (2, "WARNING"), (3, "ERROR")]
 
 
 def test_a_handler_busy_in_python_for_many_leases_runs_once(worker, handler, client, queue):
@@ -158,7 +170,34 @@ def test_stopping_finishes_the_message_in_hand_and_returns_the_rest(worker, hand
 
 
 async def coroutine(message):
-    pass
+    await message.reject("it ran")
+
+
+class Callable:
+    async def __call__(self, message):
+        await coroutine(message)
+
+
+async def forgets_to_await(message):
+    return coroutine(message)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda message: coroutine(message),
+        wraps(coroutine)(lambda message: coroutine(message)),
+        partial(coroutine),
+        Callable(),
+        partial(Callable()),
+        forgets_to_await,
+    ],
+)
+def test_an_async_handler_is_run_however_it_is_wrapped(worker, client, queue, function):
+    worker.handler(queue)(function)
+    client.configure(queue, max_attempts=1)
+    assert work_off(worker, client, queue, [b"x"]).dead == 1
+    assert client.browse(queue + ".dlq").messages[0].headers["headrace-reason"] == "it ran"
 
 
 def generator(message):
@@ -169,7 +208,7 @@ async def async_generator(message):
     yield
 
 
-@pytest.mark.parametrize("function", [lambda m: coroutine(m), generator, async_generator])
+@pytest.mark.parametrize("function", [generator, async_generator])
 def test_a_handler_whose_body_never_ran_is_not_acked(worker, client, queue, function):
     client.configure(queue, max_attempts=1)
     worker.handler(queue)(function)

@@ -3,10 +3,13 @@
 import asyncio
 import os
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextvars import copy_context
+from functools import partial
 from typing import Any, TypeVar
 
+from headrace.client import green
 from headrace.client.async_connection import AsyncConnection
 
 T = TypeVar("T")
@@ -24,12 +27,41 @@ def loop() -> asyncio.AbstractEventLoop:
     with _lock:
         if _loop is None:
             _loop = asyncio.new_event_loop()
-            threading.Thread(target=_loop.run_forever, name="headrace", daemon=True).start()
+            if green.is_patched():
+                green.start(_loop)
+            else:
+                threading.Thread(target=_loop.run_forever, name="headrace", daemon=True).start()
         return _loop
 
 
 def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
     return asyncio.run_coroutine_threadsafe(work, loop())
+
+
+def start_thread(work: Callable[[], T]) -> Future[T]:
+    """A daemon thread, so that a stuck handler cannot keep the process from exiting."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="headrace-worker", daemon=True).start()
+    return outcome
+
+
+def in_thread(work: Callable[..., T], /, *args: Any, **kwargs: Any) -> asyncio.Future[T]:
+    """Like `asyncio.to_thread`, without the executor, which handlers may have filled."""
+    call = partial(copy_context().run, work, *args, **kwargs)
+    try:
+        return asyncio.wrap_future(start_thread(call))
+    except RuntimeError:  # The process has no thread to spare, or is exiting.
+        done = asyncio.get_running_loop().create_future()
+        done.set_result(call())
+        return done
 
 
 def _forget_parent() -> None:

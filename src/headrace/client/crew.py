@@ -1,32 +1,40 @@
-"""The threads or tasks that run one handler."""
+"""The threads or tasks that run one handler.
+
+Each takes a message, calls the handler and settles the message. They are started, watched and
+drained from the background loop, which no handler can block. One that runs past the timeout and
+cannot be cancelled is abandoned: its message is nacked, and a new thread or task takes its place.
+"""
 
 import asyncio
 import inspect
 import logging
-import threading
+import os
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import nullcontext, suppress
+from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from headrace.client import background
+from headrace.client import background, children
 from headrace.client.async_client import AsyncClient
+from headrace.client.attempt import Attempt
 from headrace.client.blocking_client import Client
+from headrace.client.failures import Failure, FailureLog, log_safely
 from headrace.client.feed import Feed
+from headrace.client.health import Health
 from headrace.client.message import AsyncMessage, LeasedMessage, Message
+from headrace.client.middleware import Around, Middleware
 from headrace.client.settler import Settler
 from headrace.client.subscription import await_parting_async
 from headrace.client.values import Duration
 from headrace.errors import InvalidArgument
 
-log = logging.getLogger("headrace")
-
-_NO_HOOKS = nullcontext()
-
-Around = Callable[[Any], AbstractContextManager[object]]
+_NO_MIDDLEWARE = nullcontext()
+_POLL_SECONDS = 0.01
+_CANCEL_SECONDS = 1.0  # For a cancelled task to end, before it is abandoned.
+_REPORT_SECONDS = 3.0  # For middleware and logs to see a timeout, before the nack goes anyway.
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,166 +53,265 @@ class Handler:
 
 
 class Crew:
+    """Made on the worker's event loop, which is where coroutines run."""
+
     def __init__(
         self,
         handler: Handler,
         default_concurrency: int,
-        around: list[Around],
+        arounds: list[Around],
         client: Client,
         async_client: AsyncClient,
-        stop_worker: Callable[[], None],
+        health: Health,
     ) -> None:
         self._size = default_concurrency if handler.concurrency is None else handler.concurrency
         prefetch = self._size if handler.prefetch is None else handler.prefetch
         if not 1 <= self._size <= prefetch:
             raise InvalidArgument("concurrency must be at least 1, and prefetch at least that")
         self._handler = handler
-        self._around = around
-        self._stop_worker = stop_worker
+        self._arounds = arounds
+        self._async_client = async_client
+        self._health = health
+        self._loop = asyncio.get_running_loop()
+        self.uses_loop = handler.is_async
+        self._pid = os.getpid()
         unpack: Callable[[bytes], list[Any]] = partial(Message._unpack, client=client)
         if handler.is_async:
             unpack = partial(AsyncMessage._unpack, client=async_client)
-        self._feed = Feed(async_client._endpoint, handler.queue, prefetch, handler.lease, unpack)
-        self._feed.also_renew = lambda: list(self._running)
+        self.feed = Feed(async_client._endpoint, handler.queue, prefetch, handler.lease, unpack)
+        self.feed.also_renew = lambda: list(self._running)
+        self.feed.inbox.on_take = self._begin
         self._settler = Settler(async_client)
-        # When each began. Whoever removes a message, its hand or the watchdog, settles it.
-        self._running: dict[LeasedMessage, float] = {}
-        self._hands: list[asyncio.Future[None]] = []
-        self._watchdog: Future[None] | None = None
+        self._failures = FailureLog(handler.queue, async_client)
+        self._running: dict[LeasedMessage, Attempt] = {}
+        self._hands: set[asyncio.Future[None]] = set()  # Abandoned ones too, until they return.
+        self._watchers: set[asyncio.Task[None]] = set()
 
-    async def start(self) -> None:
-        await asyncio.wrap_future(self._feed.start())
-        self._feed.inbox.check()
-        if self._handler.is_async:
-            self._hands = [asyncio.create_task(self._work_async()) for _ in range(self._size)]
-        else:
-            self._hands = [_in_thread(self._work) for _ in range(self._size)]
-            if self._handler.timeout is not None:
-                self._watchdog = background.submit(self._watch(self._handler.timeout))
-        for hand in self._hands:
-            hand.add_done_callback(lambda _: self._stop_worker())
-        log.info("working", extra={"queue": self._handler.queue, "concurrency": self._size})
+    # For any thread
 
     def begin_no_more(self) -> None:
-        """Safe from any thread."""
-        self._feed.inbox.close()
+        self.feed.inbox.close()
+
+    def attempts(self) -> list[Attempt]:
+        return list(self._running.values())
+
+    # On the background loop
+
+    async def start(self, context: Context) -> None:
+        """Async handlers see the variables of this context."""
+        self._context = context
+        await asyncio.wrap_future(self.feed.start())
+        self.feed.inbox.check()
+        fields = {"queue": self._handler.queue, "concurrency": self._size}
+        await _log(logging.INFO, "working", **fields)
+        for _ in range(self._size):
+            self._add_hand()
+        if self._handler.timeout is not None:
+            self._watch(self._enforce_timeout(self._handler.timeout))
+
+    async def until_idle(self) -> None:
+        """Until no message is in hand, and the broker has heard how each one ended."""
+        while self.feed.inbox.has_more or self._running:
+            await asyncio.sleep(_POLL_SECONDS)
+        await await_parting_async(self._settler.flush())
 
     async def drain(self, timeout: float) -> None:
         self.begin_no_more()
-        self._feed.suspend()
-        finished: set[asyncio.Future[None]] = set()
-        if self._hands:
-            finished, unfinished = await asyncio.wait(self._hands, timeout=timeout)
-            if unfinished:
-                log.warning("left messages unfinished", extra={"count": len(self._running)})
-            self._running.clear()
-            for hand in unfinished:
-                hand.cancel()
-        if self._watchdog:
-            self._watchdog.cancel()
+        self.feed.suspend()
+        deadline = time.monotonic() + timeout
+        while self._running and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+        if unfinished := self.attempts():
+            await _log(logging.WARNING, "left messages unfinished", count=len(unfinished))
+        for attempt in self.attempts():
+            attempt.end()
+            self._cancel(attempt)
+        self._running.clear()
+        for watcher in self._watchers:
+            watcher.cancel()
         await await_parting_async(self._settler.flush())
-        await await_parting_async(self._feed.close())
-        for hand in finished:
-            hand.result()
+        await await_parting_async(self.feed.close())
 
-    def _work(self) -> None:
-        while (message := self._feed.get(None)) is not None:
-            self._running[message] = time.monotonic()
-            try:
-                with self._hooks(message):
-                    self._call(message)
-            except Exception as error:
-                self._fail(message, f"{type(error).__name__}: {error}", error)
-            else:
-                self._succeed(message)
+    def _add_hand(self) -> None:
+        def start_task() -> None:
+            self._keep(asyncio.create_task(self._work_async(), context=self._context.copy()))
 
-    def _call(self, message: LeasedMessage) -> None:
-        try:
-            result = self._handler.function(message)
-        except asyncio.CancelledError:  # From a loop of its own: a thread has no other.
-            raise RuntimeError("the handler was cancelled") from None
-        if result is not None:
-            _check_ran(result)
+        if self.feed.inbox.closed:
+            return
+        if self._handler.is_async:
+            self._loop.call_soon_threadsafe(start_task)
+        else:
+            self._keep(asyncio.wrap_future(background.start_thread(self._work)))
 
-    async def _work_async(self) -> None:
-        while (message := await self._feed.get_async(None)) is not None:
-            self._running[message] = time.monotonic()
-            try:
-                with self._hooks(message):
-                    await self._call_async(message)
-            except Exception as error:
-                self._fail(message, f"{type(error).__name__}: {error}", error)
-            else:
-                self._succeed(message)
-            await asyncio.sleep(0)  # A handler that never waits must not starve the others.
+    def _keep(self, hand: asyncio.Future[None]) -> None:
+        def ended(_: object) -> None:
+            self._hands.discard(hand)
+            if hand.cancelled():  # By a handler, which was not waiting at the time.
+                self._add_hand()
+            elif error := hand.exception():
+                self._health.fail(error)
 
-    async def _call_async(self, message: LeasedMessage) -> None:
-        try:
-            async with asyncio.timeout(self._handler.timeout) as limit:
-                await self._handler.function(message)
-        except TimeoutError:
-            if limit.expired():
-                raise TimeoutError(self._overran()) from None
-            raise
-        except asyncio.CancelledError:
-            if message in self._running:  # Something it awaited was cancelled, not it.
-                raise RuntimeError("the handler was cancelled") from None
-            raise
+        self._hands.add(hand)
+        hand.add_done_callback(ended)
 
-    def _succeed(self, message: LeasedMessage) -> None:
-        if self._running.pop(message, None) and not message._settled:
-            self._settler.ack(message)
+    def _watch(self, work: Coroutine[Any, Any, None]) -> None:
+        self._watchers.add(watcher := asyncio.create_task(work))
+        watcher.add_done_callback(self._watchers.discard)
 
-    def _hooks(self, message: LeasedMessage) -> AbstractContextManager[object]:
-        if not self._around:
-            return _NO_HOOKS
-        with ExitStack() as hooks:
-            for around in self._around:
-                hooks.enter_context(around(message))
-            return hooks.pop_all()
-
-    def _fail(self, message: LeasedMessage, text: str, error: Exception | None = None) -> None:
-        if self._running.pop(message, None):
-            fields = {"queue": message.queue, "id": message.id, "attempt": message.attempt}
-            log.warning("handler failed", extra={**fields, "error": text}, exc_info=error)
-            if not message._settled:
-                self._settler.nack(message, text)
-
-    async def _watch(self, timeout: float) -> None:
-        """A thread cannot be stopped, so one that overruns loses its message and carries on."""
+    async def _enforce_timeout(self, timeout: float) -> None:
         while True:
             now = time.monotonic()
-            for message, began in self._running.copy().items():
-                if now - began >= timeout:
-                    self._fail(message, f"TimeoutError: {self._overran()}")
-            oldest = min(self._running.copy().values(), default=now)
-            await asyncio.sleep(max(0.01, oldest + timeout - now))
+            next_look = now + timeout
+            for attempt in self.attempts():
+                due = attempt.began + timeout + (_CANCEL_SECONDS if attempt.task else 0)
+                if due > now:
+                    next_look = min(next_look, due)
+                elif attempt.end():
+                    self._watch(self._abandon(attempt))
+            await asyncio.sleep(max(_POLL_SECONDS, next_look - now))
 
-    def _overran(self) -> str:
-        return f"the handler ran past its timeout of {self._handler.timeout:g} s"
+    async def _abandon(self, attempt: Attempt) -> None:
+        error = self._timeout_error().with_traceback(attempt.whereabouts())
+        failure = Failure(error)
 
+        def report() -> None:
+            self._failures.raised(attempt.message, failure)
+            if attempt.middleware:
+                try:
+                    attempt.middleware.abort(error)
+                except BaseException as other:
+                    log_safely(logging.WARNING, "around_message failed at a timeout", other)
 
-def _check_ran(result: object) -> None:
-    """Calling some kinds of function runs none of their code, which must not pass for success."""
-    if inspect.iscoroutine(result):
-        result.close()
-        raise TypeError("the handler returned a coroutine; make it `async def`")
-    if inspect.isgenerator(result) or inspect.isasyncgen(result):
-        raise TypeError("the handler returned a generator; a handler must not yield")
-
-
-def _in_thread(work: Callable[[], None]) -> "asyncio.Future[None]":
-    """On a daemon thread, so that a stuck handler cannot keep the process from exiting."""
-    outcome: Future[None] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
+        await asyncio.wait([background.in_thread(report)], timeout=_REPORT_SECONDS)
+        self._settle(attempt, failure)
+        if attempt.task:
+            self._cancel(attempt)
+            self._health.check_loop(attempt)
+        self._health.check_stuck(self._handler.queue, len(self._hands) + 1 - self._size, self._size)
         try:
-            work()
-        except BaseException as error:
-            outcome.set_exception(error)
-        else:
-            outcome.set_result(None)
+            self._add_hand()
+        except RuntimeError as no_thread:
+            self._health.fail(no_thread)
 
-    threading.Thread(target=run, name="headrace-handler", daemon=True).start()
-    return asyncio.wrap_future(outcome)
+    def _cancel(self, attempt: Attempt) -> None:
+        if attempt.task:
+            with suppress(RuntimeError):  # Its loop has closed.
+                self._loop.call_soon_threadsafe(attempt.task.cancel)
+
+    # On a hand. Each returns if its attempt was ended for it, since it has then been replaced.
+
+    def _work(self) -> None:
+        while attempt := self._attempt_at(self.feed.get(None)):
+            error = None
+            try:
+                with attempt.middleware or _NO_MIDDLEWARE:
+                    self._call(attempt)
+            except BaseException as raised:
+                error = raised
+            if os.getpid() != self._pid:
+                children.exit_with(error)
+            if not self._finish(attempt, error):
+                return
+
+    async def _work_async(self) -> None:
+        while attempt := self._attempt_at(await self.feed.get_async(None)):
+            attempt.move_to_current_task()
+            error = None
+            try:
+                with attempt.middleware or _NO_MIDDLEWARE:
+                    await self._await(attempt, self._handler.function(attempt.message))
+            except BaseException as raised:
+                error = raised
+            if os.getpid() != self._pid:
+                children.exit_with(error)
+            if attempt.has_ended:
+                return
+            if error is None and attempt.message._refusal is None:
+                in_time = self._finish(attempt, None)
+            else:  # Logging may block.
+                in_time = await background.in_thread(self._finish, attempt, error)
+            if not in_time:
+                return
+            await asyncio.sleep(0)  # A handler that never waits must not starve the others.
+
+    def _begin(self, message: LeasedMessage) -> None:
+        middleware = Middleware(self._arounds, message) if self._arounds else None
+        self._running[message] = Attempt(message, middleware)
+
+    def _attempt_at(self, message: LeasedMessage | None) -> Attempt | None:
+        return None if message is None else self._running.get(message)
+
+    def _call(self, attempt: Attempt) -> None:
+        try:
+            result = self._handler.function(attempt.message)
+        except asyncio.CancelledError as error:  # From a loop of its own: a thread has no other.
+            raise RuntimeError("the handler was cancelled") from error
+        if result is None:
+            return
+        if isinstance(result, Coroutine):
+            self._run_on_loop(attempt, result)
+        elif inspect.isgenerator(result) or inspect.isasyncgen(result):
+            raise TypeError("the handler returned a generator; a handler must not yield")
+
+    def _run_on_loop(self, attempt: Attempt, coroutine: Awaitable[object]) -> None:
+        """The handler is an async function under a plain decorator."""
+
+        async def run() -> BaseException | None:
+            attempt.move_to_current_task()
+            try:
+                await self._await(attempt, coroutine)
+            except BaseException as error:
+                return error  # A future would not pass on every kind as it is.
+            return None
+
+        self.uses_loop = True
+        attempt.message._become_async(self._async_client)
+        if (error := asyncio.run_coroutine_threadsafe(run(), self._loop).result()) is not None:
+            raise error
+
+    async def _await(self, attempt: Attempt, coroutine: Awaitable[object]) -> None:
+        timeout = self._handler.timeout
+        left = None if timeout is None else attempt.began + timeout - time.monotonic()
+        try:
+            async with asyncio.timeout(left) as limit:
+                result = await coroutine
+                while result is not None and isinstance(result, Coroutine):
+                    result = await result
+        except TimeoutError as error:
+            if not limit.expired():
+                raise
+            self._health.check_loop(attempt)
+            cancelled = error.__context__ or error
+            raise self._timeout_error().with_traceback(cancelled.__traceback__) from None
+        except asyncio.CancelledError as error:
+            if attempt.has_ended:
+                raise
+            raise RuntimeError("the handler was cancelled") from error
+
+    def _finish(self, attempt: Attempt, error: BaseException | None) -> bool:
+        """The timeout still applies, since an exception's text and the log are the app's code."""
+        message, failure = attempt.message, None
+        if error is not None and not attempt.has_ended:
+            self._failures.raised(message, failure := Failure(error))
+        elif message._refusal is not None:
+            self._failures.refused(message, message._refusal)
+        if in_time := attempt.end():
+            self._settle(attempt, failure)
+        return in_time
+
+    def _settle(self, attempt: Attempt, failure: Failure | None) -> None:
+        message = attempt.message
+        if not message._settled:
+            if failure:
+                self._settler.nack(message, failure.nack_text)
+            else:
+                self._settler.ack(message)
+        self._running.pop(message, None)
+
+    def _timeout_error(self) -> TimeoutError:
+        return TimeoutError(f"the handler ran past its timeout of {self._handler.timeout:g} s")
+
+
+async def _log(level: int, event: str, **fields: object) -> None:
+    """The application's log handlers may block, and the background loop must not."""
+    await asyncio.wait([background.in_thread(log_safely, level, event, **fields)], timeout=1)

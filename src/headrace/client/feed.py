@@ -20,7 +20,7 @@ from headrace.client import background, operations
 from headrace.client.async_connection import AsyncConnection
 from headrace.client.inbox import Inbox, M
 from headrace.client.message import Delivery
-from headrace.client.protocol import Endpoint, Word, unreachable
+from headrace.client.protocol import Endpoint, Word, pack, unreachable
 from headrace.client.values import Duration, spell
 from headrace.errors import HeadraceError, LimitReached, Unavailable
 from headrace.wire.address import Address
@@ -41,6 +41,10 @@ class Feed(Generic[M]):
     ) -> None:
         self.inbox: Inbox[M] = Inbox()
         self.also_renew: Callable[[], list[M]] = list
+        # With this set, the broker is told that the process has other subscriptions. A message
+        # that it suspects of a crash then waits in `suspect`, until `admit_suspect`.
+        self.on_suspect: Callable[[], None] | None = None
+        self.suspect: M | None = None
         self._endpoint = endpoint
         self._queue = queue
         self._subscribe: list[Word] = ["HR.SUBSCRIBE", queue, "PREFETCH", prefetch, "PACKED"]
@@ -48,6 +52,8 @@ class Feed(Generic[M]):
         self._unpack = unpack
         self._pid = os.getpid()
         self._wanted = False
+        self._paused = False
+        self._admitting = False
         self._closed = False
         # The rest belongs to the background thread.
         self._task: asyncio.Task[None] | None = None
@@ -67,6 +73,20 @@ class Feed(Generic[M]):
     def suspend(self) -> Future[None]:
         """Take no more, and give back what is waiting. What the app holds stays leased."""
         return self._request(wanted=False)
+
+    def pause(self) -> Future[None]:
+        """Like `suspend`, but a wait for a message does not undo it."""
+        self._paused = True
+        return self._request(self._wanted)
+
+    def resume(self) -> Future[None]:
+        self._paused = False
+        return self._request(self._wanted)
+
+    def admit_suspect(self) -> Future[None]:
+        """Call while paused, once the process holds no other message."""
+        self._admitting = self.suspect is not None
+        return self._request(self._wanted)
 
     def close(self) -> Future[None]:
         self._closed = True
@@ -108,7 +128,7 @@ class Feed(Generic[M]):
 
     def _is_wanted(self) -> bool:
         """Whoever is waiting overrules a suspension. Whoever comes later undoes it."""
-        return (self._wanted or self.inbox.awaited) and not self._closed
+        return (self._wanted or self.inbox.awaited) and not (self._closed or self._paused)
 
     async def _run(self) -> None:
         give_up_at, pause = time.monotonic() + self._endpoint.retry_for, 0.0
@@ -173,12 +193,15 @@ class Feed(Generic[M]):
                     self._wanted = False
                 requests, wanted = self._requests[:], self._is_wanted()
                 if wanted and not subscribed:
+                    await self._say_shared(connection)
                     await connection.ask(self._subscribe)
                     self._ever_subscribed = True
                 elif subscribed and not wanted:
                     await connection.ask(["HR.UNSUBSCRIBE", self._queue])
                     await connection.settle(operations.release(self.inbox.remove()))
                 subscribed = wanted
+                if self.on_suspect:
+                    await self._pass_on_suspect(connection)
                 if not wanted and (self._closed or not self._deliveries):
                     await connection.ask(["QUIT"])
                     return
@@ -188,11 +211,31 @@ class Feed(Generic[M]):
             background.connections.discard(connection)
             connection.close()
             self.inbox.remove()  # Their leases end with the connection.
+            self._remove_suspect()
+
+    async def _say_shared(self, connection: AsyncConnection, *options: Word) -> None:
+        """A refusal is ignored: an older broker does not know the command, and works without."""
+        if self.on_suspect:
+            await connection.call(pack(["HR.SHARED", self._queue, *options]), 0)
+
+    async def _pass_on_suspect(self, connection: AsyncConnection) -> None:
+        if self._admitting:
+            await self._say_shared(connection, "OFF")
+            self.inbox.put(self._remove_suspect())
+        if self.inbox.closed:
+            unused = [*self._remove_suspect(), *self.inbox.remove()]
+            await connection.settle(operations.release(unused))
+
+    def _remove_suspect(self) -> list[M]:
+        suspect, self.suspect, self._admitting = self.suspect, None, False
+        return [suspect] if suspect else []
 
     async def _keep_alive(self, connection: AsyncConnection) -> None:
-        if held := [*self.inbox.waiting(), *self.also_renew()]:
+        if held := [*self.inbox.waiting(), *self.also_renew(), *filter(None, [self.suspect])]:
             if lost := await connection.settle(operations.extend(held, self._lease_seconds)):
                 self.inbox.remove(set(lost))
+                if self.suspect and self.suspect.receipt in lost:
+                    self._remove_suspect()
         else:
             await connection.ask(["PING"])
         del held  # Or these messages would keep the connection open.
@@ -206,7 +249,11 @@ class Feed(Generic[M]):
         if self._lease_seconds != delivery.batch.lease_ms / 1000:
             self._lease_seconds = delivery.batch.lease_ms / 1000
             self._changed.set()
-        self.inbox.put(messages)
+        if delivery.batch.suspect and self.on_suspect:
+            [self.suspect] = messages
+            self.on_suspect()
+        else:
+            self.inbox.put(messages)
 
     def _answer(self, requests: list[Future[None]]) -> None:
         for done in requests:

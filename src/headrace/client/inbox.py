@@ -1,13 +1,13 @@
 """Messages that have been pushed and not yet taken, between the background thread and the app."""
 
 import asyncio
+import queue
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
 from headrace.client.message import LeasedMessage
@@ -18,6 +18,7 @@ M = TypeVar("M", bound=LeasedMessage)
 class Inbox(Generic[M]):
     def __init__(self) -> None:
         self.closed = False
+        self.on_take: Callable[[M], None] | None = None  # So that a message is never nowhere.
         self._error: Exception | None = None
         self._messages: deque[M] = deque()
         self._lock = threading.RLock()
@@ -26,6 +27,11 @@ class Inbox(Generic[M]):
 
     def __bool__(self) -> bool:
         return bool(self._messages)
+
+    @property
+    def has_more(self) -> bool:
+        with self._lock:
+            return bool(self._messages) and not self.closed
 
     @property
     def awaited(self) -> bool:
@@ -71,18 +77,24 @@ class Inbox(Generic[M]):
         with self._lock:
             self.visit()
             self.check()
-            return self._messages.popleft() if self._messages and not self.closed else None
+            if not self._messages or self.closed:
+                return None
+            message = self._messages.popleft()
+            if self.on_take:
+                self.on_take(message)
+            return message
 
     def get(self, timeout: float | None, ask: Callable[[], None]) -> M | None:
         """None if the time runs out or the inbox is closed. Calls `ask` whenever it must wait."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while (message := self.poll()) is None and not self.closed:
-            news: SimpleQueue[None] = SimpleQueue()  # It wakes a thread sooner than an Event.
+            # It wakes a thread sooner than an Event. gevent may replace it after we are imported.
+            news: queue.SimpleQueue[None] = queue.SimpleQueue()
             self._watch(wake := partial(news.put, None))
             try:
                 ask()
                 news.get(timeout=None if deadline is None else max(0, deadline - time.monotonic()))
-            except Empty:
+            except queue.Empty:
                 break
             finally:
                 self._stop_watching(wake)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from itertools import accumulate, count, groupby, repeat, starmap
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from headrace.client.values import Duration, instant
 from headrace.wire.batch import Batch, Extra, Stretch
@@ -17,15 +17,32 @@ if TYPE_CHECKING:
     from headrace.client.blocking_client import Client
 
 
+class Refusal(NamedTuple):
+    """A nack or a reject that the broker has accepted."""
+
+    text: str
+    is_reject: bool
+
+
 class Delivery:
     """What the messages of one batch share. It lives as long as any of them is referred to."""
 
-    __slots__ = ("__weakref__", "_firsts", "_stretches", "batch", "client", "settled")
+    __slots__ = (
+        "__weakref__",
+        "_firsts",
+        "_stretches",
+        "async_client",
+        "batch",
+        "client",
+        "refusals",
+        "settled",
+    )
 
     def __init__(self, batch: Batch, client: Any) -> None:
         self.batch = batch
-        self.client = client
+        self.client = self.async_client = client
         self.settled = bytearray(len(batch))
+        self.refusals: dict[int, Refusal] = {}  # By index.
         self._stretches: list[Stretch] | None = None  # Read when they are first needed.
 
     def locate(self, index: int) -> tuple[Stretch, int]:
@@ -141,6 +158,15 @@ class LeasedMessage(StoredMessage):
     def _settled(self) -> bool:
         return bool(self._delivery.settled[self._index])
 
+    @property
+    def _refusal(self) -> Refusal | None:
+        return self._delivery.refusals.get(self._index)
+
+    def _become_async(self, client: "AsyncClient") -> None:
+        """For a message that has already been handed to what turns out to be a coroutine."""
+        self._delivery.async_client = client
+        self.__class__ = AsyncMessage
+
     def _receipt(self) -> Receipt:
         return next(self._delivery.receipts(self._index, self._index + 1))
 
@@ -178,7 +204,7 @@ class AsyncMessage(LeasedMessage):
 
     @property
     def _client(self) -> "AsyncClient":
-        client: AsyncClient = self._delivery.client
+        client: AsyncClient = self._delivery.async_client
         return client
 
     async def ack(self) -> None:

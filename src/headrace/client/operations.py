@@ -4,10 +4,18 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from headrace.client.message import AsyncMessage, LeasedMessage, Message, StoredMessage, spans_of
+from headrace.client.message import (
+    AsyncMessage,
+    LeasedMessage,
+    Message,
+    Refusal,
+    StoredMessage,
+    spans_of,
+)
 from headrace.client.protocol import Command, Operation, Word
 from headrace.client.values import Body, Duration, Outgoing, decoded, seconds, spell
 from headrace.errors import InvalidArgument, LeaseLost
+from headrace.wire import tracebacks
 from headrace.wire.tokens import format_receipt, merge_receipts, parse_receipt
 
 M = TypeVar("M", bound=StoredMessage)
@@ -92,7 +100,8 @@ def nack(
     messages: Held, error: str = "", delay: Duration | None = None, *, back: bool = False
 ) -> Operation[None]:
     """The attempt failed. Retry after `delay`, or else the queue's backoff."""
-    return _settle("HR.NACK", messages, ["ERROR", _text(error), *_requeue_options(delay, back)])
+    options: list[Word] = ["ERROR", _text(error), *_requeue_options(delay, back)]
+    return _settle("HR.NACK", messages, options, Refusal(str(error), is_reject=False))
 
 
 def release(
@@ -104,7 +113,8 @@ def release(
 
 def reject(messages: Held, reason: str = "") -> Operation[None]:
     """Dead-letter messages now, because no retry can help."""
-    return _settle("HR.REJECT", messages, ["REASON", _text(reason)])
+    refusal = Refusal(str(reason), is_reject=True)
+    return _settle("HR.REJECT", messages, ["REASON", _text(reason)], refusal)
 
 
 def extend(messages: Held, lease: Duration) -> Operation[None]:
@@ -130,7 +140,9 @@ def lease_option(lease: Duration | None) -> list[Word]:
     return [] if lease is None else ["LEASE", spell(lease, "lease")]
 
 
-def _settle(name: str, held: Held, options: list[Word], final: bool = True) -> Operation[None]:
+def _settle(
+    name: str, held: Held, options: list[Word], refusal: Refusal | None = None, final: bool = True
+) -> Operation[None]:
     items: list[Any] = [held] if isinstance(held, StoredMessage | str) else list(held)
     messages, words = items, []
     if not _LEASED_KINDS.issuperset(map(type, items)):
@@ -144,11 +156,13 @@ def _settle(name: str, held: Held, options: list[Word], final: bool = True) -> O
     lost = None
     try:
         yield Command([name, *words, *options], once=final)
-    except LeaseLost as refusal:
-        lost = _name_the_lost(str(refusal), messages)
+    except LeaseLost as error:
+        lost = _name_the_lost(str(error), messages)
     if final:
         for delivery, start, stop in spans:
             delivery.settled[start:stop] = b"\1" * (stop - start)
+            if refusal and not lost:
+                delivery.refusals.update(dict.fromkeys(range(start, stop), refusal))
     if lost:
         raise lost
 
@@ -220,4 +234,4 @@ def _bytes(body: Body) -> bytes | str:
 
 def _text(text: object) -> bytes:
     """An error's text is never itself a reason to fail."""
-    return str(text)[:4096].encode(errors="backslashreplace")
+    return str(text)[: tracebacks.MAX_JOINED_CHARACTERS].encode(errors="backslashreplace")

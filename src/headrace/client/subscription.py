@@ -11,7 +11,7 @@ from headrace.client.feed import Feed
 from headrace.client.message import AsyncMessage, Message
 from headrace.client.values import Duration, seconds
 
-_PARTING_SECONDS = 5.0
+PARTING_SECONDS = 5.0
 
 
 class Subscription:
@@ -86,8 +86,8 @@ class AsyncSubscription:
 
 def await_parting(done: Future[None]) -> None:
     with suppress(TimeoutError):
-        done.result(_PARTING_SECONDS)
+        done.result(PARTING_SECONDS)
 
 
 async def await_parting_async(done: Future[None]) -> None:
-    await asyncio.wait([asyncio.wrap_future(done)], timeout=_PARTING_SECONDS)
+    await asyncio.wait([asyncio.wrap_future(done)], timeout=PARTING_SECONDS)

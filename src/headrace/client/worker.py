@@ -1,18 +1,28 @@
 """Handlers for queues, and the process that runs them."""
 
+import _thread
 import asyncio
 import inspect
-import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from concurrent.futures import Future
+from contextlib import AsyncExitStack, contextmanager, nullcontext
+from contextvars import Context, copy_context
 from typing import Any, TypeVar
 
+from headrace.client import background, signals
 from headrace.client.async_client import connect_async
+from headrace.client.attempt import Attempt
 from headrace.client.blocking_client import connect
-from headrace.client.crew import Around, Crew, Handler
+from headrace.client.crew import Crew, Handler
+from headrace.client.health import Health, Stuck
+from headrace.client.middleware import Around
+from headrace.client.process import Process
+from headrace.client.suspects import Suspects
 from headrace.client.values import Duration, seconds
-from headrace.errors import InvalidArgument
+from headrace.errors import HeadraceError, InvalidArgument
+
+_MIN_SHUTDOWN_SECONDS = 10.0  # For the `on_shutdown` functions, however short the drain timeout.
 
 F = TypeVar("F", bound=Callable[..., Any])
 G = TypeVar("G", bound=Callable[[Any], Iterator[object]])
@@ -41,6 +51,7 @@ class Worker:
         self._crews: list[Crew] = []
         self._stop_requested = False
         self._wake: Callable[[], object] = lambda: None
+        self._error: BaseException | None = None
 
     def handler(
         self,
@@ -88,29 +99,23 @@ class Worker:
 
     def run(self) -> None:
         """Work until `stop`, SIGTERM or SIGINT. Then finish the messages in hand."""
+        self._check_can_run()
+        process, drain_timeout = Process(), seconds(self.drain_timeout, "drain_timeout")
+        is_main = threading.current_thread() is threading.main_thread()
 
-        async def with_signals() -> None:
-            if threading.current_thread() is threading.main_thread():
-                loop = asyncio.get_running_loop()
-                for number in (signal.SIGTERM, signal.SIGINT):
-                    loop.add_signal_handler(number, self._on_signal, number)
-            await self.run_async()
+        def end(status: int = 0) -> None:
+            if is_main:
+                process.end(status, drain_timeout)
+            self.stop()
 
-        asyncio.run(with_signals())
+        with signals.handled_by(end) if is_main else nullcontext():
+            work = self._run(process.allow, give_up=lambda: end(1))
+            process.run(work, survive_exits=lambda: self._has_used_loop)
 
     async def run_async(self) -> None:
-        """`run` on the current event loop, leaving signals alone."""
-        if not self._handlers:
-            raise InvalidArgument(
-                'the worker has no handler; add one with @worker.handler("queue")'
-            )
-        loop, stopping = asyncio.get_running_loop(), asyncio.Event()
-        self._wake = lambda: loop.call_soon_threadsafe(stopping.set)
-        try:
-            if not self._stop_requested:
-                await self._work(stopping)
-        finally:
-            self._crews, self._stop_requested, self._wake = [], False, lambda: None
+        """`run` on the current event loop, leaving signals and the process alone."""
+        self._check_can_run()
+        await self._run(lambda seconds: None, self.stop)
 
     def stop(self) -> None:
         """Safe from any thread, and from a handler."""
@@ -119,31 +124,85 @@ class Worker:
             crew.begin_no_more()
         self._wake()
 
-    async def _work(self, stopping: asyncio.Event) -> None:
+    def _check_can_run(self) -> None:
+        if not self._handlers:
+            raise InvalidArgument(
+                'the worker has no handler; add one with @worker.handler("queue")'
+            )
+        if not inspect.isbuiltin(_thread.start_new_thread):
+            raise HeadraceError(
+                "a worker cannot run under green threads, where one handler could stall the rest "
+                "and its timeout; leave out monkey.patch_all(), or consume with client.subscribe"
+            )
+
+    async def _run(self, allow: Callable[[float], None], give_up: Callable[[], None]) -> None:
+        def fail(error: BaseException) -> None:
+            self._error = error
+            (give_up if isinstance(error, Stuck) else self.stop)()
+
+        stopping = asyncio.Event()
+        self._wake = lambda: background.loop().call_soon_threadsafe(stopping.set)
+        self._error = None
+        try:
+            if not self._stop_requested:
+                await self._work(stopping, Health(self._attempts, fail), allow)
+            if self._error:
+                raise self._error
+        finally:
+            self._crews, self._stop_requested, self._wake = [], False, lambda: None
+
+    async def _work(
+        self, stopping: asyncio.Event, health: Health, allow: Callable[[float], None]
+    ) -> None:
+        drain_timeout = seconds(self.drain_timeout, "drain_timeout")
         async with AsyncExitStack() as stack:
             async_client = await stack.enter_async_context(
                 connect_async(self.url, label=self.label)
             )
             client = stack.enter_context(connect(self.url, label=self.label))
             crews = self._crews = [
-                Crew(handler, self.concurrency, self._around, client, async_client, self.stop)
+                Crew(handler, self.concurrency, self._around, client, async_client, health)
                 for handler in self._handlers.values()
             ]
             await _call_all(self._startup)
             stack.push_async_callback(_call_all, self._shutdown)
-            try:
-                for crew in crews:
-                    await crew.start()
-                await stopping.wait()
-            finally:
-                timeout = seconds(self.drain_timeout, "drain_timeout")
-                await asyncio.gather(*[crew.drain(timeout) for crew in crews])
+            stack.callback(allow, max(drain_timeout, _MIN_SHUTDOWN_SECONDS))
+            stack.callback(health.close)
+            serving = background.submit(_serve(crews, copy_context(), stopping, drain_timeout))
+            serving.add_done_callback(lambda _: allow(0))  # The loop may be blocked.
+            await self._wait_for(serving)
 
-    def _on_signal(self, number: int) -> None:
-        if self._stop_requested:  # A second signal ends the process at once.
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-        self.stop()
+    async def _wait_for(self, serving: Future[None]) -> None:
+        """If the wait is cancelled, the worker still drains."""
+        drained = asyncio.wrap_future(serving)
+        try:
+            await asyncio.wait([drained])
+        finally:
+            self.stop()
+            await asyncio.shield(drained)
+
+    @property
+    def _has_used_loop(self) -> bool:
+        return any(crew.uses_loop for crew in self._crews)
+
+    def _attempts(self) -> list[Attempt]:
+        return [attempt for crew in self._crews for attempt in crew.attempts()]
+
+
+async def _serve(
+    crews: list[Crew], context: Context, stopping: asyncio.Event, drain_timeout: float
+) -> None:
+    """This runs on the background loop, so that a handler cannot hold up the drain."""
+    suspects, isolating = Suspects(crews), None
+    try:
+        for crew in crews:
+            await crew.start(context)
+        isolating = asyncio.create_task(suspects.run())
+        await stopping.wait()
+    finally:
+        if isolating:
+            isolating.cancel()
+        await asyncio.gather(*[crew.drain(drain_timeout) for crew in crews])
 
 
 async def _call_all(hooks: list[Callable[[], Any]]) -> None:

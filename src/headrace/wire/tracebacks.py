@@ -2,6 +2,7 @@
 
 MAX_CHARACTERS = 4096  # Of the error, and again of the traceback.
 _SEPARATOR = "\n\f\n"
+MAX_JOINED_CHARACTERS = 2 * MAX_CHARACTERS + len(_SEPARATOR)
 
 
 def join(error: str, traceback: str) -> str:
