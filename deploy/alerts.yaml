@@ -48,7 +48,7 @@ groups:
         for: 5m
         labels: {severity: page}
         annotations:
-          summary: "The oldest message in {{ $labels.queue }} is {{ $value | humanizeDuration }} old."
+          summary: "The oldest message in {{ $labels.queue }} became ready {{ $value | humanizeDuration }} ago."
 
       - alert: HeadraceDeadLetters
         # A queue that is new, or has moved to another broker, begins a series, and that is no

@@ -80,7 +80,7 @@ tests:
         alertname: HeadraceBacklog
         exp_alerts:
           - exp_labels: {severity: page, queue: late}
-            exp_annotations: {summary: The oldest message in late is 1h 0m 0s old.}
+            exp_annotations: {summary: The oldest message in late became ready 1h 0m 0s ago.}
       - eval_time: 60m
         alertname: HeadraceDeadLetters
         exp_alerts:

@@ -39,7 +39,7 @@ def queues(url: Url = None, as_json: Json = False) -> None:
                 each.name + (" (paused)" if each.paused else ""),
                 *(getattr(each, count) for count in counts),
                 format_size(each.size_bytes),
-                format_age(each.oldest_age) if each.depth else "-",
+                format_age(each.oldest_age) if each.depth > each.delayed else "-",
             )
             for each in found
         ]
@@ -56,7 +56,8 @@ def status(queue: Queue, url: Url = None, as_json: Json = False) -> None:
         output.print_json(in_seconds(found))
         return
     counts = [f"{getattr(stats, each):,} {each}" for each in _STATES]
-    oldest = f"; the oldest is {format_age(stats.oldest_age)} old" if stats.depth else ""
+    has_age = stats.depth > stats.delayed
+    oldest = f"; the oldest is {format_age(stats.oldest_age)} old" if has_age else ""
     lines = [f"{queue}: {', '.join(counts)}{oldest}", found["summary"]]
     lines += [f"- {each['text']}" for each in found["causes"]]
     print("\n".join(map(output.printable, lines)))

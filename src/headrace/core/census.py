@@ -105,6 +105,6 @@ def _count_dead(state: State, queue: Queue) -> int:
 _RANKS: dict[Order, Callable[[State, Queue], int]] = {
     "depth": lambda _, queue: -queue.table.depth,
     "dead": lambda state, queue: -_count_dead(state, queue),
-    "oldest": lambda _, queue: views.oldest_at_ms(queue),
+    "oldest": lambda _, queue: queue.table.ready_since_ms(),
     "name": lambda _, __: 0,
 }

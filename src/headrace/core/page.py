@@ -156,6 +156,9 @@ class Page:
             if live := last - first - self.codes.count(0, first, last):
                 yield address, note, sum(self.sizes[first:last]) + live * self.sizes.itemsize
 
+    def published_at_ms(self, slot: int) -> int:
+        return self._origin(bisect_right(self.run_starts, self.positions[slot]) - 1).published_at_ms
+
     def holds(self, position: int) -> bool:
         slot = self.slot(position)
         return slot < len(self.codes) and self.positions[slot] == position and self.codes[slot] > 0

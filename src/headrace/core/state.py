@@ -320,7 +320,8 @@ def _start_afresh(run: Run, record: records.Moved) -> None:
     run.codes = run.codes.translate(WITH_STATUS[Status.READY])
     redrives = run.origin.redrives + (record.move is Move.REDRIVE)
     run.origin = run.origin._replace(note=record.note, redrives=redrives)
-    for extra in (Extra.ATTEMPTS_SPENT, Extra.DUE_AT, Extra.EXPIRES_AT):
+    run.extras.pop(Extra.ATTEMPTS_SPENT, None)
+    for extra, at_ms in ((Extra.DUE_AT, record.at_ms), (Extra.EXPIRES_AT, record.expires_at_ms)):
         run.extras.pop(extra, None)
-    if record.expires_at_ms:
-        run.extras[Extra.EXPIRES_AT] = array("q", (record.expires_at_ms,)) * len(run)
+        if at_ms:
+            run.extras[extra] = array("q", (at_ms,)) * len(run)

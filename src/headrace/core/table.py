@@ -9,18 +9,19 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, takewhile
 
 from headrace.core import ranges
 from headrace.core.heap import NEVER, KeyedHeap
 from headrace.core.page import PAGE_SLOTS, Page
 from headrace.core.ranges import Range, Ranges
-from headrace.core.run import STATUS_BITS, WAITING, WITH_STATUS, Run, Status
+from headrace.core.run import AVAILABLE, STATUS_BITS, WAITING, WITH_STATUS, Run, Status
 from headrace.wire.batch import Extra
 
 # These bound the work of one step, however fragmented the queue is.
 MAX_SELECTED_RANGES = 10_000
 MAX_RUNS_TO_READ = 1000
+_MAX_MESSAGES_FOR_AGE = 100
 
 _UNCLAIMED = re.compile(rb"[\x10-\x4f]+")
 
@@ -124,6 +125,26 @@ class Table:
             return NEVER
         return min([_first_expiry(*slots) for slots in self._slots(wanted)], default=NEVER)
 
+    def ready_since_ms(self) -> int:
+        """When the oldest message that is not delayed became ready, or NEVER if there is none.
+
+        Messages arrive in order of position, so the search ends at the first that was ready on
+        arrival. Where all were delayed or moved here, only the front of the queue is searched.
+        """
+        earliest = NEVER
+        for code in self.codes(*AVAILABLE, Status.LEASED, Status.CLAIMED):
+            room = _MAX_MESSAGES_FOR_AGE
+            for page, first, last in self._scan(code, 0, NEVER):
+                due = page.extras.get(Extra.DUE_AT)
+                times = list(takewhile(bool, due[first : min(last, first + room)])) if due else []
+                earliest = min([earliest, *times])
+                if not (room := room - len(times)):
+                    break
+                if (slot := first + len(times)) < last:
+                    earliest = min(earliest, page.published_at_ms(slot))
+                    break
+        return earliest
+
     def locate(self, ids: Iterable[tuple[int, int]]) -> dict[tuple[int, int], int]:
         """The positions of those (serial, writer) pairs that are in the queue."""
         wanted = sorted(ids)
@@ -164,7 +185,7 @@ class Table:
             room = PAGE_SLOTS - len(page.codes)
             fits = len(run.codes) <= room
             page.append(run if fits else run.cut(0, room))
-            for extra, column in run.extras.items():
+            for extra, column in run.public_extras.items():
                 if extra in (Extra.DUE_AT, Extra.EXPIRES_AT):
                     self.alarms.lower(page, min(filter(None, column), default=NEVER))
             if fits:
@@ -192,7 +213,7 @@ class Table:
             for extra in counting:
                 column = page.column(extra)
                 column[first:last] = _one_more(column[first:last])
-            if due_at_ms or Extra.DUE_AT in page.extras:
+            if due_at_ms:
                 page.column(Extra.DUE_AT)[first:last] = array("q", (due_at_ms,)) * (last - first)
             if status in WAITING:
                 self.alarms.lower(page, min(due_at_ms or NEVER, _first_expiry(page, first, last)))

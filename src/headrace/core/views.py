@@ -41,7 +41,7 @@ def stats(state: State, name: str) -> dict[str, Any]:
         **{label: table.count(*statuses) for label, statuses in STATES.items()},
         "dead": dead.table.depth if dead else 0,
         "size_bytes": table.size_bytes,
-        "oldest_age_ms": state.now.since(oldest_at_ms(queue)),
+        "oldest_age_ms": state.now.since(table.ready_since_ms()),
         "consumers": len(state.consumers.by_queue.get(name, ())),
         "next_position": table.next_position,
         **msgspec.structs.asdict(queue.counters),
@@ -52,14 +52,11 @@ def dead_letters_of(state: State, name: str) -> Queue | None:
     return state.queues.get(name + DEAD_LETTER_SUFFIX)
 
 
-def oldest_at_ms(queue: Queue) -> int:
-    pages = queue.table.pages
-    return next(pages[0].live_runs()).origin.published_at_ms if pages else NEVER
-
-
 def settings(state: State, name: str) -> dict[str, Any]:
     queue = admin.queue_or_blank(state, name)
-    return {**asdict(queue.settings), "patterns": queue.patterns}
+    chosen = asdict(queue.settings)
+    chosen.pop("dead_letter_ttl_ms", None)  # A dead-letter queue shows it as its ttl.
+    return {**chosen, "patterns": queue.patterns}
 
 
 def consumers(state: State, name: str) -> list[dict[str, Any]]:

@@ -28,7 +28,7 @@ _QUEUE_GAUGES = {
     "size_bytes": ("size_bytes", "The size of a queue's messages."),
     "consumers": ("consumers", "Subscriptions and long polls."),
     "paused": ("paused", "1 if a queue is paused."),
-    "oldest_age_seconds": ("oldest_age", "The age of the oldest message."),
+    "oldest_age_seconds": ("oldest_age", "Since the oldest message became ready."),
     "oldest_lease_seconds": ("oldest_lease", "How long the oldest lease has been held."),
 }
 _QUEUE_COUNTERS = {
