@@ -7,9 +7,12 @@ FAILOVERS ?= 6
 ON_CLUSTER := $(addprefix tests/,core broker protocols client cli dashboard access/test_rules.py \
 	spark/test_connector_read.py spark/test_connector_write.py spark/test_bulk_commands.py)
 TOOLS := java postgres redis curl h2load chromium promtool systemd node nats beanstalkd rabbitmq
+TEST_TOOLS := java postgres redis curl chromium promtool systemd
 NPM := npm --silent --prefix clients/node
+PYTEST := pytest --numprocesses=2 --dist=loadgroup
+LOWEST := .venv/lowest
 
-.PHONY: demo scenarios run cluster test soak lint bench setup lock protos clean $(TOOLS)
+.PHONY: demo scenarios run cluster test test-slow test-matrix soak lint bench setup lock protos clean $(TOOLS)
 
 demo: setup java  ## Orders flow through workers and Spark, and the figures add up
 	@$(BIN)/headrace demo
@@ -23,11 +26,14 @@ run: setup  ## Start a broker
 cluster: setup postgres  ## Start PostgreSQL and three brokers, on loopback
 	@$(BIN)/python -m scripts.cluster
 
-test: lint java postgres redis curl chromium promtool systemd  ## Every check and test
+test: lint $(TEST_TOOLS)  ## Every check and test
 	@# Hundreds of processes import it, and Python may have been told to keep no bytecode.
 	@$(BIN)/python -m compileall -q src
 	$(NPM) test
-	$(BIN)/pytest --numprocesses=2 --dist=loadgroup
+	$(BIN)/$(PYTEST)
+
+test-matrix: $(LOWEST)/installed $(TEST_TOOLS)  ## The tests again, on the lowest versions that pyproject.toml allows
+	$(LOWEST)/bin/$(PYTEST) $(TESTS)
 
 lint: setup clients/node/node_modules/installed
 	$(BIN)/ruff check .
@@ -40,7 +46,7 @@ soak: setup java postgres redis curl chromium  ## The long runs: simulated seeds
 	@$(BIN)/python -m compileall -q src
 	$(BIN)/python -m tests.simulation $(FIRST_SEED) $(SEEDS)
 	SOAK_KILLS=$(KILLS) SOAK_FAILOVERS=$(FAILOVERS) $(BIN)/pytest --capture=no tests/soak
-	$(BIN)/pytest --on-cluster --numprocesses=2 --dist=loadgroup $(ON_CLUSTER)
+	$(BIN)/$(PYTEST) --on-cluster $(ON_CLUSTER)
 	SALVAGE_FOLDERS=500 FUZZ_EXAMPLES=10000 $(BIN)/pytest tests/simulation/test_salvage.py tests/fuzz
 	$(BIN)/python -m bench scale
 
@@ -53,6 +59,15 @@ setup: .venv/installed
 	@scripts/make-venv $(PYTHON)
 	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv \
 		--requirement requirements.txt --editable .
+	@touch $@
+
+$(LOWEST)/installed: .venv/installed
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct --all-extras \
+		--output-file $(LOWEST)/requirements.txt pyproject.toml
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(LOWEST) \
+		--requirement $(LOWEST)/requirements.txt --group dev --editable .
+	ln -s ../../bin/uv $(LOWEST)/bin/uv
 	@touch $@
 
 clients/node/node_modules/installed: clients/node/package-lock.json | node

@@ -1,4 +1,4 @@
-"""RESP for clients: by hiredis, or in plain Python on a Spark executor that lacks it."""
+"""RESP for clients: by hiredis, or in plain Python on a Spark executor without a recent one."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -83,5 +83,5 @@ try:
 
     Reader, ProtocolError = hiredis.Reader, hiredis.ProtocolError
     Push, pack_command = hiredis.PushNotification, hiredis.pack_command
-except ImportError:
+except (ImportError, AttributeError):  # Before 3.2, it cannot tell a push from a reply.
     Reader, ProtocolError, Push, pack_command = PlainReader, PlainProtocolError, list, pack_plainly
