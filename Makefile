@@ -33,7 +33,8 @@ test: lint $(TEST_TOOLS)  ## Every check and test
 	$(BIN)/$(PYTEST)
 
 test-matrix: $(LOWEST)/installed $(TEST_TOOLS)  ## The tests again, on the lowest versions that pyproject.toml allows
-	$(LOWEST)/bin/$(PYTEST) $(TESTS)
+	@# The generated code is that of the pinned protoc.
+	$(LOWEST)/bin/$(PYTEST) -k "not test_the_generated_code" $(TESTS)
 
 lint: setup clients/node/node_modules/installed
 	$(BIN)/ruff check .
