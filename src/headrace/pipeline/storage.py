@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from py4j.protocol import Py4JJavaError
 from pyspark.sql import SparkSession
 
+from headrace.fsync import sync_path
 from headrace.pipeline.locations import is_local
 from headrace.spark.session import SparkFailed, cause_of, is_connect
 
@@ -40,14 +41,6 @@ class Storage(Protocol):
 
 def storage_for(spark: SparkSession, location: str) -> Storage:
     return LocalStorage() if is_local(location) else HadoopStorage(spark, location)
-
-
-def sync(path: str | Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _is_hidden(relative: str) -> bool:
@@ -83,12 +76,12 @@ class LocalStorage:
     def move(self, pairs: Iterable[tuple[str, str]]) -> None:
         folders = set()
         for source, target in pairs:
-            sync(source)
+            sync_path(source)
             self.make_folder(Path(target).parent)
             Path(source).replace(target)
             folders.add(Path(target).parent)
         for folder in folders:
-            sync(folder)
+            sync_path(folder)
 
     def remove(self, paths: Iterable[str]) -> None:
         folders = set()
@@ -99,14 +92,14 @@ class LocalStorage:
                 path.unlink()
                 folders.add(path.parent)
         for folder in folders:
-            sync(folder)
+            sync_path(folder)
 
     def scratch_for(self, folder: str) -> str:
         self.make_folder(Path(folder))
         path = Path(folder).resolve()
         for each in (path, *path.parents):  # An earlier run may have died before it synced them.
             if os.access(each, os.R_OK | os.W_OK):
-                sync(each)
+                sync_path(each)
         if path.stat().st_dev == path.parent.stat().st_dev and os.access(path.parent, os.W_OK):
             return _beside(str(path) if Path(folder).is_symlink() else folder)
         return folder + "/_staging"
@@ -114,8 +107,8 @@ class LocalStorage:
     def make_folder(self, folder: Path) -> None:
         if not folder.is_dir():
             self.make_folder(folder.parent)
-            folder.mkdir()
-            sync(folder.parent)
+            folder.mkdir(exist_ok=True)  # Another pipeline may be making it too.
+            sync_path(folder.parent)
 
 
 class HadoopStorage:

@@ -16,11 +16,11 @@ from pyspark.sql import DataFrame
 from pyspark.sql.types import StructType
 
 from headrace.errors import HeadraceError
+from headrace.fsync import sync_path
 from headrace.pipeline.file_set import FileSet, Staged, batch_label
 from headrace.pipeline.locations import is_local
 from headrace.pipeline.sinks import Incompatible, check_evolution
 from headrace.pipeline.sinks.parquet import partition_values
-from headrace.pipeline.storage import sync
 from headrace.spark.claims import Progress
 
 
@@ -88,8 +88,8 @@ class DeltaTarget:
             after = table.file_uris()
         if is_local(self.files.folder):
             for path in Path(self.files.folder).rglob("*"):
-                sync(path)
-            sync(self.files.folder)
+                sync_path(path)
+            sync_path(self.files.folder)
         return before, len(after)
 
     def _table(self) -> DeltaTable | None:
@@ -148,7 +148,7 @@ class DeltaTarget:
             log = Path(self.files.folder, "_delta_log")
             entries = set(log.iterdir())
             for path in (*(entries - self._synced), log, log.parent):
-                sync(path)
+                sync_path(path)
             self._synced = entries - {log / "_last_checkpoint"}
 
     @contextmanager
