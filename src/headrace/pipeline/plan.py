@@ -28,7 +28,7 @@ from headrace.pipeline.expressions import column
 from headrace.pipeline.sinks.queue import as_messages
 from headrace.pipeline.spec import Sink, Spec
 from headrace.spark.session import cause_of
-from headrace.spelling import suggestion
+from headrace.spelling import Names, suggestion
 
 
 class TransformFailed(HeadraceError):
@@ -192,9 +192,10 @@ def _check_unique(names: list[str]) -> None:
 
 
 def _spelled(names: list[str], known: list[str]) -> list[str]:
-    """The names in the letter case that their columns have."""
-    spellings = {name.lower(): name for name in known}
+    """The names as their columns spell them."""
+    columns, found = Names(known), []
     for name in names:
-        if name.lower() not in spellings:
+        if (spelling := columns.find(name)) is None:
             raise HeadraceError(f"there is no column {name}; {suggestion(name, known)}")
-    return [spellings[name.lower()] for name in names]
+        found.append(spelling)
+    return found

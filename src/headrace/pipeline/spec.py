@@ -1,6 +1,7 @@
 """What a pipeline file may say. Python's `Pipeline` takes the same keys."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -21,8 +22,11 @@ from pydantic import (
 
 from headrace.errors import InvalidArgument
 from headrace.pipeline import locations
+from headrace.spelling import composed
 from headrace.wire.units import parse_duration, parse_size
 from headrace.yaml_file import Keys, YamlFile, explain
+
+_NAME = re.compile(r"\w[\w .-]{0,49}")
 
 
 def _seconds(value: object) -> float:
@@ -55,7 +59,11 @@ def _pattern(pattern: str) -> str:
 
 
 def _name(name: str) -> str:
-    if not re.fullmatch(r"\w[\w .-]{0,49}", name):
+    if _NAME.fullmatch(name):
+        return name  # As it is, since a reader and a checkpoint may already go by it.
+    name = composed(name)
+    letters = "".join(each for each in name if not unicodedata.category(each).startswith("M"))
+    if not _NAME.fullmatch(letters) or len(name) > 50:
         raise ValueError("use up to 50 letters, digits, spaces, dots and dashes")
     return name
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from headrace.errors import HeadraceError
+from headrace.spelling import composed
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -137,7 +138,13 @@ def cause_of(error: BaseException) -> str:
     while java_error is not None:
         text, java_error = java_error.getMessage() or java_error.toString(), java_error.getCause()
     line = text.splitlines()[0] if text else type(error).__name__
-    return re.split(r" SQLSTATE: | If necessary set | Use `try_", line)[0].rstrip(".;")[:500]
+    cause = re.split(r" SQLSTATE: | If necessary set | Use `try_", line)[0].rstrip(".;")[:500]
+    if "UNRESOLVED_" in cause and cause != composed(cause):
+        cause += (
+            "; one of these names stores its accent apart from its letter, so it only looks "
+            "the same"
+        )
+    return cause
 
 
 def _start(

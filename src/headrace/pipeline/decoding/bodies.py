@@ -18,7 +18,8 @@ try:
 
     _parse_quickly: Callable[[bytes], Any] = msgspec.json.Decoder(dict, float_hook=str).decode
     _QuickError: type[Exception] = msgspec.DecodeError
-except ImportError:  # An executor without Headrace installed: every body is read the slow way.
+except (ImportError, TypeError):
+    # An executor may have no msgspec, or an old one. Bodies are then read the slow way.
     _parse_quickly, _QuickError = (lambda body: {}), ValueError
 
 

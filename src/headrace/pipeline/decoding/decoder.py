@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property, partial, reduce
+from functools import cache, cached_property, partial, reduce
 from itertools import repeat
 from typing import Any
 
@@ -12,10 +12,11 @@ import pyarrow.compute as pc
 
 from headrace.pipeline.decoding import bodies
 from headrace.pipeline.decoding.columns import Column
-from headrace.pipeline.decoding.values import Converters
+from headrace.pipeline.decoding.values import Converters, repeated
 from headrace.spark import arrow
 from headrace.spark.shipping import Shipped
 from headrace.spark.slices import Batches
+from headrace.spelling import Names
 
 ID = "_headrace_id"
 ORDER = "_headrace_order"  # Its place in the batch.
@@ -117,15 +118,16 @@ class Decoder(Shipped):
         self, values: pa.Array, reasons: dict[int, str], unknown: dict[int, list[str]]
     ) -> list[pa.Array]:
         records = bodies.json_objects(values, reasons)
-        names = {column.name.lower(): column.name for column in self._columns}
-        exact = set(names.values())
+        exact = {column.name for column in self._columns}
         if not set().union(*records) <= exact:
+            match = cache(Names(exact).match)
             for row, record in enumerate(records):
+                names = match(tuple(record))
                 for key in record.keys() - exact:
-                    if (name := names.get(key.lower())) is None:
+                    if (name := names.get(key)) is None:
                         unknown.setdefault(row, []).append(key)
                     elif name in record:
-                        reasons.setdefault(row, f"{name}: appears twice, in different letter cases")
+                        reasons.setdefault(row, str(repeated(name, key)))
                     else:
                         record[name] = record.pop(key)
         arrays = [

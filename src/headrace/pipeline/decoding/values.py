@@ -12,13 +12,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time
 from decimal import Context, Decimal, DecimalException, Inexact, InvalidOperation
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 from zoneinfo import ZoneInfo
 
 import pyarrow as pa
 
 from headrace.pipeline.decoding import times
+from headrace.spelling import Names
 
 Convert = Callable[[Any], Any]
 
@@ -50,6 +51,11 @@ class Misfit(Exception):
     def within(self, name: str) -> "Misfit":
         self.path = name + ("." if self.path[:1] not in ("", "[") else "") + self.path
         return self
+
+
+def repeated(name: str, spelling: str) -> Misfit:
+    ways = "letter cases" if spelling.lower() == name.lower() else "spellings"
+    return Misfit(f"appears twice, in different {ways}").within(name)
 
 
 class Unsupported(Exception):
@@ -92,21 +98,26 @@ class Converters:
             return partial(_array, self.of(kind.value_type, path))
         if types.is_struct(kind):
             members = {
-                each.name.lower(): (each, self.of(each.type, f"{path}.{each.name}"))
-                for each in kind
+                each.name: (each, self.of(each.type, f"{path}.{each.name}")) for each in kind
             }
-            return partial(self._struct, members, path)
+            return partial(self._struct, members, lru_cache(256)(Names(members).match), path)
         raise Unsupported(f"{path} has a type that cannot be decoded: {kind}")
 
-    def _struct(self, members: dict[str, tuple[pa.Field, Convert]], path: str, value: Any) -> Any:
-        result = {}
-        for key, item in _object(value).items():
-            if key.lower() not in members:
+    def _struct(
+        self,
+        members: dict[str, tuple[pa.Field, Convert]],
+        match: Callable[[tuple[str, ...]], dict[str, str]],
+        path: str,
+        value: Any,
+    ) -> Any:
+        result, names = {}, match(tuple(_object(value)))
+        for key, item in value.items():
+            if key not in names:
                 self.unknown.append(f"{path}.{key}")
                 continue
-            member, convert = members[key.lower()]
+            member, convert = members[names[key]]
             if member.name in result:
-                raise Misfit("appears twice, in different letter cases").within(member.name)
+                raise repeated(member.name, key)
             result[member.name] = _inside(member.name, convert, item)
         for member, _ in members.values():
             if not member.nullable and result.get(member.name) is None:
@@ -166,8 +177,9 @@ def _string(value: Any) -> str:
 
 
 def _number(value: Any) -> Decimal:
-    if type(value) is int or (isinstance(value, str) and _NUMBER.fullmatch(value.strip())):
-        return Decimal(str(value).strip())
+    text = str(value).strip().replace("\N{MINUS SIGN}", "-") if type(value) in (str, int) else ""
+    if _NUMBER.fullmatch(text):
+        return Decimal(text)
     raise Misfit("is not a number", value)
 
 
