@@ -36,6 +36,7 @@ class KeySources:
             for source, stamp in self._stamps.items()
             if stamp or source.required
         }
+        self._reported: dict[KeySource, object] = {}  # The stamp at which each last failed.
 
     def keyring(self) -> Keyring | None:
         if not self._access:
@@ -45,7 +46,7 @@ class KeySources:
         return Keyring([key for each in found for key in each.keys], anonymous)
 
     async def watch(self, use: Callable[[Keyring], None]) -> NoReturn:
-        latest = self._stamps
+        latest = dict(self._stamps)
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             before, latest = latest, await asyncio.to_thread(self._look)
@@ -60,15 +61,19 @@ class KeySources:
         return {source: _stamp(source.path) for source in self._stamps}
 
     def _reload(self, stamps: dict[KeySource, object]) -> Keyring | None:
+        """None if nothing changed. A failure may pass, so that file is read again at each poll."""
+        before = dict(self._access), dict(self._stamps)
         for source, stamp in stamps.items():
             if stamp != self._stamps[source]:
                 try:
-                    self._access[source] = source.read(source.path)
+                    self._access[source], self._stamps[source] = source.read(source.path), stamp
+                    self._reported.pop(source, None)
                 except InvalidArgument as error:
-                    log.error("keeping the keys that were last read", cause=str(error))
                     self._access.setdefault(source, Access())
-        self._stamps = stamps
-        return self.keyring()
+                    if (source, stamp) not in self._reported.items():
+                        self._reported[source] = stamp
+                        log.error("keeping the keys that were last read", cause=str(error))
+        return None if (self._access, self._stamps) == before else self.keyring()
 
 
 def _stamp(path: Path) -> object:

@@ -2,13 +2,13 @@
 
 import asyncio
 import sqlite3
-from collections.abc import Iterable
-from contextlib import closing
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import msgspec
 
-from headrace.errors import Damaged
+from headrace.errors import Damaged, DiskFull, HeadraceError, Unavailable
 
 FILE_NAME = "fsmq-import.sqlite"
 
@@ -18,17 +18,30 @@ CREATE TABLE IF NOT EXISTS jobs (
 ) WITHOUT ROWID
 """
 _FINISHED = 1  # As the file's user_version, which is 0 until then.
+_KINDS: dict[int, type[HeadraceError]] = {
+    sqlite3.SQLITE_CORRUPT: Damaged,
+    sqlite3.SQLITE_NOTADB: Damaged,
+    sqlite3.SQLITE_FULL: DiskFull,
+}
 
 
 def is_under_way(data_dir: Path) -> bool:
     """Until an import has finished, the file and the journal can disagree."""
     if not (path := data_dir / FILE_NAME).exists():
         return False
+    uri = f"{path.absolute().as_uri()}?mode=ro"
+    with _explaining(path), closing(sqlite3.connect(uri, uri=True)) as database:
+        return not _is_finished(database)
+
+
+@contextmanager
+def _explaining(path: Path) -> Iterator[None]:
+    """Only corruption is damage. Any other failure may pass."""
     try:
-        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as database:
-            return not _is_finished(database)
+        yield
     except sqlite3.Error as error:
-        raise Damaged(f"cannot use {path}: {error}") from None
+        kind = _KINDS.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, Unavailable)
+        raise kind(f"cannot use {path}: {error}") from None
 
 
 def _is_finished(database: sqlite3.Connection) -> bool:
@@ -44,12 +57,11 @@ class Ledger:
 
     def open(self, create: bool) -> None:
         if create or self._path.exists():
-            try:
-                self._database = sqlite3.connect(self._path, check_same_thread=False)
+            with _explaining(self._path):
+                if self._database is None:
+                    self._database = sqlite3.connect(self._path, check_same_thread=False)
                 self._database.execute("PRAGMA synchronous = EXTRA")
                 self._database.execute(_SCHEMA)
-            except sqlite3.Error as error:
-                raise Damaged(f"cannot use {self._path}: {error}") from None
 
     # While serving
 
@@ -65,7 +77,8 @@ class Ledger:
     async def _ask(self, query: str, *values: str) -> dict[str, str]:
         if self._database is None:
             return {}
-        return await asyncio.to_thread(lambda: dict(self._open.execute(query, values)))
+        with _explaining(self._path):
+            return await asyncio.to_thread(lambda: dict(self._open.execute(query, values)))
 
     # While importing
 
@@ -74,7 +87,8 @@ class Ledger:
         return _is_finished(self._open)
 
     def finish(self) -> None:
-        self._open.execute(f"PRAGMA user_version = {_FINISHED}")
+        with _explaining(self._path):
+            self._open.execute(f"PRAGMA user_version = {_FINISHED}")
 
     def old_ids(self, queue: str) -> set[str]:
         return {
@@ -88,11 +102,11 @@ class Ledger:
 
     def record(self, batch: int, queue: str, pairs: Iterable[tuple[str, str]]) -> None:
         rows = [(id, queue, old_id, batch) for id, old_id in pairs]
-        with self._open as database:
+        with _explaining(self._path), self._open as database:
             database.executemany("INSERT INTO jobs VALUES (?, ?, ?, ?)", rows)
 
     def forget(self, batch: int) -> None:
-        with self._open as database:
+        with _explaining(self._path), self._open as database:
             database.execute("DELETE FROM jobs WHERE batch=?", [batch])
 
     @property

@@ -14,7 +14,7 @@ import structlog
 
 from headrace.broker.session import Session
 from headrace.core.names import check_name
-from headrace.errors import HeadraceError, InvalidArgument, NotFound, TooLarge
+from headrace.errors import DiskFull, HeadraceError, InvalidArgument, NotFound, TooLarge
 from headrace.protocols.compat.fsmq.ledger import Ledger
 from headrace.wire.tokens import format_ids
 
@@ -48,6 +48,8 @@ async def import_pool(pool: Path, session: Session, ledger: Ledger, data_dir: Pa
             for batch in _batches(jobs):
                 number, count = number + 1, count + len(batch)
                 await _store(session, ledger, number, queue, batch)
+        except DiskFull:
+            raise  # The caller waits for room.
         except HeadraceError as error:
             raise InvalidArgument(f"cannot import {str(folder)!r}: {error}") from None
     ledger.finish()
@@ -70,7 +72,11 @@ async def _store(
     bodies = await asyncio.to_thread(lambda: [job.path.read_bytes() for job in batch])
     # Nothing is awaited until the end, so the jobs and their locks are synced together, and last.
     ids = format_ids(session.publish(queue, bodies))
-    ledger.record(number, queue, zip(ids, [job.id for job in batch], strict=True))
+    try:
+        ledger.record(number, queue, zip(ids, [job.id for job in batch], strict=True))
+    except HeadraceError:
+        session.discard(queue, ids)  # In the same sync as the publish, or a retry would double it.
+        raise
     for id, job in zip(ids, batch, strict=True):
         if job.path.name.endswith(LOCKED):
             session.lock(queue, id)
