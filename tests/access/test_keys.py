@@ -7,10 +7,13 @@ from contextlib import closing
 import grpc
 import pytest
 import redis
+import yaml
 
 import headrace
+from headrace.broker.access import Key
 from headrace.errors import InvalidArgument
 from headrace.server import keys_file
+from headrace.server.key_sources import Access, KeySource, KeySources
 from headrace.testing import Broker
 from tests.clients import ChunkedDuplex, FsmqClient, Rpc, http_socket, web, with_key
 from tests.support import FREE_PORTS, eventually, fail, port_of, succeed
@@ -34,14 +37,65 @@ def test_the_commands(tmp_path):
     succeed("keys", "anonymous", "--publish", "old", cwd=tmp_path)
     assert key not in (tmp_path / "headrace-data/keys.yaml").read_text()
     assert json.loads(succeed("keys", "list", "--json", cwd=tmp_path)) == [
-        {"name": "no", "publish": ["*"], "consume": ["a.*"], "admin": []},
-        {"name": None, "publish": ["old"], "consume": [], "admin": []},
+        {"name": "no", "publish": ["*"], "consume": ["a.*"], "admin": [], "look": []},
+        {"name": None, "publish": ["old"], "consume": [], "admin": [], "look": []},
     ]
     assert "there is a key named 'no'" in fail("keys", "add", "no", "--admin", "x", cwd=tmp_path)
     assert "give the key a grant" in fail("keys", "add", "idle", cwd=tmp_path)
     assert "did you mean no" in fail("keys", "remove", "noo", cwd=tmp_path)
     succeed("keys", "remove", "no", cwd=tmp_path)
     assert succeed("keys", "list", cwd=tmp_path).splitlines()[1].split() == ["(anonymous)", "old"]
+
+
+def test_a_key_that_may_only_look(own_broker, keys):
+    root = keys("add", "root", "--admin", "*")
+    viewer = keys("add", "viewer", "--look", "shop*", "--look", "a: b")
+    with web(own_broker, root) as http:
+        for name in ("shop", "bank"):
+            http.post(f"/publish/{name}", content="x").raise_for_status()
+    with web(own_broker, viewer) as http:
+        for path in ("/metrics", "/v1/overview", "/v1/queues"):
+            text = http.get(path).raise_for_status().text
+            assert ("shop" in text, "bank" in text) == (True, False)
+        assert http.get("/v1/queues/shop/status").status_code == 200
+        assert http.post("/v1/queues/shop/receive").status_code == 403
+        assert http.post("/v1/queues/shop/purge").status_code == 403
+    header, _, row = succeed("keys", "list", "--data-dir", own_broker.data_dir).splitlines()
+    assert row[header.index("LOOK") :].strip() == "shop*, a: b"
+
+
+def test_a_look_grant_is_stored_so_that_the_first_release_passes_over_it(tmp_path):
+    """That release refuses a field that it does not know, unless the field has no value."""
+    (path := tmp_path / "keys.yaml").write_text("anonymous: {look: [typed]}")
+    succeed("keys", "add", "viewer", "--look", "*", "--look", " é #", "--keys-file", path)
+    stored = yaml.safe_load(path.read_bytes())
+    valued = [
+        [name for name, value in grant.items() if value is not None]
+        for grant in (stored["keys"]["viewer"], stored["anonymous"])
+    ]
+    assert valued == [["sha256"], []]
+    content = keys_file.read(path)
+    assert (content.keys["viewer"].look, content.anonymous.look) == (["*", " é #"], ["typed"])
+
+
+def test_keys_that_could_not_be_read_for_a_while_are_read_again(tmp_path):
+    def read(_):
+        if isinstance(outcome := outcomes.pop(0), Exception):
+            raise outcome
+        return outcome
+
+    async def follow():
+        used = asyncio.Queue()
+        watching = asyncio.create_task(sources.watch(used.put_nowait))
+        keyring = await asyncio.wait_for(used.get(), 30)
+        watching.cancel()
+        return len(keyring)
+
+    outcomes = [Access([Key("revoked", b"", {})]), InvalidArgument("Too many open files"), Access()]
+    (path := tmp_path / "keys").touch()
+    sources = KeySources([KeySource(path, read)])
+    path.write_text("changed")
+    assert asyncio.run(follow()) == 0
 
 
 def test_a_key_travels_in_every_way_and_reaches_no_log(tmp_path, monkeypatch):

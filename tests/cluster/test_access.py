@@ -22,7 +22,7 @@ from tests.clients import FsmqClient, web, with_key
 from tests.cluster.support import queue_of
 from tests.support import bodies
 
-KEYS = {"root": {"admin": ["*"]}, "shop": {"publish": ["shop*"]}}
+KEYS = {"root": {"admin": ["*"]}, "shop": {"publish": ["shop*"]}, "viewer": {"look": ["*"]}}
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +65,16 @@ def test_the_owner_holds_a_forwarded_request_to_its_callers_rights(guarded):
         assert nobody.get("/v1/cluster").status_code == 401
         assert [each["name"] for each in shop.get("/v1/queues").json()["queues"]] == [open_]
         assert [root.get(f"/v1/queues/{q}").json()["published"] for q in (open_, closed)] == [1, 1]
+
+
+def test_a_key_that_may_only_look_does_no_more_at_another_brokers_queue(guarded):
+    asked, owner = guarded.brokers
+    path = f"/v1/queues/{queue_of(guarded, owner, 'seen')}"
+    with web(asked, "root") as root, web(asked, "viewer") as viewer:
+        root.post(f"{path}/messages", content="x").raise_for_status()
+        refused = [viewer.post(f"{path}/{each}") for each in ("messages", "receive", "purge")]
+        assert [each.status_code for each in refused] == [403] * 3
+        assert viewer.get(path).json()["ready"] == 1
 
 
 def test_the_sdk_takes_its_key_and_its_trust_to_the_owner(guarded):

@@ -14,8 +14,7 @@ class Right(StrEnum):
     PUBLISH = "publish"
     CONSUME = "consume"
     ADMIN = "admin"
-    # Keys are granted the three above. These come with them.
-    LOOK = "look"  # At counts and settings, but not at messages.
+    LOOK = "look"  # At counts and settings, but not at messages. Any other right includes it.
     PURGE = "purge"  # On its own only for the keys of FSMQ, where any key may purge.
 
 

@@ -1,6 +1,7 @@
 """Commands that edit the keys file. They need no broker, and a running one follows the file."""
 
 import sys
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -25,6 +26,7 @@ _Name = Annotated[str, typer.Argument(metavar="NAME", help="What errors and list
 _Publish = Annotated[list[str] | None, _patterns("Queues to publish to.")]
 _Consume = Annotated[list[str] | None, _patterns("Queues to read and settle.")]
 _Admin = Annotated[list[str] | None, _patterns("Queues to do anything with.")]
+_Look = Annotated[list[str] | None, _patterns("Queues whose counts, status and metrics to see.")]
 
 
 @keys.command()
@@ -33,6 +35,7 @@ def add(
     publish: _Publish = None,
     consume: _Consume = None,
     admin: _Admin = None,
+    look: _Look = None,
     config: ConfigFile = None,
     data_dir: DataDir = None,
     keys_file: KeysFile = None,
@@ -40,10 +43,12 @@ def add(
     """Make a key and print it. Only its hash is kept."""
     from headrace.server.keys_file import editing
 
-    if not (publish or consume or admin):
-        raise typer.BadParameter("give the key a grant, with --publish, --consume or --admin")
+    if not (publish or consume or admin or look):
+        raise typer.BadParameter(
+            "give the key a grant, with --publish, --consume, --admin or --look"
+        )
     with editing(path := _path(config, data_dir, keys_file)) as content:
-        secret = content.add(name, _grant(publish, consume, admin))
+        secret = content.add(name, _grant(publish=publish, consume=consume, admin=admin, look=look))
     print(secret)
     _note(f"Added {name!r} to {path}. Keep the key now: it cannot be shown again.")
 
@@ -53,6 +58,7 @@ def anonymous(
     publish: _Publish = None,
     consume: _Consume = None,
     admin: _Admin = None,
+    look: _Look = None,
     config: ConfigFile = None,
     data_dir: DataDir = None,
     keys_file: KeysFile = None,
@@ -61,7 +67,7 @@ def anonymous(
     from headrace.server.keys_file import editing
 
     with editing(path := _path(config, data_dir, keys_file)) as content:
-        content.anonymous = _grant(publish, consume, admin)
+        content.anonymous = _grant(publish=publish, consume=consume, admin=admin, look=look)
     _note(f"Set the anonymous grants in {path}.")
 
 
@@ -101,7 +107,7 @@ def list_keys(
             [name or "(anonymous)", *map(", ".join, each.patterns().values())]
             for name, each in grants.items()
         ]
-        output.print_table(["NAME", "PUBLISH", "CONSUME", "ADMIN"], rows)
+        output.print_table(["NAME", "PUBLISH", "CONSUME", "ADMIN", "LOOK"], rows)
     else:
         _note(f"There are no keys in {path}.")
 
@@ -112,16 +118,14 @@ def _path(config: Path | None, data_dir: Path | None, keys_file: Path | None) ->
     return load(config, {"data_dir": data_dir, "keys_file": keys_file}).keys_path
 
 
-def _grant(
-    publish: list[str] | None, consume: list[str] | None, admin: list[str] | None
-) -> "Grant":
+def _grant(**patterns: list[str] | None) -> "Grant":
     from headrace.core.names import check_queue_name
     from headrace.server.keys_file import Grant
 
-    publish, consume, admin = publish or [], consume or [], admin or []
-    for pattern in (*publish, *consume, *admin):
+    given = {right: each for right, each in patterns.items() if each}
+    for pattern in chain(*given.values()):
         check_queue_name(pattern)
-    return Grant(publish=publish, consume=consume, admin=admin)
+    return Grant(**given)
 
 
 def _note(text: str) -> None:

@@ -1,4 +1,8 @@
-"""The keys file: each key's name, hash and grants, and what callers without a key may do."""
+"""The keys file: each key's name, hash and grants, and what callers without a key may do.
+
+Release 0.1.0 may share the file in a cluster, and refuses a field that it does not know, unless the
+field has no value. So each pattern of `look` is written as such a field: `look PATTERN: null`.
+"""
 
 import fcntl
 import os
@@ -18,6 +22,8 @@ from headrace.journal.disk import Disk
 from headrace.server.key_sources import Access
 from headrace.spelling import suggestion
 from headrace.yaml_file import YamlFile
+
+_LOOK_FIELD = "look "
 
 
 def _checked(pattern: str) -> str:
@@ -42,9 +48,10 @@ class Grant(BaseModel, extra="forbid"):
     publish: _Patterns
     consume: _Patterns
     admin: _Patterns
+    look: _Patterns
 
     def patterns(self) -> Patterns:
-        return {Right.PUBLISH: self.publish, Right.CONSUME: self.consume, Right.ADMIN: self.admin}
+        return {Right(name): getattr(self, name) for name in Grant.model_fields}
 
 
 class _Entry(Grant):
@@ -53,7 +60,7 @@ class _Entry(Grant):
 
 class Content(BaseModel, extra="forbid"):
     keys: dict[str, _Entry] = {}
-    anonymous: Grant = Grant.model_validate({})
+    anonymous: Grant = Field(default_factory=lambda: Grant.model_validate({}))
 
     def add(self, name: str, grant: Grant) -> str:
         """Returns the key, which is not kept."""
@@ -73,11 +80,18 @@ class Content(BaseModel, extra="forbid"):
 def read(path: Path) -> Content:
     file = YamlFile(path)
     content = file.validate(Content, [*Content.model_fields, *_Entry.model_fields])
+    content.anonymous.look += _look_fields(file, "anonymous")
     names: dict[str, str] = {}
     for name, entry in content.keys.items():
+        entry.look += _look_fields(file, "keys", name)
         if (first := names.setdefault(entry.sha256, name)) != name:
             raise InvalidArgument(f"{file.locate(['keys', name])}: this is the same key as {first}")
     return content
+
+
+def _look_fields(file: YamlFile, *keys: str) -> list[str]:
+    names = file.names_under(*keys)
+    return [name.removeprefix(_LOOK_FIELD) for name in names if name.startswith(_LOOK_FIELD)]
 
 
 def access(path: Path) -> Access:
@@ -106,8 +120,10 @@ def editing(path: Path) -> Iterator[Content]:
 def _replace(path: Path, content: Content) -> None:
     fields = content.model_dump()
     for grant in (*fields["keys"].values(), fields["anonymous"]):
+        looks = dict.fromkeys(_LOOK_FIELD + pattern for pattern in grant.pop("look"))
         for right in [right for right, patterns in grant.items() if not patterns]:
             del grant[right]
+        grant.update(looks)
     new = path.with_name(path.name + ".new")
     with new.open("w", encoding="utf-8") as file:
         yaml.safe_dump(fields, file, allow_unicode=True, sort_keys=False)
