@@ -83,9 +83,29 @@ def test_commands_may_be_split_anywhere_or_come_at_once(subscribe, abc, client, 
     assert [(m.body, m.attempt) for m in client.receive(queue, 9)] == [(b"c", 1)]
 
 
+def test_an_ack_before_init_gives_the_first_message(subscribe, abc, client, queue):
+    assert (stream := subscribe()).say("ACK") == msg("a")
+    assert client.stats(queue).acked == 0
+    assert stream.say("ACK") == msg("b")
+
+
+def test_a_delay_may_have_a_sign_and_further_words_are_passed_over(subscribe, abc):
+    stream = subscribe()
+    said = [stream.say(each) for each in ("INIT now", "DACK -1", "DACK +3600 s", "ACK 7")]
+    assert said == [msg("a"), msg("a", dackCount=1), msg("b"), msg("c")]
+
+
+def test_a_subscriber_outlasts_the_deletion_of_its_topic(subscribe, abc, http, queue):
+    (stream := subscribe()).say("INIT")
+    http.delete(f"/{queue}")
+    stream.send(b'"ACK"')
+    http.post(f"/publish/{queue}", content="d")
+    assert stream.read() == msg("d")
+
+
 def test_an_unknown_command_leaves_the_stream_open(subscribe, abc):
     stream = subscribe()
-    assert "send INIT first" in stream.say("ACK")["error"]
+    assert "send INIT first" in stream.say("NACK")["error"]
     assert stream.say("INIT") == msg("a")
     for other in ("ack", 'say "ACK"', "", "DACKS"):
         assert stream.say(other) == {"error": "unrecognised command received"}
@@ -99,16 +119,18 @@ def test_an_unknown_command_leaves_the_stream_open(subscribe, abc):
         (b'{"a": 1}', "error decoding command"),
         (b'"\xff"', "error decoding command"),
         (b'"' + b"x" * 5000, "error decoding command"),
-        (b'"DACK soon"', "'soon'"),
-        (b'"DACK -1"', "'-1'"),
-        (b'"DACK"', "argument of DACK"),
+        (b'"DACK oops"', "invalid DACK duration argument at position [1]"),
+        (b'"DACK 1.5"', "invalid DACK duration argument at position [1]"),
+        (b'"DACK "', "invalid DACK duration argument at position [1]"),
+        (b'"DACK 99999999999"', "invalid DACK duration argument at position [1]"),
+        (b'"DACK"', "too few arguments provided to DACK"),
     ],
     ids=lambda each: each[:12],
 )
 def test_a_bad_command_ends_the_stream(subscribe, abc, client, queue, sent, error):
     (stream := subscribe()).say("INIT")
     stream.send(sent)
-    assert (error in stream.read()["error"], stream.read()) == (True, None)
+    assert (stream.read(), stream.read()) == ({"error": error}, None)
     assert bodies(client.receive(queue, 9)) == [b"a", b"b", b"c"]
 
 

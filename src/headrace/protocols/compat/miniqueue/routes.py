@@ -1,16 +1,21 @@
 """miniqueue's HTTP routes."""
 
+import re
 from collections.abc import AsyncGenerator
 
 import msgspec
 
 from headrace.broker.soon import Soon, outcome
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, InvalidArgument
 from headrace.protocols.compat.miniqueue.command_stream import CommandStream
-from headrace.protocols.compat.miniqueue.subscriber import Subscriber, parse_seconds
+from headrace.protocols.compat.miniqueue.subscriber import Subscriber
 from headrace.protocols.http.exchange import JSON, Exchange, Response, until
 from headrace.protocols.http.routing import Route, status_of
 from headrace.wire.tokens import Receipt
+from headrace.wire.units import MAX_DURATION_MS
+
+_COMMANDS = {"INIT", "ACK", "NACK", "BACK", "DACK"}
+_INTEGER = re.compile("[+-]?[0-9]+")
 
 
 class _Reply(msgspec.Struct, omit_defaults=True, rename="camel"):
@@ -44,16 +49,18 @@ async def _converse(exchange: Exchange, topic: str) -> AsyncGenerator[bytes, Non
     last_words = b""
     try:
         while (command := await commands.next()) is not None:
-            if command == "INIT" and subscriber is None:
-                subscriber = Subscriber(exchange.session, topic)
-            elif command not in ("INIT", "ACK", "NACK", "BACK") and not _is_dack(command):
+            name, *arguments = command.split(" ")
+            delay_ms = _delay_ms(arguments) if name == "DACK" else None
+            if name not in _COMMANDS:
                 yield _Reply(error="unrecognised command received").line()
                 continue
-            elif subscriber is None:
+            if subscriber:
+                await outcome(_settle(subscriber, name, delay_ms))
+            elif name in ("INIT", "ACK"):
+                subscriber = Subscriber(exchange.session, topic)
+            else:
                 yield _Reply(error="no message is outstanding; send INIT first").line()
                 continue
-            else:
-                await outcome(_settle(subscriber, command))
             message = await until(commands.departure, subscriber.next())
             yield _Reply(message.body or None, message.deferrals).line()
     except HeadraceError as error:
@@ -65,16 +72,17 @@ async def _converse(exchange: Exchange, topic: str) -> AsyncGenerator[bytes, Non
     yield last_words
 
 
-def _is_dack(command: str) -> bool:
-    return command.partition(" ")[0] == "DACK"
+def _delay_ms(arguments: list[str]) -> int:
+    """As miniqueue reads it, and with its errors, which its clients know."""
+    if not arguments:
+        raise InvalidArgument("too few arguments provided to DACK")
+    if not _INTEGER.fullmatch(arguments[0]) or 1000 * int(arguments[0]) > MAX_DURATION_MS:
+        raise InvalidArgument("invalid DACK duration argument at position [1]")
+    return max(0, 1000 * int(arguments[0]))
 
 
-def _settle(subscriber: Subscriber, command: str) -> Soon[list[Receipt]]:
-    if command == "ACK":
-        return subscriber.ack()
-    if _is_dack(command):
-        return subscriber.give_back(parse_seconds(command.partition(" ")[2]))
-    return subscriber.give_back(to_back=command == "BACK")
+def _settle(subscriber: Subscriber, name: str, delay_ms: int | None) -> Soon[list[Receipt]]:
+    return subscriber.ack() if name == "ACK" else subscriber.give_back(delay_ms, name == "BACK")
 
 
 def _refuse(error: HeadraceError) -> Response:
