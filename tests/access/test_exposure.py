@@ -56,6 +56,8 @@ def test_what_an_address_without_a_host_means(monkeypatch, settings, has_keys, e
         {"host": "rebound.example:8080"},
         {"host": "rebound.example", "origin": "http://rebound.example"},
         {"host": "localhost.rebound.example"},
+        {"host": ":8081@rebound.example"},
+        {"host": ":8081", "origin": "http://rebound.example:8081"},
     ],
 )
 def test_a_page_on_another_site_can_neither_publish_nor_read(http, client, queue, headers):

@@ -52,6 +52,17 @@ def test_control_routes(http):
     assert http.get("/control/version").text == version("headrace")
 
 
+def test_control_routes_take_any_method_and_a_count_takes_head(http, queue):
+    for path in ("/control/healthcheck", "/control/version"):
+        assert [http.request(each, path).status_code for each in ("HEAD", "POST")] == [200, 200]
+    assert http.head(f"/messages/{queue}?data=count").status_code == 200
+
+
+def test_a_go_client_may_leave_the_host_out_of_its_url(http, queue):
+    reply = http.post(f"/messages/{queue}", content="x", headers={"host": ":8081"})
+    assert (reply.status_code, count(http, queue)) == (200, {"count": 1})
+
+
 def test_every_message_has_a_stable_uuid_of_its_own(http, rpc, client, queue):
     made = http.post(f"/messages/{queue}").headers["X-Correlation-ID"]
     client.publish(queue, "x", headers={"correlation-id": "not a UUID"})

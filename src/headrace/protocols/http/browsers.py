@@ -26,6 +26,8 @@ def check_host(headers: Mapping[bytes, bytes], allowed: Collection[str]) -> None
 
 @lru_cache(maxsize=16)
 def _rebindable_name(host: bytes) -> str | None:
+    if host.startswith(b":") and host[1:].isdigit():  # Go sends this. A page's URL has a name.
+        return None
     text = host.decode("latin-1").lower()
     name = text[1:].partition("]")[0] if text.startswith("[") else text.partition(":")[0]
     try:

@@ -9,7 +9,7 @@ from headrace.errors import InvalidArgument, NotFound
 from headrace.protocols.compat.vfmp import naming
 from headrace.protocols.http import forms
 from headrace.protocols.http.exchange import JSON, Exchange, Response
-from headrace.protocols.http.routing import Entry, Route
+from headrace.protocols.http.routing import ANY_METHOD, Entry, Route
 from headrace.protocols.messages import unpack
 
 _VERSION = version("headrace").encode()
@@ -59,6 +59,7 @@ async def _version(_: Exchange) -> Response:
 ROUTES = [
     Route("POST", "/messages/{topic...}", _publish),
     Route("GET", "/messages/{topic...}", _look),
-    Route("GET", "/control/healthcheck", _healthcheck, entry=Entry.OPEN),
-    Route("GET", "/control/version", _version),
+    Route("HEAD", "/messages/{topic...}", _look),
+    Route(ANY_METHOD, "/control/healthcheck", _healthcheck, entry=Entry.OPEN),
+    Route(ANY_METHOD, "/control/version", _version),
 ]
