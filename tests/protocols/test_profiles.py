@@ -10,6 +10,7 @@ import pytest
 from headrace.errors import InvalidArgument
 from headrace.server import sockets
 from headrace.server.config import load
+from headrace.server.profiles import fsmq
 from headrace.server.profiles.choice import choose
 from tests.clients import FsmqClient, Rpc, web
 from tests.support import FREE_PORTS, eventually, fail, free_port, succeed
@@ -27,6 +28,7 @@ def configure(monkeypatch, tmp_path):
         return {key: str(value) for key, value in config}.items()
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(fsmq, "_USUAL_FILE", tmp_path / "usual.yaml")
     return read
 
 
@@ -88,6 +90,25 @@ def test_vfmps_file_then_its_variables_then_flags(configure):
     assert flagged >= having(log_path="flag.log", http_addr=":7", grpc_addr=":8")
 
 
+@pytest.mark.parametrize("key", ["metrics_addr", "pprof_addr"])
+def test_an_empty_address_in_vfmps_file_means_no_listener(configure, key):
+    Path("v.yaml").write_text(f'{key}: ""\nhttp_addr: ""\nlog_path: ""\n')
+    settings = configure("vfmp", "-config v.yaml", HTTP_ADDR="")
+    assert settings >= having(metrics_addr=None, http_addr=None, grpc_addr=":9090", log_path=None)
+    assert configure.profile.ignored == []
+
+
+@pytest.mark.parametrize("flag", ["-config", "--config"])
+def test_vfmp_goes_on_without_a_file_that_is_missing(serve, flag):
+    served = serve("--compat", "vfmp", flag, "none.yaml", PPROF_ADDR=":0")
+    assert [each["path"] for each in served.events("going without a config")] == ["none.yaml"]
+
+
+def test_of_two_files_for_vfmp_the_unused_one_is_reported(tmp_path):
+    (own := tmp_path / "own.yaml").touch()
+    assert choose("vfmp", ["-config", "v.yaml"], own)[0].ignored == ["-config"]
+
+
 @pytest.mark.parametrize("form", ["-{} {}", "--{} {}", "-{}={}", "--{}={}"])
 def test_miniqueues_flags_in_each_form(configure, form):
     flags = {"port": 1, "cert": "c", "key": "k", "db": "d", "level": "disabled", "period": "1s"}
@@ -116,6 +137,38 @@ def test_messagers_variables(configure):
         shutdown_timeout=3000,
     )
     assert configure.profile.ignored == ["SCAN_INTERVAL"]
+
+
+def test_fsmqs_usual_file_is_read_unless_another_is_named(configure):
+    Path("usual.yaml").write_text("network: {port: 1}\nacl: [{username: me, key: k}]")
+    Path("named.yaml").write_text("network: {port: 2}")
+    assert configure("fsmq") >= having(http_addr=":1")
+    assert [each.path.name for each in configure.profile.key_sources] == ["usual.yaml"]
+    assert configure("fsmq", FSMQ_CONFIG_FILE="named.yaml") >= having(http_addr=":2")
+    assert configure.profile.key_sources == []
+
+
+def test_fsmqs_log_level(configure):
+    assert configure("fsmq", FSMQ_LOG_LEVEL="debug") >= having(log_level="debug")
+    assert configure("fsmq", FSMQ_LOG_LEVEL="chatty") >= having(log_level="info")
+    assert configure.profile.ignored == ["FSMQ_LOG_LEVEL"]
+
+
+def test_no_key_in_fsmqs_files_is_passed_over_in_silence(configure):
+    Path("f.yaml").write_text(
+        "ACL:\n- {username: me, key: k, prodcer: true}\n"
+        "webhook:\n- {queue: q, url: 'http://127.0.0.1', header: x}\n"
+    )
+    configure("fsmq", FSMQ_CONFIG_FILE="f.yaml")
+    assert [each.path.name for each in configure.profile.key_sources] == ["f.yaml"]
+    assert [each.split()[1] for each in configure.profile.ignored] == [
+        "acl.1.prodcer",
+        "webhook.1.header",
+    ]
+    Path("acl.json").write_text('[{"key": "k"}, {"key": "l", "role": "producer"}]')
+    configure("fsmq", FSMQ_ACL_FILE="acl.json")
+    assert configure.profile.ignored[-1] == "acl.json: entry 2: role"
+    assert [each.path.name for each in configure.profile.key_sources] == ["acl.json"]
 
 
 def test_fsmqs_file_then_its_variables(configure):
@@ -147,7 +200,8 @@ def test_fsmqs_file_then_its_variables(configure):
         ("messager", "-x", {}, "unknown flag '-x'"),
         ("messager", "", {"MAX_RETRIES": "-1"}, "MAX_RETRIES must be a whole number"),
         ("messager", "", {"DISPATCH_TIMEOUT": "soon"}, "DISPATCH_TIMEOUT: 'soon' is not a"),
-        ("vfmp", "-config none.yaml", {}, "cannot read none.yaml"),
+        ("vfmp", "-config .", {}, "cannot read .: Is a directory"),
+        ("fsmq", "", {"FSMQ_CONFIG_FILE": "none.yaml"}, "cannot read none.yaml"),
     ],
 )
 def test_a_mistake_names_their_setting(configure, name, line, variables, problem):

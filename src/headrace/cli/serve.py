@@ -86,6 +86,8 @@ def serve(
     """Run the broker. Flags beat HEADRACE_* variables, which beat the file."""
     gc.disable()  # Until it is ready: imports and a recovery make much, and little of it garbage.
     _import_plain_structlog()
+    import structlog
+
     from headrace import logs
     from headrace.server import process
     from headrace.server.config import Config, load
@@ -96,4 +98,8 @@ def serve(
     profile, config = choose(compat, context.args, config)
     settings = load(config, flags, profile)
     logs.configure(settings.log_level, settings.log_format, settings.log_path)
+    if profile.missing_file:
+        structlog.get_logger().warning(
+            "going without a configuration file that does not exist", path=str(profile.missing_file)
+        )
     process.serve(settings, profile, stop_with_stdin)

@@ -31,6 +31,10 @@ class _Section(BaseModel, extra="allow"):
         for name, value in self:
             if isinstance(value, _Section):
                 yield from ([name, *keys] for keys in value.unknown_keys())
+            elif isinstance(value, list):
+                for index, each in enumerate(value):
+                    for keys in each.unknown_keys():
+                        yield [name, index, *keys]
 
 
 class _Network(_Section):
@@ -91,6 +95,14 @@ def keys_in_config(path: Path) -> Access:
 
 
 def keys_in_json(path: Path) -> Access:
+    return _access(_read_json(path).acl)
+
+
+def unknown_in_json(path: Path) -> list[str]:
+    return [_locate(path, keys) for keys in _read_json(path).unknown_keys()]
+
+
+def _read_json(path: Path) -> Content:
     try:
         entries = json.loads(read_text(path))
     except json.JSONDecodeError as error:
@@ -98,11 +110,15 @@ def keys_in_json(path: Path) -> Access:
     if not isinstance(entries, list):
         raise InvalidArgument(f"{path}: expected a list of objects with name, key and producer")
     try:
-        return _access(Content(acl=entries).acl)
+        return Content(acl=entries)
     except ValidationError as invalid:
-        (_, index, *field), problem = explain(invalid, ())
-        place = ": ".join([f"entry {int(index) + 1}", *map(str, field)])
-        raise InvalidArgument(f"{path}: {place}: {problem}") from None
+        keys, problem = explain(invalid, ())
+        raise InvalidArgument(f"{_locate(path, keys)}: {problem}") from None
+
+
+def _locate(path: Path, keys: Keys) -> str:
+    _, index, *field = keys
+    return ": ".join([str(path), f"entry {int(index) + 1}", *map(str, field)])
 
 
 def _access(entries: list[_Entry]) -> Access:

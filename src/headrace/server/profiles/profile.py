@@ -21,6 +21,7 @@ class Profile:
     file: Layer = field(default_factory=dict)
     defaults: dict[str, Any] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)  # The sources of what has no meaning here.
+    missing_file: Path | None = None  # It was named, and the old broker would go on without it.
     key_sources: list[KeySource] = field(default_factory=list)
     pong: str = "PONG"
     fsmq_prefix: str = ""
@@ -31,6 +32,15 @@ class Profile:
         """Under Headrace's names. A setting without one is noted as ignored."""
         self.ignored += [each.source for name, each in theirs.items() if not ours.get(name)]
         return {own: each for name, each in theirs.items() if (own := ours.get(name))}
+
+
+def is_missing(path: Path) -> bool:
+    """A file that is only out of reach is not, so that reading it says what is wrong."""
+    try:
+        path.stat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False
 
 
 def read_variables(names: Collection[str]) -> Layer:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from headrace.server.config import PATH_KEYS, Config
 from headrace.server.layers import Layer, layer_of
-from headrace.server.profiles.profile import Profile, read_flags, read_variables
+from headrace.server.profiles.profile import Profile, is_missing, read_flags, read_variables
 from headrace.yaml_file import YamlFile
 
 _SAME = ("http_addr", "log_level", "log_path", "read_timeout", "shutdown_timeout")
@@ -14,6 +14,8 @@ _VARIABLES = {name.upper(): name for name in _SAME} | {
     "PPROF_ADDR": "metrics_addr",
     "WRITE_TIMEOUT": None,
 }
+_RENAMED = {"tcp_addr": "grpc_addr", "pprof_addr": "metrics_addr"}
+_LISTENERS = {"http_addr", "grpc_addr", "metrics_addr"}
 _DEFAULTS = {
     "http_addr": ":8080",
     "grpc_addr": ":9090",
@@ -27,20 +29,26 @@ _DEFAULTS = {
 def read(arguments: Sequence[str], path: Path | None) -> Profile:
     profile = Profile("vfmp", defaults=_DEFAULTS)
     flags = read_flags(arguments, ["config", "log-path"])
-    if config := flags.pop("config", None):
-        path = path or Path(config.value)
+    if not path and (config := flags.pop("config", None)):
+        path = Path(config.value)
     profile.flags = profile.translate(flags, {"log-path": "log_path"})
     profile.variables = _usable(profile, profile.translate(read_variables(_VARIABLES), _VARIABLES))
-    if path:
+    if path and is_missing(path):
+        profile.missing_file = path
+    elif path:
         # VFMP's log_path is relative to the working folder.
         theirs = layer_of(YamlFile(path), set(PATH_KEYS) - {"log_path"})
-        keys = {name: name for name in Config.model_fields} | {"tcp_addr": "grpc_addr"}
+        keys = {name: name for name in Config.model_fields} | _RENAMED
         profile.file = _usable(profile, profile.translate(theirs, keys))
     return profile
 
 
 def _usable(profile: Profile, layer: Layer) -> Layer:
-    """In Go an empty setting is one not given, and a timeout of 0 is none. We always have one."""
-    if "read_timeout" in layer and layer["read_timeout"].value in ("0", "0s"):
+    """In VFMP an empty address is no listener, and any other empty setting is one not given."""
+    if "read_timeout" in layer and layer["read_timeout"].value in (
+        "0",
+        "0s",
+    ):  # We always have one.
         profile.ignored.append(layer.pop("read_timeout").source)
-    return {name: each for name, each in layer.items() if each.value != ""}
+    off = {name: layer[name]._replace(value="off") for name in layer.keys() & _LISTENERS}
+    return off | {name: each for name, each in layer.items() if each.value != ""}
