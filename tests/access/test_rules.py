@@ -30,12 +30,13 @@ KEYS = {  # Each key is its own name.
     "admin": {"admin": ["q", "q.dlq"]},
     "publish": {"publish": ["q"]},
     "consume": {"consume": ["q"]},
+    "look": {"look": ["*"]},
     "elsewhere": {"admin": ["other*", "Q", "q?", "q.dlq"]},
 }
 ALLOWED = {
     OPEN: {*KEYS, None, "wrong"},
     ANY_KEY: {*KEYS},
-    LOOK: {"root", "admin", "publish", "consume"},
+    LOOK: {"root", "admin", "publish", "consume", "look"},
     PUBLISH: {"root", "admin", "publish"},
     CONSUME: {"root", "admin", "consume"},
     DEAD_LETTERS: {"root", "admin", "elsewhere"},
@@ -93,14 +94,17 @@ HTTP = {
     # VFMP
     "POST /messages/{topic...}": PUBLISH,
     "GET /messages/{topic...}": (CONSUME, "?data=peek", ""),
-    "GET /control/healthcheck": OPEN,
-    "GET /control/version": ANY_KEY,
+    "HEAD /messages/{topic...}": (LOOK, "?data=count", ""),
+    "* /control/healthcheck": OPEN,
+    "* /control/version": ANY_KEY,
     # miniqueue
     "POST /publish/{topic...}": PUBLISH,
     "POST /subscribe/{topic...}": CONSUME,
     "DELETE /{topic}": ADMIN,
     # FSMQ
     "GET /healthcheck": OPEN,
+    "HEAD /healthcheck": OPEN,
+    "POST /healthcheck": OPEN,
     "* /token/get": ANY_KEY,
     "* /queue/put-job": PUBLISH,
     "* /queue/get-job": CONSUME,
@@ -111,6 +115,7 @@ HTTP = {
     "* /queue/ack-job": CONSUME,
     "* /queue/discard-all-jobs": ADMIN,
 }
+FSMQ = [route for route in HTTP if route.startswith(("* /token", "* /queue"))]
 RESP = {
     "PING": OPEN,
     "QUIT": OPEN,
@@ -259,10 +264,10 @@ def test_nothing_is_without_a_rule(broker):
         assert len(list_services(rpc)) == len(catalogue.SERVICES) + 2
 
 
-@pytest.mark.parametrize("route", [route for route in HTTP if not route.startswith("*")])
+@pytest.mark.parametrize("route", [route for route in HTTP if route not in FSMQ])
 def test_http(broker, check, route):
     grant, query, body = rule if isinstance(rule := HTTP[route], tuple) else (rule, "", "")
-    method, path = re.sub(r"\{.*?\}", "q", route.replace("{id}", "$id")).split()
+    method, path = re.sub(r"\{.*?\}", "q", route.replace("{id}", "$id").replace("*", "GET")).split()
 
     def request(key, scene):
         with web(broker, key) as http:
@@ -273,7 +278,7 @@ def test_http(broker, check, route):
     check(grant, request)
 
 
-@pytest.mark.parametrize("route", [route for route in HTTP if route.startswith("*")])
+@pytest.mark.parametrize("route", FSMQ)
 def test_fsmq(broker, check, route):
     def request(key, scene):
         with web(broker) as http:

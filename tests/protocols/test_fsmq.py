@@ -41,6 +41,7 @@ def fsmq(http, queue):
 @pytest.mark.parametrize("path", ["/healthcheck", "/api/healthcheck"])
 def test_healthcheck(http, path):
     assert http.get(path).text.startswith("Ok")
+    assert [http.request(method, path).status_code for method in ("HEAD", "POST")] == [200, 200]
 
 
 def test_a_jobs_life(fsmq):
@@ -85,11 +86,47 @@ def test_discarding_takes_locked_jobs_too(fsmq, http, queue):
 def test_missing_fields_are_400_and_only_producers_put(fsmq, http, queue):
     consumer = FsmqClient(http, "consumer-key", "/api")
     assert consumer("put-job", queue=queue, payload="x")[0] == 403
-    assert consumer("get-job") == (400, "the field queue is missing or empty\n")
+    assert consumer("get-job") == (400, "This endpoint needs a queue ID specified\n")
     assert [fsmq(action)[0] for action in ("put-job", "get-job-payload", "ack-job")] == [400] * 3
     assert fsmq("put-job", payload="")[0] == 400
     malformed = http.post("/api/token/get", content="token=100%")
     assert (malformed.status_code, "%25" in malformed.text) == (400, True)
+
+
+@pytest.mark.parametrize(
+    ("action", "fields", "status", "text"),
+    [
+        ("put-job", {}, 400, "Payload cannot be empty"),
+        ("get-job-payload", {}, 400, "This endpoint needs a job ID specified"),
+        ("ack-job", {"job": ""}, 400, "This endpoint needs a job ID specified"),
+        ("ack-job", {"job": "é"}, 503, "Failed to acknowledge job é"),
+        ("lock-job", {"job": "7"}, 503, "Failed to lock job 7"),
+        ("unlock-job", {"job": "7-locked"}, 503, "Failed to unlock job 7-locked"),
+        ("get-job", {"token": "unknown"}, 403, "Authentication failed at /api/queue/get-job"),
+    ],
+)
+def test_a_refusal_is_in_fsmqs_words(fsmq, action, fields, status, text):
+    assert fsmq(action, **fields) == (status, text + "\n")
+
+
+def test_a_refusal_to_let_a_caller_in_is_in_fsmqs_words(http, queue):
+    consumer = FsmqClient(http, "consumer-key", "/api")
+    assert consumer("put-job", queue=queue) == (403, "You are not authorized to produce jobs\n")
+    assert consumer("put-job") == (400, "This endpoint needs a queue ID specified\n")
+    assert http.post("/api/token/get", data={"token": "wrong"}).text == "Authentication failed"
+    assert [http.get(f"/api/{path}").text for path in ("token/get", "queue/get-job")] == [
+        "This endpoint processes POST requests only",
+        "This endpoint processes POST requests only\n",
+    ]
+
+
+def test_a_job_that_cannot_be_stored_is_refused_with_its_cause_in_a_header(serve, tmp_path):
+    (tmp_path / "acl.json").write_text(json.dumps(ACL))
+    with web(serve("--compat", "fsmq", FSMQ_ACL_FILE="acl.json", HEADRACE_MAX_MESSAGES=1)) as http:
+        fsmq = FsmqClient(http, "producer-key")
+        _, reply = (fsmq.post("put-job", queue="q", payload="x") for _ in "12")
+    assert (reply.status_code, reply.text) == (429, "Failed to register a new job\n")
+    assert "max_messages" in reply.headers["headrace-error"]
 
 
 def test_a_token_works_once_and_may_be_in_the_query(http, queue):

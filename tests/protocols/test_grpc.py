@@ -31,7 +31,7 @@ MESSAGES = {
     "broker.AckRequest": "1 message_id string, 2 outcome AckOutcome, 100 error string",
     "broker.SubscribeEvent": "1 event.message Message",
     "broker.Message": "1 id string, 2 queue string, 3 payload bytes, 4 headers Header[], "
-    "5 retry_count int32, 6 enqueue_time_unix int64",
+    "5 retry_count int32, 6 enqueue_time_unix int64, 100 attempt int32",
 }
 SERVICES = {
     "vfmp.v1.MessageService": [

@@ -55,6 +55,17 @@ class Visitor:
         keyring = self._host.keyring
         return UNRESTRICTED if keyring is None else keyring.grants_for(self._digest)
 
+    @property
+    def is_anonymous(self) -> bool:
+        """Whether the broker has keys, and the caller has shown none."""
+        grants = self.grants()
+        return grants.name is None and grants is not UNRESTRICTED
+
+    def require_if_anonymous(self, right: Right) -> None:
+        """Asked before a large request is read, so that none is held only to be refused."""
+        if self.is_anonymous:
+            self.grants().require_somewhere(right)
+
     def check_can_consume(self, queue: str) -> None:
         self.grants().require(Right.CONSUME, queue)
         check_queue_name(queue)

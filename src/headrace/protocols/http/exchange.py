@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
 from typing import Any, NamedTuple, TypeVar
 
+from headrace.broker.access import Right
 from headrace.broker.soon import Soon
 from headrace.errors import InvalidArgument, TooLarge
 from headrace.protocols.hosts import AnySession
@@ -51,30 +52,37 @@ class Exchange:
         self._receive = receive
         self._send = send
         length = self.headers.get(b"content-length")
-        self._length = int(length) if length else -1  # Unknown.
-        self._unread = self._length != 0
+        self.length = int(length) if length else -1  # Unknown.
+        self._read_bytes = 0
+        self._unread = self.length != 0
 
     async def read(self, limit: int, limit_name: str = "") -> bytes:
         """The whole body. It is refused as soon as it is known to be too large."""
-        while self.session.congested:
+        pieces = [await self.read_piece(limit, limit_name)]
+        while self._unread:
+            pieces.append(await self.read_piece(limit, limit_name))
+        return b"".join(pieces)
+
+    async def read_piece(self, limit: int, limit_name: str = "") -> bytes:
+        """What comes next of a body that may have `limit` bytes in all. Empty at its end."""
+        while not self._read_bytes and self.session.congested:
             await self.session.synced()
-        chunks: list[bytes] = []
-        size_bytes, length = 0, self._length
-        while size_bytes <= limit and length <= limit:
-            if not self._unread:
-                if size_bytes < length:  # An HTTP/2 reset can look like a proper end.
-                    raise ClientGone
-                return b"".join(chunks)
+        piece = b""
+        while self._unread and not piece and self.length <= limit:
             with self.patience:
-                chunk = self._chunk_in(await self._receive())
-            chunks.append(chunk)
-            size_bytes += len(chunk)
-            if size_bytes == length:  # Waiting to be told so would cost a change of threads.
-                self._unread = False
-        named = f" ({limit_name})" if limit_name else ""
-        raise TooLarge(f"the request's body is over the limit of {limit:,} bytes{named}")
+                piece = self._chunk_in(await self._receive())
+        self._read_bytes += len(piece)
+        if self._read_bytes > limit or self.length > limit:
+            named = f" ({limit_name})" if limit_name else ""
+            raise TooLarge(f"the request's body is over the limit of {limit:,} bytes{named}")
+        if self._read_bytes == self.length:  # Waiting to be told so would cost a change of threads.
+            self._unread = False
+        elif not self._unread and self._read_bytes < self.length:
+            raise ClientGone  # An HTTP/2 reset can look like a proper end.
+        return piece
 
     def read_message(self) -> Awaitable[bytes]:
+        self.session.require_if_anonymous(Right.PUBLISH)
         return self.read(self.session.limits.max_body, "max_body")
 
     def durable(self, result: Soon[T]) -> Awaitable[T]:

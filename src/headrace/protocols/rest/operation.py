@@ -11,6 +11,7 @@ from typing import Any, TypeVar, get_type_hints
 
 import msgspec
 
+from headrace.broker.access import Right
 from headrace.errors import HeadraceError, InvalidArgument, LeaseLost
 from headrace.protocols.http import forms
 from headrace.protocols.http.exchange import JSON, Exchange, Response
@@ -95,6 +96,7 @@ def _read_query(data: bytes, shape: Any) -> Any:
 async def _read_json(exchange: Exchange, shape: Any) -> Any:
     """Whatever its Content-Type, since `curl -d` calls everything a form."""
     if shape is shapes.Batch:
+        exchange.session.require_if_anonymous(Right.PUBLISH)
         data = await exchange.read(exchange.session.limits.max_request, "max_request")
     else:
         data = await exchange.read(_MAX_JSON_BYTES)

@@ -8,6 +8,7 @@ from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from grpc.aio import ServicerContext
 
+from headrace.broker.access import Right
 from headrace.errors import InvalidArgument
 from headrace.protocols.hosts import AnySession
 from headrace.protocols.patience import Patience
@@ -26,8 +27,9 @@ class Call:
     def peer(self) -> str:
         return unquote(self._context.peer().partition(":")[2])
 
-    async def request(self, kind: type[M]) -> M:
-        """The first request, which must come promptly."""
+    async def request(self, kind: type[M], right: Right) -> M:
+        """The first request, which must come promptly. It will take this right on some queue."""
+        self.session.require_if_anonymous(right)
         while self.session.congested:
             await self.session.synced()
         with self._patience:

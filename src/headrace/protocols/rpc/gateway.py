@@ -2,12 +2,13 @@
 
 from functools import partial
 from time import perf_counter
+from typing import NoReturn
 
 import grpc
 
 from headrace import errors
 from headrace.broker.failures import presentable
-from headrace.errors import PermissionDenied
+from headrace.errors import HeadraceError, PermissionDenied
 from headrace.protocols.bearer import secret_of
 from headrace.protocols.hosts import AnyBroker, AnySession
 from headrace.protocols.patience import Patience
@@ -75,9 +76,13 @@ class Gateway:
         except Exception as error:
             refusal = presentable(error)
             await self._broker.synced()
-            status = _STATUSES.get(refusal.code, _Status.INTERNAL)
-            await context.abort(status, str(refusal), (("headrace-code", refusal.code),))
+            await abort(context, refusal)
         return None if reply is None else reply.SerializeToString()
+
+
+async def abort(context: Context, refusal: HeadraceError) -> NoReturn:
+    status = _STATUSES.get(refusal.code, _Status.INTERNAL)
+    await context.abort(status, str(refusal), (("headrace-code", refusal.code),))
 
 
 def _admit(session: AnySession, context: Context) -> None:

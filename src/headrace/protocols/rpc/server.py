@@ -1,15 +1,18 @@
 """The gRPC listener, with the standard health and reflection services."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from headrace.errors import InvalidArgument
 from headrace.protocols.hosts import AnyBroker
+from headrace.protocols.patience import Patience
 from headrace.protocols.rpc.call import Call, Service
 from headrace.protocols.rpc.gateway import Gateway
+from headrace.protocols.rpc.health import expose_health
+from headrace.protocols.rpc.strangers import Strangers
 from headrace.protocols.tls import TlsFiles
 from headrace.wire.address import Address
 
@@ -36,11 +39,11 @@ class Server:
         }
         self._names = [each.descriptor.full_name for each in services]
         self._health = health.aio.HealthServicer()
-        gateway = Gateway(broker, read_timeout_ms)
-        reflecting = _reflection([*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME])
-        handlers = [gateway.expose(each) for each in (*services, reflecting)]
+        gateway, strangers = Gateway(broker, read_timeout_ms), Strangers()
+        names = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        handlers = [gateway.expose(each) for each in (*services, _reflection(names, strangers))]
+        handlers.append(expose_health(self._health, strangers, Patience(read_timeout_ms)))
         self._server = grpc.aio.server(handlers=handlers, options=list(options.items()))
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
 
     async def start(self, address: Address, tls: TlsFiles | None) -> None:
         try:
@@ -61,12 +64,16 @@ class Server:
         await self._server.stop(_GRACE_SECONDS)
 
 
-def _reflection(names: list[str]) -> Service:
+def _reflection(names: list[str], strangers: Strangers) -> Service:
     """As one of our own services, so that it takes a key like them."""
     servicer = reflection.aio.ReflectionServicer(names)
 
+    def next_request(call: Call) -> Awaitable[reflection_pb2.ServerReflectionRequest | None]:
+        request = call.next_request(reflection_pb2.ServerReflectionRequest)
+        return strangers.read(request) if call.session.is_anonymous else request
+
     async def requests(call: Call) -> AsyncIterator[reflection_pb2.ServerReflectionRequest]:
-        while (each := await call.next_request(reflection_pb2.ServerReflectionRequest)) is not None:
+        while (each := await next_request(call)) is not None:
             yield each
 
     async def reflect(call: Call) -> None:

@@ -24,15 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n1headrace/protocols/compat/messager/messager.proto\x12\x06\x62roker\"$\n\x06Header\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"Q\n\x0ePublishRequest\x12\r\n\x05queue\x18\x01 \x01(\t\x12\x0f\n\x07payload\x18\x02 \x01(\x0c\x12\x1f\n\x07headers\x18\x03 \x03(\x0b\x32\x0e.broker.Header\"%\n\x0fPublishResponse\x12\x12\n\nmessage_id\x18\x01 \x01(\t\"\xa1\x01\n\x0f\x43onsumerMessage\x12-\n\tsubscribe\x18\x01 \x01(\x0b\x32\x18.broker.SubscribeRequestH\x00\x12!\n\x03\x61\x63k\x18\x02 \x01(\x0b\x32\x12.broker.AckRequestH\x00\x12\x31\n\x0bunsubscribe\x18\x64 \x01(\x0b\x32\x1a.broker.UnsubscribeRequestH\x00\x42\t\n\x07payload\"9\n\x10SubscribeRequest\x12\r\n\x05queue\x18\x01 \x01(\t\x12\x16\n\x0eprefetch_limit\x18\x02 \x01(\x05\"\x14\n\x12UnsubscribeRequest\"T\n\nAckRequest\x12\x12\n\nmessage_id\x18\x01 \x01(\t\x12#\n\x07outcome\x18\x02 \x01(\x0e\x32\x12.broker.AckOutcome\x12\r\n\x05\x65rror\x18\x64 \x01(\t\"=\n\x0eSubscribeEvent\x12\"\n\x07message\x18\x01 \x01(\x0b\x32\x0f.broker.MessageH\x00\x42\x07\n\x05\x65vent\"\x86\x01\n\x07Message\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05queue\x18\x02 \x01(\t\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\x12\x1f\n\x07headers\x18\x04 \x03(\x0b\x32\x0e.broker.Header\x12\x13\n\x0bretry_count\x18\x05 \x01(\x05\x12\x19\n\x11\x65nqueue_time_unix\x18\x06 \x01(\x03*\x1f\n\nAckOutcome\x12\x07\n\x03\x41\x43K\x10\x00\x12\x08\n\x04NACK\x10\x01\x32\x86\x01\n\x06\x42roker\x12:\n\x07Publish\x12\x16.broker.PublishRequest\x1a\x17.broker.PublishResponse\x12@\n\tSubscribe\x12\x17.broker.ConsumerMessage\x1a\x16.broker.SubscribeEvent(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n1headrace/protocols/compat/messager/messager.proto\x12\x06\x62roker\"$\n\x06Header\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"Q\n\x0ePublishRequest\x12\r\n\x05queue\x18\x01 \x01(\t\x12\x0f\n\x07payload\x18\x02 \x01(\x0c\x12\x1f\n\x07headers\x18\x03 \x03(\x0b\x32\x0e.broker.Header\"%\n\x0fPublishResponse\x12\x12\n\nmessage_id\x18\x01 \x01(\t\"\xa1\x01\n\x0f\x43onsumerMessage\x12-\n\tsubscribe\x18\x01 \x01(\x0b\x32\x18.broker.SubscribeRequestH\x00\x12!\n\x03\x61\x63k\x18\x02 \x01(\x0b\x32\x12.broker.AckRequestH\x00\x12\x31\n\x0bunsubscribe\x18\x64 \x01(\x0b\x32\x1a.broker.UnsubscribeRequestH\x00\x42\t\n\x07payload\"9\n\x10SubscribeRequest\x12\r\n\x05queue\x18\x01 \x01(\t\x12\x16\n\x0eprefetch_limit\x18\x02 \x01(\x05\"\x14\n\x12UnsubscribeRequest\"T\n\nAckRequest\x12\x12\n\nmessage_id\x18\x01 \x01(\t\x12#\n\x07outcome\x18\x02 \x01(\x0e\x32\x12.broker.AckOutcome\x12\r\n\x05\x65rror\x18\x64 \x01(\t\"=\n\x0eSubscribeEvent\x12\"\n\x07message\x18\x01 \x01(\x0b\x32\x0f.broker.MessageH\x00\x42\x07\n\x05\x65vent\"\x97\x01\n\x07Message\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05queue\x18\x02 \x01(\t\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\x12\x1f\n\x07headers\x18\x04 \x03(\x0b\x32\x0e.broker.Header\x12\x13\n\x0bretry_count\x18\x05 \x01(\x05\x12\x19\n\x11\x65nqueue_time_unix\x18\x06 \x01(\x03\x12\x0f\n\x07\x61ttempt\x18\x64 \x01(\x05*\x1f\n\nAckOutcome\x12\x07\n\x03\x41\x43K\x10\x00\x12\x08\n\x04NACK\x10\x01\x32\x86\x01\n\x06\x42roker\x12:\n\x07Publish\x12\x16.broker.PublishRequest\x1a\x17.broker.PublishResponse\x12@\n\tSubscribe\x12\x17.broker.ConsumerMessage\x1a\x16.broker.SubscribeEvent(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'headrace.protocols.compat.messager.messager_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ACKOUTCOME']._serialized_start=752
-  _globals['_ACKOUTCOME']._serialized_end=783
+  _globals['_ACKOUTCOME']._serialized_start=769
+  _globals['_ACKOUTCOME']._serialized_end=800
   _globals['_HEADER']._serialized_start=61
   _globals['_HEADER']._serialized_end=97
   _globals['_PUBLISHREQUEST']._serialized_start=99
@@ -50,7 +50,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SUBSCRIBEEVENT']._serialized_start=552
   _globals['_SUBSCRIBEEVENT']._serialized_end=613
   _globals['_MESSAGE']._serialized_start=616
-  _globals['_MESSAGE']._serialized_end=750
-  _globals['_BROKER']._serialized_start=786
-  _globals['_BROKER']._serialized_end=920
+  _globals['_MESSAGE']._serialized_end=767
+  _globals['_BROKER']._serialized_start=803
+  _globals['_BROKER']._serialized_end=937
 # @@protoc_insertion_point(module_scope)

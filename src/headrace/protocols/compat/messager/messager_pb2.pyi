@@ -77,17 +77,19 @@ class SubscribeEvent(_message.Message):
     def __init__(self, message: _Optional[_Union[Message, _Mapping]] = ...) -> None: ...
 
 class Message(_message.Message):
-    __slots__ = ("id", "queue", "payload", "headers", "retry_count", "enqueue_time_unix")
+    __slots__ = ("id", "queue", "payload", "headers", "retry_count", "enqueue_time_unix", "attempt")
     ID_FIELD_NUMBER: _ClassVar[int]
     QUEUE_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     HEADERS_FIELD_NUMBER: _ClassVar[int]
     RETRY_COUNT_FIELD_NUMBER: _ClassVar[int]
     ENQUEUE_TIME_UNIX_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     id: str
     queue: str
     payload: bytes
     headers: _containers.RepeatedCompositeFieldContainer[Header]
     retry_count: int
     enqueue_time_unix: int
-    def __init__(self, id: _Optional[str] = ..., queue: _Optional[str] = ..., payload: _Optional[bytes] = ..., headers: _Optional[_Iterable[_Union[Header, _Mapping]]] = ..., retry_count: _Optional[int] = ..., enqueue_time_unix: _Optional[int] = ...) -> None: ...
+    attempt: int
+    def __init__(self, id: _Optional[str] = ..., queue: _Optional[str] = ..., payload: _Optional[bytes] = ..., headers: _Optional[_Iterable[_Union[Header, _Mapping]]] = ..., retry_count: _Optional[int] = ..., enqueue_time_unix: _Optional[int] = ..., attempt: _Optional[int] = ...) -> None: ...

@@ -4,8 +4,10 @@ import asyncio
 from contextlib import suppress
 from typing import NoReturn
 
+from headrace.broker.access import Right
 from headrace.broker.soon import outcome
 from headrace.core.delivery import MAX_PREFETCH
+from headrace.core.names import is_dead_letter_queue
 from headrace.core.publishing import Options
 from headrace.errors import HeadraceError, InvalidArgument
 from headrace.protocols.compat.messager import messager_pb2 as pb
@@ -13,12 +15,13 @@ from headrace.protocols.inbox import Inbox
 from headrace.protocols.messages import Message
 from headrace.protocols.rpc.call import Call, Service
 from headrace.wire.tokens import Receipt
+from headrace.wire.units import parse_count
 
 _ACK_DELAY_SECONDS = 0.005
 
 
 async def _publish(call: Call) -> pb.PublishResponse:
-    request = await call.request(pb.PublishRequest)
+    request = await call.request(pb.PublishRequest, Right.PUBLISH)
     headers = {each.key: each.value for each in request.headers}
     options = Options(headers) if headers else None
     id = await call.session.publish_one(request.queue, request.payload, options)
@@ -26,7 +29,7 @@ async def _publish(call: Call) -> pb.PublishResponse:
 
 
 async def _subscribe(call: Call) -> None:
-    first = await call.request(pb.ConsumerMessage)
+    first = await call.request(pb.ConsumerMessage, Right.CONSUME)
     if not first.HasField("subscribe"):
         raise InvalidArgument("the first message of a stream must be a subscribe")
     stream = _Stream(call, first.subscribe)
@@ -116,10 +119,19 @@ def _event(queue: str, message: Message) -> pb.SubscribeEvent:
             queue=queue,
             payload=message.body,
             headers=[pb.Header(key=key, value=value) for key, value in message.headers.items()],
-            retry_count=message.attempt - 1,
+            retry_count=_retries_before_death(queue, message) + message.attempt - 1,
             enqueue_time_unix=message.published_at_ms * 1_000_000,
+            attempt=message.attempt,
         )
     )
+
+
+def _retries_before_death(queue: str, message: Message) -> int:
+    """A dead letter starts its attempts afresh here, and keeps its count in Messager."""
+    if is_dead_letter_queue(queue):
+        with suppress(InvalidArgument):  # It was published straight to this queue.
+            return parse_count(message.headers.get("headrace-attempts", ""), "it", 1, 2**30) - 1
+    return 0
 
 
 SERVICE = Service(

@@ -5,6 +5,7 @@ from collections import deque
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from headrace.broker.access import Right
 from headrace.protocols.compat.vfmp import naming
 from headrace.protocols.compat.vfmp import vfmp_pb2 as pb
 from headrace.protocols.messages import Message, unpack
@@ -15,7 +16,7 @@ _LEASED_AHEAD = 256  # A lease runs while its message waits to be sent.
 
 
 async def _consume(call: Call) -> None:
-    request = await call.request(pb.ConsumeRequest)
+    request = await call.request(pb.ConsumeRequest, Right.CONSUME)
     queue, wanted = naming.queue_of(request.topic), request.max_messages
     call.session.check_can_consume(queue)
     while wanted > 0:
@@ -35,13 +36,13 @@ async def _consume(call: Call) -> None:
 
 
 async def _ack(call: Call) -> pb.AckResponse:
-    request = await call.request(pb.AckRequest)
+    request = await call.request(pb.AckRequest, Right.CONSUME)
     await call.session.durable(call.session.ack(_receipts(request.lease_token)))
     return pb.AckResponse()
 
 
 async def _nck(call: Call) -> pb.NckResponse:
-    request = await call.request(pb.NckRequest)
+    request = await call.request(pb.NckRequest, Right.CONSUME)
     await call.session.durable(
         call.session.nack(_receipts(request.lease_token), "", delay_ms=0, to_back=False)
     )
@@ -49,7 +50,7 @@ async def _nck(call: Call) -> pb.NckResponse:
 
 
 async def _dlq(call: Call) -> pb.DlqResponse:
-    request = await call.request(pb.DlqRequest)
+    request = await call.request(pb.DlqRequest, Right.CONSUME)
     await call.session.durable(call.session.reject(_receipts(request.lease_token), ""))
     return pb.DlqResponse()
 

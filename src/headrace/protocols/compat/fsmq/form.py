@@ -1,0 +1,121 @@
+"""Reading a request's fields, and signing its caller in by the token among them."""
+
+import re
+from contextlib import AsyncExitStack, suppress
+
+from headrace.broker.soon import outcome
+from headrace.errors import InvalidArgument, Unauthenticated
+from headrace.protocols.compat.fsmq.budget import Budget
+from headrace.protocols.compat.fsmq.refusals import Refusal
+from headrace.protocols.http import forms
+from headrace.protocols.http.exchange import Exchange
+
+_FORM_TYPE = b"application/x-www-form-urlencoded"
+_SMALL_BYTES = 2**16  # So much is read of anyone's form.
+_TOKEN = re.compile(rb"&token=([^&]{0,200})&")
+_OVERLAP_BYTES = 256  # So a token that is split between two pieces is found.
+_MISSING = {
+    "queue": "This endpoint needs a queue ID specified\n",
+    "job": "This endpoint needs a job ID specified\n",
+    "payload": "Payload cannot be empty\n",
+}
+
+
+class Form(dict[str, bytes]):
+    """The first value of each field, and the body's before the query's."""
+
+    def __init__(self, exchange: Exchange, body: bytes) -> None:
+        super().__init__(reversed(forms.fields(body) + forms.fields(exchange.query)))
+
+    def required(self, name: str) -> bytes:
+        if not self.get(name):
+            raise Refusal(_MISSING[name], InvalidArgument(f"the field {name} is missing or empty"))
+        return self[name]
+
+    def text(self, name: str) -> str:
+        return forms.text(self.required(name), f"the field {name}")
+
+
+async def read_small(exchange: Exchange) -> Form:
+    if _has_form(exchange):
+        return Form(exchange, await exchange.read(_limit(exchange, 0)))
+    if not exchange.query:
+        raise InvalidArgument(f"send the fields as {_FORM_TYPE.decode()}")
+    return Form(exchange, b"")
+
+
+async def read_and_sign_in(exchange: Exchange) -> Form:
+    form = await read_small(exchange)
+    await _sign_in(exchange, form.get("token", b""))
+    return form
+
+
+async def read_job_and_sign_in(exchange: Exchange, budget: Budget) -> Form:
+    """A large form is held within the budget, and is not decoded, until its token proves good."""
+    if not _has_form(exchange) or 0 <= exchange.length <= _SMALL_BYTES:
+        return await read_and_sign_in(exchange)
+    body = _Body(exchange, _limit(exchange, 3 * exchange.session.limits.max_body))
+    try:
+        if not await _sign_in_by_query(exchange):
+            await _sign_in_by_body(exchange, body, budget)
+        while await body.read_piece():
+            pass
+        return Form(exchange, b"".join(body.pieces))
+    finally:
+        body.pieces.clear()  # An error's traceback would keep them while its refusal lingers.
+
+
+class _Body:
+    """What has come of a form, and its token once that is whole."""
+
+    def __init__(self, exchange: Exchange, limit: int) -> None:
+        self.limit = limit
+        self.pieces: list[bytes] = []
+        self.token: bytes | None = None
+        self._exchange = exchange
+        self._tail = b"&"
+
+    async def read_piece(self) -> int:
+        """Returns its size, which is 0 at the end."""
+        self.pieces.append(piece := await self._exchange.read_piece(self.limit))
+        if self.token is None:
+            searched = self._tail + (piece or b"&")
+            self._tail = searched[-_OVERLAP_BYTES:]
+            if found := _TOKEN.search(searched):
+                self.token = found[1]
+        return len(piece)
+
+
+async def _sign_in_by_query(exchange: Exchange) -> bool:
+    if token := Form(exchange, b"").get("token"):
+        with suppress(Unauthenticated):  # The body may have a better one.
+            await _sign_in(exchange, token)
+            return True
+    return False
+
+
+async def _sign_in_by_body(exchange: Exchange, body: _Body, budget: Budget) -> None:
+    async with AsyncExitStack() as stack:
+        reservation, size_bytes = None, 0
+        while body.token is None and (received := await body.read_piece()):
+            size_bytes += received
+            if reservation:
+                reservation.received(received)
+            elif size_bytes > _SMALL_BYTES and body.token is None:
+                length = body.limit if exchange.length < 0 else exchange.length
+                reservation = await stack.enter_async_context(
+                    budget.reserve(exchange.client, length)
+                )
+        await _sign_in(exchange, forms.unescape(body.token or b""))
+
+
+async def _sign_in(exchange: Exchange, token: bytes) -> None:
+    await outcome(exchange.session.sign_in_by_token(token))
+
+
+def _has_form(exchange: Exchange) -> bool:
+    return exchange.headers.get(b"content-type", _FORM_TYPE).lower().startswith(_FORM_TYPE)
+
+
+def _limit(exchange: Exchange, payload_bytes: int) -> int:
+    return min(payload_bytes + _SMALL_BYTES, exchange.session.limits.max_request)
