@@ -54,6 +54,24 @@ def test_nack_goes_to_the_back_at_once_and_then_to_the_dead_letters(rpc, client,
     assert client.settings(f"{queue}.dlq").ttl == 30 * 86_400
 
 
+def test_a_dead_letter_keeps_its_retry_count(rpc, client, queue):
+    client.configure(queue, max_attempts=4)
+    id = client.publish(queue, "x")
+    stream = rpc.subscribe(queue)
+    for _ in range(4):
+        stream.settle(stream.next().id, "NACK")
+    dead = rpc.subscribe(f"{queue}.dlq")
+    assert ((first := dead.next()).retry_count, first.attempt) == (3, 1)
+    dead.settle(id, "NACK")
+    assert dead.next().retry_count == 4
+
+
+@pytest.mark.parametrize(("suffix", "attempts"), [("", "5"), (".dlq", "many"), (".dlq", "9" * 20)])
+def test_a_publishers_own_header_is_no_retry_count(rpc, client, queue, suffix, attempts):
+    client.publish(queue + suffix, "x", headers={"headrace-attempts": attempts})
+    assert rpc.subscribe(queue + suffix).next().retry_count == 0
+
+
 def test_a_stream_settles_only_what_it_holds(rpc, client, queue):
     held, waiting, _ = client.publish_many(queue, list("abc"))
     (owner := rpc.subscribe(queue)).next()

@@ -18,7 +18,7 @@ export class Message {
     this.queue = delivery.queue;
     this.body = delivery.payload;
     this.headers = Object.fromEntries(delivery.headers.map(({ key, value }) => [key, value]));
-    this.attempt = delivery.retryCount + 1;
+    this.attempt = delivery.attempt || delivery.retryCount + 1;
     this.publishedAt = new Date(Number(BigInt(delivery.enqueueTimeUnix) / 1_000_000n));
   }
 

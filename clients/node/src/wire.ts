@@ -21,6 +21,7 @@ export interface Delivery {
   payload: Buffer;
   headers: Header[];
   retryCount: number;
+  attempt: number; // 0 from a broker that does not send it.
   enqueueTimeUnix: string; // Nanoseconds, which a number cannot hold.
 }
 
