@@ -26,12 +26,13 @@ class Settings:
     max_depth: int | None = None
     max_bytes: int | None = None
     copy_to: tuple[str, ...] = ()
+    dead_letter_ttl_ms: int | None = DEAD_LETTER_TTL_MS  # The broker's default, for their `ttl_ms`.
 
     def for_queue(self, name: str, overrides: Overrides) -> "Settings":
         """These defaults, with one queue's own choices on top."""
         changes: dict[str, Any] = dict(overrides)
         if is_dead_letter_queue(name):
-            changes.setdefault("ttl_ms", DEAD_LETTER_TTL_MS)
+            changes.setdefault("ttl_ms", self.dead_letter_ttl_ms)
         if "copy_to" in changes:
             changes["copy_to"] = tuple(changes["copy_to"])
         return replace(self, **changes) if changes else self
