@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 
-from headrace.core.settings import Limits, Settings, positive_duration
+from headrace.core.settings import DEAD_LETTER_TTL_MS, Limits, Settings, positive_duration
 from headrace.errors import InvalidArgument
 from headrace.protocols.tls import TlsFiles
 from headrace.server.layers import Given, Layer, layer_of
@@ -98,6 +98,7 @@ class Config(BaseModel, extra="forbid"):
 
     default_lease: _Patience = _SETTINGS.lease_ms
     default_max_attempts: Annotated[int, Field(ge=0, le=2**31)] = _SETTINGS.max_attempts
+    default_dead_letter_ttl: _Milliseconds = DEAD_LETTER_TTL_MS  # 0 for no limit.
 
     segment_size: Annotated[_RequestSize, Field(ge=4096)] = 64 * 2**20
     min_free_disk: _Size = 256 * 2**20
@@ -116,7 +117,11 @@ class Config(BaseModel, extra="forbid"):
 
     @property
     def queue_defaults(self) -> Settings:
-        return Settings(self.default_lease, self.default_max_attempts)
+        return Settings(
+            self.default_lease,
+            self.default_max_attempts,
+            dead_letter_ttl_ms=self.default_dead_letter_ttl or None,
+        )
 
     @property
     def keys_path(self) -> Path:
