@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from logging.handlers import WatchedFileHandler
 from pathlib import Path
 
@@ -13,6 +14,21 @@ _SHARED: list[structlog.typing.Processor] = [
     structlog.stdlib.add_log_level,
     structlog.processors.TimeStamper(fmt="iso"),
 ]
+
+
+class _LogFile(WatchedFileHandler):
+    """A log file that cannot be reopened, say on a full disk, loses lines and stops nothing."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            super().emit(record)
+        except OSError:
+            # Lines that are stuck in its buffer would keep the new file from being opened.
+            stream, self.stream = self.stream, None  # type: ignore[assignment]
+            with suppress(OSError):
+                if stream:
+                    stream.close()
+            self.handleError(record)
 
 
 def configure(level: str = "info", format: str = "auto", path: Path | None = None) -> None:
@@ -71,7 +87,7 @@ def _handlers(format: str, path: Path | None) -> list[logging.Handler]:
     handlers: list[logging.Handler] = [logging.StreamHandler(sys.stderr)]
     if path:
         path.parent.mkdir(parents=True, exist_ok=True)
-        handlers.append(WatchedFileHandler(path, encoding="utf-8"))
+        handlers.append(_LogFile(path, encoding="utf-8"))
     for handler in handlers:
         handler.setFormatter(
             formatter(

@@ -64,6 +64,12 @@ def release(
     return lost
 
 
+def postpone(state: State, receipts: Iterable[Receipt], delay_ms: int) -> None:
+    """The broker could not deliver them. That spends no attempt, and is no deferral."""
+    for queue, positions in _unlease(state, _verify(state, receipts)[0]):
+        _requeue(state, queue, positions, delay_ms)
+
+
 def reject(state: State, receipts: Iterable[Receipt], reason: str) -> list[Receipt]:
     held, lost = _verify(state, receipts)
     for lease in held:
