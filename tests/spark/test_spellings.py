@@ -4,9 +4,13 @@ import json
 from decimal import Decimal
 
 import pytest
+from pyarrow import parquet
 
+from headrace.errors import InvalidArgument
 from headrace.pipeline.bulk.formats import find_files
 from headrace.pipeline.bulk.inputs import as_lookup
+from headrace.pipeline.spec import Spec
+from tests.spark.support import dead_letters
 
 COMPOSED, DECOMPOSED = "caf\xe9", "cafe\u0301"
 BOTH_WAYS = [(COMPOSED, DECOMPOSED), (DECOMPOSED, COMPOSED)]
@@ -37,3 +41,36 @@ def test_a_lookup_is_read_as_load_reads_it(spark, tmp_path):
     found = as_lookup(spark, f"{tmp_path}/{COMPOSED}.csv").collect()
     assert list(map(tuple, found)) == [("a", Decimal("-1.5"), 1e-05), ("b", 2, 2)]
     assert [row.k for row in as_lookup(spark, f"{tmp_path}/a.json").collect()] == ["a", "b"]
+
+
+def test_a_loaded_header_fills_the_column_that_it_spells(command, pipeline, queue, tmp_path):
+    (tmp_path / "in.csv").write_text(f"Unit Price,{DECOMPOSED},n\n2.55,x,\u22121\n", "utf-8")
+    command("load", queue, "in.csv")
+    pipeline(schema=f"UnitPrice decimal(5,2), `{COMPOSED}` string, n int").run()
+    assert parquet.read_table(tmp_path / "out").to_pylist() == [
+        {"UnitPrice": Decimal("2.55"), COMPOSED: "x", "n": -1}
+    ]
+
+
+def test_keys_are_matched_at_any_depth_and_a_doubt_is_rejected(pipeline, client, queue, tmp_path):
+    doubtful = b'{"unit price": 1, "unit_price": 2}'
+    clear = '{"UnitPrice": "\u22123", "unit_price": 4, "_id": 5, "to": {"Post Code": "N1"}}'
+    client.publish_many(queue, [doubtful, clear])
+    pipeline(schema="UnitPrice int, id int, `to` struct<post_code: string>").run()
+    assert parquet.read_table(tmp_path / "out").to_pylist() == [
+        {"UnitPrice": -3, "id": None, "to": {"post_code": "N1"}}
+    ]
+    assert "UnitPrice: appears twice" in dead_letters(client, queue)[doubtful]
+
+
+@pytest.mark.parametrize(("typed", "name"), [(DECOMPOSED, COMPOSED), ("हिन्दी", "हिन्दी")])
+def test_a_pipelines_name_may_have_combining_marks(typed, name):
+    keys = {"name": typed, "source": {"queue": "q"}, "sinks": [{"parquet": "out"}]}
+    assert Spec.build(keys).name == name
+
+
+def test_a_column_that_only_looks_the_same_is_explained(pipeline, tmp_path):
+    (tmp_path / "r.csv").write_text(f"{DECOMPOSED}\nx\n", "utf-8")
+    keys = {"lookups": {"r": tmp_path / "r.csv"}, "transform": f"SELECT `{COMPOSED}` FROM r"}
+    with pytest.raises(InvalidArgument, match="accent"):
+        pipeline(schema="n int", **keys).check()
