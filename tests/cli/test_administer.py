@@ -81,3 +81,8 @@ def test_compact_reports_what_it_freed(own_broker):
 def test_a_mistyped_queue_is_reported_and_not_made(fail, client, queue, command):
     assert f"there is no queue {queue!r}" in fail(command, queue)
     assert not client.stats(queue).exists
+
+
+def test_a_name_that_stores_its_accents_another_way_is_pointed_out(fail, client, queue):
+    client.publish(f"{queue}-caf\xe9", "x")
+    assert f"did you mean '{queue}-caf\\xe9'?" in fail("status", f"{queue}-cafe\u0301")

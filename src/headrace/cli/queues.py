@@ -11,6 +11,7 @@ from headrace.cli import output
 from headrace.cli.options import Json, Queue, Url, Yes
 from headrace.client import admin_operations
 from headrace.errors import NotFound
+from headrace.spelling import composed, suggestion
 from headrace.wire.units import format_age, format_duration, format_size, in_seconds, plural
 
 commands = typer.Typer()
@@ -255,7 +256,9 @@ def existing(client: headrace.Client, queue: str) -> headrace.Stats:
     """A name is probably mistyped if neither it nor its dead-letter twin exists."""
     stats = client.stats(queue)
     if not (stats.exists or stats.dead or client.stats(queue.removesuffix(".dlq")).exists):
-        raise NotFound(f"there is no queue {queue!r}; `headrace queues` lists them")
+        twins = [each.name for each in client.queues() if composed(each.name) == composed(queue)]
+        hint = suggestion(queue, twins) if twins else "`headrace queues` lists them"
+        raise NotFound(f"there is no queue {queue!r}; {hint}")
     return stats
 
 
