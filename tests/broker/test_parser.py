@@ -21,7 +21,9 @@ JUNK = st.lists(
 def parse(data, step=None, limit=2**26):
     parser, commands, step = Parser(limit), [], step or len(data) or 1
     for start in range(0, len(data), step):
-        parser.feed(data[start : start + step], commands)
+        rest = data[start : start + step]
+        while rest:
+            rest = parser.feed(rest, commands)
     return commands
 
 
@@ -119,6 +121,19 @@ def test_the_short_cut_reads_what_the_parser_would(reads):
         return commands
 
     assert read(takes_short_cut=True) == read(takes_short_cut=False)
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (b"PING\n" * 2000 + pack("ECHO", "x"), [[b"PING"]] * 2000 + [[b"ECHO", b"x"]]),
+        (pack("ECHO", b"|12345" * 5000) * 2, [[b"ECHO", b"|12345" * 5000]] * 2),
+    ],
+    ids=["lines", "bodies that look like long arrays"],
+)
+def test_what_is_slow_to_parse_is_taken_a_part_at_a_time(data, expected):
+    assert len(Parser(2**20).feed(data, [])) > len(data) / 2
+    assert parse(data) == parse(data, step=25_000) == expected
 
 
 def test_the_short_cut_opens_after_whole_publishes_and_closes_within_a_command():

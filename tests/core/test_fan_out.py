@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.core.publishing import Options
+from headrace.core.steps import finish
 from headrace.core.topics import Topics
 from headrace.errors import InvalidArgument, QueueFull, Unroutable
 from tests.support import bodies
@@ -36,13 +37,13 @@ def test_routing_agrees_with_a_plain_matcher(bindings, keys):
     kept = [binding for binding, stays in bindings.items() if stays]
     for key in keys:
         reached = {queue for queue, each in kept if matches(each.split("."), key.split("."))}
-        assert topics.route(key) == sorted(reached)
+        assert finish(topics.route(key)) == sorted(reached)
 
 
 def test_a_pattern_of_many_wildcards_does_not_backtrack():
     topics = Topics()
     topics.bind("q", "#.a." * 45 + "b")
-    assert topics.route("a." * 99 + "c") == []
+    assert finish(topics.route("a." * 99 + "c")) == []
 
 
 def test_a_topic_message_reaches_each_queue_once_with_its_own_id(hr):

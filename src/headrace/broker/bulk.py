@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from headrace.broker.access import Right
 from headrace.broker.caller import Caller
+from headrace.broker.soon import Soon
 from headrace.core import claiming, dead_letters, looks, ranges, staging, views
 from headrace.core.claiming import ClaimId, ClaimRequest
 from headrace.core.names import with_dead_letters
@@ -67,22 +68,18 @@ class BulkOperations(Caller):
         bodies: Sequence[bytes],
         options: Sequence[Options],
         request: Request | None = None,
-    ) -> None:
-        def rule(state: State) -> None:
-            staging.stage(state, token, queue, bodies, options)
-
+    ) -> Soon[None]:
         self.grants().require(Right.PUBLISH, queue)
         self._require_stages([token])
-        self._accept_once(request, type(None), rule)
+        steps = staging.stage(self._state, token, queue, bodies, options)
+        return self._run_once(request, type(None), self._if_accepting(steps))
 
     def commit_stages(
         self, tokens: list[str], writer: str, number: int, request: Request | None = None
-    ) -> int | None:
-        def rule(state: State) -> int | None:
-            return staging.commit(state, tokens, writer, number)
-
+    ) -> Soon[int | None]:
         self._require_stages(tokens)
-        return self._once(request, cast(type[int | None], int | None), rule)
+        steps = staging.commit(self._state, tokens, writer, number)
+        return self._run_once(request, cast(type[int | None], int | None), steps)
 
     def abort_stages(self, prefix: str) -> int:
         self._require_stages(staging.tokens_like(self._engine.state, prefix))
@@ -124,7 +121,8 @@ class BulkOperations(Caller):
         request: Request | None = None,
     ) -> int:
         def rule(state: State) -> int:
+            self._broker.check_accepting()
             return dead_letters.repair(state, queue, ids, bodies, options)
 
         self.grants().require(Right.ADMIN, *with_dead_letters(queue))
-        return self._accept_once(request, int, rule)
+        return self._once(request, int, rule)

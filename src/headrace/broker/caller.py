@@ -1,14 +1,18 @@
 """What every operation of a session rests on: how a rule is run for its caller."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from headrace.broker.access import Grants
+from headrace.broker.soon import Soon, pass_on
 from headrace.broker.visitor import Visitor
 from headrace.core import retries
 from headrace.core.outcomes import Request
 from headrace.core.run import Run
 from headrace.core.state import State
+from headrace.core.steps import Steps
 from headrace.wire.batch import Batch
 
 if TYPE_CHECKING:
@@ -22,27 +26,50 @@ class Caller(Visitor):
         super().__init__(broker, grants)
         self.after_sync = broker.engine.committer.after_sync
         self.synced = broker.engine.committer.synced
+        self.scheduler = broker.scheduler
         self._broker = broker
         self._engine = broker.engine
+        self._state = broker.engine.state
         self._apply = broker.engine.apply
+        self._run = broker.engine.stepper.run
 
     @property
     def congested(self) -> bool:
-        return self._engine.congested
+        return self._engine.congested or self._engine.stepper.paused is not None
+
+    def meter(self) -> Callable[[], int]:
+        """Tells how much work has been done in publishing since now, in the units of `Steps`."""
+        stepper, intake = self._engine.stepper, self._engine.intake
+        self._apply(lambda _: None)  # What others have handed in is not to be counted.
+        before = stepper.work_done + intake.work_added
+        return lambda: stepper.work_done + intake.work_added - before
 
     def _once(self, request: Request | None, result_type: type[T], rule: Callable[[State], T]) -> T:
         return self._apply(retries.once, request, result_type, rule)
 
-    def _accept_once(
-        self, request: Request | None, result_type: type[T], rule: Callable[[State], T]
-    ) -> T:
+    def _run_once(self, request: Request | None, result_type: type[T], steps: Steps[T]) -> Soon[T]:
+        return self._run(retries.once_in_steps(self._state, request, result_type, steps))
+
+    def _if_accepting(self, steps: Steps[T]) -> Steps[T]:
         """For rules that store content. A retry is answered even while new content is refused."""
+        self._broker.check_accepting()
+        return (yield from steps)
 
-        def if_accepting(state: State) -> T:
-            self._broker.check_accepting()
-            return rule(state)
+    def _interleave(self, steps: Steps[Soon[T]]) -> Soon[T]:
+        """For work that need not be atomic: other requests run between its steps."""
+        result = self.scheduler.run(steps)
+        if not isinstance(result, asyncio.Future):
+            return result
+        answer: asyncio.Future[T] = result.get_loop().create_future()
 
-        return self._once(request, result_type, if_accepting)
+        def conclude(done: asyncio.Future[Any]) -> None:
+            if done.cancelled() or done.exception() or not asyncio.isfuture(done.result()):
+                self.after_sync(partial(pass_on, answer, done))
+            else:
+                done.result().add_done_callback(partial(pass_on, answer))
+
+        result.add_done_callback(conclude)
+        return answer
 
     def _load(self, queue: str, runs: list[Run]) -> Awaitable[Batch]:
         synced, loader = self.synced(), self._broker.loader

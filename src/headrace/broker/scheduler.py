@@ -10,10 +10,15 @@ from collections import deque
 from collections.abc import Callable
 from heapq import heappop, heappush
 from itertools import count
+from typing import TypeVar
 
 from headrace.broker.clock import Clock
-from headrace.broker.soon import fulfil
+from headrace.broker.soon import Soon, fulfil, outcome, start
+from headrace.core.steps import Steps
 
+T = TypeVar("T")
+
+WORK_PER_TURN = 8000  # Of one request that runs in steps.
 _SLICE_MS = 8
 _PENALTY = 200  # For each millisecond that a caller used, others may pass it for this many.
 _WOKEN_PER_TURN = 64
@@ -59,10 +64,35 @@ class Scheduler:
             if self.has_time():
                 return
 
+    def run(self, steps: Steps[T]) -> Soon[T]:
+        """For work that others may interleave with. It begins now, and goes on in later turns."""
+        try:
+            _advance(steps)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        return start(self._continue(steps, _SLICE_MS))
+
+    def run_when_admitted(self, steps: Steps[T]) -> Soon[T]:
+        return self.run(steps) if self.has_time() else start(self._continue(steps, 1))
+
+    async def complete(self, steps: Steps[T]) -> T:
+        return await outcome(self.run_when_admitted(steps))
+
     def run_exclusively(self, advance: Callable[[], bool]) -> None:
         """Call it once in each turn, and begin no request, until it returns True."""
         self._exclusive.append(advance)
         self._expect_turn()
+
+    async def _continue(self, steps: Steps[T], used_ms: int) -> T:
+        try:
+            while True:
+                await self.wait(used_ms)
+                _advance(steps)
+                used_ms = _SLICE_MS
+        except StopIteration as end:
+            result: T = end.value
+            return result
 
     def _expect_turn(self) -> None:
         if not self._turn_is_due:
@@ -84,3 +114,9 @@ class Scheduler:
 
     def _renew_slice(self) -> None:
         self._slice_ends_ms = None
+
+
+def _advance(steps: Steps[object]) -> None:
+    work = 0
+    while work < WORK_PER_TURN:
+        work += next(steps)

@@ -4,7 +4,9 @@ A plain method takes effect at once, so requests keep their order, but its resul
 leave the broker before `after_sync` calls back. What an awaitable yields is already durable.
 Each method checks the caller's grants, so no protocol can go round them.
 
-A cluster's sessions have the same methods, but the plain ones return futures: see `Soon`.
+A method that returns `Soon` is plain unless its work is too long for one turn of the event loop.
+Then it returns a future, and a caller that needs order waits for it. A cluster's sessions have the
+same methods, but the plain ones always return futures.
 """
 
 import asyncio
@@ -16,14 +18,25 @@ from headrace.broker.access import UNRESTRICTED, Grants, Right
 from headrace.broker.bulk import BulkOperations
 from headrace.broker.intake import Parcel, Refused
 from headrace.broker.monitoring import Monitoring
-from headrace.broker.soon import fail, fulfil
+from headrace.broker.soon import Soon, fail, fulfil, relay
 from headrace.broker.tokens import new_token
-from headrace.core import admin, by_id, dead_letters, delivery, publishing, settling, views
+from headrace.core import (
+    admin,
+    by_id,
+    dead_letters,
+    delivery,
+    listing,
+    publishing,
+    retries,
+    settling,
+    views,
+)
 from headrace.core.consumers import Consumer
 from headrace.core.names import check_name, with_dead_letters
 from headrace.core.outcomes import Request
 from headrace.core.publishing import Options
 from headrace.core.state import State
+from headrace.core.steps import RECORD_WORK, Steps, chunks, finish, sort
 from headrace.errors import (
     Damaged,
     HeadraceError,
@@ -31,12 +44,15 @@ from headrace.errors import (
     Unavailable,
 )
 from headrace.wire.batch import Batch
-from headrace.wire.tokens import IdRun, Receipt, format_id, format_ids
+from headrace.wire.tokens import IdRun, Receipt, format_id, format_ids, merge_receipts
 
 if TYPE_CHECKING:
     from headrace.broker.broker import Broker
 
 P = ParamSpec("P")
+
+_Stale = Soon[list[Receipt]]
+_RECEIPTS_PER_PART = 500
 
 
 class _Wish(NamedTuple):
@@ -51,14 +67,28 @@ class Session(BulkOperations, Monitoring):
         super().__init__(broker, grants)
         self._subscriptions: dict[str, _Wish] = {}
         self._polls: set[_Wish] = set()
+        self._settling: asyncio.Future[list[Receipt]] | None = None  # A long list of receipts.
+
+    @property
+    def subscription_count(self) -> int:
+        return len(self._subscriptions)
 
     def close(self) -> None:
         self._broker.sessions.discard(self)
         self.holder.open = False
         for queue in list(self._subscriptions):
             self.unsubscribe(queue)
-        if self.holder.leases and not self._broker.closing:
+        if self._settling and not self._settling.done():  # The last acks come first.
+            self._settling.add_done_callback(lambda _: self.close())
+        elif self.holder.leases and not self._broker.closing:
             self._apply(settling.lose_holder, self.holder)
+
+    def reset(self) -> None:
+        """End its subscriptions, give back what they hold, and forget the caller's key."""
+        for queue in list(self._subscriptions):
+            self.unsubscribe(queue)
+        self.release_all()
+        self._digest = None
 
     def issue_token(self) -> bytes:
         """It stands for the caller's key, once."""
@@ -86,12 +116,16 @@ class Session(BulkOperations, Monitoring):
         bodies: Sequence[bytes],
         options: Sequence[Options] = (),
         request: Request | None = None,
-    ) -> list[IdRun]:
-        def rule(state: State) -> list[IdRun]:
-            return publishing.publish(state, queue, bodies, options)
-
+    ) -> Soon[list[IdRun]]:
         self.grants().require(Right.PUBLISH, queue)
-        return self._accept_once(request, list[IdRun], rule)
+        steps = publishing.publish(self._state, queue, bodies, options)
+        return self._run_once(request, list[IdRun], self._if_accepting(steps))
+
+    def publish_now(self, queue: str, bodies: Sequence[bytes]) -> list[IdRun]:
+        """It never pauses, so it is only for an import, before any client is let in."""
+        self.grants().require(Right.PUBLISH, queue)
+        steps = self._if_accepting(publishing.publish(self._state, queue, bodies))
+        return self._apply(lambda _: finish(steps))
 
     def publish_each(self, queue: str, bodies: list[bytes], refused: Refused) -> None:
         """The cheapest way to publish: no ids, and each body succeeds or fails alone."""
@@ -99,9 +133,10 @@ class Session(BulkOperations, Monitoring):
 
     async def publish_one(self, queue: str, body: bytes, options: Options | None = None) -> str:
         """Stored in one batch with whatever else arrives for the queue. Returns the id."""
+        if self._engine.stepper.paused:
+            await self.scheduler.wait(used_ms=0)
         if options and options.dedup_id:
-            [(serial, writer, _)] = self.publish(queue, [body], [options])
-            await self.synced()
+            [(serial, writer, _)] = await self.durable(self.publish(queue, [body], [options]))
             return format_id(serial, writer)
         refusals: dict[int, HeadraceError] = {}
         self._hand_in(queue, parcel := Parcel([body], refusals.__setitem__, options))
@@ -112,14 +147,24 @@ class Session(BulkOperations, Monitoring):
 
     def publish_topic(
         self, routing_key: str, body: bytes, options: Options, request: Request | None = None
-    ) -> dict[str, IdRun]:
-        def rule(state: State) -> dict[str, IdRun]:
-            grants.require(Right.PUBLISH, *state.topics.route(routing_key))
-            return publishing.publish_topic(state, routing_key, body, options)
+    ) -> Soon[dict[str, IdRun]]:
+        def store(bound: list[str]) -> Steps[dict[str, IdRun]]:
+            yield from self._require_on_each(Right.PUBLISH, bound)
+            return (yield from publishing.publish_topic(state, routing_key, bound, body, options))
 
+        def route_and_store() -> Steps[Soon[dict[str, IdRun]]]:
+            bound = yield from state.topics.route(routing_key)
+            return self._run_once(request, dict[str, IdRun], self._if_accepting(store(bound)))
+
+        state = self._state
         check_name(routing_key, "a routing key")
-        (grants := self.grants()).require_somewhere(Right.PUBLISH)
-        return self._accept_once(request, dict[str, IdRun], rule)
+        self.grants().require_somewhere(Right.PUBLISH)
+        return self._interleave(route_and_store())
+
+    def _require_on_each(self, right: Right, queues: Sequence[str]) -> Steps[None]:
+        for some in chunks(queues):
+            self.grants().require(right, *some)
+            yield len(some)
 
     def _hand_in(self, queue: str, parcel: Parcel) -> None:
         try:
@@ -130,7 +175,9 @@ class Session(BulkOperations, Monitoring):
             for index in range(len(parcel.bodies)):
                 parcel.refused(index, error)
         else:
-            self._engine.intake.add(queue, parcel)
+            (intake := self._engine.intake).add(queue, parcel)
+            if intake.is_full:
+                self._run(intake.take())
 
     # Consuming
 
@@ -220,7 +267,7 @@ class Session(BulkOperations, Monitoring):
 
     # Settling. Each returns the receipts that were stale.
 
-    def ack(self, receipts: list[Receipt], request: Request | None = None) -> list[Receipt]:
+    def ack(self, receipts: list[Receipt], request: Request | None = None) -> _Stale:
         return self._settle(request, settling.ack, receipts)
 
     def nack(
@@ -230,7 +277,7 @@ class Session(BulkOperations, Monitoring):
         delay_ms: int | None,
         to_back: bool,
         request: Request | None = None,
-    ) -> list[Receipt]:
+    ) -> _Stale:
         return self._settle(request, settling.nack, receipts, error, delay_ms, to_back)
 
     def release(
@@ -239,15 +286,19 @@ class Session(BulkOperations, Monitoring):
         delay_ms: int | None,
         to_back: bool,
         request: Request | None = None,
-    ) -> list[Receipt]:
+    ) -> _Stale:
         return self._settle(request, settling.release, receipts, delay_ms, to_back)
 
     def reject(
         self, receipts: list[Receipt], reason: str, request: Request | None = None
-    ) -> list[Receipt]:
+    ) -> _Stale:
+        if len(receipts) > _RECEIPTS_PER_PART:  # No part may be refused once another has been done.
+            for name in settling.queues_of(self._state, receipts):
+                self.grants().require(Right.CONSUME, name)
+                dead_letters.check_can_reject(admin.queue_or_blank(self._state, name))
         return self._settle(request, settling.reject, receipts, reason)
 
-    def extend(self, receipts: list[Receipt], length_ms: int) -> list[Receipt]:
+    def extend(self, receipts: list[Receipt], length_ms: int) -> _Stale:
         return self._settle(None, settling.extend, receipts, length_ms)
 
     def release_all(self) -> None:
@@ -260,16 +311,26 @@ class Session(BulkOperations, Monitoring):
     def _settle(
         self,
         request: Request | None,
-        rule: Callable[Concatenate[State, list[Receipt], P], list[Receipt]],
+        rule: Callable[Concatenate[State, Sequence[Receipt], P], list[Receipt]],
         receipts: list[Receipt],
         *args: P.args,
         **kw: P.kwargs,
-    ) -> list[Receipt]:
+    ) -> _Stale:
         """A receipt can be guessed, so it is no substitute for a grant on its queue."""
         if (grants := self.grants()) is not UNRESTRICTED:
             grants.require_somewhere(Right.CONSUME)
             grants.require(Right.CONSUME, *settling.queues_of(self._engine.state, receipts))
-        return self._once(request, list[Receipt], lambda state: rule(state, receipts, *args, **kw))
+
+        def settle(some: Sequence[Receipt], name: Request | None) -> list[Receipt]:
+            return self._once(name, list[Receipt], lambda state: rule(state, some, *args, **kw))
+
+        if len(receipts) <= _RECEIPTS_PER_PART:
+            return settle(receipts, request)
+        stale = self._interleave(_settle_in_parts(settle, receipts, request))
+        if not isinstance(stale, asyncio.Future):
+            return stale
+        self._settling = stale
+        return relay(stale)
 
     # Consuming by id
 
@@ -298,11 +359,25 @@ class Session(BulkOperations, Monitoring):
         self.grants().require(Right.LOOK, queue)
         return self._apply(views.stats, queue)
 
-    def queues(self, after: str, limit: int) -> list[dict[str, Any]]:
-        return self._apply(views.queues, after, limit, partial(self.grants().allow, Right.LOOK))
+    def queues(self, after: str, limit: int) -> Soon[list[dict[str, Any]]]:
+        def rows() -> Steps[list[dict[str, Any]]]:
+            found = []
+            names = yield from self._names(after, min(limit, views.MAX_QUEUES))
+            for name in names:
+                if name in self._state.queues:
+                    found.append(self._apply(views.stats, name))
+                yield RECORD_WORK
+            return found
 
-    def queue_names(self) -> list[str]:
-        return self._apply(views.queue_names, partial(self.grants().allow, Right.LOOK))
+        return self._interleave(rows())
+
+    def queue_names(self) -> Soon[list[str]]:
+        return self._interleave(self._names())
+
+    def _names(self, after: str = "", limit: int | None = None) -> Steps[list[str]]:
+        wanted = partial(self.grants().allow, Right.LOOK)
+        names = self._apply(lambda state: list(state.queues))
+        return listing.names_in_order(names, wanted, after, limit)
 
     def settings(self, queue: str) -> dict[str, Any]:
         self.grants().require(Right.LOOK, queue)
@@ -390,6 +465,24 @@ class Session(BulkOperations, Monitoring):
         except OSError as error:
             raise HeadraceError(f"could not write a snapshot: {error.strerror}") from error
         return {"before_bytes": before_bytes, "after_bytes": compactor.disk_bytes()}
+
+
+def _settle_in_parts(
+    settle: Callable[[Sequence[Receipt], Request | None], list[Receipt]],
+    receipts: list[Receipt],
+    request: Request | None,
+) -> Steps[list[Receipt]]:
+    """A retry is cut in the same places, so it completes just the parts that are missing."""
+    merged: list[Receipt] = []
+    for some in chunks((yield from sort(receipts))):
+        merged[-1:] = merge_receipts([*merged[-1:], *some])
+        yield len(some)
+    stale: list[Receipt] = []
+    for number, some in enumerate(chunks(merged, _RECEIPTS_PER_PART)):
+        name = retries.part_of(request, b"%d" % number) if request and number else request
+        stale += settle(some, name)
+        yield RECORD_WORK * len(some)
+    return stale
 
 
 def _hand_over(answer: "asyncio.Future[Any]", batch: Batch, _cost_bytes: int) -> bool:

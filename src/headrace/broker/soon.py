@@ -1,12 +1,23 @@
-"""Results that a broker on its own has at once, and a cluster's only after asking a shard."""
+"""Results that come at once, unless the work is long or a cluster has to ask a shard."""
 
 import asyncio
+from collections.abc import Coroutine
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 T = TypeVar("T")
 
 Soon: TypeAlias = T | asyncio.Future[T]
 """A plain result must wait for the session's sync before it leaves. A future's is durable."""
+
+_running: set[asyncio.Task[Any]] = set()  # The event loop alone does not keep a task alive.
+
+
+def start(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """It runs to its end even if nobody keeps the task."""
+    _running.add(task := asyncio.create_task(work))
+    task.add_done_callback(_running.remove)
+    return task
 
 
 async def outcome(result: Soon[T]) -> T:
@@ -31,14 +42,14 @@ def fail(answer: asyncio.Future[Any], cause: BaseException) -> None:
 def relay(work: asyncio.Future[T]) -> asyncio.Future[T]:
     """Its outcome, in a future that can be cancelled or ignored without touching the work."""
     answer: asyncio.Future[T] = work.get_loop().create_future()
-
-    def pass_on(_: object) -> None:
-        if work.cancelled():
-            answer.cancel()
-        elif error := work.exception():
-            fail(answer, error)
-        else:
-            fulfil(answer, work.result())
-
-    work.add_done_callback(pass_on)
+    work.add_done_callback(partial(pass_on, answer))
     return answer
+
+
+def pass_on(answer: asyncio.Future[T], done: asyncio.Future[T]) -> None:
+    if done.cancelled():
+        answer.cancel()
+    elif error := done.exception():
+        fail(answer, error)
+    else:
+        fulfil(answer, done.result())

@@ -8,6 +8,7 @@ import asyncio
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from headrace.broker.scheduler import WORK_PER_TURN
 from headrace.broker.soon import Soon, fail, fulfil
 from headrace.core.state import State
 from headrace.core.steps import Steps
@@ -17,8 +18,6 @@ if TYPE_CHECKING:
     from headrace.broker.engine import Engine
 
 T = TypeVar("T")
-
-WORK_PER_TURN = 8000
 
 
 class Stepper:

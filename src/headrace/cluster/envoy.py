@@ -3,17 +3,19 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar, overload
 
 from msgspec.structs import replace
 
 from headrace.broker.access import UNRESTRICTED, Grants
+from headrace.broker.soon import Soon
 from headrace.cluster.line import InDoubt, Line, Listener, Moved
 from headrace.cluster.operation import operation_named
 from headrace.cluster.producers import Unfinished
 from headrace.cluster.shard_session import ShardSession
 from headrace.cluster.switchboard import Switchboard
+from headrace.core.steps import Steps, chunks
 from headrace.errors import HeadraceError, OutcomeUnknown, Unavailable
 from headrace.wire.batch import Batch
 from headrace.wire.shards import shard_of
@@ -43,6 +45,7 @@ class Envoy:
         """`caller` gives the rights and the label, which can change between calls."""
         self.lines: dict[int, Line] = {}
         self.naming = switchboard.producers.naming
+        self.scheduler = switchboard.scheduler
         self._switchboard = switchboard
         self._keeper = switchboard.keeper
         self._caller = caller
@@ -55,11 +58,8 @@ class Envoy:
     def shard_of(self, queue: str) -> int:
         return shard_of(queue, len(self.shards))
 
-    def by_shard(self, queues: Iterable[str]) -> dict[int, list[str]]:
-        groups: dict[int, list[str]] = {}
-        for queue in queues:
-            groups.setdefault(self.shard_of(queue), []).append(queue)
-        return groups
+    async def by_shard(self, queues: Sequence[str]) -> dict[int, list[str]]:
+        return await self.scheduler.complete(grouped(queues, self.shard_of))
 
     @overload
     async def call(
@@ -67,7 +67,7 @@ class Envoy:
     ) -> T: ...
     @overload
     async def call(
-        self, shard: int, method: Method[P, T], /, *args: P.args, **kw: P.kwargs
+        self, shard: int, method: Method[P, Soon[T]], /, *args: P.args, **kw: P.kwargs
     ) -> T: ...
     async def call(self, shard: int, method: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
         operation = operation_named(method.__name__)
@@ -127,6 +127,15 @@ class Envoy:
         lines, self.lines = self.lines, {}
         for line in lines.values():
             line.close(blameless)
+
+
+def grouped(items: Sequence[T], shard_of: Callable[[T], int]) -> Steps[dict[int, list[T]]]:
+    groups: dict[int, list[T]] = {}
+    for some in chunks(items):
+        for item in some:
+            groups.setdefault(shard_of(item), []).append(item)
+        yield len(some)
+    return groups
 
 
 async def together(calls: Iterable[Awaitable[T]]) -> list[T]:

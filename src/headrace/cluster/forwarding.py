@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from heapq import merge
-from itertools import islice
+from itertools import chain, islice
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 
 from headrace.broker.access import Grants, Right
+from headrace.broker.soon import Soon
 from headrace.broker.visitor import Visitor
 from headrace.cluster.envoy import Envoy, together
 from headrace.cluster.line import InDoubt, Listener, Moved
@@ -37,7 +38,7 @@ def _forwarded(
 ) -> Callable[Concatenate["Forwarding", K, P], asyncio.Future[T]]: ...
 @overload
 def _forwarded(
-    method: Callable[Concatenate[ShardSession, K, P], T],
+    method: Callable[Concatenate[ShardSession, K, P], Soon[T]],
 ) -> Callable[Concatenate["Forwarding", K, P], asyncio.Future[T]]: ...
 def _forwarded(method: Callable[..., Any]) -> Callable[..., asyncio.Future[Any]]:
     """To the shard of its first argument: a queue, a claim or a token."""
@@ -52,6 +53,7 @@ def _forwarded(method: Callable[..., Any]) -> Callable[..., asyncio.Future[Any]]
 class Forwarding(Visitor):
     def __init__(self, member: "Member", grants: Grants | None, listener: Listener) -> None:
         super().__init__(member, grants)
+        self.scheduler = member.scheduler
         self._member = member
         self._turns = Turns(member.backlog)
         self._envoy = Envoy(
@@ -115,7 +117,7 @@ class Forwarding(Visitor):
         return self._of_all(join, ShardSession.queues, after, limit)
 
     def queue_names(self) -> asyncio.Future[list[str]]:
-        return self._of_all(lambda names: list(merge(*names)), ShardSession.queue_names)
+        return self._of_all(lambda names: sorted(chain(*names)), ShardSession.queue_names)
 
     def readers(self, queue: str | None) -> asyncio.Future[list[Row]]:
         if queue is not None:

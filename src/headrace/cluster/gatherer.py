@@ -15,6 +15,7 @@ from headrace.cluster import scatter
 from headrace.cluster.envoy import Envoy
 from headrace.core.publishing import PLAIN, Options, measure
 from headrace.core.settings import Limits
+from headrace.core.steps import finish
 from headrace.errors import HeadraceError, OutcomeUnknown, Unavailable
 from headrace.wire.tokens import format_ids
 
@@ -90,7 +91,8 @@ class Gatherer:
         sizes: dict[int, int] = {}
         for place, (body, own) in enumerate(zip(bodies, options, strict=True)):
             try:
-                [sizes[place]] = measure(self._limits, [body], [own]).sizes
+                await self._envoy.scheduler.admit()
+                [sizes[place]] = finish(measure(self._limits, [body], [own])).sizes
             except HeadraceError as flaw:
                 fates[place] = flaw
         places, step = list(sizes), len(sizes)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from headrace.broker.access import Grants
-from headrace.broker.soon import fail, fulfil
+from headrace.broker.soon import fail, fulfil, start
 from headrace.cluster.line import InDoubt, Listener, Moved
 from headrace.cluster.operation import Operation
 from headrace.cluster.shard import Shard
@@ -24,6 +24,7 @@ class LocalLine:
         self._shard = shard
         self._listener = listener
         self._unanswered: set[asyncio.Future[Any]] = set()
+        self._used_ms = 1  # By its last call.
         shard.lines.add(self)
 
     def act_for(self, grants: Grants, label: str) -> None:
@@ -36,17 +37,10 @@ class LocalLine:
             return answer
         self._unanswered.add(answer)
         answer.add_done_callback(self._unanswered.discard)
-        try:
-            result = operation.method(self.session, *arguments)
-        except Exception as error:
-            self._refuse(answer, error)
-            return answer
-        if inspect.isawaitable(result):
-            work = asyncio.ensure_future(result)
-            work.add_done_callback(partial(self._finish, answer))
-            answer.add_done_callback(lambda _: work.cancel())
+        if self.session.scheduler.has_time():
+            self._begin(answer, operation, arguments)
         else:
-            self.session.after_sync(partial(fulfil, answer, result))
+            start(self._begin_later(answer, operation, arguments))
         return answer
 
     def sent(self, cost_bytes: int) -> None:
@@ -67,6 +61,33 @@ class LocalLine:
         if not self.is_over:
             self.close(blameless=True)
             self._listener.ended(self, cause)
+
+    async def _begin_later(
+        self, answer: asyncio.Future[Any], operation: Operation, arguments: Sequence[Any]
+    ) -> None:
+        await self.session.scheduler.wait(self._used_ms)
+        if not self._shard.is_serving:
+            fail(answer, Moved())
+        elif not answer.done():
+            self._begin(answer, operation, arguments)
+
+    def _begin(
+        self, answer: asyncio.Future[Any], operation: Operation, arguments: Sequence[Any]
+    ) -> None:
+        began_ms = self.session.scheduler.now_ms()
+        try:
+            result = operation.method(self.session, *arguments)
+        except Exception as error:
+            self._refuse(answer, error)
+            return
+        finally:
+            self._used_ms = self.session.scheduler.now_ms() - began_ms
+        if inspect.isawaitable(result):
+            work = asyncio.ensure_future(result)
+            work.add_done_callback(partial(self._finish, answer))
+            answer.add_done_callback(lambda _: work.cancel())
+        else:
+            self.session.after_sync(partial(fulfil, answer, result))
 
     def _finish(self, answer: asyncio.Future[Any], work: asyncio.Future[Any]) -> None:
         if work.cancelled() or isinstance(error := work.exception(), StoreError):

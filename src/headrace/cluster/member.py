@@ -11,7 +11,9 @@ from typing import Any, cast
 
 from headrace.broker.access import Grants
 from headrace.broker.broker import Broker
+from headrace.broker.clock import system_clock
 from headrace.broker.host import Host
+from headrace.broker.scheduler import Scheduler
 from headrace.broker.timings import Histogram
 from headrace.cluster import stages
 from headrace.cluster.backlog import Backlog
@@ -72,6 +74,7 @@ class Member(Host):
         super().__init__(limits, Histogram())
         self.id = secrets.token_hex(4)
         self.backlog = Backlog()
+        self.scheduler = Scheduler(system_clock)
         self.database = Database(terms.url, self.id, terms.lease_ms / 1000)
         self._terms = terms
         self._presence = presence
@@ -183,7 +186,7 @@ class Member(Host):
         card = Card(self.id, me.version, me.address, me.peer_address, token, me.fingerprint)
         self.keeper = Keeper(roster, card, self._terms.lease_ms / 1000, self._open_shard)
         self.keeper.watchers.append(self._count_stored)
-        self.switchboard = Switchboard(self.keeper)
+        self.switchboard = Switchboard(self.keeper, self.scheduler)
         self.envoy = Envoy(self.switchboard)
         self.gatherer = Gatherer(self.envoy, self.limits)
 
@@ -191,7 +194,14 @@ class Member(Host):
         store = PostgresStore(self.database, number, self._allowance, self._terms.extent_bytes)
         limits = replace(self.limits, max_connections=NEVER)  # Each member limits its own.
         placement = Placement(number, self._charter.shard_count)
-        broker = Broker(store, limits, self._defaults, placement=placement, syncs=self.syncs)
+        broker = Broker(
+            store,
+            limits,
+            self._defaults,
+            placement=placement,
+            syncs=self.syncs,
+            scheduler=self.scheduler,
+        )
         return Shard(number, broker, self._terms.handover_ms)
 
     def _count_stored(self, view: View) -> None:

@@ -19,8 +19,9 @@ class Operation:
     def __init__(self, method: Callable[..., Any]) -> None:
         hints = get_type_hints(method)
         result = hints.pop("return")
-        if get_origin(result) in (Awaitable, asyncio.Future):
-            [result] = get_args(result)
+        for kind in (result, *get_args(result)):  # `Soon` is a union with a future.
+            if get_origin(kind) in (Awaitable, asyncio.Future):
+                [result] = get_args(kind)
         self.method = method
         self.name = method.__name__
         self._parameters = list(inspect.signature(method).parameters.values())[1:]

@@ -34,11 +34,6 @@ class Producers:
             self._idle.append(borrowed)
 
 
-def step_of(request: Request, step: bytes) -> Request:
-    """A shard remembers one outcome for each producer, and may take several steps of a request."""
-    return replace(request, producer=b"\0%b:%b" % (step, request.producer))
-
-
 @contextmanager
 def partly_done() -> Iterator[None]:
     """For the steps of a request after one of them may have taken effect."""

@@ -4,17 +4,19 @@ Every shard is asked first. Then the copies are stored, and last the queues that
 Each step is named after the request, so a retry completes whatever is missing and repeats nothing.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 
 from headrace.cluster.envoy import Envoy, together
-from headrace.cluster.producers import partly_done, step_of
+from headrace.cluster.producers import partly_done
 from headrace.cluster.shard_session import ShardSession
 from headrace.core.fan_out import Load, Prospect
 from headrace.core.outcomes import Request
 from headrace.core.publishing import Draft, Options, Scattered, measure
+from headrace.core.retries import part_of
 from headrace.core.settings import Limits
+from headrace.core.steps import sort
 from headrace.errors import Unroutable
 from headrace.wire.tokens import IdRun
 
@@ -34,7 +36,7 @@ async def publish(
         try:
             return await envoy.call(home, ShardSession.publish, queue, bodies, options, request)
         except Scattered:
-            draft = measure(limits, bodies, options)
+            draft = await envoy.scheduler.complete(measure(limits, bodies, options))
         sources = await envoy.call(home, ShardSession.look_ahead, [queue], Load.of(draft), request)
         repeats = sources[queue].repeats
         if repeats:
@@ -66,29 +68,31 @@ async def publish_topic(
         ids = {name: each.repeats[0] for name, each in sources.items() if each.repeats}
         fresh = [name for name in sources if name not in ids]
         copies = await _Copies.admitted(envoy, sources, fresh, draft, request)
+        homes = await envoy.by_shard(fresh)
         with partly_done():
             await copies.store(envoy)
             [body], [options] = draft.bodies, draft.options
             for stored in await together(
                 envoy.call(shard, ShardSession.store_bound, names, body, options, request)
-                for shard, names in envoy.by_shard(fresh).items()
+                for shard, names in homes.items()
             ):
                 ids |= stored
-        return dict(sorted(ids.items()))
+        return {name: ids[name] for name in await envoy.scheduler.complete(sort(list(ids)))}
 
 
 async def trace(
     envoy: Envoy,
     names: Sequence[str],
     look: Callable[[int, list[str]], Awaitable[Prospects]],
-    known: Sequence[str] = (),
+    known: Container[str] = (),
 ) -> list[str]:
     """These queues and all that they copy to, directly or not, apart from those already known."""
     found: Prospects = {}
     while unseen := [
         name for name in dict.fromkeys(names) if name not in found and name not in known
     ]:
-        level = _merged(await together(look(*each) for each in envoy.by_shard(unseen).items()))
+        homes = await envoy.by_shard(unseen)
+        level = _merged(await together(look(*each) for each in homes.items()))
         found |= level
         names = [name for each in level.values() for name in each.copy_to]
     return list(found)
@@ -105,14 +109,14 @@ class _Copies:
     async def admitted(
         cls, envoy: Envoy, sources: Prospects, fresh: list[str], draft: Draft, request: Request
     ) -> "_Copies":
-        draft, request = _with_own_dedup_ids(draft, sources), step_of(request, b"copy")
+        draft, request = _with_own_dedup_ids(draft, sources), part_of(request, b"copy")
         load = Load.of(draft)
 
         def look(shard: int, names: list[str]) -> Awaitable[Prospects]:
             return envoy.call(shard, ShardSession.look_ahead, names, load, request)
 
         direct = [name for source in fresh for name in sources[source].copy_to]
-        names = await trace(envoy, direct, look, known=list(sources))
+        names = await trace(envoy, direct, look, known=sources)
         # A copy that remembered for longer than a source would miss a message that it takes.
         return cls(names, draft, min(each.dedup_window_ms for each in sources.values()), request)
 
@@ -120,7 +124,7 @@ class _Copies:
         content = self.draft.bodies, self.draft.options, self.dedup_window_ms
         await together(
             envoy.call(shard, ShardSession.store_copies, names, *content, self.request)
-            for shard, names in envoy.by_shard(self.names).items()
+            for shard, names in (await envoy.by_shard(self.names)).items()
         )
 
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.broker.access import Grants, Right
 from headrace.broker.intake import Refused
-from headrace.broker.soon import fail, relay
+from headrace.broker.soon import Soon, fail, outcome, relay
 from headrace.broker.tokens import new_token
 from headrace.cluster import scatter, stages
-from headrace.cluster.envoy import together
+from headrace.cluster.envoy import grouped, together
 from headrace.cluster.forwarding import Forwarding
 from headrace.cluster.line import InDoubt, Line, Moved
 from headrace.cluster.operation import operation_named
@@ -24,6 +24,7 @@ from headrace.core.claiming import ClaimRequest
 from headrace.core.names import check_name
 from headrace.core.outcomes import Request
 from headrace.core.publishing import Options
+from headrace.core.steps import finish
 from headrace.errors import HeadraceError, ShuttingDown
 from headrace.wire.batch import Batch
 from headrace.wire.tokens import IdRun, Receipt, format_ids
@@ -45,12 +46,25 @@ class ClusterSession(Forwarding):
     def congested(self) -> bool:
         return not self._member.backlog.has_room.is_set()
 
+    @property
+    def subscription_count(self) -> int:
+        return len(self._subscriptions.by_queue)
+
+    def meter(self) -> Callable[[], int]:
+        return lambda: 0  # The shards do the work, in turns of their own.
+
     def close(self) -> None:
         self._member.sessions.discard(self)
         self._subscriptions.by_queue.clear()
         for poll in self._polls:
             poll.cancel()
         self._hang_up(blameless=self._member.closing)
+
+    def reset(self) -> asyncio.Future[None]:
+        for queue in list(self._subscriptions.by_queue):
+            self.unsubscribe(queue)
+        self._digest = None
+        return self.release_all()
 
     def interrupt(self, cause: HeadraceError) -> None:
         subscriptions = list(self._subscriptions.by_queue.values())
@@ -137,7 +151,7 @@ class ClusterSession(Forwarding):
     ) -> asyncio.Future[dict[str, IdRun]]:
         check_name(routing_key, "a routing key")
         self.grants().require_somewhere(Right.PUBLISH)
-        draft = publishing.measure(self.limits, [body], [options])
+        draft = finish(publishing.measure(self.limits, [body], [options]))
         work = partial(scatter.publish_topic, self._envoy, routing_key, draft, request)
         return self._turns.take(work, [body])
 
@@ -149,9 +163,12 @@ class ClusterSession(Forwarding):
         options: Sequence[Options],
         request: Request | None = None,
     ) -> asyncio.Future[None]:
+        async def work() -> None:
+            measuring = staging.measure(self.limits, token, queue, bodies, options)
+            draft = await self.scheduler.complete(measuring)
+            await stages.stage(self._envoy, token, queue, draft, request)
+
         self.grants().require(Right.PUBLISH, queue)
-        draft = staging.measure(self.limits, token, queue, bodies, options)
-        work = partial(stages.stage, self._envoy, token, queue, draft, request)
         return self._turns.take(work, bodies)
 
     def commit_stages(
@@ -288,15 +305,14 @@ class ClusterSession(Forwarding):
         return self._turns.take(lambda: self._on_open_lines("release_all"))
 
     def _settle(
-        self, method: Callable[..., list[Receipt]], receipts: list[Receipt], *args: Any
+        self, method: Callable[..., Soon[list[Receipt]]], receipts: list[Receipt], *args: Any
     ) -> asyncio.Future[list[Receipt]]:
         """A receipt names its shard."""
         self.grants().require_somewhere(Right.CONSUME)
-        groups: dict[int, list[Receipt]] = {}
-        for receipt in receipts:
-            groups.setdefault(self._shard_of(receipt.lease), []).append(receipt)
 
         async def settle() -> list[Receipt]:
+            grouping = grouped(receipts, lambda receipt: self._shard_of(receipt.lease))
+            groups = await outcome(self.scheduler.run(grouping))
             calls = (self._envoy.call(shard, method, own, *args) for shard, own in groups.items())
             return sorted(receipt for found in await together(calls) for receipt in found)
 

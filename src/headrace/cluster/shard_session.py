@@ -12,12 +12,14 @@ from typing import cast
 from headrace.broker.access import UNRESTRICTED, Grants, Right
 from headrace.broker.broker import Broker
 from headrace.broker.session import Session
+from headrace.broker.soon import Soon
 from headrace.core import fan_out, publishing, register, staging
 from headrace.core.fan_out import Load, Prospect
 from headrace.core.outcomes import Request
 from headrace.core.publishing import Options
 from headrace.core.register import Whereabouts
 from headrace.core.state import State
+from headrace.core.steps import Steps
 from headrace.errors import HeadraceError
 from headrace.wire.batch import Batch
 from headrace.wire.tokens import IdRun
@@ -66,17 +68,24 @@ class ShardSession(Session):
 
     # Fan-out. `step` is the request that will store, and a look never refuses what it has stored.
 
-    def look_ahead(self, names: list[str], load: Load, step: Request) -> dict[str, Prospect]:
-        prospects = self._apply(fan_out.look_ahead, names, load)
-        if names and not self._has_done(step):
-            self._broker.check_accepting()
-            self._apply(fan_out.admit, prospects, load)
-        return prospects
+    def look_ahead(self, names: list[str], load: Load, step: Request) -> Soon[dict[str, Prospect]]:
+        def look() -> Steps[dict[str, Prospect]]:
+            prospects = yield from fan_out.look_ahead(self._state, names, load)
+            if names and _outcome_of(self._state, step) is None:
+                yield from self._if_accepting(fan_out.admit(self._state, prospects, load))
+            return prospects
 
-    def look_up_topic(self, routing_key: str, load: Load, step: Request) -> dict[str, Prospect]:
-        bound = self._engine.state.topics.route(routing_key)
-        self.grants().require(Right.PUBLISH, *bound)
-        return self.look_ahead(bound, load, step)
+        return self._run(look())
+
+    def look_up_topic(
+        self, routing_key: str, load: Load, step: Request
+    ) -> Soon[dict[str, Prospect]]:
+        def route_and_look() -> Steps[Soon[dict[str, Prospect]]]:
+            routed = yield from self._state.topics.route(routing_key)
+            yield from self._require_on_each(Right.PUBLISH, routed)
+            return self.look_ahead(list(filter(self._state.queues.get, routed)), load, step)
+
+        return self._interleave(route_and_look())
 
     def store_copies(
         self,
@@ -85,11 +94,11 @@ class ShardSession(Session):
         options: Sequence[Options],
         dedup_window_ms: int,
         request: Request,
-    ) -> None:
-        def rule(state: State) -> None:
-            fan_out.store(state, names, bodies, options, dedup_window_ms)
+    ) -> Soon[None]:
+        def store() -> Steps[None]:
+            yield from fan_out.store(self._state, names, bodies, options, dedup_window_ms)
 
-        self._once(request, type(None), rule)
+        return self._run_once(request, type(None), store())
 
     def store_source(
         self,
@@ -98,33 +107,33 @@ class ShardSession(Session):
         options: Sequence[Options],
         repeats: dict[int, IdRun],
         request: Request,
-    ) -> list[IdRun]:
+    ) -> Soon[list[IdRun]]:
         """Its outcome answers a retry of `publish`."""
 
-        def rule(state: State) -> list[IdRun]:
-            stored = fan_out.store(state, [queue], bodies, options)
+        def store() -> Steps[list[IdRun]]:
+            stored = yield from fan_out.store(self._state, [queue], bodies, options)
             return fan_out.with_repeats(stored[queue], repeats)
 
-        return self._once(request, list[IdRun], rule)
+        return self._run_once(request, list[IdRun], store())
 
     def store_bound(
         self, names: list[str], body: bytes, options: Options, request: Request
-    ) -> dict[str, IdRun]:
-        def rule(state: State) -> dict[str, IdRun]:
-            stored = fan_out.store(state, names, [body], [options])
+    ) -> Soon[dict[str, IdRun]]:
+        def store() -> Steps[dict[str, IdRun]]:
+            stored = yield from fan_out.store(self._state, names, [body], [options])
             return {name: id for name, [id] in stored.items()}
 
-        return self._once(request, dict[str, IdRun], rule)
+        return self._run_once(request, dict[str, IdRun], store())
 
     # The parts of stages
 
     def look_ahead_of_stage(
         self, names: list[str], count: int, step: Request
-    ) -> dict[str, Prospect]:
+    ) -> Soon[dict[str, Prospect]]:
         if not self._has_done(step):
             self._broker.check_accepting()
             self._apply(publishing.check_total, count * len(names))
-        return self._apply(fan_out.look_ahead, names, Load())
+        return self._run(fan_out.look_ahead(self._state, names, Load()))
 
     def stage_part(
         self,
@@ -133,17 +142,18 @@ class ShardSession(Session):
         bodies: Sequence[bytes],
         options: Sequence[Options],
         request: Request,
-    ) -> None:
-        def rule(state: State) -> None:
-            staging.add(state, token, names, publishing.measure(state.limits, bodies, options))
+    ) -> Soon[None]:
+        def stage() -> Steps[None]:
+            draft = yield from publishing.measure(self.limits, bodies, options)
+            yield from staging.add(self._state, token, names, draft)
 
-        self._once(request, type(None), rule)
+        return self._run_once(request, type(None), stage())
 
-    def admit_parts(self, tokens: list[str]) -> None:
-        self._apply(staging.admit_parts, tokens)
+    def admit_parts(self, tokens: list[str]) -> Soon[None]:
+        return self._run(staging.admit_parts(self._state, tokens))
 
-    def publish_parts(self, tokens: list[str]) -> None:
-        self._apply(staging.publish_parts, tokens)
+    def publish_parts(self, tokens: list[str]) -> Soon[None]:
+        return self._run(staging.publish_parts(self._state, tokens))
 
     def drop_parts(self, tokens: list[str]) -> None:
         self._apply(staging.close, tokens)

@@ -5,16 +5,18 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from headrace.broker.soon import Soon
 from headrace.cluster import scatter
 from headrace.cluster.envoy import Envoy, together
 from headrace.cluster.keeper import Keeper
-from headrace.cluster.producers import partly_done, step_of
+from headrace.cluster.producers import partly_done
 from headrace.cluster.shard import Shard
 from headrace.cluster.shard_session import ShardSession
 from headrace.core import register, staging
 from headrace.core.outcomes import Request
 from headrace.core.publishing import Draft
 from headrace.core.register import Whereabouts
+from headrace.core.retries import part_of
 from headrace.errors import Unavailable
 
 ORPHANED_MS = 60_000
@@ -32,9 +34,9 @@ async def stage(
         def look(shard: int, names: list[str]) -> Awaitable[scatter.Prospects]:
             return envoy.call(shard, ShardSession.look_ahead_of_stage, names, count, named)
 
-        parts = envoy.by_shard(await scatter.trace(envoy, [queue], look))
+        parts = await envoy.by_shard(await scatter.trace(envoy, [queue], look))
         listing = token, queue, list(parts), count
-        await envoy.call(_REGISTER, ShardSession.enlist, *listing, step_of(named, b"list"))
+        await envoy.call(_REGISTER, ShardSession.enlist, *listing, part_of(named, b"list"))
         content = draft.bodies, draft.options
         with partly_done():
             await together(
@@ -93,7 +95,7 @@ async def _drop_orphans(envoy: Envoy, shard: Shard) -> None:
 
 
 async def _on_each_shard(
-    envoy: Envoy, step: Callable[[ShardSession, list[str]], None], parts: Whereabouts
+    envoy: Envoy, step: Callable[[ShardSession, list[str]], Soon[None]], parts: Whereabouts
 ) -> None:
     by_shard: dict[int, list[str]] = {}
     for token, shards in parts.items():

@@ -4,6 +4,7 @@ import time
 
 import structlog
 
+from headrace.broker.scheduler import Scheduler
 from headrace.cluster.keeper import Keeper
 from headrace.cluster.line import Line, Listener, Moved
 from headrace.cluster.local_line import LocalLine
@@ -17,8 +18,9 @@ _REDIAL_SECONDS = 0.1
 
 
 class Switchboard:
-    def __init__(self, keeper: Keeper) -> None:
+    def __init__(self, keeper: Keeper, scheduler: Scheduler) -> None:
         self.keeper = keeper
+        self.scheduler = scheduler
         self.producers = Producers()
         self._links: dict[str, OutgoingLink] = {}
         self._dialled_at: dict[str, float] = {}

@@ -1,16 +1,14 @@
 """The order of one session's requests, which may be on their way to different brokers."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from headrace.broker.soon import fulfil, relay
+from headrace.broker.soon import fulfil, relay, start
 from headrace.cluster.backlog import Backlog
 
 T = TypeVar("T")
-
-_running: set[asyncio.Task[Any]] = set()  # The event loop alone does not keep a task alive.
 
 
 class Turns:
@@ -36,7 +34,7 @@ class Turns:
 
     def follow(self, work: Callable[[], Awaitable[T]]) -> asyncio.Task[T]:
         """Do it after all before it. It may take long, so nothing waits for it."""
-        return _start(_after(self._unfinished(), work))
+        return start(_after(self._unfinished(), work))
 
     def include(self, work: asyncio.Future[Any]) -> None:
         """It is already under way, and whatever comes later waits for it."""
@@ -47,7 +45,7 @@ class Turns:
         self._callbacks.append(callback)
         if not self._is_calling_back:
             self._is_calling_back = True
-            _start(self._call_back())
+            start(self._call_back())
 
     def synced(self) -> asyncio.Future[None]:
         future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -65,7 +63,7 @@ class Turns:
         finally:
             self._is_calling_back = bool(self._callbacks)
         if self._callbacks:
-            _start(self._call_back())
+            start(self._call_back())
 
     def _unfinished(self) -> list[asyncio.Future[Any]]:
         return [each for each in self._latest if not each.done()]
@@ -75,9 +73,3 @@ async def _after(earlier: list[asyncio.Future[Any]], work: Callable[[], Awaitabl
     if earlier:
         await asyncio.wait(earlier)
     return await work()
-
-
-def _start(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    _running.add(task := asyncio.create_task(work))
-    task.add_done_callback(_running.remove)
-    return task

@@ -30,7 +30,7 @@ def queue_or_blank(state: State, name: str) -> Queue:
 
 def open_queue(state: State, name: str) -> Queue:
     """The queue of this name, which appears on first use."""
-    if name not in state.queues:
+    if find_queue(state, name) is None:
         check_creatable(state, [name])
     return ensure_queue(state, name)
 
@@ -43,8 +43,6 @@ def ensure_queue(state: State, name: str) -> Queue:
 
 
 def check_creatable(state: State, names: list[str]) -> None:
-    for name in names:
-        check_queue_name(name)
     if len(state.queues) + len(names) > state.limits.max_queues:
         raise LimitReached(
             f"cannot make the queue {names[0]!r}: the broker is at its max_queues of "

@@ -14,6 +14,7 @@ from headrace.core.ranges import Ranges
 from headrace.core.records import Move
 from headrace.core.run import WAITING
 from headrace.core.state import State
+from headrace.core.steps import finish
 from headrace.errors import InvalidArgument
 from headrace.wire import tracebacks
 from headrace.wire.batch import Extra
@@ -99,7 +100,7 @@ def repair(
     dead = _dead_letters_of(state, name)
     if not ids or len(set(ids)) < len(ids):
         raise InvalidArgument("name at least one message to repair, and each only once")
-    draft = publishing.measure(state.limits, bodies, options)
+    draft = finish(publishing.measure(state.limits, bodies, options))
     positions = admin.locate_waiting(dead, ids)
     target = _admit(state, dead, positions, sum(draft.sizes))
     contents = [
@@ -119,5 +120,5 @@ def _dead_letters_of(state: State, name: str) -> Queue:
 
 def _admit(state: State, dead: Queue, positions: Ranges, size_bytes: int) -> Queue:
     name = dead.name.removesuffix(DEAD_LETTER_SUFFIX)
-    publishing.admit(state, {name: (ranges.total(positions), size_bytes)})
+    finish(publishing.admit(state, {name: (ranges.total(positions), size_bytes)}))
     return admin.ensure_queue(state, name)

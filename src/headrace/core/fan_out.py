@@ -9,8 +9,9 @@ from collections.abc import Sequence
 import msgspec
 
 from headrace.core import admin, publishing
-from headrace.core.publishing import Draft, Options
+from headrace.core.publishing import LOOKUP_WORK, Draft, Options
 from headrace.core.state import State
+from headrace.core.steps import Steps
 from headrace.wire.tokens import IdRun
 
 
@@ -37,25 +38,29 @@ class Prospect(msgspec.Struct):
     dedup_window_ms: int
 
 
-def look_ahead(state: State, names: list[str], load: Load) -> dict[str, Prospect]:
+def look_ahead(state: State, names: list[str], load: Load) -> Steps[dict[str, Prospect]]:
     prospects = {}
     for name in names:
         queue = admin.queue_or_blank(state, name)
-        firsts = {at: publishing.seen(state, name, id) for at, id in load.dedup_ids.items()}
-        repeats = {place: first for place, first in firsts.items() if first}
+        repeats = {}
+        for place, dedup_id in load.dedup_ids.items():
+            if first := publishing.seen(state, name, dedup_id):
+                repeats[place] = first
+            yield LOOKUP_WORK
         copy_to, window_ms = queue.settings.copy_to, queue.settings.dedup_window_ms
         prospects[name] = Prospect(copy_to, repeats, queue.generation, window_ms)
+        yield LOOKUP_WORK
     return prospects
 
 
-def admit(state: State, prospects: dict[str, Prospect], load: Load) -> None:
+def admit(state: State, prospects: dict[str, Prospect], load: Load) -> Steps[None]:
     count, size_bytes = len(load.sizes), sum(load.sizes)
     loads = {
         name: (count - len(repeats), size_bytes - sum(load.sizes[place] for place in repeats))
         for name, each in prospects.items()
         if len(repeats := each.repeats) < count
     }
-    publishing.admit(state, loads)
+    yield from publishing.admit(state, loads)
     publishing.check_total(state, sum(count for count, _ in loads.values()))
     publishing.check_dedup_room(state, len(load.dedup_ids) * len(loads))
 
@@ -66,21 +71,23 @@ def store(
     bodies: Sequence[bytes],
     options: Sequence[Options],
     dedup_window_ms: int | None = None,
-) -> dict[str, list[IdRun]]:
+) -> Steps[dict[str, list[IdRun]]]:
     """In just these queues, and past any cap. Each has its own dedup window unless one is given."""
-    draft, ids = publishing.measure(state.limits, bodies, options), {}
+    draft = yield from publishing.measure(state.limits, bodies, options)
+    ids = {}
     if not any(each.dedup_id for each in options):
-        runs = list(publishing.write(state, draft)) if bodies else []
+        runs = yield from publishing.write_all(state, draft)
         for name in names:
             ids[name] = [IdRun(state.next_serial, state.writer, len(bodies))]
-            publishing.index(state, admin.ensure_queue(state, name), runs)
+            yield from publishing.index_all(state, admin.ensure_queue(state, name), runs)
         return ids
     for name in names:
-        ids[name], fresh, serials = publishing.sift(state, name, draft)
+        ids[name], fresh, serials = yield from publishing.sift(state, name, draft)
         if fresh:
             queue = admin.ensure_queue(state, name)
-            publishing.index(state, queue, publishing.write(state, draft.only(fresh)))
-            publishing.remember(state, name, serials, dedup_window_ms)
+            runs = yield from publishing.write_all(state, draft.only(fresh))
+            yield from publishing.index_all(state, queue, runs)
+            yield from publishing.remember(state, name, serials, dedup_window_ms)
     return ids
 
 

@@ -1,19 +1,21 @@
-"""Rules for new messages: limits, dedup ids, copies and topics. A publish is all or nothing."""
+"""Rules for new messages: limits, dedup ids, copies and topics. A publish is all or nothing.
+
+They run in steps, and every check comes before the first write.
+"""
 
 from array import array
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, takewhile
 from operator import attrgetter
 from typing import NamedTuple
 
 from headrace.core import admin, dedup, records
 from headrace.core.entities import Queue
-from headrace.core.names import check_name
 from headrace.core.run import MAX_PRIORITY, Origin
 from headrace.core.settings import Limits
 from headrace.core.state import State
+from headrace.core.steps import RECORD_WORK, Steps, chunks
 from headrace.errors import HeadraceError, InvalidArgument, LimitReached, TooLarge, Unroutable
 from headrace.wire.block import Block
 from headrace.wire.tokens import IdRun
@@ -22,6 +24,8 @@ from headrace.wire.tokens import IdRun
 BLOCK_BYTES = 256 * 2**10
 BLOCK_MESSAGES = 1024
 MAX_KEY_BYTES = 1024
+
+LOOKUP_WORK = 3  # To check one queue, or one message's options.
 
 
 class Scattered(HeadraceError):
@@ -41,7 +45,7 @@ class Options:
 
 
 PLAIN = Options()
-_key, _headers = attrgetter("key"), attrgetter("headers")
+_key, _headers, _dedup_id = attrgetter("key"), attrgetter("headers"), attrgetter("dedup_id")
 _schedule = attrgetter("priority", "delay_ms", "ttl_ms")
 
 
@@ -74,50 +78,61 @@ class Written(NamedTuple):
 
 def publish(
     state: State, name: str, bodies: Sequence[bytes], options: Sequence[Options] = ()
-) -> list[IdRun]:
+) -> Steps[list[IdRun]]:
     """Store messages in a queue and in those it copies to. Returns their ids in that queue."""
-    draft = measure(state.limits, bodies, options)
-    if options and any(each.dedup_id for each in options):
-        return _publish_unseen(state, name, draft)
+    draft = yield from measure(state.limits, bodies, options)
+    if options and any(map(_dedup_id, options)):
+        return (yield from _publish_unseen(state, name, draft))
     if not bodies:
         admin.find_queue(state, name)
         return []
-    return [IdRun(_store(state, with_copies(state, [name]), draft), state.writer, len(bodies))]
+    targets = yield from with_copies(state, [name])
+    return [IdRun((yield from _store(state, targets, draft)), state.writer, len(bodies))]
 
 
 def publish_topic(
-    state: State, routing_key: str, body: bytes, options: Options
-) -> dict[str, IdRun]:
-    """Store one message in every queue bound to a routing key. Returns its id in each."""
-    check_name(routing_key, "a routing key")
-    draft = measure(state.limits, [body], [options])
-    bound = state.topics.route(routing_key)
-    if not bound:
-        raise Unroutable(f"no queue is bound to the routing key {routing_key!r}")
+    state: State, routing_key: str, routed: list[str], body: bytes, options: Options
+) -> Steps[dict[str, IdRun]]:
+    """Store one message in the queues that its key was routed to. Returns its id in each."""
+    draft = yield from measure(state.limits, [body], [options])
+    ids: dict[str, IdRun] = {}
+    fresh: dict[str, None] = {}
     dedup_id = options.dedup_id
-    ids = {name: id for name in bound if dedup_id and (id := seen(state, name, dedup_id))}
-    if fresh := [name for name in bound if name not in ids]:
+    for name in filter(state.queues.__contains__, routed):  # Some may have been deleted since.
+        if dedup_id and (first := seen(state, name, dedup_id)):
+            ids[name] = first
+        else:
+            fresh[name] = None
+        yield LOOKUP_WORK if dedup_id else 1
+    if not (ids or fresh):
+        raise Unroutable(f"no queue is bound to the routing key {routing_key!r}")
+    if fresh:
         if dedup_id:
             check_dedup_room(state, len(fresh))
-        targets = [name for name in with_copies(state, fresh) if name not in ids]
-        for serial, name in enumerate(targets, _store(state, targets, draft)):
-            if name in fresh:
-                ids[name] = IdRun(serial, state.writer, 1)
-                if dedup_id:
-                    remember(state, name, {dedup_id: serial})
+        reached = yield from with_copies(state, list(fresh))
+        targets = [name for name in reached if name not in ids]
+        first_serial = yield from _store(state, targets, draft)
+        for serial, name in enumerate(fresh, first_serial):  # These come first among the targets.
+            ids[name] = IdRun(serial, state.writer, 1)
+            if dedup_id:
+                yield from remember(state, name, {dedup_id: serial})
+            yield 1
     return ids
 
 
-def _publish_unseen(state: State, name: str, draft: Draft) -> list[IdRun]:
-    ids, fresh, serials = sift(state, name, draft)
+def _publish_unseen(state: State, name: str, draft: Draft) -> Steps[list[IdRun]]:
+    ids, fresh, serials = yield from sift(state, name, draft)
     if fresh:
         check_dedup_room(state, len(serials))
-        _store(state, with_copies(state, [name]), draft.only(fresh))
-        remember(state, name, serials)
+        targets = yield from with_copies(state, [name])
+        yield from _store(state, targets, draft.only(fresh))
+        yield from remember(state, name, serials)
     return ids
 
 
-def sift(state: State, name: str, draft: Draft) -> tuple[list[IdRun], list[int], dict[str, int]]:
+def sift(
+    state: State, name: str, draft: Draft
+) -> Steps[tuple[list[IdRun], list[int], dict[str, int]]]:
     """If it is stored next: each message's id, the places of the new ones, and their dedup ids."""
     ids: list[IdRun] = []
     fresh: list[int] = []
@@ -134,6 +149,7 @@ def sift(state: State, name: str, draft: Draft) -> tuple[list[IdRun], list[int],
             ids.append(IdRun(serial, state.writer, 1))
             if dedup_id:
                 serials[dedup_id] = serial
+        yield LOOKUP_WORK
     return ids, fresh, serials
 
 
@@ -147,16 +163,17 @@ def seen(state: State, name: str, dedup_id: str) -> IdRun | None:
 
 def remember(
     state: State, name: str, serials: dict[str, int], window_ms: int | None = None
-) -> None:
+) -> Steps[None]:
     queue = state.queues[name]
     window_ms = queue.settings.dedup_window_ms if window_ms is None else window_ms
-    if serials and window_ms:
-        until_ms = state.now.wall_ms + window_ms
+    until_ms = state.now.wall_ms + window_ms
+    for some in chunks(list(serials) if window_ms else ()):
         entries = [
-            dedup.entry(dedup.digest(queue.generation, dedup_id), until_ms, serial, state.writer)
-            for dedup_id, serial in serials.items()
+            dedup.entry(dedup.digest(queue.generation, id), until_ms, serials[id], state.writer)
+            for id in some
         ]
         state.commit(records.DedupIdsSeen(b"".join(entries)))
+        yield LOOKUP_WORK * (1 + len(entries))
 
 
 def check_dedup_room(state: State, count: int) -> None:
@@ -167,7 +184,7 @@ def check_dedup_room(state: State, count: int) -> None:
         )
 
 
-def measure(limits: Limits, bodies: Sequence[bytes], options: Sequence[Options]) -> Draft:
+def measure(limits: Limits, bodies: Sequence[bytes], options: Sequence[Options]) -> Steps[Draft]:
     sizes = array("I", map(len, bodies))
     if (largest := max(sizes, default=0)) > limits.max_body:
         raise TooLarge(
@@ -177,6 +194,7 @@ def measure(limits: Limits, bodies: Sequence[bytes], options: Sequence[Options])
     for place, each in enumerate(options):
         if each is not previous:
             previous, added_bytes = each, _check_options(limits, each)
+            yield LOOKUP_WORK + len(each.headers)
         sizes[place] += added_bytes
     return Draft(bodies, options, sizes)
 
@@ -199,26 +217,32 @@ def _check_options(limits: Limits, options: Options) -> int:
     return key_bytes + header_bytes
 
 
-def with_copies(state: State, names: list[str]) -> list[str]:
+def with_copies(state: State, names: list[str]) -> Steps[list[str]]:
     """These queues, then all that they copy to, directly or not. Each appears once."""
     targets = list(names)
     known = set(names)
     for name in targets:
-        for copy in admin.queue_or_blank(state, name).settings.copy_to:
+        copies = admin.queue_or_blank(state, name).settings.copy_to
+        for copy in copies:
             if state.placement and not state.placement.holds(copy):
                 raise Scattered(f"{name!r} copies to a queue on another shard")
             if copy not in known:
                 known.add(copy)
                 targets.append(copy)
+        yield LOOKUP_WORK + len(copies) // 8
     return targets
 
 
-def admit(state: State, loads: Mapping[str, tuple[int, int]]) -> None:
+def admit(state: State, loads: Mapping[str, tuple[int, int]]) -> Steps[None]:
     """Check that each queue can take so many messages, of so many bytes."""
-    if missing := [name for name in loads if name not in state.queues]:
-        admin.check_creatable(state, missing)
+    missing = []
     for name, (count, size_bytes) in loads.items():
         admin.check_room(admin.queue_or_blank(state, name), count, size_bytes)
+        if name not in state.queues:
+            missing.append(name)
+        yield LOOKUP_WORK
+    if missing:
+        admin.check_creatable(state, missing)
 
 
 def check_total(state: State, added: int) -> None:
@@ -241,6 +265,16 @@ def write(state: State, draft: Draft) -> Iterator[Written]:
             slot += length
 
 
+def write_all(state: State, draft: Draft) -> Steps[list[Written]]:
+    runs = []
+    for run in write(state, draft) if draft.bodies else ():
+        runs.append(run)
+        yield (
+            2 + (len(run.sizes) if draft.options else len(run.sizes) // 8) + sum(run.sizes) // 2000
+        )
+    return runs
+
+
 def index(state: State, queue: Queue, runs: Iterable[Written]) -> None:
     """Give written messages their ids and their places in a queue."""
     now_ms = state.now.wall_ms
@@ -258,24 +292,34 @@ def index(state: State, queue: Queue, runs: Iterable[Written]) -> None:
         )
 
 
-def _store(state: State, targets: list[str], draft: Draft) -> int:
+def index_all(state: State, queue: Queue, runs: Iterable[Written]) -> Steps[None]:
+    for run in runs:
+        index(state, queue, [run])
+        yield indexing_work(len(run.sizes))
+
+
+def indexing_work(count: int) -> int:
+    """For a run of so many messages, in one queue."""
+    return RECORD_WORK + count // 16
+
+
+def _store(state: State, targets: list[str], draft: Draft) -> Steps[int]:
     """Write the content once and index it in each queue in turn. Returns the first serial."""
-    admit(state, dict.fromkeys(targets, (len(draft.sizes), sum(draft.sizes))))
+    yield from admit(state, dict.fromkeys(targets, (len(draft.sizes), sum(draft.sizes))))
     check_total(state, len(draft.sizes) * len(targets))
-    first_serial, runs = state.next_serial, list(write(state, draft))
+    first_serial = state.next_serial
+    runs = yield from write_all(state, draft)
     for name in targets:
-        index(state, admin.ensure_queue(state, name), runs)
+        yield from index_all(state, admin.ensure_queue(state, name), runs)
     return first_serial
 
 
 def _block_bounds(sizes: "array[int]") -> Iterator[tuple[int, int]]:
-    if len(sizes) <= BLOCK_MESSAGES and sum(sizes) <= BLOCK_BYTES:
-        yield 0, len(sizes)
-        return
-    offsets = list(accumulate(sizes, initial=0))
     start = 0
     while start < len(sizes):
-        fitting = bisect_right(offsets, offsets[start] + BLOCK_BYTES) - 1
-        stop = max(start + 1, min(fitting, start + BLOCK_MESSAGES))
-        yield start, stop
-        start = stop
+        window = sizes[start : start + BLOCK_MESSAGES]
+        count = len(window)
+        if sum(window) > BLOCK_BYTES:
+            count = max(1, sum(1 for _ in takewhile(BLOCK_BYTES.__ge__, accumulate(window))))
+        yield start, start + count
+        start += count

@@ -9,6 +9,7 @@ from headrace.core.publishing import Draft, Options, Written
 from headrace.core.run import PRIORITY_OF
 from headrace.core.settings import Limits
 from headrace.core.state import State
+from headrace.core.steps import RECORD_WORK, Steps
 from headrace.errors import CheckpointMismatch, InvalidArgument, LimitReached, NotFound
 from headrace.wire.batch import Extra
 
@@ -18,35 +19,36 @@ MAX_WRITERS = 100_000
 
 def stage(
     state: State, token: str, name: str, bodies: Sequence[bytes], options: Sequence[Options]
-) -> None:
-    draft = measure(state.limits, token, name, bodies, options)
+) -> Steps[None]:
+    draft = yield from measure(state.limits, token, name, bodies, options)
     publishing.check_total(state, len(bodies))
     is_new = token not in state.stages or name not in state.stages[token].queues
     if is_new and len(state.generations) - len(state.queues) >= state.limits.max_queues:
         raise LimitReached("the broker has as many stages as its max_queues allows")
-    add(state, token, [name], draft)
+    yield from add(state, token, [name], draft)
 
 
 def measure(
     limits: Limits, token: str, name: str, bodies: Sequence[bytes], options: Sequence[Options]
-) -> Draft:
+) -> Steps[Draft]:
     check_name(token, "a stage's token")
     check_queue_name(name)
     if any(each.dedup_id or each.ttl_ms for each in options):
         raise InvalidArgument("a staged message cannot have a dedup id or a TTL of its own")
-    return publishing.measure(limits, bodies, options)
+    return (yield from publishing.measure(limits, bodies, options))
 
 
-def add(state: State, token: str, names: list[str], draft: Draft) -> None:
-    runs = list(publishing.write(state, draft)) if draft.bodies else []
+def add(state: State, token: str, names: list[str], draft: Draft) -> Steps[None]:
+    runs = yield from publishing.write_all(state, draft)
     for name in names:
         known = state.stages[token].queues.get(name) if token in state.stages else None
         generation = known.generation if known else state.next_generation
         state.commit(records.StageTouched(token, generation, name, state.now.wall_ms))
-        publishing.index(state, state.generations[generation], runs)
+        yield RECORD_WORK
+        yield from publishing.index_all(state, state.generations[generation], runs)
 
 
-def commit(state: State, tokens: list[str], writer: str, number: int) -> int | None:
+def commit(state: State, tokens: list[str], writer: str, number: int) -> Steps[int | None]:
     """Publish the stages in order, and return how many messages they held.
 
     A named writer's numbers must rise. If this one was also its last, the stages are dropped
@@ -58,13 +60,13 @@ def commit(state: State, tokens: list[str], writer: str, number: int) -> int | N
         return None
     check_present(tokens, state.stages)
     staged = _staged(state, tokens)
-    copies = [
-        (each, name) for each in staged for name in publishing.with_copies(state, [each.name])
-    ]
+    copies: list[tuple[Queue, str]] = []
+    for each in staged:
+        copies += [(each, name) for name in (yield from publishing.with_copies(state, [each.name]))]
     total = sum(queue.table.depth for queue in staged)
-    _admit(state, copies)
+    yield from _admit(state, copies)
     publishing.check_total(state, sum(source.table.depth for source, _ in copies) - total)
-    _publish(state, tokens, copies)
+    yield from _publish(state, tokens, copies)
     if writer:
         state.commit(records.WriterAdvanced(writer, number))
     return total
@@ -91,14 +93,14 @@ def check_present(tokens: list[str], present: Container[str]) -> None:
             raise NotFound(f"the stage {token!r} was aborted or has expired; write it again")
 
 
-def admit_parts(state: State, tokens: list[str]) -> None:
+def admit_parts(state: State, tokens: list[str]) -> Steps[None]:
     """In a cluster, where copies were staged too, and the register has the say."""
-    _admit(state, [(each, each.name) for each in _staged(state, tokens)])
+    yield from _admit(state, [(each, each.name) for each in _staged(state, tokens)])
 
 
-def publish_parts(state: State, tokens: list[str]) -> None:
+def publish_parts(state: State, tokens: list[str]) -> Steps[None]:
     """Past any cap, since it has been decided. Those that are gone were published before."""
-    _publish(state, tokens, [(each, each.name) for each in _staged(state, tokens)])
+    yield from _publish(state, tokens, [(each, each.name) for each in _staged(state, tokens)])
 
 
 def abort(state: State, prefix: str) -> int:
@@ -141,17 +143,17 @@ def _staged(state: State, tokens: list[str]) -> list[Queue]:
     return [queue for each in stages for queue in each.queues.values()]
 
 
-def _admit(state: State, copies: list[tuple[Queue, str]]) -> None:
+def _admit(state: State, copies: list[tuple[Queue, str]]) -> Steps[None]:
     loads: dict[str, tuple[int, int]] = {}
     for source, name in copies:
         count, size_bytes = loads.get(name, (0, 0))
         loads[name] = count + source.table.depth, size_bytes + source.table.size_bytes
-    publishing.admit(state, loads)
+    yield from publishing.admit(state, loads)
 
 
-def _publish(state: State, tokens: list[str], copies: list[tuple[Queue, str]]) -> None:
+def _publish(state: State, tokens: list[str], copies: list[tuple[Queue, str]]) -> Steps[None]:
     for source, name in copies:
-        publishing.index(state, admin.ensure_queue(state, name), _written(source))
+        yield from publishing.index_all(state, admin.ensure_queue(state, name), _written(source))
     close(state, tokens)
 
 

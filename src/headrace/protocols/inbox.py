@@ -6,7 +6,7 @@ from collections import deque
 from headrace.broker.failures import presentable
 from headrace.errors import HeadraceError
 from headrace.protocols.hosts import AnySession
-from headrace.protocols.messages import Message, unpack
+from headrace.protocols.messages import Message, unpack_in_steps
 from headrace.wire.batch import Batch
 
 
@@ -41,7 +41,7 @@ class Inbox:
         self.check()
         batch, cost_bytes = self._batches.popleft()
         self._session.sent(cost_bytes)
-        return unpack(batch)
+        return await self._session.scheduler.complete(unpack_in_steps(batch))
 
     def _put(self, batch: Batch, cost_bytes: int) -> None:
         self._batches.append((batch, cost_bytes))

@@ -1,9 +1,14 @@
 """A batch as single messages, for the protocols that carry them one by one."""
 
+from collections.abc import Iterator
+from itertools import count
 from typing import NamedTuple
 
+from headrace.core.steps import Steps
 from headrace.wire.batch import Batch, Extra
 from headrace.wire.tokens import Receipt, format_id
+
+UNPACK_WORK = 5  # For one message.
 
 
 class Message(NamedTuple):
@@ -23,28 +28,34 @@ class Message(NamedTuple):
 
 
 def unpack(batch: Batch | None) -> list[Message]:
-    if not batch:
-        return []
-    content = batch.content
-    messages: list[Message] = []
+    return list(iter_messages(batch)) if batch else []
+
+
+def unpack_in_steps(batch: Batch) -> Steps[list[Message]]:
+    messages = []
+    for message in iter_messages(batch):
+        messages.append(message)
+        yield UNPACK_WORK
+    return messages
+
+
+def iter_messages(batch: Batch) -> Iterator[Message]:
+    content, indices = batch.content, count()
     for stretch in batch.iter_stretches():
         for offset in range(stretch.length):
-            index, position = len(messages), stretch.position + offset
-            messages.append(
-                Message(
-                    format_id(stretch.serial + offset, stretch.writer),
-                    Receipt(batch.lease, position, position + 1),
-                    content.body(index),
-                    content.headers(index),
-                    content.key(index),
-                    batch.priorities[index],
-                    batch.extra(Extra.ATTEMPTS_SPENT, index) + 1,
-                    batch.extra(Extra.DELIVERIES, index),
-                    batch.extra(Extra.DEFERRALS, index),
-                    stretch.redrives,
-                    stretch.published_at_ms,
-                    batch.extra(Extra.DUE_AT, index) or None,
-                    batch.extra(Extra.EXPIRES_AT, index) or None,
-                )
+            index, position = next(indices), stretch.position + offset
+            yield Message(
+                format_id(stretch.serial + offset, stretch.writer),
+                Receipt(batch.lease, position, position + 1),
+                content.body(index),
+                content.headers(index),
+                content.key(index),
+                batch.priorities[index],
+                batch.extra(Extra.ATTEMPTS_SPENT, index) + 1,
+                batch.extra(Extra.DELIVERIES, index),
+                batch.extra(Extra.DEFERRALS, index),
+                stretch.redrives,
+                stretch.published_at_ms,
+                batch.extra(Extra.DUE_AT, index) or None,
+                batch.extra(Extra.EXPIRES_AT, index) or None,
             )
-    return messages

@@ -2,14 +2,17 @@
 
 from typing import Any
 
+from headrace.core.steps import Steps
 from headrace.protocols.resp.call import Call, Then, command, ok
 from headrace.protocols.resp.message_commands import messages_of
 from headrace.protocols.resp.message_options import BATCH, read_batch
 
 
 @command(f"HR.STAGE token queue {BATCH}")
-def stage(call: Call) -> Any:
-    return ok(call.session.stage(call.text(), call.text(), *read_batch(call), call.request))
+def stage(call: Call) -> Steps[Any]:
+    token, queue = call.text(), call.text()
+    bodies, options = yield from read_batch(call)
+    return ok(call.session.stage(token, queue, bodies, options, call.request))
 
 
 @command("HR.COMMIT_STAGES count token... [WRITER name number]")
@@ -45,9 +48,9 @@ def close_look(call: Call) -> Any:
 
 
 @command(f"HR.REPAIR queue count id... {BATCH}")
-def repair(call: Call) -> Any:
+def repair(call: Call) -> Steps[Any]:
     queue, ids = call.text(), _texts(call)
-    bodies, options = read_batch(call)
+    bodies, options = yield from read_batch(call)
     if len(bodies) != len(ids):
         raise call.misuse("it needs one body for each id")
     return call.session.repair(queue, ids, bodies, options, call.request)

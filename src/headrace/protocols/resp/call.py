@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Container, Iterator
+from functools import cache
+from itertools import takewhile
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
@@ -12,9 +14,20 @@ from headrace.errors import InvalidArgument
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber
 from headrace.protocols.hosts import AnySession
 from headrace.protocols.resp.replies import OK
+from headrace.protocols.resp.transaction import Transaction
 from headrace.wire.units import parse_count, parse_duration
 
 T = TypeVar("T")
+
+
+class Identity(msgspec.Struct):
+    """What CLIENT tells of a connection."""
+
+    id: int
+    address: str
+    local_address: str
+    opened_at_ms: int  # Monotonic.
+    library: dict[str, str] = {}
 
 
 class Peer(Protocol):
@@ -23,9 +36,16 @@ class Peer(Protocol):
     session: AnySession
     protocol: int
     manners: "Manners"
+    identity: Identity
     subscriber: Subscriber | None
+    transaction: Transaction | None  # From MULTI until EXEC.
 
-    def push(self, data: bytes, cost_bytes: int) -> None: ...
+    @property
+    def is_executing(self) -> bool:
+        """Whether the command is one of a transaction's."""
+
+    def execute(self, commands: list[list[bytes]]) -> None: ...
+    def push(self, data: Soon[bytes], cost_bytes: int) -> None: ...
     def expect_heartbeats(self, timeout_ms: int) -> None: ...
     def hang_up(self) -> None: ...
     def close(self) -> None: ...
@@ -46,6 +66,7 @@ class Then(msgspec.Struct):
     to_reply: Callable[[Any], Any] = lambda result: result
     meanwhile: bytes = b""  # A first reply, which does not wait.
     is_brief: bool = False  # It does not wait for messages.
+    is_durable: bool = True  # Or its reply must wait for a sync.
 
 
 def reply(result: Soon[T], to_reply: Callable[[T], Any]) -> Any:
@@ -60,6 +81,7 @@ def ok(result: Soon[object]) -> Any:
 
 
 Handler = Callable[["Call"], Any]
+"""Returns a value, a future or a `Then`. One with many arguments to read may do that in steps."""
 
 COMMANDS: dict[bytes, tuple[Handler, str]] = {}
 
@@ -70,6 +92,22 @@ def command(usage: str) -> Callable[[Handler], Handler]:
         return handler
 
     return register
+
+
+def fits_usage(usage: str, word_count: int) -> bool:
+    """Whether a command could have so many words, its name included."""
+    least, is_exact = _arity(usage)
+    return word_count == least if is_exact else word_count >= least
+
+
+@cache
+def _arity(usage: str) -> tuple[int, bool]:
+    words = usage.split()
+    fixed = list(takewhile(lambda word: not (word[0] in "[|" or word.endswith("...")), words))
+    if fixed == words:
+        return len(fixed), True
+    needs_one_more = words[len(fixed)][0] not in "[|" and fixed[-1] != "count"
+    return len(fixed) + needs_one_more, False
 
 
 class Call:
@@ -129,6 +167,11 @@ class Call:
 
     def duration(self) -> int:
         return parse_duration(self.text())
+
+    def wait(self) -> int:
+        """As in Redis, nothing waits inside a transaction."""
+        wait_ms = self.duration()
+        return 0 if self.peer.is_executing else wait_ms
 
     def options(self, *known: str) -> Iterator[str]:
         """Each remaining keyword, in capitals. The caller reads the values that follow it."""

@@ -4,6 +4,7 @@ from typing import Any
 
 from headrace.core.claiming import MAX_CLAIM, ClaimId, ClaimRequest
 from headrace.core.heap import NEVER
+from headrace.core.steps import Steps
 from headrace.protocols.resp.call import Call, Then, command, ok
 from headrace.protocols.resp.message_commands import messages_of
 
@@ -13,7 +14,7 @@ _CLAIM = "queue reader epoch number"
 @command(f"HR.CLAIM {_CLAIM} instance [MAX count] [MAX_BYTES size] [BEFORE position] [WAIT time]")
 def claim(call: Call) -> Then:
     done, instance = _claim_id(call), call.text()
-    found = call.read_options(MAX=_number, MAX_BYTES=_number, BEFORE=_number, WAIT=Call.duration)
+    found = call.read_options(MAX=_number, MAX_BYTES=_number, BEFORE=_number, WAIT=Call.wait)
     request = ClaimRequest(
         done,
         instance,
@@ -32,13 +33,14 @@ def read_claim(call: Call) -> Then:
 
 
 @command(f"HR.REJECT_CLAIMED {_CLAIM} [REPLACE] [id reason]...")
-def reject_claimed(call: Call) -> Any:
+def reject_claimed(call: Call) -> Steps[Any]:
     id, reasons = _claim_id(call), {}
     if replace := call.next_is(b"REPLACE"):
         call.blob()
     while call.more:
         message_id = call.text()
         reasons[message_id] = call.text()
+        yield 1
     return ok(call.session.reject_claimed(id, reasons, replace))
 
 

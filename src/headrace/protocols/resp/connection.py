@@ -3,12 +3,16 @@
 import asyncio
 from collections import deque
 from functools import partial
+from itertools import count, islice
+from types import GeneratorType
 from typing import Any, cast
 
 import structlog
 
 from headrace.broker.access import Grants
 from headrace.broker.failures import presentable
+from headrace.broker.soon import Soon, start
+from headrace.core.steps import RECORD_WORK
 from headrace.errors import HeadraceError, Stalled, Unauthenticated
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber
 from headrace.protocols.hosts import AnyBroker, AnySession
@@ -20,25 +24,34 @@ from headrace.protocols.resp import (  # noqa: F401  (importing them registers t
     miniqueue_commands,
     queue_commands,
     replies,
+    transaction_commands,
 )
-from headrace.protocols.resp.call import COMMANDS, Call, Manners, Then
+from headrace.protocols.resp.call import COMMANDS, Call, Identity, Manners, Then
+from headrace.protocols.resp.outbox import Outbox
 from headrace.protocols.resp.parser import Parser
 from headrace.protocols.resp.plain_publishes import is_plain_publish
+from headrace.protocols.resp.transaction import Transaction
 from headrace.protocols.resp.vigil import Vigil
 
 log = structlog.get_logger()
 
-OPEN_COMMANDS = {b"AUTH", b"HELLO", b"PING", b"QUIT"}  # The others need a key, if there are keys.
+OPEN_COMMANDS = {b"AUTH", b"HELLO", b"PING", b"QUIT", b"RESET"}  # The others may need a key.
 _STRANGERS_BYTES = 2**14  # Read and not yet run, from a client that has not signed in.
 _COMMANDS_PER_TURN = 256  # Then other connections get theirs.
 _REPLY_BYTES_PER_TURN = 2**20
+_BODIES_PER_BATCH = 20_000
+_SHORT_READ_BYTES = 4096  # So cheap by the short cut that it need not ask the scheduler.
+_ATOMIC_WORK = 30_000  # Of a transaction, before others may have a turn.
 _TURNS_PER_SYNC = 64  # So that replies do not pile up behind a slow disk.
 _READ_AHEAD_BYTES = 2**20  # While a command waits, reading on is how a disconnect is noticed.
 _LINGER_SECONDS = 2.0
 
+_ids = count(1)
+
 
 class Connection(asyncio.Protocol):
     session: AnySession
+    identity: Identity
 
     def __init__(
         self,
@@ -51,14 +64,21 @@ class Connection(asyncio.Protocol):
         self.protocol = 2
         self.manners = manners
         self.subscriber: Subscriber | None = None
+        self.transaction: Transaction | None = None
         self._broker = broker
+        self._scheduler = broker.scheduler
+        self._outbox = Outbox(self._write)
         self._everyone = everyone
         self._grants = grants
         self._vigil = vigil
         self._timing = broker.timings.resp
         self._parser = Parser(broker.limits.max_request)
         self._commands: deque[list[bytes] | HeadraceError] = deque()
-        self._backlog_bytes = 0  # Read since `_commands` was last empty.
+        self._unparsed: deque[bytes] = deque()  # An empty one is the end of the input.
+        self._backlog_bytes = 0  # Read since both of those were last empty.
+        self._executing = 0  # How many of a transaction's commands are running, or at the front.
+        self._used_ms = 1  # In its last turn.
+        self._is_lost = False
         self._unsynced_turns = 0
         self._awaited: asyncio.Future[Any] | None = None
         self._awaits_briefly = False
@@ -72,6 +92,10 @@ class Connection(asyncio.Protocol):
         self._progressed = True
         self._watchdog: asyncio.TimerHandle | None = None
 
+    @property
+    def is_executing(self) -> bool:
+        return self._executing > 0
+
     # The transport's calls
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -84,7 +108,10 @@ class Connection(asyncio.Protocol):
             self._linger()
             return
         self._everyone.add(self)
-        self.session.holder.label = "{}:{}".format(*transport.get_extra_info("peername") or "??")
+        ends = (transport.get_extra_info(end) or "??" for end in ("peername", "sockname"))
+        address, local_address = ("{}:{}".format(*end) for end in ends)
+        self.identity = Identity(next(_ids), address, local_address, self._scheduler.now_ms())
+        self.session.holder.label = address
 
     def data_received(self, data: bytes) -> None:
         self._heard = self._progressed = True
@@ -93,29 +120,25 @@ class Connection(asyncio.Protocol):
         if self._deaf:
             return
         plain = self._parser.short_cut
-        if plain and self._writable and not (self._commands or self._awaited):
-            bodies = plain.bodies_in(data)
+        is_busy = self._commands or self._unparsed or self._awaited or self.transaction
+        if plain and self._writable and not is_busy:
+            has_time = len(data) <= _SHORT_READ_BYTES or self._scheduler.has_time()
+            bodies = has_time and plain.bodies_in(data)
             if bodies and self._unsynced_turns < _TURNS_PER_SYNC and not self.session.congested:
                 self._publish(plain.queue, bodies, self._begin_turn())
                 return
-        commands: list[list[bytes]] = []
-        try:
-            self._parser.feed(data, commands)
-            self._commands += commands
-        except HeadraceError as error:
-            self._commands += [*commands, error]
-            self._deaf = True
+        self._unparsed.append(data)
         self._backlog_bytes += len(data)
+        if not self._writable:
+            self._limit_stranger()
         self._take_turn()
-        if max(self._backlog_bytes, self._parser.pending_bytes) > _STRANGERS_BYTES:
-            self._drop_input_if_stranger()
 
     def eof_received(self) -> bool:
         """A client may stop sending and still want its replies, but not wait for messages."""
         if self not in self._everyone or not self._transport.can_write_eof():  # TLS cannot.
             return False
         if not self._deaf:
-            self._commands.append([])
+            self._unparsed.append(b"")
         self._deaf = self._input_ended = True
         self._take_turn()
         return True
@@ -132,8 +155,13 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if self not in self._everyone:
             return
+        self._deaf = self._is_lost = self._writable = True
+        self._drop_input()
+        if self._executing:  # A transaction that has begun runs to its end, which comes back here.
+            self._take_turn()
+            return
         self._everyone.remove(self)
-        self._commands.clear()
+        self.transaction = None
         for pending in (self._awaited, self._watchdog):
             if pending:
                 pending.cancel()
@@ -141,7 +169,7 @@ class Connection(asyncio.Protocol):
 
     def check_progress(self) -> None:
         """Called once in each read timeout. Only a client that has signed in may sit idle."""
-        if not self._progressed and not self._commands:
+        if not (self._progressed or self._commands or self._unparsed):
             if self._parser.pending_bytes:
                 self._end_with(Stalled("the rest of the command did not arrive (read_timeout)"))
             else:
@@ -150,12 +178,15 @@ class Connection(asyncio.Protocol):
 
     # What commands may ask for
 
-    def push(self, data: bytes, cost_bytes: int) -> None:
-        self._write(data)
-        if self._writable:
-            self.session.sent(cost_bytes)
-        else:
-            self._held_cost_bytes += cost_bytes
+    def execute(self, commands: list[list[bytes]]) -> None:
+        """Run a transaction's commands next."""
+        self._commands.extendleft(reversed(commands))
+        self._executing = len(commands)
+        if commands:
+            self._outbox.open_reply()
+
+    def push(self, data: Soon[bytes], cost_bytes: int) -> None:
+        self._outbox.push(data, partial(self._pushed, cost_bytes))
 
     def expect_heartbeats(self, timeout_ms: int) -> None:
         """Drop the connection once a whole period passes in silence. 0 turns this off."""
@@ -167,11 +198,23 @@ class Connection(asyncio.Protocol):
 
     def hang_up(self) -> None:
         self._deaf = True
-        self._commands.clear()
+        self._drop_input()
         self._commands.append([])
 
     def close(self) -> None:
         self._transport.close()
+
+    def _pushed(self, cost_bytes: int) -> None:
+        if self._writable:
+            self.session.sent(cost_bytes)
+        else:
+            self._held_cost_bytes += cost_bytes
+
+    def _drop_input(self) -> None:
+        """All but what is left of a transaction that has begun."""
+        self._unparsed.clear()
+        kept = self._executing - bool(self._executing and self._awaited)
+        self._commands = deque(islice(self._commands, kept))
 
     def _refuse_if_stranger(self) -> None:
         try:
@@ -179,16 +222,17 @@ class Connection(asyncio.Protocol):
         except Unauthenticated as refusal:
             self._end_with(refusal)
 
-    def _drop_input_if_stranger(self) -> None:
+    def _limit_stranger(self) -> None:
         """Parsed input takes many times its size, so none of it is kept."""
+        if max(self._backlog_bytes, self._parser.pending_bytes) <= _STRANGERS_BYTES:
+            return
         try:
             self.session.grants()
         except Unauthenticated as refusal:
-            if self._commands and self._writable and self.session.congested:
-                return  # Its AUTH may not have had its turn.
-            self._commands.clear()
-            self._parser, self._deaf = Parser(0), False
-            self._end_with(refusal)
+            if not self._executing:
+                self._drop_input()
+                self._commands.append(refusal)
+                self._parser, self._deaf, self._backlog_bytes = Parser(0), True, 0
 
     def _end_with(self, error: HeadraceError) -> None:
         if not self._deaf:
@@ -199,22 +243,68 @@ class Connection(asyncio.Protocol):
     # Running commands
 
     def _take_turn(self) -> None:
-        if self._commands and self._writable and not (self._awaited or self._yielding):
-            if self._unsynced_turns < _TURNS_PER_SYNC and not self.session.congested:
-                self._run_commands()
-            if self._commands and not self._awaited:
-                self._yielding = True
-                self.session.after_sync(self._resume)
+        has_input = self._commands or self._unparsed
+        if has_input and self._writable and not (self._awaited or self._yielding):
+            if self._unsynced_turns >= _TURNS_PER_SYNC or self.session.congested:
+                self._yield_until_sync()
+            elif not self._scheduler.has_time():
+                self._yield_until_time()
+            else:
+                self._use_turn()
         if self._input_ended and self._awaited and not self._awaits_briefly:
             self._awaited.cancel()
-            self._commands.clear()
-            self.session.after_sync(self._linger)
-        if not self._commands:
+            self._drop_input()
+            self.session.after_sync(self._end_after_replies)
+        if not (self._commands or self._unparsed):
             self._backlog_bytes = 0
         reading = self._backlog_bytes < _READ_AHEAD_BYTES
         if reading != self._reading and not self._transport.is_closing():
             self._reading = reading
             (self._transport.resume_reading if reading else self._transport.pause_reading)()
+
+    def _use_turn(self) -> None:
+        began_ms = self._scheduler.now_ms()
+        if not self._commands:
+            self._parse()
+        if self._commands:
+            self._run_commands()
+        self._used_ms = self._scheduler.now_ms() - began_ms
+        if not (self._commands or self._unparsed):
+            self._backlog_bytes = 0
+        self._limit_stranger()
+        if self._commands and not self._awaited:
+            self._yield_until_sync()
+        elif self._unparsed and not self._awaited:
+            self._yield_until_time()
+
+    def _parse(self) -> None:
+        """Until there is a command, or the time is up."""
+        commands: list[list[bytes]] = []
+        try:
+            while True:
+                if not (data := self._unparsed.popleft()):
+                    commands.append([])
+                elif rest := self._parser.feed(data, commands):
+                    self._unparsed.appendleft(rest)
+                if commands or not (self._unparsed and self._scheduler.has_time()):
+                    break
+            self._commands += commands
+        except HeadraceError as error:
+            self._commands += [*commands, error]
+            self._unparsed.clear()
+            self._deaf = True
+
+    def _yield_until_sync(self) -> None:
+        self._yielding = True
+        self.session.after_sync(self._resume)
+
+    def _yield_until_time(self) -> None:
+        async def resume_in_time() -> None:
+            await self._scheduler.wait(self._used_ms)
+            self._resume()
+
+        self._yielding = True
+        start(resume_in_time())
 
     def _resume(self) -> None:
         self._yielding = False
@@ -231,31 +321,62 @@ class Connection(asyncio.Protocol):
         return turn
 
     def _run_commands(self) -> None:
-        commands, turn, reply_bytes = self._commands, self._begin_turn(), 0
+        turn, reply_bytes = self._begin_turn(), 0
         for _ in range(_COMMANDS_PER_TURN):
-            if not commands or self._awaited or reply_bytes > _REPLY_BYTES_PER_TURN:
+            if not self._executing:
+                reply_bytes += self._run_next(turn, _BODIES_PER_BATCH)[1]
+            if self._executing:  # Perhaps only since that command.
+                reply_bytes += self._run_transaction(turn)
+            if not self._commands or self._awaited or reply_bytes > _REPLY_BYTES_PER_TURN:
                 return
-            words = commands.popleft()
-            if isinstance(words, HeadraceError) or not words:  # The last word, or goodbye.
-                turn.append(replies.error(words) if isinstance(words, HeadraceError) else b"")
-                self.session.after_sync(self._linger)
-            elif is_plain_publish(words):
-                self._publish_plain(words, turn)
-            else:
-                turn.append(self._execute(words))
-                reply_bytes += len(turn[-1])
+            if self._executing or not self._scheduler.has_time():
+                return
 
-    def _publish_plain(self, first: list[bytes], turn: list[bytes]) -> None:
-        """Take this PUBLISH and all like it that follow as one batch."""
+    def _run_transaction(self, turn: list[bytes]) -> int:
+        """As much of it as may run with nothing in between. Returns the size of the replies."""
+        work, reply_bytes, published = 0, 0, self.session.meter()
+        while self._executing and work + published() + reply_bytes // 1000 < _ATOMIC_WORK:
+            words = cast(list[bytes], self._commands[0])
+            count, size_bytes = self._run_next(turn, min(self._executing, _BODIES_PER_BATCH))
+            work += RECORD_WORK + len(words) + count // 4
+            reply_bytes += size_bytes
+            if self._awaited:
+                break
+            self._executed(count)
+        return reply_bytes
+
+    def _executed(self, count: int) -> None:
+        """So many of a transaction's commands have their replies in line."""
+        self._executing -= count
+        if not self._executing:
+            self.session.after_sync(self._outbox.close_reply)
+            if self._is_lost:
+                self.session.after_sync(partial(self.connection_lost, None))
+
+    def _run_next(self, turn: list[bytes], at_most: int) -> tuple[int, int]:
+        """Returns how many commands that took, and the size of any reply."""
+        words = self._commands.popleft()
+        if isinstance(words, HeadraceError) or not words:  # The last word, or goodbye.
+            turn.append(replies.error(words) if isinstance(words, HeadraceError) else b"")
+            self.session.after_sync(self._end_after_replies)
+        elif is_plain_publish(words) and not self.transaction:
+            return self._publish_plain(words, turn, at_most), 0
+        else:
+            turn.append(self._execute(words))
+        return 1, len(turn[-1])
+
+    def _publish_plain(self, first: list[bytes], turn: list[bytes], at_most: int) -> int:
+        """Take this PUBLISH and those like it that follow as one batch. Returns how many."""
         commands, (name, queue, body) = self._commands, first
         bodies = [body]
-        while commands:
+        for _ in range(min(len(commands), at_most - 1)):
             words = commands[0]
             if type(words) is not list or len(words) != 3 or words[1] != queue or words[0] != name:
                 break
             bodies.append(words[2])
             commands.popleft()
         self._publish(queue.decode(), bodies, turn)
+        return len(bodies)
 
     def _publish(self, queue: str, bodies: list[bytes], turn: list[bytes]) -> None:
         offset = len(turn)
@@ -263,51 +384,76 @@ class Connection(asyncio.Protocol):
         self.session.publish_each(queue, bodies, partial(_refuse, turn, offset))
 
     def _execute(self, words: list[bytes]) -> bytes:
-        known = COMMANDS.get(spelled := words[0].upper())
+        known, transaction = COMMANDS.get(spelled := words[0].upper()), self.transaction
         if known is None:
+            if transaction:
+                transaction.abort()
             name = words[0][:40].decode(errors="replace")
             return replies.redis_error("ERR", f"unknown command {name!r}; HR.HELP lists them")
         try:
             if spelled not in OPEN_COMMANDS:
                 self.session.grants()
+            if transaction and (queued := transaction_commands.enqueue(transaction, words)):
+                return queued
             return self._encode(known[0](Call(self, words, known[1])))
         except Exception as error:
+            if transaction:
+                transaction.abort()
             return replies.error(presentable(error))
 
     def _encode(self, result: Any) -> bytes:
         """What can be said of a result at once. The rest is awaited."""
+        if type(result) is GeneratorType:
+            return self._encode_soon(self._scheduler.run(result))
+        if replies.is_long(result):
+            steps = replies.encode_in_steps(result, self.protocol)
+            if self._executing:  # To wait needlessly would let others in.
+                return self._encode_soon(self._scheduler.run(steps))
+            return self._encode_soon(self._scheduler.run_when_admitted(steps))
         if isinstance(result, asyncio.Future):
             result = Then(result, is_brief=True)
         elif not isinstance(result, Then):
             return replies.encode(result, self.protocol)
-        self._awaited, self._awaits_briefly = asyncio.ensure_future(result.result), result.is_brief
+        self._awaited = asyncio.ensure_future(result.result)
+        self._awaits_briefly = result.is_brief or self._executing > 0
         self._awaited.add_done_callback(partial(self._finish, result))
         return bytes(result.meanwhile)
+
+    def _encode_soon(self, result: Soon[Any]) -> bytes:
+        """What steps end with may rest on a rule that their last one applied."""
+        if isinstance(result, asyncio.Future):
+            result = Then(result, is_brief=True, is_durable=False)
+        return self._encode(result)
 
     def _finish(self, then: Then, done: "asyncio.Future[Any]") -> None:
         if done.cancelled():
             return
-        self._awaited, is_durable = None, not self._unsynced_turns
+        self._awaited, is_durable = None, then.is_durable and not self._unsynced_turns
         try:
             reply = self._encode(then.to_reply(done.result()))
         except Exception as error:
             reply, is_durable = replies.error(presentable(error)), False
         if is_durable:
-            self._write(reply)
+            self._outbox.send(reply)
         else:
             self._unsynced_turns += 1
             self.session.after_sync(partial(self._reply, [reply]))
+        if self._executing and not self._awaited:
+            self._executed(1)
         self._take_turn()
 
     def _reply(self, turn: list[bytes]) -> None:
         self._unsynced_turns -= 1
-        self._write(b"".join(turn))
+        self._outbox.send(b"".join(turn))
 
     def _write(self, data: bytes) -> None:
         if data and not self._transport.is_closing():
             self._transport.write(data)
             if self._vigil:
                 self._vigil.replied()
+
+    def _end_after_replies(self) -> None:
+        self._outbox.send(b"", self._linger)
 
     def _linger(self) -> None:
         """Closing at once, with input unread, would reset the connection and lose the reply."""

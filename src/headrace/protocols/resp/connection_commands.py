@@ -1,15 +1,19 @@
 """Commands about the connection itself, and those that stock Redis clients send unasked."""
 
+import re
 from typing import Any
+from urllib.parse import quote
 
 from headrace.core.names import check_name
 from headrace.protocols.resp import replies
-from headrace.protocols.resp.call import COMMANDS, Call, command
+from headrace.protocols.resp.call import COMMANDS, Call, command, reply
 from headrace.protocols.resp.replies import OK, Encoded
 from headrace.protocols.version import VERSION
 
 _REDIS_VERSION = "7.0.0"  # Clients choose features by it.
 _CONFIG = {"appendonly": "yes", "appendfsync": "always", "save": "", "databases": "1"}
+_LIBRARY_FIELDS = ("lib-name", "lib-ver")
+_SEPARATORS = re.compile(r"[\s=%]")
 
 
 @command("HELLO [2|3 [AUTH user password] [SETNAME label]]")
@@ -24,7 +28,7 @@ def hello(call: Call) -> Any:
         "server": "headrace",
         "version": VERSION,
         "proto": call.peer.protocol,
-        "id": 0,
+        "id": call.peer.identity.id,
         "mode": "standalone",
         "role": "master",
         "modules": [],
@@ -63,6 +67,17 @@ def quit_(call: Call) -> Encoded:
     return OK
 
 
+@command("RESET")
+def reset(call: Call) -> Any:
+    """Back to how the connection began."""
+    call.end()
+    peer = call.peer
+    peer.protocol, peer.transaction, peer.subscriber = 2, None, None
+    peer.expect_heartbeats(0)
+    call.session.holder.label = peer.identity.address
+    return reply(call.session.reset(), lambda _: replies.simple("RESET"))
+
+
 @command("AUTH [user] password")
 def auth(call: Call) -> Encoded:
     """The key is the password. It names itself, so the user is ignored."""
@@ -78,15 +93,23 @@ def select(call: Call) -> Encoded:
     return OK if call.last_text() == "0" else replies.redis_error("ERR", "DB index is out of range")
 
 
-@command("CLIENT SETNAME label | GETNAME | SETINFO name value")
+@command("CLIENT ID | INFO | GETNAME | SETNAME label | SETINFO name value")
 def client(call: Call) -> Any:
     match call.text().upper():
+        case "ID":
+            call.end()
+            return call.peer.identity.id
+        case "INFO":
+            call.end()
+            return replies.verbatim(_describe(call), call.peer.protocol)
         case "SETNAME":
             _set_label(call)
             return OK
         case "GETNAME":
             return call.session.holder.label
         case "SETINFO":
+            if call.more and (field := call.text().lower()) in _LIBRARY_FIELDS:
+                call.peer.identity.library[field] = call.text()[:200]
             return OK
         case other:
             return replies.redis_error("ERR", f"unknown subcommand {other!r:.40}")
@@ -107,9 +130,34 @@ def config(call: Call) -> dict[str, str]:
     return {name: value for name, value in _CONFIG.items() if name in names or "*" in names}
 
 
-@command("INFO")
+@command("INFO [section]...")
 def info(call: Call) -> str:
     return f"# Server\r\nredis_version:{_REDIS_VERSION}\r\nheadrace_version:{VERSION}\r\n"
+
+
+def _describe(call: Call) -> str:
+    """With the names that Redis gives its fields. Buffers are not measured, and show as zero."""
+    peer, identity, holder = call.peer, call.peer.identity, call.session.holder
+    fields = {
+        "id": identity.id,
+        "addr": identity.address,
+        "laddr": identity.local_address,
+        "name": "" if holder.label == identity.address else holder.label,
+        "age": (call.session.scheduler.now_ms() - identity.opened_at_ms) // 1000,
+        "idle": 0,
+        "flags": "x" if peer.is_executing else "N",
+        "db": 0,
+        "sub": call.session.subscription_count,
+        "psub": 0,
+        "multi": -1,
+        **dict.fromkeys(("qbuf", "qbuf-free", "argv-mem", "obl", "oll", "omem", "tot-mem"), 0),
+        "cmd": "client|info",
+        "user": call.session.grants().name or "default",
+        "resp": peer.protocol,
+        **{field: identity.library.get(field, "") for field in _LIBRARY_FIELDS},
+    }
+    escaped = (_SEPARATORS.sub(lambda it: quote(it[0]), str(each)) for each in fields.values())
+    return " ".join(map("{}={}".format, fields, escaped)) + "\n"
 
 
 def _set_label(call: Call) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from headrace.broker.soon import Soon
 from headrace.core.outcomes import Request
 from headrace.core.settings import positive_duration
+from headrace.core.steps import Steps, chunks
 from headrace.errors import LeaseLost
 from headrace.protocols.resp import replies
 from headrace.protocols.resp.call import COMMANDS, Call, Then, command, ok, reply
@@ -16,7 +17,6 @@ from headrace.wire.tokens import (
     IdRun,
     Receipt,
     format_id,
-    format_ids,
     format_receipt,
     parse_receipt,
 )
@@ -30,8 +30,12 @@ def once(call: Call) -> Any:
     request = Request(producer, call.number("the sequence"), call.number("the age"))
     words = call.blobs()
     name = words[0].upper() if words else b""
-    if not 1 <= len(producer) <= 64 or name not in COMMANDS or name == b"HR.ONCE":
-        raise call.misuse("it needs a producer of 1 to 64 bytes and a command")
+    if (
+        not 1 <= len(producer) <= 64
+        or name not in COMMANDS
+        or name in (b"HR.ONCE", b"MULTI", b"EXEC")
+    ):
+        raise call.misuse("it needs a producer of 1 to 64 bytes and a single command")
     handler, usage = COMMANDS[name]
     return handler(Call(call.peer, words, usage, request))
 
@@ -52,21 +56,22 @@ def publish(call: Call) -> Any:
 
 
 @command(f"HR.PUBLISH_MANY queue {BATCH}")
-def publish_many(call: Call) -> Any:
-    ids = call.session.publish(call.text(), *read_batch(call), call.request)
-    return reply(ids, lambda runs: replies.strings_of_one_length(format_ids(runs)))
+def publish_many(call: Call) -> Steps[Any]:
+    queue = call.text()
+    bodies, options = yield from read_batch(call)
+    return reply(call.session.publish(queue, bodies, options, call.request), replies.ids)
 
 
 @command(f"HR.PUBLISH_TOPIC routing_key body {OPTIONS}")
 def publish_topic(call: Call) -> Any:
     ids = call.session.publish_topic(call.text(), call.blob(), read_options(call), call.request)
-    return reply(ids, lambda runs: {queue: _first_id([run]) for queue, run in runs.items()})
+    return reply(ids, _ids_by_queue)
 
 
 @command("HR.RECEIVE queue [MAX count] [WAIT time] [LEASE time] [PACKED]")
 def receive(call: Call) -> Then:
     queue = call.text()
-    found = call.read_options(MAX=_count, WAIT=Call.duration, LEASE=_lease, PACKED=None)
+    found = call.read_options(MAX=_count, WAIT=Call.wait, LEASE=_lease, PACKED=None)
     batch = call.session.receive(
         queue, found.get("MAX", 1), found.get("WAIT", 0), found.get("LEASE")
     )
@@ -86,7 +91,11 @@ def subscribe(call: Call) -> Any:
     found = call.read_options(PREFETCH=_count, LEASE=_lease, PACKED=None)
 
     def push(batch: Batch, cost_bytes: int) -> None:
-        peer.push(replies.push(queue.encode(), batch, "PACKED" in found, peer.protocol), cost_bytes)
+        if "PACKED" in found:
+            peer.push(replies.packed_push(queue.encode(), batch, peer.protocol), cost_bytes)
+        else:
+            encoding = replies.push(queue.encode(), batch, peer.protocol)
+            peer.push(peer.session.scheduler.run_when_admitted(encoding), cost_bytes)
 
     prefetch, lease_ms = found.get("PREFETCH", 1), found.get("LEASE")
     return ok(call.session.subscribe(queue, prefetch, lease_ms, push, lambda cause: peer.close()))
@@ -104,15 +113,15 @@ def set_shared(call: Call) -> Any:
 
 
 @command("HR.ACK receipt...")
-def ack(call: Call) -> Any:
-    receipts, invented = _read_receipts(call)
+def ack(call: Call) -> Steps[Any]:
+    receipts, invented = yield from _read_receipts(call)
     call.end()
     return _settled(call.session.ack(receipts, call.request), invented)
 
 
 @command("HR.NACK receipt... [ERROR text] [DELAY time] [BACK]")
-def nack(call: Call) -> Any:
-    receipts, invented = _read_receipts(call)
+def nack(call: Call) -> Steps[Any]:
+    receipts, invented = yield from _read_receipts(call)
     found = call.read_options(ERROR=Call.text, DELAY=Call.duration, BACK=None)
     error, delay_ms = found.get("ERROR", ""), found.get("DELAY")
     lost = call.session.nack(receipts, error, delay_ms, "BACK" in found, call.request)
@@ -120,23 +129,23 @@ def nack(call: Call) -> Any:
 
 
 @command("HR.RELEASE receipt... [DELAY time] [BACK]")
-def release(call: Call) -> Any:
-    receipts, invented = _read_receipts(call)
+def release(call: Call) -> Steps[Any]:
+    receipts, invented = yield from _read_receipts(call)
     found = call.read_options(DELAY=Call.duration, BACK=None)
     lost = call.session.release(receipts, found.get("DELAY"), "BACK" in found, call.request)
     return _settled(lost, invented)
 
 
 @command("HR.REJECT receipt... [REASON text]")
-def reject(call: Call) -> Any:
-    receipts, invented = _read_receipts(call)
+def reject(call: Call) -> Steps[Any]:
+    receipts, invented = yield from _read_receipts(call)
     reason = call.read_options(REASON=Call.text).get("REASON", "")
     return _settled(call.session.reject(receipts, reason, call.request), invented)
 
 
 @command("HR.EXTEND receipt... LEASE time")
-def extend(call: Call) -> Any:
-    receipts, invented = _read_receipts(call)
+def extend(call: Call) -> Steps[Any]:
+    receipts, invented = yield from _read_receipts(call)
     found = call.read_options(LEASE=_lease)
     if not found:
         raise call.misuse("LEASE is missing")
@@ -151,6 +160,14 @@ def _first_id(runs: list[IdRun]) -> str:
     return format_id(runs[0].serial, runs[0].writer)
 
 
+def _ids_by_queue(runs: dict[str, IdRun]) -> Steps[dict[str, str]]:
+    ids = {}
+    for queue, run in runs.items():
+        ids[queue] = format_id(run.serial, run.writer)
+        yield 1
+    return ids
+
+
 def _count(call: Call) -> int:
     return call.number("the count", 1)
 
@@ -159,7 +176,7 @@ def _lease(call: Call) -> int:
     return positive_duration(call.text())
 
 
-def _read_receipts(call: Call) -> tuple[list[Receipt], list[str]]:
+def _read_receipts(call: Call) -> Steps[tuple[list[Receipt], list[str]]]:
     """The well-formed receipts, and the others."""
     receipts, invented = [], []
     for text in call.texts_until(_SETTLE_KEYWORDS):
@@ -167,16 +184,19 @@ def _read_receipts(call: Call) -> tuple[list[Receipt], list[str]]:
             receipts.append(receipt)
         else:
             invented.append(repr(text[:60]).replace(" ", "_"))
+        yield 2
     if not (receipts or invented):
         raise call.misuse("it needs a receipt")
     return receipts, invented
 
 
 def _settled(lost: Soon[list[Receipt]], invented: list[str]) -> Any:
-    return reply(lost, lambda found: _confirm_unless_stale(found, invented))
+    return reply(lost, lambda found: _name_stale(found, invented) if found or invented else OK)
 
 
-def _confirm_unless_stale(lost: list[Receipt], invented: list[str]) -> replies.Encoded:
-    if stale := [format_receipt(*receipt) for receipt in lost] + invented:
-        raise LeaseLost("no longer held: " + " ".join(stale))
-    return OK
+def _name_stale(lost: list[Receipt], invented: list[str]) -> Steps[None]:
+    stale: list[str] = []
+    for some in chunks(lost):
+        stale += [format_receipt(*receipt) for receipt in some]
+        yield len(some)
+    raise LeaseLost("no longer held: " + " ".join(stale + invented))

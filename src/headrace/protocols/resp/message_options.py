@@ -5,6 +5,7 @@ from dataclasses import replace
 from headrace.core.publishing import Options
 from headrace.core.run import MAX_PRIORITY
 from headrace.core.settings import positive_duration
+from headrace.core.steps import Steps
 from headrace.errors import TooLarge
 from headrace.protocols.resp.call import Call
 
@@ -13,7 +14,7 @@ OPTIONS = "[KEY key] [PRIORITY 0-9] [DELAY time] [TTL time] [DEDUP_ID id] [HEADE
 _OPTION_KEYWORDS = ("KEY", "PRIORITY", "DELAY", "TTL", "DEDUP_ID", "HEADER")
 
 
-def read_batch(call: Call) -> tuple[list[bytes], list[Options]]:
+def read_batch(call: Call) -> Steps[tuple[list[bytes], list[Options]]]:
     bodies = call.blobs(call.number("the count"))
     options: list[Options] = []
     if call.more:
@@ -28,6 +29,7 @@ def read_batch(call: Call) -> tuple[list[bytes], list[Options]]:
                 current = options[index]
             else:
                 _read_option(call, keyword, current)
+            yield 3
     return bodies, options
 
 

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import hiredis
@@ -13,6 +13,9 @@ from headrace.protocols.resp.plain_publishes import PlainPublishes, is_plain_pub
 MAX_ARGUMENTS = 1_000_000
 _MAX_INLINE_BYTES = 64 * 2**10
 _MAX_LONE_BYTES = 1024
+# These bound the time of one `feed`.
+_INLINE_BYTES_PER_FEED = 2048
+_HAZARDS_PER_FEED = 2000
 
 # hiredis allocates an array as soon as it reads its length, so a long one is checked first. One
 # pattern each, because a literal first byte is found many times faster than a class.
@@ -44,14 +47,19 @@ class Parser:
         """Of a command that is still arriving: at least this many, and not 0 if there is one."""
         return self._pending_bytes + len(self._held) or int(self._reader.has_data())
 
-    def feed(self, data: bytes, commands: list[list[bytes]]) -> None:
-        """Append each command that these bytes complete. After an error, feed no more."""
+    def feed(self, data: bytes, commands: list[list[bytes]]) -> bytes:
+        """Append each command that these bytes complete. After an error, feed no more.
+
+        Of bytes that are slow to parse it takes only some, and returns the rest, to be fed next.
+        """
         self.short_cut, known = None, len(commands)
         lone = _lone_command(data) if len(data) <= self._max_lone_bytes else None
         if lone and self._is_between_commands:
             commands.append(lone)
         else:
-            self._feed(data, commands)
+            if rest := self._feed(data, commands):
+                self._is_between_commands = False
+                return rest
             # hiredis does not tell where it is. With one `*`, no other command can have begun.
             is_all = commands[known:] == [lone] and data.count(b"*") == 1
             self._is_between_commands = is_all and not self.pending_bytes
@@ -60,17 +68,25 @@ class Parser:
             # This, too, shows that it is between commands.
             if plain.bodies_in(data) == [words[-1] for words in commands[known:]]:
                 self.short_cut = plain
+        return b""
 
-    def _feed(self, data: bytes, commands: list[list[bytes]]) -> None:
+    def _feed(self, data: bytes, commands: list[list[bytes]]) -> bytes:
+        rest = b""
+        if self._inline and not data.startswith(b"*"):
+            data, rest = data[:_INLINE_BYTES_PER_FEED], data[_INLINE_BYTES_PER_FEED:]
         if self._held:
             data, self._held = self._held + data, b""
         if self._inline:
             data = self._feed_inline(data, commands)
         if not data.endswith(b"\n") and (partial := _PARTIAL_HEADER.search(data, len(data) - 22)):
             data, self._held = data[: partial.start()], partial[0]
+        hazards = _hazards(data)
+        if len(hazards) > _HAZARDS_PER_FEED:
+            cut, _ = hazards[_HAZARDS_PER_FEED]
+            data, rest, self._held = data[:cut], data[cut:] + self._held + rest, b""
 
         fed = 0
-        for offset, length in _hazards(data):
+        for offset, length in hazards[:_HAZARDS_PER_FEED]:
             self._parse(data[fed:offset], commands)
             fed = offset
             if self._reader.has_data():
@@ -79,6 +95,7 @@ class Parser:
             if self._pending_arguments > MAX_ARGUMENTS:
                 raise TooLarge(f"a request may have at most {MAX_ARGUMENTS:,} arguments")
         self._parse(data[fed:] if fed else data, commands)
+        return rest
 
     def _parse(self, data: bytes, commands: list[list[bytes]]) -> None:
         reader = self._reader
@@ -160,7 +177,8 @@ def _hazards(data: bytes) -> list[tuple[int, int]]:
     found: list[tuple[int, int]] = []
     for kind, pattern in _LONG_ARRAYS.items():
         if kind in data and pattern.search(data):
-            found += [(each.start(), int(each[0][1:20])) for each in pattern.finditer(data)]
+            first_few = islice(pattern.finditer(data), _HAZARDS_PER_FEED + 1)
+            found += [(each.start(), int(each[0][1:20])) for each in first_few]
     offset = -100
     while offset := data.find(_BLANK_LINE, offset) + 1:
         found.append((offset, 0))

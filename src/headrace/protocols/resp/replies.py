@@ -1,19 +1,39 @@
 """Values to RESP."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
+from headrace.core.steps import Steps
 from headrace.errors import HeadraceError
-from headrace.protocols.messages import unpack
+from headrace.protocols.messages import iter_messages
 from headrace.wire.batch import Batch
-from headrace.wire.tokens import format_receipt
+from headrace.wire.tokens import IdRun, format_ids, format_receipt
 
 
 class Encoded(bytes):
     """A reply that is already RESP."""
 
 
+class _Messages:
+    """A batch as a list of maps, each of which is made only when it is encoded."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+
+    def __len__(self) -> int:
+        return len(self._batch)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for each in iter_messages(self._batch):
+            receipt = format_receipt(*each.receipt) if each.receipt.lease else None
+            yield each._asdict() | {"receipt": receipt}
+
+
 OK = Encoded(b"+OK\r\n")
+
+_LONG = 32  # Items in a list or a map.
+_IDS_PER_STEP = 4096
 
 
 def simple(text: str) -> Encoded:
@@ -28,12 +48,22 @@ def redis_error(code: str, text: str) -> Encoded:
     return Encoded(b"-%b %b\r\n" % (code.encode(), _one_line(text)))
 
 
-def strings_of_one_length(texts: Sequence[str]) -> Encoded:
-    """An array of ASCII strings, such as ids, without a step for each."""
-    if not texts:
-        return Encoded(b"*0\r\n")
-    head = f"\r\n${len(texts[0])}\r\n"
-    return Encoded(f"*{len(texts)}{head}{head.join(texts)}\r\n".encode())
+def verbatim(text: str, protocol: int) -> bytes:
+    data = text.encode()
+    return Encoded(b"=%d\r\ntxt:%b\r\n" % (4 + len(data), data)) if protocol == 3 else data
+
+
+def ids(runs: list[IdRun]) -> Steps[Encoded]:
+    """All are of one length, so the array is made without a step for each."""
+    pieces, count = [], 0
+    for serial, writer, length in runs:
+        for done in range(0, length, _IDS_PER_STEP):
+            texts = format_ids([IdRun(serial + done, writer, min(_IDS_PER_STEP, length - done))])
+            head = f"\r\n${len(texts[0])}\r\n"
+            pieces.append(f"{head}{head.join(texts)}".encode())
+            yield 3 + len(texts) // 8
+        count += length
+    return Encoded(b"".join([b"*%d" % count, *pieces, b"\r\n"]))
 
 
 def encode(value: Any, protocol: int) -> bytes:
@@ -60,20 +90,48 @@ def encode(value: Any, protocol: int) -> bytes:
             return b"".join([b"*%d\r\n" % len(value), *(encode(each, protocol) for each in value)])
 
 
-def push(queue: bytes, batch: Batch, packed: bool, protocol: int) -> bytes:
-    kind = b">" if protocol == 3 else b"*"
-    head = b"%b3\r\n$8\r\nmessages\r\n$%d\r\n%b\r\n" % (kind, len(queue), queue)
-    return _packed(head, batch) if packed else head + encode(messages(batch, False), protocol)
+def is_long(value: Any) -> bool:
+    """Whether it should be encoded in steps. A page of messages comes last, after its cursor."""
+    kind = type(value)
+    if kind is list:
+        return len(value) > _LONG or (bool(value) and is_long(value[-1]))
+    return (kind is dict or kind is _Messages) and len(value) > _LONG
 
 
-def messages(batch: Batch | None, packed: bool) -> Batch | list[dict[str, Any]] | None:
+def encode_in_steps(value: Any, protocol: int) -> Steps[Encoded]:
+    """A list or a map."""
+    items: Iterable[Any] = value
+    pieces = [b"*%d\r\n" % len(value)]
+    if isinstance(value, dict):
+        items = chain.from_iterable(value.items())
+        pieces = [b"%%%d\r\n" % len(value) if protocol == 3 else b"*%d\r\n" % (2 * len(value))]
+    for each in items:
+        if is_long(each):
+            pieces.append((yield from encode_in_steps(each, protocol)))
+        else:
+            pieces.append(encode(each, protocol))
+            yield 3 * len(each) if type(each) is dict else 2
+    return Encoded(b"".join(pieces))
+
+
+def push(queue: bytes, batch: Batch, protocol: int) -> Steps[bytes]:
+    return _push_head(queue, protocol) + (yield from encode_in_steps(_Messages(batch), protocol))
+
+
+def packed_push(queue: bytes, batch: Batch, protocol: int) -> bytes:
+    return _packed(_push_head(queue, protocol), batch)
+
+
+def messages(batch: Batch | None, packed: bool) -> Batch | Iterable[dict[str, Any]] | None:
     """A batch in its own format, for the SDK, or as one map for each message."""
     if packed:
         return batch or None
-    return [
-        each._asdict() | {"receipt": format_receipt(*each.receipt) if each.receipt.lease else None}
-        for each in unpack(batch)
-    ]
+    return _Messages(batch) if batch else []
+
+
+def _push_head(queue: bytes, protocol: int) -> bytes:
+    kind = b">" if protocol == 3 else b"*"
+    return b"%b3\r\n$8\r\nmessages\r\n$%d\r\n%b\r\n" % (kind, len(queue), queue)
 
 
 def _packed(before: bytes, batch: Batch) -> bytes:
