@@ -29,11 +29,11 @@ class Hardware:
     def leave_free(self, size_bytes):
         self.capacity_bytes = self.used_bytes() + size_bytes
 
-    def fail_next_sync(self, of=""):
+    def fail_next_sync(self, of="", number=errno.EIO):
         def fail(name):
             if of in name:
                 self.before_sync = lambda name: None
-                raise OSError(errno.EIO, os.strerror(errno.EIO))
+                raise OSError(number, os.strerror(number))
 
         self.before_sync = fail
 

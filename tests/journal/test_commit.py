@@ -1,5 +1,7 @@
 """Nothing leaves the broker before the sync that it rests on."""
 
+import errno
+
 import pytest
 
 from headrace.journal.store import StoreError
@@ -89,6 +91,17 @@ def test_after_one_failed_sync_nothing_more_is_confirmed(hr, hardware):
         publish_in_two_groups()
     assert (first.received, second.received) == (b"", b"")
     assert bodies(consumer.held) == [b"confirmed"]
+    assert hr.start().browse("q")[0].body == b"confirmed"
+
+
+@pytest.mark.parametrize("rotating", [False, True])
+def test_a_sync_that_finds_the_disk_full_is_not_tried_again(hr, hardware, rotating):
+    hr.publish("q", [b"confirmed"])
+    if rotating:
+        hr.broker.engine.store.begin_extent()
+    hardware.fail_next_sync(of=".journal", number=errno.ENOSPC)
+    with pytest.raises(StoreError, match="No space left on device; nothing more was confirmed"):
+        hr.publish("q", [b"doomed"])
     assert hr.start().browse("q")[0].body == b"confirmed"
 
 

@@ -59,6 +59,21 @@ def test_a_second_tear_in_one_place_does_not_overwrite_the_first(hr):
     assert [(b"first" in each, b"second" in each) for each in kept] == [(1, 0), (0, 1)]
 
 
+def test_the_copies_that_failed_starts_of_an_earlier_release_left_are_tidied_away(hr):
+    hr.publish("q", [b"confirmed"])
+    end = end_of_journal(hr)
+    hr.crash()
+    [path] = segments(hr.folder)
+    path.write_bytes(path.read_bytes()[:end] + b"a torn tail")
+    name = f"{path.name}.torn-{end}"
+    for count in range(256 - len(name)):
+        (hr.folder / (name + "+" * count)).write_bytes([b"", b"a torn"][count == 5])
+    (hr.folder / (name + "+")).write_bytes(b"another")
+    assert bodies(hr.start().browse("q")) == [b"confirmed"]
+    kept = sorted(each.read_bytes() for each in hr.folder.glob("*torn*"))
+    assert kept == [b"a torn tail", b"another"]
+
+
 def test_a_body_that_holds_frames_does_not_pass_for_them(hr):
     for _ in range(3):
         hr.publish("q", [b"x"])

@@ -1,12 +1,14 @@
 """Disk use follows live data, and a full disk can be drained."""
 
+import asyncio
 from unittest.mock import Mock
 
 import pytest
 
+from headrace.core.entities import Now
 from headrace.core.publishing import Options
 from headrace.errors import DiskFull, HeadraceError
-from tests.embedded import receipts
+from tests.embedded import Peer, Subscriber, receipts
 from tests.journal.disks import Hardware, damage, segments
 from tests.support import bodies, eventually
 
@@ -149,3 +151,74 @@ def test_a_restart_does_not_ask_for_the_reserve_twice(hr, hardware):
     hardware.leave_free(4 * 2**20)
     hr.restart().publish("q", [b"x"])
     assert hr.counts("q") == {"ready": 1}
+
+
+def fill(hr, hardware):
+    """Wholly, with no reserve and no zeros written ahead."""
+    hr.restart()
+    (hr.folder / "reserve").unlink()
+    hardware.leave_free(0)
+
+
+def await_waiting(hr):
+    eventually(lambda: hr.wait(asyncio.sleep(0.01)) or hr.broker.engine.store.shortage)
+
+
+def test_time_spent_waiting_for_room_costs_no_attempt(hr, hardware):
+    hr.configure("q", max_attempts=1)
+    fill(hr, hardware)
+    subscriber, peer = Subscriber(hr, "q", 1, lease_ms=1000), Peer(hr)
+    peer.send("PUBLISH q x")
+    await_waiting(hr)
+    assert (peer.received, subscriber.held) == (b"", [])
+    hr.now = Now(hr.now.wall_ms + 60_000, hr.now.monotonic_ms + 60_000)
+    hardware.leave_free(2**30)
+    hr.rest()
+    assert (peer.received, hr.counts("q")) == (b"+OK\r\n", {"leased": 1})
+    hr.pass_time(1000)
+    assert hr.counts("q") == {"dead": 1}
+
+
+def test_half_a_frame_that_filled_the_disk_does_not_keep_it_from_being_drained(hr, hardware):
+    hr.publish("q", [b"confirmed"])
+    hr.crash()
+    [path] = segments(hr.folder)
+    before = path.read_bytes().rstrip(b"\0")
+    hr.start().publish("q", [b"x" * 3000])
+    hr.crash()
+    path.write_bytes(path.read_bytes()[: len(before) + 2000])
+    (hr.folder / "reserve").unlink()
+    hardware.leave_free(0)
+    assert bodies(held := hr.start().receive("q")) == [b"confirmed"]
+    assert hr.call("ack", receipts(held)) == []
+
+
+def test_compact_frees_a_full_disk_whose_every_segment_has_a_survivor(hr, hardware, monkeypatch):
+    """There is room to copy only some of the survivors at a time."""
+    monkeypatch.setattr("headrace.journal.space._RESERVE_BYTES", 2**15)
+    (hr.folder / "reserve").unlink()
+    hr.restart()
+    for _ in range(50):
+        hr.publish("kept", [bytes(1000)])
+        hr.publish("drained", [bytes(SEGMENT)])
+    measure(hr)
+    hardware.leave_free(0)
+    measure(hr)
+    hr.call("purge", "drained")
+    assert hr.call("compact")["after_bytes"] < 70_000
+    assert bodies(hr.restart().browse("kept")) == [bytes(1000)] * 50
+
+
+def test_a_snapshot_that_does_not_fit_leaves_room_for_acks(hr, hardware, monkeypatch):
+    monkeypatch.setattr("headrace.journal.space._RESERVE_BYTES", 2**15)
+    monkeypatch.setattr("headrace.journal.snapshot_file.CHUNK_BYTES", 4096)
+    hr.publish("q", [b""] * 10_000)
+    (hr.folder / "reserve").unlink()
+    hr.restart()
+    hardware.leave_free(0)
+    with pytest.raises(HeadraceError, match="could not write a snapshot: No space left"):
+        hr.call("compact")
+    assert list(hr.folder.glob("snapshot*")) == []
+    hardware.leave_free(0)  # Another writer takes what the snapshot had.
+    assert hr.call("ack", receipts(hr.receive("q", 10_000))) == []
+    assert hr.call("compact")["after_bytes"] < SEGMENT

@@ -17,6 +17,7 @@ from headrace.broker.host import Host
 from headrace.broker.loader import Loader
 from headrace.broker.scheduler import Scheduler
 from headrace.broker.session import Session
+from headrace.broker.snapshot_size import SnapshotSize
 from headrace.broker.timings import Histogram
 from headrace.broker.tokens import Tokens
 from headrace.core import timers
@@ -57,6 +58,7 @@ class Broker(Host):
         self.courier = Courier(self.engine, self.loader)
         self.compactor = Compactor(self.engine, self.loader)
         self.tokens = Tokens()
+        self.awaits_room = False  # For a file beside the journal, before it is ready.
 
     def open_session(self, grants: Grants | None = None) -> Session:
         return Session(self, grants)
@@ -102,6 +104,15 @@ class Broker(Host):
     async def synced(self) -> None:
         await self.engine.committer.synced()
 
+    def stop_waiting(self) -> None:
+        self.engine.store.stop_waiting()
+
+    def check_open(self) -> None:
+        """While the journal waits for room no request can be answered, so none is let in."""
+        super().check_open()
+        if self.engine.store.shortage == "disk_full":
+            raise DiskFull("the broker's disk is full; it serves again once some space is freed")
+
     def check_accepting(self) -> None:
         if self.draining:
             raise ShuttingDown
@@ -112,6 +123,8 @@ class Broker(Host):
         return self.engine.store.room_bytes()
 
     def trouble(self) -> dict[str, object] | None:
+        if shortage := "disk_full" if self.awaits_room else self.engine.store.shortage:
+            return {"status": shortage}
         if not self.ready:
             return {"status": "starting", "percent": int(100 * self.engine.recovered_share)}
         return None if self.engine.store.has_room() else {"status": "disk_full"}
@@ -124,7 +137,7 @@ class Broker(Host):
 
     async def _tick(self) -> NoReturn:
         engine = self.engine
-        had_room = True
+        had_room, snapshot_size = True, SnapshotSize(engine)
         while True:
             if had_room != (had_room := engine.store.has_room()):
                 log.warning("the disk has room again" if had_room else "the disk is nearly full")
@@ -132,6 +145,7 @@ class Broker(Host):
             await asyncio.sleep(_TICK_SECONDS)
             await self.scheduler.admit(used_ms=0)
             engine.apply(timers.sweep)
+            await snapshot_size.update()
             await engine.store.check_room()
             if engine.group.record_count == records:
                 await engine.committer.vouch()

@@ -10,7 +10,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import accumulate, chain
 
 import structlog
 
@@ -26,7 +26,7 @@ from headrace.core.publishing import BLOCK_BYTES
 from headrace.core.run import Run
 from headrace.core.state import State
 from headrace.errors import Damaged
-from headrace.journal.store import Extent
+from headrace.journal.store import Extent, Unreadable
 
 log = structlog.get_logger()
 
@@ -106,11 +106,16 @@ class Compactor:
         return dead_bytes > max(live_bytes, 2 * self._stubborn_bytes) + 2 * extent_bytes
 
     async def _compact(self, usage: dict[Extent, int], below_share: float) -> None:
-        sparse = [each for each, used in usage.items() if used < below_share * each.size_bytes]
+        """In several rounds, if there is no room to copy all of the survivors at once."""
+        sparse = {
+            each: used for each, used in usage.items() if used < below_share * each.size_bytes
+        }
         try:
-            if sparse:
-                await self._evacuate(sparse)
+            while chosen := _cheapest(sparse, self._store.compaction_room_bytes()):
+                await self._evacuate(sorted(chosen))
                 await self._snapshot()
+                for extent in chosen:
+                    del sparse[extent]
         finally:
             self._stubborn_bytes = max(0, self.disk_bytes() - self.live_bytes())
             self._pinning_looks = set(self._engine.state.looks)
@@ -163,7 +168,7 @@ class Compactor:
         async for queue, runs in self._survivors(sparse):
             if not self._store.has_room(to_compact=True):
                 break
-            with _logging_damage():
+            with _skipping_bad_reads():
                 copies.append(await copying.copy(self._loader, queue, runs, self._engine.group))
                 runs_copied += len(runs)
                 bytes_copied += sum(map(len, copies[-1].blocks.values()))
@@ -190,7 +195,7 @@ class Compactor:
         """The index points at the copies only after they have been synced and read back."""
         await self._engine.committer.synced()
         for copy in copies:
-            with _logging_damage():
+            with _skipping_bad_reads():
                 for address, block in copy.blocks.items():
                     if await self._loader.blocks.read(address) != block:
                         raise Damaged(f"a copy in {self._store.describe(address)} reads back wrong")
@@ -208,9 +213,17 @@ class Compactor:
                 await self._pace()
 
 
+def _cheapest(usage: dict[Extent, int], room_bytes: int) -> list[Extent]:
+    """The extents with the fewest live bytes, as many as there is room to copy."""
+    extents = sorted(usage, key=usage.__getitem__)
+    return extents[: bisect_right(list(accumulate(usage[each] for each in extents)), room_bytes)]
+
+
 @contextmanager
-def _logging_damage() -> Iterator[None]:
+def _skipping_bad_reads() -> Iterator[None]:
     try:
         yield
     except Damaged as damage:
         log.error("left damaged messages in place", cause=str(damage))
+    except Unreadable as failure:
+        log.error("left unreadable messages in place", cause=str(failure))

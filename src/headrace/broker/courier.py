@@ -14,9 +14,9 @@ from headrace.core import delivery, settling
 from headrace.core.consumers import Consumer
 from headrace.core.delivery import Grant
 from headrace.core.names import is_dead_letter_queue
-from headrace.core.run import AVAILABLE, Run
-from headrace.errors import Damaged, ShuttingDown
-from headrace.journal.store import StoreError
+from headrace.core.run import AVAILABLE, Origin, Run
+from headrace.errors import Damaged, HeadraceError, ShuttingDown
+from headrace.journal.store import StoreError, Unreadable
 from headrace.wire.batch import Batch
 from headrace.wire.block import Block
 from headrace.wire.tokens import Receipt
@@ -24,13 +24,20 @@ from headrace.wire.tokens import Receipt
 log = structlog.get_logger()
 
 _DAMAGED_DELAY_MS = 3_600_000
+_UNREADABLE_DELAY_MS = 1000
+_REREAD_PAUSE_MS = 150
 
 Handover = Callable[[Batch, int], bool]
 """Given a batch and its cost in bytes. Returns False if the consumer has left."""
 
 
+Failed = Callable[[HeadraceError], None]
+"""Told, before the handover, why some of the messages could not be read."""
+
+
 class _Recipient(msgspec.Struct):
     handover: Handover
+    failed: Failed | None = None
     last_delivery: "asyncio.Task[None] | None" = None
 
 
@@ -58,10 +65,12 @@ class Courier:
             self._send(grant, _Recipient(handover))
         return grant is not None
 
-    def take(self, consumer: Consumer, id: str, handover: Handover) -> None:
+    def take(
+        self, consumer: Consumer, id: str, handover: Handover, failed: Failed | None = None
+    ) -> None:
         if self.stopped:
             raise ShuttingDown
-        self._send(self._engine.apply(delivery.take, consumer, id), _Recipient(handover))
+        self._send(self._engine.apply(delivery.take, consumer, id), _Recipient(handover, failed))
 
     async def wait_for_messages(self, queue: str, wait_ms: int) -> None:
         """Until the queue has something ready, or the time is up."""
@@ -88,7 +97,7 @@ class Courier:
         committer, earlier = self._engine.committer, recipient.last_delivery
         contents = self._contents_at_hand(grant.runs) if earlier is None or earlier.done() else None
         if contents is None:
-            carry = self._carry(grant, recipient.handover, committer.synced(), earlier)
+            carry = self._carry(grant, recipient, committer.synced(), earlier)
             recipient.last_delivery = self._loader.start(carry)
         else:
             committer.after_sync(
@@ -113,23 +122,45 @@ class Courier:
     async def _carry(
         self,
         grant: Grant,
-        handover: Handover,
+        recipient: _Recipient,
         synced: "asyncio.Future[None]",
         earlier: "asyncio.Task[None] | None",
     ) -> None:
         await synced
+        pieces = whole_pieces(grant.runs)
+        try:
+            found = [await self._read(origin, count) for origin, count, _ in pieces]
+            if failures := [at for at, each in enumerate(found) if isinstance(each, Unreadable)]:
+                # Most causes pass at once. If this one lasts, the pause slows the redeliveries.
+                pause_ms = min(_REREAD_PAUSE_MS, grant.lease_ms // 4 or _REREAD_PAUSE_MS)
+                await asyncio.sleep(pause_ms / 1000)
+                for at in failures:
+                    found[at] = await self._read(*pieces[at][:2])
+        except StoreError:  # The next commit fails too, and that stops the broker.
+            return
         runs, contents = [], []
-        for origin, count, alike in whole_pieces(grant.runs):
-            try:
-                contents.append(await self._loader.content(origin, count))
+        unread: list[tuple[list[Run], Unreadable]] = []
+        for (_, _, alike), content in zip(pieces, found, strict=True):
+            if isinstance(content, Damaged):
+                self._quarantine(grant, alike, content)
+            elif isinstance(content, Unreadable):
+                unread.append((alike, content))
+            else:
                 runs += alike
-            except Damaged as damage:
-                self._quarantine(grant, alike, damage)
-            except StoreError:  # The next commit fails too, and that stops the broker.
-                return
+                contents.append(content)
+        if unread:
+            self._postpone(grant, [run for alike, _ in unread for run in alike], unread[0][1])
+            if recipient.failed:
+                recipient.failed(unread[0][1])
         if earlier and not earlier.done():
             await asyncio.wait([earlier])
-        self._hand_over(grant, handover, runs, contents)
+        self._hand_over(grant, recipient.handover, runs, contents)
+
+    async def _read(self, origin: Origin, count: int) -> Block | Damaged | Unreadable:
+        try:
+            return await self._loader.content(origin, count)
+        except (Damaged, Unreadable) as failure:
+            return failure
 
     def _hand_over(
         self, grant: Grant, handover: Handover, runs: list[Run], contents: list[Block]
@@ -137,6 +168,13 @@ class Courier:
         batch = assemble(grant.consumer.queue, runs, contents, grant.lease, grant.lease_ms)
         if not handover(batch, grant.cost_bytes):
             self._engine.apply(settling.release, [Receipt(grant.lease, *run.range) for run in runs])
+
+    def _postpone(self, grant: Grant, runs: list[Run], cause: Unreadable) -> None:
+        """They may well be healthy, so they lose nothing but a moment, and others go ahead."""
+        queue, count = grant.consumer.queue, sum(map(len, runs))
+        log.error("postponed unreadable messages", queue=queue, count=count, cause=str(cause))
+        receipts = [Receipt(grant.lease, *run.range) for run in runs]
+        self._engine.apply(settling.postpone, receipts, _UNREADABLE_DELAY_MS)
 
     def _quarantine(self, grant: Grant, runs: list[Run], damage: Damaged) -> None:
         """Never deliver damaged content, and do not let it hold up the messages behind it."""

@@ -18,6 +18,7 @@ from headrace.errors import HeadraceError
 from headrace.journal.group import Group, records_of
 from headrace.journal.store import Mark, Store
 from headrace.wire.shards import Placement
+from headrace.wire.tokens import Receipt
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -50,6 +51,7 @@ class Engine:
         self.snapshot_mark = Mark()
         self.recovered_share = 0.0
         self._broken: Exception | None = None
+        self._store_waits = 0
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at_ms = 0
 
@@ -76,6 +78,7 @@ class Engine:
             self.recovered_share += (frame.end - frame.address) / total_bytes
             address, sequence, skip = frame.end, frame.sequence + 1, 0
         self.group.begin(address, sequence)
+        self._store_waits = self.store.waits  # A restart makes no lease longer.
         self.apply(settling.release_orphans)
         self.apply(timers.restart_rates)
 
@@ -112,6 +115,9 @@ class Engine:
             raise self._broken
         self.state.now = self.clock()
         self.intake.flush()
+        if self._store_waits != (waits := self.store.waits):
+            self._store_waits = waits
+            _renew_leases(self.state)
         timers.advance(self.state)
         for step in self.before_seal:
             step()
@@ -129,3 +135,11 @@ class Engine:
     def _ring(self) -> None:
         self._alarm = None
         self.committer.wake()
+
+
+def _renew_leases(state: State) -> None:
+    """While the store waited, no consumer could get its messages or settle them."""
+    for lease in list(state.leases.values()):
+        for start, stop, term in list(lease.held.spans):
+            if term.ends_at_monotonic_ms - state.now.monotonic_ms < term.length_ms // 2:
+                settling.extend(state, [Receipt(lease.token, start, stop)], term.length_ms)

@@ -64,6 +64,9 @@ class Host(ABC):
     def keep_loop_free(self) -> None:
         """The event loop has other work, so the next sync should not block it."""
 
+    def stop_waiting(self) -> None:  # noqa: B027
+        """It is to stop, so it should not wait for room on a disk of its own."""
+
     async def dismiss(self) -> None:
         """End all waits and subscriptions, and let the last replies go out."""
         for session in list(self.sessions):

@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 from headrace.errors import Damaged
 from headrace.journal.group import BLOCK_HEADER, block_checksum
-from headrace.journal.store import Source
+from headrace.journal.store import Source, Unreadable
 from headrace.wire.block import Block
 
 _CACHE_BYTES = 16 * 2**20
@@ -52,7 +52,8 @@ class BlockReader:
                 data = data[:end]  # Or the block would keep all of it alive.
             self._likely_bytes = min(max(end, _FIRST_READ_BYTES), _MAX_FIRST_READ_BYTES)
         except OSError as error:
-            raise Damaged(f"cannot read {self._store.describe(address)}: {error}") from error
+            where = self._store.describe(address)
+            raise Unreadable(f"cannot read {where}: {error.strerror}; try again") from error
         body = memoryview(data)[BLOCK_HEADER.size : end]
         if not body or len(body) != length or block_checksum(body, address) != checksum:
             raise Damaged(f"the journal is damaged in {self._store.describe(address)}")

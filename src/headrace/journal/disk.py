@@ -9,16 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from headrace.fsync import sync_data
+
 T = TypeVar("T")
 
 _NO_WAIT: int | None = getattr(os, "RWF_NOWAIT", None)
-
-
-def _sync(descriptor: int) -> None:
-    if flush_drive := getattr(fcntl, "F_FULLFSYNC", None):
-        fcntl.fcntl(descriptor, flush_drive)  # On macOS, fsync leaves data in the drive's cache.
-    else:
-        os.fdatasync(descriptor)
 
 
 def _sync_folder(path: Path) -> None:
@@ -42,7 +37,13 @@ class File:
         return os.fstat(self._descriptor).st_size
 
     def read(self, offset: int, length: int) -> bytes:
-        return os.pread(self._descriptor, length, offset)
+        """Fewer bytes only at the file's end. One call also stops short before an error."""
+        data = os.pread(self._descriptor, length, offset)
+        while 0 < len(data) < length and (
+            more := os.pread(self._descriptor, length - len(data), offset + len(data))
+        ):
+            data += more
+        return data
 
     def read_all(self) -> bytes:
         return self.read(0, self.size())
@@ -68,13 +69,13 @@ class File:
         if hasattr(os, "posix_fallocate"):
             os.posix_fallocate(self._descriptor, 0, length)
         else:
-            self.write(0, bytes(length))
+            self.write(size := self.size(), bytes(max(0, length - size)))
 
     def truncate(self, length: int) -> None:
         os.ftruncate(self._descriptor, length)
 
     def sync(self) -> None:
-        _sync(self._descriptor)
+        sync_data(self._descriptor)
 
     def try_lock(self) -> bool:
         try:

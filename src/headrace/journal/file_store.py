@@ -12,11 +12,12 @@ from typing import TypeVar
 import structlog
 
 from headrace.errors import Damaged
-from headrace.journal import file_header, lock, segment, snapshot_file
+from headrace.journal import file_header, lock, segment, snapshot_file, torn_tail
 from headrace.journal.disk import Disk, File
 from headrace.journal.scan import Scan
+from headrace.journal.shortage import NoRoom, Retrier, is_full, shortage_in
 from headrace.journal.space import Space
-from headrace.journal.store import Extent, Frame, Mark, StoreError
+from headrace.journal.store import Extent, Frame, Mark, Shortage, StoreError
 from headrace.wire.sections import Bytes
 
 log = structlog.get_logger()
@@ -25,6 +26,7 @@ T = TypeVar("T")
 
 _FIX_THE_DISK = "fix the disk, then start the broker again"
 _UNFINISHED = ".new"
+_DRAFTS = (".journal" + _UNFINISHED, snapshot_file.NAME + _UNFINISHED, torn_tail.DRAFT_NAME)
 _SMALL_FRAME_BYTES = 64 * 2**10
 _ZEROS = bytes(2**20)
 _QUICK_SYNC_SECONDS = 0.002
@@ -50,6 +52,7 @@ class FileStore:
         self._disk = disk
         self._random_bits = random_bits
         self._space = Space(disk, min_free_bytes)
+        self._retrier = Retrier(disk, self._close_readers)
         self._lock: File | None = None
         self._extents: list[Extent] = []
         self._readers: dict[int, File] = {}  # By start, least recently opened first.
@@ -66,23 +69,38 @@ class FileStore:
     def snapshot_bytes(self) -> int:
         return self._space.snapshot_bytes
 
+    @property
+    def shortage(self) -> Shortage | None:
+        return self._retrier.shortage
+
+    @property
+    def waits(self) -> int:
+        return self._retrier.waits
+
+    def stop_waiting(self) -> None:
+        self._retrier.is_stopping = True
+
     # Recovery
 
     async def open(self) -> Mark:
         with self._failing("use {} as the data folder", "choose another with --data-dir"):
-            return await self._disk.run(self._open)
+            await self._retrier.run(self._take_folder)
+            return await self._retrier.run(self._open)
+
+    def _take_folder(self) -> None:
+        self._disk.make_folder()
+        self._lock = self._create(lock.NAME)
+        lock.take(self._lock, self._disk.path, "stop it, or choose another folder with --data-dir")
 
     def _open(self) -> Mark:
-        self._disk.make_folder()
-        self._lock = self._disk.open(lock.NAME, create=True)
-        lock.take(self._lock, self._disk.path, "stop it, or choose another folder with --data-dir")
+        self._extents.clear()
         for name in self._disk.names():
             if (start := segment.start_of(name)) is not None:
                 with closing(self._disk.open(name)) as file:
                     self._extents.append(Extent(start, start + file.size() - file_header.SIZE))
             elif name == snapshot_file.NAME:
                 self._has_snapshot = True
-            elif name.endswith((".journal" + _UNFINISHED, snapshot_file.NAME + _UNFINISHED)):
+            elif name.endswith(_DRAFTS):
                 self._disk.remove(name)
         for index, (extent, following) in enumerate(pairwise(self.extents())):
             self._extents[index] = Extent(extent.start, min(extent.stop, following.start))
@@ -100,7 +118,7 @@ class FileStore:
         if not self._has_snapshot:
             return
         needed: list[Extent] = []
-        with closing(self._disk.open(snapshot_file.NAME)) as file:
+        with closing(await self._recovering(partial(self._disk.open, snapshot_file.NAME))) as file:
             chunks = snapshot_file.read_chunks(file, self._path(snapshot_file.NAME), needed)
             while parts := await self._recovering(lambda: next(chunks, None)):
                 for part in parts:
@@ -143,6 +161,7 @@ class FileStore:
                     "that had been synced"
                 )
             if is_last:
+                await self._recovering(partial(self._keep_tail, name, scan))
                 await self._recovering(partial(self._resume, name, scan))
                 self._salt = salt
                 return
@@ -151,29 +170,35 @@ class FileStore:
 
     async def _recovering(self, work: Callable[[], T]) -> T:
         with self._failing("recover the journal in {}", _FIX_THE_DISK):
-            return await self._disk.run(work)
+            return await self._retrier.run(work)
+
+    def _keep_tail(self, name: str, scan: Scan) -> None:
+        if not (torn := scan.rest.rstrip(b"\0")):
+            return
+        try:
+            kept_as = torn_tail.keep(self._disk, self._space, f"{name}.torn-{scan.offset}", torn)
+        except NoRoom:
+            # A whole frame may be a confirmed one that was damaged, so its copy is worth a wait.
+            # Half of one may be what filled the disk, and cutting it lets the broker be drained.
+            if not segment.is_cut_short(scan.rest, scan.salt):
+                raise
+            log.warning("cut an unconfirmed tail, with no room for a copy", bytes=len(torn))
+        else:
+            log.warning("cut an unconfirmed tail", bytes=len(torn), kept_as=self._path(kept_as))
 
     def _resume(self, name: str, scan: Scan) -> None:
         """Make the last segment end cleanly and durably at its last whole frame."""
         end = scan.offset
-        if torn := scan.rest.rstrip(b"\0"):
-            kept_as, taken = f"{name}.torn-{end}", self._disk.names()
-            while kept_as in taken:  # The frame written in a torn one's place can tear too.
-                kept_as += "+"
-            with closing(self._disk.open(kept_as, create=True)) as aside:
-                self._space.insist(lambda: aside.write(0, torn))
-                aside.sync()
-            self._disk.sync_folder()
-            log.warning("cut an unconfirmed tail", bytes=len(torn), kept_as=self._path(kept_as))
         if end == file_header.SIZE and len(self._extents) > 1:
             # The last run may have died between making this segment and sealing the one before.
+            self._close_segment()
             self._file = self._disk.open(segment.name(self._extents[-2].start))
-            self._space.insist(partial(self._seal, self._extents[-2]))
+            self._seal(self._extents[-2])
         self._close_segment()
         self._file = self._disk.open(name)
-        self._file.truncate(end)
+        self._space.insist(partial(self._file.truncate, end))
         # After a failed sync, Linux may show this frame from a cache that it will never write.
-        self._file.write(end - len(scan.last_frame), scan.last_frame)
+        self._put(self._file, end - len(scan.last_frame), scan.last_frame)
         self._file.sync()
         self._file_bytes = end
         self._space.measure()
@@ -185,7 +210,7 @@ class FileStore:
             start, stop = self._extents[-1]
             if stop > start and (self._rotate or stop - start >= self.extent_bytes):
                 begin = partial(self._begin_segment, frame.address, frame.sequence)
-                self._extents.append(await self._disk.run(partial(self._space.insist, begin)))
+                self._extents.append(await self._retrier.run(begin))
                 start = frame.address
             self._rotate = False
             # Every reply waits for this sync anyway. While syncs are quicker than a hand-off to
@@ -194,9 +219,14 @@ class FileStore:
             on_loop, self._loop_is_wanted = not self._loop_is_wanted, False
             is_small = len(frame.payload) < _QUICK_FRAME_BYTES
             if on_loop and is_small and self._sync_seconds < _QUICK_SYNC_SECONDS:
-                write()
+                try:
+                    write()
+                except OSError as error:
+                    if not shortage_in(error):
+                        raise
+                    await self._retrier.run(write)
             else:
-                await self._disk.run(write)
+                await self._retrier.run(write)
         except OSError as error:
             advice = f"nothing more was confirmed, so {_FIX_THE_DISK}"
             raise self._failure(error, "write the journal in {}", advice) from error
@@ -213,7 +243,7 @@ class FileStore:
         assert file is not None
         began = self._disk.timer_seconds()
         data = segment.encode_frame(frame, self._salt)
-        self._space.insist(partial(file.write, offset, data))
+        self._space.insist(partial(file.write, offset, data), len(data))
         self._space.spend(len(data))
         end = offset + len(data)
         if end > self._file_bytes:
@@ -221,19 +251,33 @@ class FileStore:
             # A sync that need not grow the file takes half the time, so write zeros ahead.
             ahead = min(len(_ZEROS), self.extent_bytes - end)
             if len(data) < _SMALL_FRAME_BYTES and ahead > 0 and self.has_room():
-                self._space.insist(partial(file.write, end, _ZEROS[:ahead]))
-                self._file_bytes += ahead
+                self._write_zeros(file, ahead)
         file.sync()
         # Capped, so that it takes several slow syncs to move them to a thread, and not one hiccup.
         seconds = min(self._disk.timer_seconds() - began, 4 * _QUICK_SYNC_SECONDS)
         self._sync_seconds += (seconds - self._sync_seconds) / 16
 
+    def _write_zeros(self, file: File, length: int) -> None:
+        """They only save time, so they are not worth any of the reserve."""
+        try:
+            file.write(self._file_bytes, _ZEROS[:length])
+        except OSError as error:
+            if not is_full(error):
+                raise
+        self._file_bytes += length
+
+    def _create(self, name: str) -> File:
+        return self._space.insist(partial(self._disk.open, name, create=True))
+
+    def _put(self, file: File, offset: int, data: bytes | memoryview) -> None:
+        self._space.insist(partial(file.write, offset, data), len(data))
+
     def _begin_segment(self, start: int, sequence: int) -> Extent:
         name, salt = segment.name(start), self._random_bits(32)
-        with closing(self._disk.open(name + _UNFINISHED, create=True)) as file:
-            file.write(0, segment.encode_header(start, sequence, salt))
+        with closing(self._create(name + _UNFINISHED)) as file:
+            self._put(file, 0, segment.encode_header(start, sequence, salt))
             file.sync()
-        self._disk.rename(name + _UNFINISHED, name)
+        self._space.insist(partial(self._disk.rename, name + _UNFINISHED, name))
         self._disk.sync_folder()
         if self._file:
             self._seal(self._extents[-1])
@@ -244,7 +288,7 @@ class FileStore:
     def _seal(self, extent: Extent) -> None:
         assert self._file is not None
         end = segment.offset_of(extent.stop, extent.start)
-        self._file.write(end, segment.encode_seal(self._salt))
+        self._put(self._file, end, segment.encode_seal(self._salt))
         self._file.sync()
 
     def _close_segment(self) -> None:
@@ -258,21 +302,30 @@ class FileStore:
     async def write_snapshot(
         self, mark: Mark, parts: AsyncIterable[bytes], needed: Iterable[Extent]
     ) -> None:
+        try:
+            await self._replace_snapshot(mark, parts, needed)
+        except OSError:
+            await self.check_room()  # The reserve takes back what the draft had, before others can.
+            raise
+
+    async def _replace_snapshot(
+        self, mark: Mark, parts: AsyncIterable[bytes], needed: Iterable[Extent]
+    ) -> None:
         draft = snapshot_file.NAME + _UNFINISHED
-        file = await self._disk.run(partial(self._disk.open, draft, create=True))
+        create = partial(self._disk.open, draft, create=True)
+        file = await self._retrier.run(partial(self._space.borrow, create))
         size = 0
 
         def append(data: bytes) -> None:
             nonlocal size
-            self._space.insist(partial(file.write, size, data))
+            self._space.borrow(partial(file.write, size, data), len(data))
             size += len(data)
             file.sync()  # Chunk by chunk, because the journal's syncs would wait for a large one.
 
         async def write(data: bytes) -> None:
-            await self._disk.run(partial(append, data))
+            await self._retrier.run(partial(append, data))
 
-        def finish() -> None:
-            self._disk.rename(draft, snapshot_file.NAME)
+        def sync_folder() -> None:
             self._disk.sync_folder()
 
         try:
@@ -280,13 +333,18 @@ class FileStore:
             async for chunk in snapshot_file.in_chunks(parts):
                 await write(snapshot_file.encode_chunk(chunk))
             await write(snapshot_file.encode_closing(needed))
-            await self._disk.run(finish)
+            rename = partial(self._disk.rename, draft, snapshot_file.NAME)
+            await self._retrier.run(partial(self._space.borrow, rename))
+            await self._retrier.run(sync_folder)
         except OSError:
             await self._disk.run(partial(self._disk.remove, draft))
             raise
         finally:
             file.close()
-        self._space.snapshot_bytes = size
+        self._space.snapshot_bytes = self._space.next_snapshot_bytes = size
+
+    def expect_snapshot(self, size_bytes: int) -> None:
+        self._space.next_snapshot_bytes = size_bytes
 
     async def drop(self, extents: list[Extent]) -> None:
         gone = set(extents)
@@ -303,6 +361,15 @@ class FileStore:
     # Reading
 
     async def read(self, address: int, length: int) -> bytes | bytearray:
+        try:
+            return await self._read(address, length)
+        except OSError as error:
+            if not (shortage_in(error) and self._readers):
+                raise
+        self._close_readers()
+        return await self._read(address, length)
+
+    async def _read(self, address: int, length: int) -> bytes | bytearray:
         start, stop = self._extents[self._index_of(address)]
         offset, length = segment.offset_of(address, start), max(0, min(length, stop - address))
         name = segment.name(start)
@@ -319,6 +386,10 @@ class FileStore:
 
         return await self._disk.run(read_from_disk)
 
+    def _close_readers(self) -> None:
+        while self._readers:
+            self._readers.popitem()[1].close()
+
     def describe(self, address: int) -> str:
         start = self._extents[self._index_of(address)].start
         return f"{self._path(segment.name(start))} at offset {segment.offset_of(address, start)}"
@@ -327,10 +398,13 @@ class FileStore:
         return list(self._extents)
 
     def has_room(self, to_compact: bool = False) -> bool:
-        return self._space.has_room(to_compact)
+        return self.compaction_room_bytes() > 0 if to_compact else self._space.has_room()
 
     def room_bytes(self) -> int:
         return self._space.room_bytes()
+
+    def compaction_room_bytes(self) -> int:
+        return self._space.compaction_room_bytes()
 
     async def check_room(self) -> None:
         with self._failing("keep a reserve in {}", _FIX_THE_DISK):
@@ -339,10 +413,10 @@ class FileStore:
     def close(self) -> None:
         self._disk.close()
         self._close_segment()
-        for file in (*self._readers.values(), self._lock):
-            if file:
-                file.close()
-        self._readers, self._lock = {}, None
+        self._close_readers()
+        if self._lock:
+            self._lock.close()
+            self._lock = None
 
     @contextmanager
     def _failing(self, action: str, advice: str) -> Iterator[None]:

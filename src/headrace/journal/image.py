@@ -4,6 +4,7 @@ Every file is held open, so compaction cannot take it away. Only the newest segm
 and that is read at once.
 """
 
+import errno
 from bisect import bisect_right
 from contextlib import closing, suppress
 from functools import partial
@@ -14,6 +15,9 @@ from headrace.journal.disk import Disk, File
 
 _TRIES = 100
 _PAGE_BYTES = 4096
+_TRIES_PER_PAGE = 3
+# A bad sector, and on Linux a file system's own failed checksum and its EUCLEAN.
+_MEDIA_ERRORS = (errno.EIO, errno.EBADMSG, 117)
 
 
 class _Forgiving:
@@ -31,14 +35,18 @@ class _Forgiving:
     def read_all(self) -> bytes:
         return self.read(0, self.size())
 
-    def read(self, offset: int, length: int) -> bytes:
+    def read(self, offset: int, length: int, tries: int = _TRIES_PER_PAGE) -> bytes:
         try:
             return self._file.read(offset, length)
         except OSError as error:
+            if error.errno not in _MEDIA_ERRORS:
+                raise OSError(error.errno, error.strerror, self._path) from error
             stop = min(offset + length, self.size())
             middle = max(offset + _PAGE_BYTES, (offset + stop) // 2) // _PAGE_BYTES * _PAGE_BYTES
             if middle < stop:
                 return self.read(offset, middle - offset) + self.read(middle, stop - middle)
+            if tries > 1:
+                return self.read(offset, length, tries - 1)
             self._problems.add(f"cannot read all of {self._path}: {error.strerror}")
             return bytes(max(0, stop - offset))
 

@@ -89,6 +89,12 @@ def decode_frame(data: bytes, offset: int, salt: int, address: int, sequence: in
     return Frame(address, sequence, payload, header.records_bytes)
 
 
+def is_cut_short(data: bytes, salt: int) -> bool:
+    """Whether it ends before the frame that it begins with does."""
+    header = header_at(data, 0, salt)
+    return len(data) < FRAME_HEADER_BYTES + (header.length if header else 0)
+
+
 def find_later_frame(data: bytes, offset: int, salt: int, sequence: int) -> int | None:
     """The offset of the first frame from here on that says that `sequence` had been synced."""
     for found, _, _ in possible_headers(data, offset):

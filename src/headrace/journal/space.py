@@ -1,66 +1,119 @@
-"""Keeping enough of the disk free that a full broker can still be drained."""
+"""Keeping enough of the disk free that a full broker can still be drained and compacted.
 
-import errno
+Publishes stop at `min_free_bytes`. A reserve file covers a disk that others fill. It has a fixed
+part for the journal, and a part that follows the size of the next snapshot. It is given up only as
+fast as it is needed, since another writer may take whatever comes free.
+"""
+
+import threading
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import TypeVar
 
-from headrace.journal.disk import Disk
+from headrace.journal.disk import Disk, File
+from headrace.journal.shortage import NoRoom, is_full, shortage_in
 
 T = TypeVar("T")
 
 RESERVE_NAME = "reserve"
-_RESERVE_BYTES = 16 * 2**20
-
-
-def is_full(error: OSError) -> bool:
-    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+_RESERVE_BYTES = 16 * 2**20  # The fixed part.
 
 
 class Space:
-    """Publishes stop at `min_free_bytes`. A reserve file covers a disk filled by others."""
+    """The room on one disk. Whatever changes the reserve blocks, and may be on any thread."""
 
     def __init__(self, disk: Disk, min_free_bytes: int) -> None:
-        self.snapshot_bytes = 0  # The next snapshot is written before this one goes.
+        self.snapshot_bytes = 0
+        self.next_snapshot_bytes: int | None = None  # An estimate, once there is one.
         self._disk = disk
         self._min_free_bytes = min_free_bytes
         self._free_bytes = 0
-        self._reserved = False
+        self._held_bytes = 0  # By the reserve.
+        self._is_whole = False
+        self._resizing = threading.Lock()
+        self._step_bytes = _RESERVE_BYTES // 16  # The reserve ignores smaller changes.
+        self._piece_bytes = _RESERVE_BYTES // 1024  # The least that it gives up.
+        self._last_bytes = _RESERVE_BYTES // 4  # What compaction leaves for acks.
 
-    def has_room(self, to_compact: bool) -> bool:
-        floor_bytes = self._min_free_bytes // 2 if to_compact else self._min_free_bytes
-        return self._reserved and self._free_bytes > floor_bytes + self.snapshot_bytes
+    def has_room(self) -> bool:
+        """For publishes."""
+        return self._is_whole and self._free_bytes > self._min_free_bytes
 
     def room_bytes(self) -> int:
-        spare_bytes = self._free_bytes - self._min_free_bytes - self.snapshot_bytes
-        return max(0, spare_bytes) if self._reserved else 0
+        return self._free_bytes - self._min_free_bytes if self.has_room() else 0
+
+    def compaction_room_bytes(self) -> int:
+        """For copies of survivors: half of what neither snapshots nor the last acks need."""
+        left_bytes = self._free_bytes + self._held_bytes - self._for_snapshots() - self._last_bytes
+        return max(0, left_bytes // 2)
 
     def spend(self, size_bytes: int) -> None:
         self._free_bytes -= size_bytes
 
     def measure(self) -> None:
-        """Blocks. Also restores the reserve, once there is room for it."""
-        if not self._reserved and (
-            RESERVE_NAME in self._disk.names()  # An earlier run has already paid for it.
-            or self._disk.free_bytes() > _RESERVE_BYTES + self._min_free_bytes
-        ):
+        """Also brings the reserve as near to its proper size as there is room for."""
+        with self._resizing:
             try:
                 with closing(self._disk.open(RESERVE_NAME, create=True)) as reserve:
-                    reserve.allocate(_RESERVE_BYTES)
-                self._reserved = True
+                    self._resize(reserve)
+            except OSError as error:
+                if is_full(error):
+                    self._is_whole = False
+                elif not shortage_in(error):
+                    raise
+            self._free_bytes = self._disk.free_bytes()
+
+    def insist(self, write: Callable[[], T], size_bytes: int = 0, keep_bytes: int = 0) -> T:
+        """Repeat a write, but never a sync, with more of the reserve until it fits.
+
+        Raises `NoRoom` once only `keep_bytes` of the reserve are left.
+        """
+        piece_bytes = self._piece_bytes
+        while True:
+            try:
+                return write()
             except OSError as error:
                 if not is_full(error):
                     raise
-        self._free_bytes = self._disk.free_bytes()
+                if not self._release(size_bytes + piece_bytes, keep_bytes):
+                    raise NoRoom(*error.args) from error
+            size_bytes, piece_bytes = 0, 2 * piece_bytes
 
-    def insist(self, write: Callable[[], T]) -> T:
-        """If a write finds the disk full, give up the reserve and try once more. Not for syncs."""
+    def borrow(self, write: Callable[[], T], size_bytes: int = 0) -> T:
+        """The same for a snapshot, which leaves some for acks, and fails rather than waits."""
         try:
-            return write()
-        except OSError as error:
-            if not is_full(error):
-                raise
-        self._reserved = False
-        self._disk.remove(RESERVE_NAME)
-        self._disk.sync_folder()  # Some file systems free the blocks only now.
-        return write()
+            return self.insist(write, size_bytes, self._last_bytes)
+        except NoRoom as error:
+            raise OSError(*error.args) from None
+
+    def _release(self, size_bytes: int, keep_bytes: int) -> bool:
+        """Returns False if the reserve has nothing left to give."""
+        with self._resizing, suppress(FileNotFoundError):
+            self._is_whole, self._free_bytes, self._held_bytes = False, 0, 0
+            with closing(self._disk.open(RESERVE_NAME)) as reserve:
+                before = self._held_bytes = reserve.size()
+                if before > keep_bytes:
+                    self._held_bytes = max(keep_bytes, before - size_bytes)
+                    reserve.truncate(self._held_bytes)
+                    reserve.sync()  # Some file systems free the blocks only now.
+                    self._free_bytes = before - self._held_bytes
+                    return True
+        return False
+
+    def _resize(self, reserve: File) -> None:
+        size_bytes, wanted = reserve.size(), _RESERVE_BYTES + self._for_snapshots()
+        if self.next_snapshot_bytes is None:
+            wanted = max(wanted, size_bytes)  # The last run knew better.
+        affordable = size_bytes + max(0, self._disk.free_bytes() - self._step_bytes)
+        target = min(wanted, affordable)
+        if target < size_bytes:
+            reserve.truncate(target)
+        elif target > min(size_bytes, self._held_bytes):  # One that was copied may have holes.
+            reserve.allocate(target)
+        self._held_bytes, self._is_whole = target, target == wanted
+
+    def _for_snapshots(self) -> int:
+        """A compaction takes two, and each is written before the one that it replaces goes."""
+        next_bytes = self.next_snapshot_bytes or 0
+        size_bytes = next_bytes + max(0, next_bytes - self.snapshot_bytes)
+        return size_bytes - size_bytes % self._step_bytes

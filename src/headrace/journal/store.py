@@ -1,11 +1,11 @@
 """What the broker needs from wherever the journal is kept."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import msgspec
 
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, Unavailable
 from headrace.wire.sections import Bytes
 
 FRAME_HEADER_BYTES = 36  # Each frame's payload begins this far past its address.
@@ -15,6 +15,17 @@ class StoreError(HeadraceError):
     """The store cannot be opened, or can no longer be trusted. The broker must stop."""
 
     code = "store_failed"
+
+
+class WaitAbandoned(StoreError):
+    """The broker was told to stop while the store was waiting out a shortage."""
+
+
+class Unreadable(Unavailable):
+    """A read failed. That says nothing of what is stored, so a later one may work."""
+
+
+Shortage = Literal["disk_full", "no_descriptors"]
 
 
 class Mark(NamedTuple):
@@ -65,6 +76,17 @@ class Store(Source, Protocol):
     @property
     def snapshot_bytes(self) -> int: ...
 
+    @property
+    def shortage(self) -> Shortage | None:
+        """What a recovery or a write is waiting for at this moment."""
+
+    @property
+    def waits(self) -> int:
+        """How many such waits have ended."""
+
+    def stop_waiting(self) -> None:
+        """From now on, a shortage that lasts raises `WaitAbandoned`."""
+
     async def open(self) -> Mark:
         """Take sole ownership. Returns the snapshot's mark."""
 
@@ -77,7 +99,10 @@ class Store(Source, Protocol):
         """
 
     async def append(self, frame: Frame) -> None:
-        """Returns once the frame is durable. After a failure, never call it again."""
+        """Returns once the frame is durable, however long a shortage lasts.
+
+        After a failure, never call it again.
+        """
 
     async def check_owner(self) -> None:
         """Raises if the journal has been taken over, so that what is in memory may be stale."""
@@ -89,6 +114,9 @@ class Store(Source, Protocol):
         self, mark: Mark, parts: AsyncIterable[bytes], needed: Iterable[Extent]
     ) -> None:
         """Replace the snapshot, atomically, noting the extents it refers to."""
+
+    def expect_snapshot(self, size_bytes: int) -> None:
+        """Keep room for a snapshot of about this size."""
 
     def extents(self) -> list[Extent]:
         """In order. The last one is still growing."""
@@ -103,6 +131,9 @@ class Store(Source, Protocol):
 
     def room_bytes(self) -> int:
         """How much more can be stored while `has_room` holds."""
+
+    def compaction_room_bytes(self) -> int:
+        """How much compaction may copy before it frees anything."""
 
     async def check_room(self) -> None:
         """Bring `has_room` up to date."""

@@ -40,6 +40,9 @@ class Listeners:
         }
         return found | ({"grpc_addr": str(self._addresses["grpc"])} if self._grpc else {})
 
+    def ports(self) -> set[int]:
+        return {address.port for address in self._addresses.values()}
+
     @asynccontextmanager
     async def http(self, fsmq: list[Route]) -> AsyncIterator[None]:
         """These start before the recovery, so that health checks are answered during it."""

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import AsyncExitStack, ExitStack, closing
+from pathlib import Path
 
 import structlog
 import uvloop
@@ -15,8 +16,10 @@ import uvloop
 from headrace.allocator import keep_freed_buffers
 from headrace.broker.broker import Broker
 from headrace.broker.session import Session
+from headrace.errors import DiskFull
 from headrace.journal.disk import Disk
 from headrace.journal.file_store import FileStore
+from headrace.journal.store import WaitAbandoned
 from headrace.maintenance.new_folder import refuse_incomplete
 from headrace.protocols.compat.fsmq.ledger import Ledger
 from headrace.protocols.compat.fsmq.pool import import_pool
@@ -26,7 +29,7 @@ from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.tls import TlsFiles
 from headrace.server import keys_file, sockets
 from headrace.server.config import Config
-from headrace.server.descriptors import allow_descriptors
+from headrace.server.descriptors import fit_connections, guard_reserve
 from headrace.server.foreign_data import refuse_foreign_data
 from headrace.server.key_sources import KeySource, KeySources
 from headrace.server.listeners import Listeners
@@ -35,6 +38,7 @@ from headrace.server.profiles.profile import Profile
 log = structlog.get_logger()
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_IMPORT_RETRY_SECONDS = 1
 _GC_THRESHOLD = 20_000  # At the default, collections mostly look at requests still in flight.
 # A disk thread claims the GIL only after waiting this long without a break. Paced work takes a
 # break every few milliseconds and at once takes the GIL back, so at the default it starves syncs.
@@ -54,12 +58,17 @@ def serve(config: Config, profile: Profile, stop_with_stdin: bool = False) -> No
         claimed = sockets.claim(config, keys.keyring() is not None, bool(profile.name), stack)
         for source in profile.ignored:
             log.warning("ignoring a setting that has no meaning here", setting=source)
-        allow_descriptors(len(claimed) * config.max_connections)
+        config.max_connections = fit_connections(config.max_connections, len(claimed))
         keep_freed_buffers()
         sys.setswitchinterval(_SWITCH_SECONDS)
         if stop_with_stdin:
             threading.Thread(target=_terminate_at_end_of_input, daemon=True).start()
-        uvloop.run(_serve(_host(config, profile, claimed, stack), config, profile, keys, claimed))
+        broker = _host(config, profile, claimed, stack)
+        try:
+            uvloop.run(_serve(broker, config, profile, keys, claimed))
+        except WaitAbandoned as wait:
+            log.warning("stopped waiting; nothing more was confirmed", cause=str(wait))
+        log.info("stopped")
 
 
 def _host(
@@ -83,17 +92,18 @@ def _start_collecting() -> None:
 async def _serve(
     broker: AnyBroker, config: Config, profile: Profile, keys: KeySources, claimed: sockets.Sockets
 ) -> None:
-    signals, began = _catch_signals(), time.monotonic()
+    signals, began = _catch_signals(broker), time.monotonic()
     ledger, webhooks = Ledger(config.data_dir), Webhooks(profile.fsmq_hooks)
     listeners = Listeners(broker, config, claimed)
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
+        stack.callback(asyncio.create_task(guard_reserve(listeners.ports())).cancel)
         await enter(listeners.http(Fsmq(ledger, webhooks).routes(profile.fsmq_prefix)))
         await enter(broker.running())
-        ledger.open(create=profile.fsmq_pool is not None)
         if profile.fsmq_pool and isinstance(broker, Broker):
-            with closing(Session(broker)) as session:
-                await import_pool(profile.fsmq_pool, session, ledger, config.data_dir)
+            await _import(broker, profile.fsmq_pool, ledger, config.data_dir, signals)
+        else:
+            ledger.open(create=profile.fsmq_pool is not None)
         broker.keyring, broker.ready = keys.keyring(), True
         stack.callback(asyncio.create_task(keys.watch(broker.use_keys)).cancel)
         await enter(webhooks.running())
@@ -111,14 +121,39 @@ async def _serve(
         cause = signal.Signals(await signals.get()).name
         await listeners.announce_shutdown()
         await _drain(broker, config.shutdown_timeout, cause, signals)
-    log.info("stopped")
 
 
-def _catch_signals() -> "asyncio.Queue[int]":
+async def _import(
+    broker: Broker, pool: Path, ledger: Ledger, data_dir: Path, signals: "asyncio.Queue[int]"
+) -> None:
+    """On a full disk it waits, and then goes on from where it was."""
+    while True:
+        try:
+            ledger.open(create=True)
+            with closing(Session(broker)) as session:
+                await import_pool(pool, session, ledger, data_dir)
+        except DiskFull as refusal:
+            if not signals.empty():
+                raise WaitAbandoned(str(refusal)) from None
+            if not broker.awaits_room:
+                log.warning("waiting for room to import FSMQ's pool", cause=str(refusal))
+            broker.awaits_room = True
+            await asyncio.sleep(_IMPORT_RETRY_SECONDS)
+        else:
+            broker.awaits_room = False
+            return
+
+
+def _catch_signals(broker: AnyBroker) -> "asyncio.Queue[int]":
     signals: asyncio.Queue[int] = asyncio.Queue()
+
+    def catch(number: int) -> None:
+        signals.put_nowait(number)
+        broker.stop_waiting()
+
     for number in _STOP_SIGNALS:
         if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup
-            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+            asyncio.get_running_loop().add_signal_handler(number, catch, number)
     return signals
 
 

@@ -30,6 +30,8 @@ class PostgresStore:
         "the cluster is at its max_store_size; consume or purge messages, or raise that setting"
     )
     advice_if_damaged = "restore the database from a backup"
+    shortage = None  # The database's own are waited out like any other outage.
+    waits = 0
 
     def __init__(
         self, database: Database, shard: int, allowance: Allowance, extent_bytes: int = EXTENT_BYTES
@@ -46,6 +48,9 @@ class PostgresStore:
     @property
     def snapshot_bytes(self) -> int:
         return self._snapshot.size_bytes
+
+    def stop_waiting(self) -> None:
+        """A member cancels the shards that it cannot hand over."""
 
     # Recovery
 
@@ -143,6 +148,9 @@ class PostgresStore:
         premise = self._has_frame(self._last_address)
         self._snapshot = await snapshots.write(self.tenure, mark, parts, needed, premise)
 
+    def expect_snapshot(self, size_bytes: int) -> None:
+        """The allowance never refuses one."""
+
     async def drop(self, extents: list[Extent]) -> None:
         premise = snapshots.is_current(self.tenure, self._snapshot)
         for extent in extents:
@@ -164,11 +172,13 @@ class PostgresStore:
         return list(self._extents)
 
     def has_room(self, to_compact: bool = False) -> bool:
-        allowance = self._allowance
-        return allowance.used_bytes < allowance.max_bytes * (1.25 if to_compact else 1)
+        return (self.compaction_room_bytes() if to_compact else self.room_bytes()) > 0
 
     def room_bytes(self) -> int:
         return max(0, self._allowance.max_bytes - self._allowance.used_bytes)
+
+    def compaction_room_bytes(self) -> int:
+        return max(0, self._allowance.max_bytes * 5 // 4 - self._allowance.used_bytes)
 
     async def check_room(self) -> None:
         """Whoever has the allowance keeps it up to date."""
