@@ -10,6 +10,7 @@ from headrace.core.heap import NEVER
 from headrace.core.outcomes import Request
 from headrace.core.publishing import Options
 from headrace.errors import DiskFull, HeadraceError, NotFound, OutcomeUnknown, QueueFull
+from headrace.journal.store import Unreadable
 from headrace.wire.tokens import format_ids
 from tests.embedded import receipts, unpack
 from tests.simulation.model import require
@@ -33,7 +34,8 @@ class Client:
         self.broker, self.session = broker, Session(broker)
         while True:
             await self.pause()
-            await self.act()
+            with suppress(Unreadable):
+                await self.act()
 
     async def pause(self):
         await asyncio.sleep(self.random.expovariate(1 / self.pause_seconds))

@@ -2,8 +2,8 @@
 
 Until a file is synced, each sector written to it may be lost or torn, in any order, and room that
 it grew into may hold a deleted file's bytes. Until the folder is synced, each of its changes may
-be lost, and removed files still take their room. A failed sync drops what it could not write, yet
-leaves it in the cache.
+be lost, and removed files still take their room, as does the end cut off a file until that is
+synced. A failed sync drops what it could not write, yet leaves it in the cache.
 """
 
 import asyncio
@@ -11,6 +11,7 @@ import errno
 import os
 import sys
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 from headrace.journal.disk import Disk
@@ -33,10 +34,11 @@ class Inode:
         self.durable = bytearray(data)
         self.unsynced = []  # Of (offset, data), or (length, None) for a truncation.
         self.allocated_bytes = 0
+        self.unfreed_bytes = 0  # Once allocated, and since cut off.
 
     @property
     def used_bytes(self):
-        return max(len(self.cached), self.allocated_bytes)
+        return max(len(self.cached), self.allocated_bytes) + self.unfreed_bytes
 
 
 class Drive:
@@ -47,6 +49,7 @@ class Drive:
         self.capacity_bytes = 2**40
         self.sync_seconds = 0.0002
         self.before_step = lambda step, name: None
+        self.before_use = lambda use: None  # Before a file is opened, or its content read.
         self.seen = Counter()
         self._skipped_sync = skipped_sync
         self._durable_files = {}
@@ -56,6 +59,8 @@ class Drive:
         self._folder_is_durable = False
 
     def mount(self):
+        for inode in self.files.values():
+            inode.unfreed_bytes = 0
         return Mount(self)
 
     def contents(self):
@@ -107,7 +112,7 @@ class Drive:
 
     def write_back(self, inode, share):
         """Make this share of what is unsynced durable, and forget the rest."""
-        pieces, inode.unsynced = inode.unsynced, []
+        pieces, inode.unsynced, inode.unfreed_bytes = inode.unsynced, [], 0
         if share < 1:
             pieces = [each for each in self._sectors(pieces) if self.random.random() < share]
             self.random.shuffle(pieces)
@@ -151,6 +156,7 @@ class Mount(Disk):
     """The drive, as one process has it."""
 
     def __init__(self, drive):
+        self.is_broker = False  # Only a broker's process runs short of things.
         self.path = Path("/simulated")
         self.drive = drive
         self.alive = True
@@ -162,6 +168,10 @@ class Mount(Disk):
             self.drive.before_step(step, name)
         if not self.alive:
             raise Halted
+
+    def use(self, use):
+        if self.is_broker:
+            self.drive.before_use(use)
 
     def spend_sync(self):
         self._busy_seconds += self.drive.sync_seconds
@@ -200,9 +210,11 @@ class Mount(Disk):
             self.drive.sync_parents()
 
     def names(self):
+        self.use("open")
         return sorted(self.drive.files)
 
     def open(self, name, create=False):
+        self.use("open")
         if create and name not in self.drive.files:
             self.step("create", name)
             self.drive.change_folder({name: Inode()})
@@ -223,6 +235,7 @@ class Mount(Disk):
             self.drive.change_folder({name: None})
 
     def sync_folder(self):
+        self.use("open")
         self.step("sync_folder")
         if not self.drive.sync_is_skipped():
             self.drive.sync_folder()
@@ -247,16 +260,18 @@ class OpenFile:
         return self._open_inode
 
     def size(self):
-        return len(self._inode.cached)
+        return max(len(self._inode.cached), self._inode.allocated_bytes)
 
     def read(self, offset, length):
+        self._mount.use("read")
         return bytes(self._inode.cached[offset : offset + length])
 
     def read_all(self):
         return bytes(self._inode.cached)
 
     def read_cached(self, offset, length):
-        return self.read(offset, length) if self._drive.random.random() < 0.8 else None
+        with suppress(OSError):
+            return self.read(offset, length) if self._drive.random.random() < 0.8 else None
 
     def write(self, offset, data):
         inode, data, was_alive = self._inode, bytes(data), self._mount.alive
@@ -285,6 +300,10 @@ class OpenFile:
 
     def truncate(self, length):
         self._mount.step("truncate", self._name)
+        if allocated := self._inode.allocated_bytes:
+            self._inode.unfreed_bytes += allocated - length
+            self._inode.allocated_bytes = length
+            return
         store(self._inode.cached, length, None)
         self._inode.unsynced.append((length, None))
 

@@ -36,6 +36,8 @@ def test_nothing_is_lost_invented_or_brought_back():
     ]
     reached += ["torn tails", "lost folder changes", "writes to a full disk", "stale receipts"]
     reached += ["compactions", "backups", "claims", "retries", "reject", "disk_full", "queue_full"]
+    reached += ["waiting for room on the disk", "waiting for a file descriptor"]
+    reached += ["postponed unreadable messages", "left unreadable messages in place"]
     assert [each for each in reached if not seen[each]] == []
 
 

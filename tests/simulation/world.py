@@ -27,8 +27,10 @@ from tests.simulation.loop import Loop
 from tests.simulation.model import Model, Violation, require
 
 _MIN_FREE_BYTES = 2**16
+_RESERVE_BYTES = [2**11, 2**14, 16 * 2**20]  # The small ones run out.
 _MAX_WALL_STEPS = 10  # So that no dead letter reaches its 30 days.
 _ENDINGS = ("acked", "dead_lettered", "redriven", "expired", "purged")
+_EVENTS = ("step the clock", "fill the disk", "free the disk", "back up", "run short")
 _STATES = ("ready", "delayed", "leased", "claimed")
 
 
@@ -97,6 +99,7 @@ class World:
         kinds = [clients.Publisher, clients.Worker, clients.Subscriber]
         kinds += [*random.choices(kinds, k=random.randrange(4)), clients.Reader, clients.Operator]
         self._clients = [kind(self) for kind in kinds]
+        self._reserve_bytes = random.choice(_RESERVE_BYTES)
         self._kept_aside = {}
         self._failures = []
 
@@ -117,7 +120,9 @@ class World:
             mock.patch("headrace.core.table.PAGE_SLOTS", 16),
             mock.patch("headrace.core.publishing.BLOCK_MESSAGES", 5),
             mock.patch("headrace.journal.snapshot_file.CHUNK_BYTES", 700),
+            mock.patch("headrace.journal.space._RESERVE_BYTES", self._reserve_bytes),
             mock.patch("headrace.journal.file_store.log", log),
+            mock.patch("headrace.journal.shortage.log", log),
             mock.patch("headrace.broker.broker.log", log),
             mock.patch("headrace.broker.compactor.log", log),
             mock.patch("headrace.broker.courier.log", log),
@@ -172,8 +177,10 @@ class World:
 
     def _live_and_die(self):
         random, drive = self.random, self.drive
-        self.mount()
+        self.mount().is_broker = True
         self._disk_failed = False
+        if random.random() < 0.1:
+            self._run_short()
         drive.sync_seconds = random.choice([0.0002, 0.0002, 0.003, 0.05])
         fate = random.choice(["power cut"] * 4 + ["kill"] * 3 + ["disk error"] * 2 + ["stop"])
         if drive.has_unsynced_journal() and random.random() < 0.5:
@@ -182,6 +189,7 @@ class World:
             drive.before_step = self._ambush(partial(self._strike, fate))
         self.perform(self._live(fate))
         drive.before_step = lambda step, name: None
+        drive.before_use = lambda use: None
         self._mount.alive = False
         if fate in ("power cut", "glimpse") or random.random() < 0.2:
             drive.cut_power()
@@ -254,6 +262,7 @@ class World:
     async def _use(self, broker, fate):
         random, session = self.random, Session(broker)
         if fate == "glimpse" or random.random() < 0.6:
+            self.drive.before_use = lambda use: None
             messages = await self.holdings(broker)
             self.stop_if_dead()
             self.model.audit(messages)
@@ -273,18 +282,44 @@ class World:
         random, drive = self.random, self.drive
         while True:
             await asyncio.sleep(random.expovariate(1 / (8 * self.pace_seconds)))
-            event = random.choice(["step the clock", "fill the disk", "free the disk", "back up"])
+            event = random.choice(_EVENTS)
             if event == "step the clock":
                 self.clocks.step_wall()
             elif event == "free the disk":
                 drive.capacity_bytes = 2**40
             elif event == "back up":
                 await self._back_up()
-            elif (reserve := drive.files.get(RESERVE_NAME)) and reserve.allocated_bytes:
+            elif event == "run short":
+                self._run_short(reads=random.random() < 0.5)
+            else:
                 drive.capacity_bytes = drive.used_bytes() + random.choice([0, 300, 2**16 + 3000])
+
+    def _run_short(self, reads=False):
+        """For a while, some of the tries to open a file fail, or else some of the reads."""
+        random = self.random
+        failing, number = ("read", errno.ENOMEM) if reads else ("open", errno.EMFILE)
+        until = self.clocks.seconds + random.choice([1, 10]) * self.pace_seconds
+        share = random.choice([0.3, 1])
+
+        def before_use(use):
+            if use == failing and self.clocks.seconds < until and random.random() < share:
+                raise os_error(number)
+
+        self.drive.before_use = before_use
+
+    def _make_room_later(self):
+        """The broker has nothing left to give up, so somebody else must free some space."""
+        reserve = self.drive.files.get(RESERVE_NAME)
+        require(not (reserve and reserve.unfreed_bytes), "it waits for room that it could have")
+        free = partial(setattr, self.drive, "capacity_bytes", 2**40)
+        self.loop.call_later(self.random.choice([1, 5, 50]) * self.pace_seconds, free)
 
     def _warned(self, event, kept_as=None, **fields):
         require("damaged" not in event, event, fields)
+        if event.startswith(("waiting", "postponed", "left unreadable")) or "no room" in event:
+            self.seen[event] += 1
+        if event == "waiting for room on the disk":
+            self._make_room_later()
         if kept_as and self._mount.drive is self.drive:
             name = kept_as.rpartition("/")[2]
             if name in self.drive.files:
