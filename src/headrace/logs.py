@@ -24,7 +24,7 @@ class _LogFile(WatchedFileHandler):
             super().emit(record)
         except OSError:
             # Lines that are stuck in its buffer would keep the new file from being opened.
-            stream, self.stream = self.stream, None  # type: ignore[assignment]
+            stream, self.stream = self.stream, None
             with suppress(OSError):
                 if stream:
                     stream.close()

@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial, wraps
 
 import pytest
@@ -159,6 +160,40 @@ def test_hooks_surround_the_run_and_each_message(worker, handler, client, queue)
     handler(lambda message: events.append(1 / message.json()))
     assert work_off(worker, client, queue, [b"2", b"0"]).dead == 1
     assert events == ["startup", "before", 0.5, "before", "failed", "shutdown"]
+
+
+def test_a_handler_and_its_middleware_share_context_variables(worker, handler, client, queue):
+    trace, seen = ContextVar("trace", default="none"), []
+
+    @worker.around_message
+    def around(message):
+        seen.append(trace.get())
+        token = trace.set("middleware")
+        yield
+        seen.append(trace.get())
+        trace.reset(token)
+
+    handler(lambda message: trace.set(trace.get() + " and handler"))
+    assert work_off(worker, client, queue, [b"a", b"b"]).acked == 2
+    assert seen == ["none", "middleware and handler"] * 2
+
+
+def test_cancelling_run_async_finishes_the_message_in_hand(worker, client, queue):
+    async def main():
+        run = asyncio.create_task(worker.run_async())
+
+        @worker.handler(queue, prefetch=2)
+        async def handle(message):
+            run.cancel()
+            await asyncio.sleep(0.05)
+
+        await asyncio.wait([run], timeout=30)
+        assert run.cancelled()
+
+    client.publish_many(queue, [b"a", b"b"])
+    asyncio.run(main())
+    stats = client.stats(queue)
+    assert (stats.acked, stats.ready, stats.retried) == (1, 1, 0)
 
 
 def test_stopping_finishes_the_message_in_hand_and_returns_the_rest(worker, handler, client, queue):

@@ -136,6 +136,8 @@ def test_what_a_handler_does_to_tasks_spares_the_worker(app, client, queue):
                 asyncio.current_task().cancel()
             if message.body.endswith(b"wait"):
                 await asyncio.sleep(1)
+            if message.body == b"fine":
+                assert not asyncio.current_task().cancelling()
     """).start()
     assert ended(client, queue) == (2, 2)
     errors = ["SystemExit: x", "RuntimeError: the handler was cancelled"]
@@ -303,7 +305,9 @@ WATCHED = """
 """
 
 
-@pytest.mark.parametrize("function", ["plain", "obedient", "stubborn", "decorated"])
+@pytest.mark.parametrize(
+    "function", ["plain", "obedient", "decorated", pytest.param("stubborn", marks=pytest.mark.slow)]
+)
 def test_a_message_that_hangs_holds_up_no_other(app, client, queue, function):
     client.configure(queue, max_attempts=3, backoff=0)
     client.publish(queue, "hang")

@@ -17,6 +17,9 @@ T = TypeVar("T")
 connections: set[AsyncConnection] = set()
 """Those whose closing tells the broker that this process has gone."""
 
+pid = os.getpid()
+"""Kept up to date across forks. It spares a system call for each message."""
+
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
 _inherited: list[object] = []
@@ -66,7 +69,8 @@ def in_thread(work: Callable[..., T], /, *args: Any, **kwargs: Any) -> asyncio.F
 
 def _forget_parent() -> None:
     """A child must not hold its parent's subscriptions open, nor touch their shared poller."""
-    global _lock, _loop
+    global _lock, _loop, pid
+    pid = os.getpid()
     if connections:
         placeholder = os.open(os.devnull, os.O_RDWR)
         for connection in connections:

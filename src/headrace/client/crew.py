@@ -6,14 +6,11 @@ cannot be cancelled is abandoned: its message is nacked, and a new thread or tas
 """
 
 import asyncio
-import inspect
 import logging
-import os
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import nullcontext, suppress
 from contextvars import Context
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -23,12 +20,12 @@ from headrace.client.attempt import Attempt
 from headrace.client.blocking_client import Client
 from headrace.client.failures import Failure, FailureLog, log_safely
 from headrace.client.feed import Feed
+from headrace.client.handler import Handler, Invoker
 from headrace.client.health import Health
 from headrace.client.message import AsyncMessage, LeasedMessage, Message
 from headrace.client.middleware import Around, Middleware
 from headrace.client.settler import Settler
 from headrace.client.subscription import await_parting_async
-from headrace.client.values import Duration
 from headrace.errors import InvalidArgument
 
 _NO_MIDDLEWARE = nullcontext()
@@ -37,23 +34,8 @@ _CANCEL_SECONDS = 1.0  # For a cancelled task to end, before it is abandoned.
 _REPORT_SECONDS = 3.0  # For middleware and logs to see a timeout, before the nack goes anyway.
 
 
-@dataclass(frozen=True, slots=True)
-class Handler:
-    queue: str
-    function: Callable[[Any], Any]
-    concurrency: int | None
-    prefetch: int | None
-    timeout: float | None
-    lease: Duration | None
-
-    @property
-    def is_async(self) -> bool:
-        candidates = (self.function, type(self.function).__call__)
-        return any(map(inspect.iscoroutinefunction, candidates))
-
-
 class Crew:
-    """Made on the worker's event loop, which is where coroutines run."""
+    """Serves one queue. It is made on the worker's event loop, where its tasks run."""
 
     def __init__(
         self,
@@ -70,11 +52,10 @@ class Crew:
             raise InvalidArgument("concurrency must be at least 1, and prefetch at least that")
         self._handler = handler
         self._arounds = arounds
-        self._async_client = async_client
         self._health = health
         self._loop = asyncio.get_running_loop()
-        self.uses_loop = handler.is_async
-        self._pid = os.getpid()
+        self.invoker = Invoker(handler, async_client, health)
+        self._pid = background.pid
         unpack: Callable[[bytes], list[Any]] = partial(Message._unpack, client=client)
         if handler.is_async:
             unpack = partial(AsyncMessage._unpack, client=async_client)
@@ -171,7 +152,7 @@ class Crew:
             await asyncio.sleep(max(_POLL_SECONDS, next_look - now))
 
     async def _abandon(self, attempt: Attempt) -> None:
-        error = self._timeout_error().with_traceback(attempt.whereabouts())
+        error = self.invoker.timeout_error().with_traceback(attempt.whereabouts())
         failure = Failure(error)
 
         def report() -> None:
@@ -205,10 +186,10 @@ class Crew:
             error = None
             try:
                 with attempt.middleware or _NO_MIDDLEWARE:
-                    self._call(attempt)
+                    self.invoker.call(attempt)
             except BaseException as raised:
                 error = raised
-            if os.getpid() != self._pid:
+            if background.pid != self._pid:
                 children.exit_with(error)
             if not self._finish(attempt, error):
                 return
@@ -219,10 +200,10 @@ class Crew:
             error = None
             try:
                 with attempt.middleware or _NO_MIDDLEWARE:
-                    await self._await(attempt, self._handler.function(attempt.message))
+                    await self.invoker.call_async(attempt)
             except BaseException as raised:
                 error = raised
-            if os.getpid() != self._pid:
+            if background.pid != self._pid:
                 children.exit_with(error)
             if attempt.has_ended:
                 return
@@ -240,53 +221,6 @@ class Crew:
 
     def _attempt_at(self, message: LeasedMessage | None) -> Attempt | None:
         return None if message is None else self._running.get(message)
-
-    def _call(self, attempt: Attempt) -> None:
-        try:
-            result = self._handler.function(attempt.message)
-        except asyncio.CancelledError as error:  # From a loop of its own: a thread has no other.
-            raise RuntimeError("the handler was cancelled") from error
-        if result is None:
-            return
-        if isinstance(result, Coroutine):
-            self._run_on_loop(attempt, result)
-        elif inspect.isgenerator(result) or inspect.isasyncgen(result):
-            raise TypeError("the handler returned a generator; a handler must not yield")
-
-    def _run_on_loop(self, attempt: Attempt, coroutine: Awaitable[object]) -> None:
-        """The handler is an async function under a plain decorator."""
-
-        async def run() -> BaseException | None:
-            attempt.move_to_current_task()
-            try:
-                await self._await(attempt, coroutine)
-            except BaseException as error:
-                return error  # A future would not pass on every kind as it is.
-            return None
-
-        self.uses_loop = True
-        attempt.message._become_async(self._async_client)
-        if (error := asyncio.run_coroutine_threadsafe(run(), self._loop).result()) is not None:
-            raise error
-
-    async def _await(self, attempt: Attempt, coroutine: Awaitable[object]) -> None:
-        timeout = self._handler.timeout
-        left = None if timeout is None else attempt.began + timeout - time.monotonic()
-        try:
-            async with asyncio.timeout(left) as limit:
-                result = await coroutine
-                while result is not None and isinstance(result, Coroutine):
-                    result = await result
-        except TimeoutError as error:
-            if not limit.expired():
-                raise
-            self._health.check_loop(attempt)
-            cancelled = error.__context__ or error
-            raise self._timeout_error().with_traceback(cancelled.__traceback__) from None
-        except asyncio.CancelledError as error:
-            if attempt.has_ended:
-                raise
-            raise RuntimeError("the handler was cancelled") from error
 
     def _finish(self, attempt: Attempt, error: BaseException | None) -> bool:
         """The timeout still applies, since an exception's text and the log are the app's code."""
@@ -307,9 +241,6 @@ class Crew:
             else:
                 self._settler.ack(message)
         self._running.pop(message, None)
-
-    def _timeout_error(self) -> TimeoutError:
-        return TimeoutError(f"the handler ran past its timeout of {self._handler.timeout:g} s")
 
 
 async def _log(level: int, event: str, **fields: object) -> None:

@@ -14,7 +14,8 @@ from headrace.client import background, signals
 from headrace.client.async_client import connect_async
 from headrace.client.attempt import Attempt
 from headrace.client.blocking_client import connect
-from headrace.client.crew import Crew, Handler
+from headrace.client.crew import Crew
+from headrace.client.handler import Handler
 from headrace.client.health import Health, Stuck
 from headrace.client.middleware import Around
 from headrace.client.process import Process
@@ -183,7 +184,7 @@ class Worker:
 
     @property
     def _has_used_loop(self) -> bool:
-        return any(crew.uses_loop for crew in self._crews)
+        return any(crew.invoker.uses_loop for crew in self._crews)
 
     def _attempts(self) -> list[Attempt]:
         return [attempt for crew in self._crews for attempt in crew.attempts()]
