@@ -7,8 +7,9 @@ import pytest
 
 from headrace.errors import Damaged, DiskFull
 from headrace.journal.postgres.tenure import Deposed, Rewound
+from headrace.journal.store import StoreError
 from scripts.postgres import Postgres
-from tests.embedded import Embedded, receipts
+from tests.embedded import Embedded, Subscriber, receipts
 from tests.proxy import Proxy
 from tests.shelf import Shelf
 from tests.support import bodies, eventually
@@ -147,6 +148,17 @@ def test_a_damaged_body_is_dead_lettered_and_never_delivered(hr, shelf):
               "WHERE length(blocks) > 0")  # fmt: skip
     assert hr.start().receive("q") == []
     assert hr.counts("q") == {"dead": 1}
+
+
+def test_a_read_that_the_database_refuses_dead_letters_nothing(hr, shelf):
+    hr.configure("q", max_attempts=1)
+    hr.publish("q", [b"healthy"])
+    [table] = shelf.tables("journal_")
+    shelf.sql(f"ALTER TABLE {table} RENAME COLUMN blocks TO hidden")
+    with pytest.raises(StoreError, match='"blocks" does not exist'):
+        Subscriber(hr, "q", 1)
+    shelf.sql(f"ALTER TABLE {table} RENAME COLUMN hidden TO blocks")
+    assert [(each.body, each.attempt) for each in hr.start().receive("q")] == [(b"healthy", 1)]
 
 
 def test_compaction_gives_space_back_without_a_vacuum(embed, shelf):

@@ -1,6 +1,7 @@
 """Disk use follows live data, and a full disk can be drained."""
 
 import asyncio
+import os
 from unittest.mock import Mock
 
 import pytest
@@ -222,3 +223,30 @@ def test_a_snapshot_that_does_not_fit_leaves_room_for_acks(hr, hardware, monkeyp
     hardware.leave_free(0)  # Another writer takes what the snapshot had.
     assert hr.call("ack", receipts(hr.receive("q", 10_000))) == []
     assert hr.call("compact")["after_bytes"] < SEGMENT
+
+
+def test_compact_works_on_the_last_of_the_reserve(hr, hardware):
+    hr.publish("q", [bytes(SEGMENT)] * 20)
+    hr.call("purge", "q")
+    hr.publish("kept", [b""] * 10_000)
+    os.truncate(hr.folder / "reserve", 2**18)
+    hardware.leave_free(0)
+    sizes = hr.call("compact")
+    assert sizes["before_bytes"] - sizes["after_bytes"] > 19 * SEGMENT
+
+
+def test_compaction_does_not_spend_the_reserve_on_copies_of_long_reasons(
+    embed, hardware, monkeypatch
+):
+    monkeypatch.setattr("headrace.broker.broker._TICK_SECONDS", 3600)
+    monkeypatch.setattr("headrace.journal.space._RESERVE_BYTES", 2**20)
+    monkeypatch.setattr("headrace.broker.copying.MAX_RUNS", 10)
+    hr = embed(disk=hardware.mount, segment_bytes=2**22)
+    hr.publish("q", [b"x"] * 400)
+    for message in hr.receive("q"):
+        hr.session.reject(receipts([message]), "a reason " * 400)
+    hr.rest()
+    hardware.leave_free(0)
+    measure(hr)
+    hr.call("compact")
+    assert (hr.folder / "reserve").stat().st_size > 0.9 * 2**20

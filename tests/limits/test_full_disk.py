@@ -12,7 +12,7 @@ from headrace.testing import Broker
 from tests.journal.disks import segments
 from tests.served import Served
 from tests.small_disk import small_disk
-from tests.support import HEADRACE, adds_up, bodies, eventually, free_port
+from tests.support import HEADRACE, adds_up, bodies, eventually, fail, free_port
 
 MIB = 2**20
 
@@ -143,7 +143,7 @@ def test_a_first_start_waits_for_room(disk, start):
 
 
 def test_it_drains_while_another_writer_takes_all_that_comes_free(disk, broker, client):
-    client.publish_many("q", [bytes(1000)] * 300)
+    client.publish_many("q", [bytes(1000)] * 450)
     broker.restart()
     done = threading.Event()
 
@@ -155,11 +155,11 @@ def test_it_drains_while_another_writer_takes_all_that_comes_free(disk, broker, 
     with ThreadPoolExecutor() as pool:
         pool.submit(keep_full)
         try:
-            for message in client.receive("q", 300):
-                message.reject("a reason " * 100)
+            for message in client.receive("q", 450):
+                message.reject("a reason " * 450)
         finally:
             done.set()
-    assert client.stats("q").dead_lettered == 300
+    assert client.stats("q").dead_lettered == 450
     with pytest.raises(headrace.DiskFull):
         client.publish("q", b"x")
 
@@ -182,6 +182,18 @@ def test_compact_frees_a_drained_queue_beside_a_large_snapshot(disk, broker, cli
     eventually(lambda: readiness(broker) == "ready")
     broker.restart()
     assert client.stats("kept").ready == 1_700_000
+
+
+@pytest.mark.parametrize("command", ["backup", "repair"])
+def test_a_copy_to_a_full_disk_fails_and_does_not_wait(disk, own_broker, command):
+    with own_broker.connect() as client:
+        client.publish("q", bytes(4 * MIB))
+    own_broker.stop()
+    (room := disk.path / "room").write_bytes(bytes(MIB))
+    disk.fill()
+    room.unlink()
+    line = fail(command, disk.path / "copy", "--data-dir", own_broker.data_dir, timeout=30)
+    assert "No space left on device" in line
 
 
 def test_a_log_file_that_is_rotated_on_a_full_disk_breaks_nothing(disk, start):

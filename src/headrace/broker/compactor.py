@@ -31,6 +31,7 @@ from headrace.journal.store import Extent, Unreadable
 log = structlog.get_logger()
 
 _NOTE_BYTES = 150  # An estimate: the index does not know a note's size.
+_LONG_NOTE_BYTES = 4500  # The estimate on a full disk, where copying too much would fill it.
 _BYTES_PER_RECORD = 500  # Replaying a record takes as long as reading this much.
 
 
@@ -144,6 +145,7 @@ class Compactor:
     async def _survey(self, frozen: snapshot.Frozen, extents: list[Extent]) -> dict[Extent, int]:
         starts = [extent.start for extent in extents]
         usage: Counter[int] = Counter()
+        note_bytes = _NOTE_BYTES if self._store.has_room() else _LONG_NOTE_BYTES
         looked_at = chain.from_iterable(look.pages for look in frozen.looks)
         for page in chain(looked_at, (page for _, _, page in frozen.pages)):
             notes = set()
@@ -151,10 +153,10 @@ class Compactor:
                 usage[bisect_right(starts, address)] += size_bytes
                 notes.add(note)
             for note in notes - {0}:
-                usage[bisect_right(starts, note)] += _NOTE_BYTES
+                usage[bisect_right(starts, note)] += note_bytes
             await self._pace()
         for note in frozen.claim_notes:
-            usage[bisect_right(starts, note)] += _NOTE_BYTES
+            usage[bisect_right(starts, note)] += note_bytes
         return {extents[after - 1]: used for after, used in usage.items()}
 
     async def _encode(self, frozen: snapshot.Frozen) -> AsyncIterator[bytes]:

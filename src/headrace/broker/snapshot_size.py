@@ -12,7 +12,7 @@ _OUTCOME_BYTES = 100
 _DEDUP_ID_BYTES = 41
 
 _PAGES_PER_STEP = 256
-_REST_FACTOR = 100  # So that estimates take a hundredth of the time, however large the state.
+_REST_FACTOR = 25  # So that estimates take a 25th of the time, however large the state.
 
 
 class SnapshotSize:

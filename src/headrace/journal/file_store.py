@@ -312,13 +312,14 @@ class FileStore:
         self, mark: Mark, parts: AsyncIterable[bytes], needed: Iterable[Extent]
     ) -> None:
         draft = snapshot_file.NAME + _UNFINISHED
+        borrow = partial(self._space.borrow, keep_bytes=self._space.kept_from_snapshot())
         create = partial(self._disk.open, draft, create=True)
-        file = await self._retrier.run(partial(self._space.borrow, create))
+        file: File = await self._retrier.run(partial(borrow, create))
         size = 0
 
         def append(data: bytes) -> None:
             nonlocal size
-            self._space.borrow(partial(file.write, size, data), len(data))
+            borrow(partial(file.write, size, data), len(data))
             size += len(data)
             file.sync()  # Chunk by chunk, because the journal's syncs would wait for a large one.
 
@@ -334,7 +335,7 @@ class FileStore:
                 await write(snapshot_file.encode_chunk(chunk))
             await write(snapshot_file.encode_closing(needed))
             rename = partial(self._disk.rename, draft, snapshot_file.NAME)
-            await self._retrier.run(partial(self._space.borrow, rename))
+            await self._retrier.run(partial(borrow, rename))
             await self._retrier.run(sync_folder)
         except OSError:
             await self._disk.run(partial(self._disk.remove, draft))

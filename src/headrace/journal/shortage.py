@@ -75,7 +75,7 @@ class Retrier:
                 self.waits += 1
 
     def _note(self, work: object, shortage: Shortage, error: OSError) -> None:
-        if self._shortages.get(work) != shortage:
+        if self._shortages.get(work) != shortage and not self.is_stopping:
             log.warning(_EVENTS[shortage], data_dir=str(self._disk.path), cause=error.strerror)
         self._shortages[work] = shortage
         if shortage == "no_descriptors":

@@ -79,10 +79,14 @@ class Space:
                     raise NoRoom(*error.args) from error
             size_bytes, piece_bytes = 0, 2 * piece_bytes
 
-    def borrow(self, write: Callable[[], T], size_bytes: int = 0) -> T:
-        """The same for a snapshot, which leaves some for acks, and fails rather than waits."""
+    def kept_from_snapshot(self) -> int:
+        """What a snapshot that begins now leaves of the reserve, for acks that come meanwhile."""
+        return min(self._last_bytes, self._held_bytes // 4)
+
+    def borrow(self, write: Callable[[], T], size_bytes: int = 0, keep_bytes: int = 0) -> T:
+        """Like `insist`, for a snapshot, which fails rather than waits."""
         try:
-            return self.insist(write, size_bytes, self._last_bytes)
+            return self.insist(write, size_bytes, keep_bytes)
         except NoRoom as error:
             raise OSError(*error.args) from None
 

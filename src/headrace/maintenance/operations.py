@@ -54,6 +54,7 @@ class Maintenance:
         with self.locked("stop it before a repair"), ExitStack() as stack:
             async with self.inspected(with_tail=True) as inspection, self._filling(target):
                 store = stack.enter_context(closing(FileStore(target)))
+                store.stop_waiting()  # A command should fail on a full disk.
                 await rebuild(inspection.state, inspection.loader, store)
                 text = msgspec.json.format(msgspec.json.encode(inspection.report))
                 await new_folder.write(target, REPORT_NAME, [text, b"\n"])
