@@ -9,6 +9,8 @@ import pytest
 from headrace.core.entities import Now
 from headrace.core.publishing import Options
 from headrace.errors import DiskFull, HeadraceError
+from headrace.protocols.compat.fsmq.ledger import Ledger
+from headrace.protocols.compat.fsmq.pool import import_pool
 from tests.embedded import Peer, Subscriber, receipts
 from tests.journal.disks import Hardware, damage, segments
 from tests.support import bodies, eventually
@@ -250,3 +252,16 @@ def test_compaction_does_not_spend_the_reserve_on_copies_of_long_reasons(
     measure(hr)
     hr.call("compact")
     assert (hr.folder / "reserve").stat().st_size > 0.9 * 2**20
+
+
+def test_jobs_that_a_full_ledger_could_not_record_are_imported_once(hr, tmp_path):
+    (pool := tmp_path / "pool" / "q").mkdir(parents=True)
+    for number in range(300):
+        (pool / f"job-{number}").write_text(str(number))
+    (ledger := Ledger(hr.folder)).open(create=True)
+    ledger._open.execute("PRAGMA max_page_count = 1")  # SQLite says that the disk is full.
+    with pytest.raises(DiskFull):
+        hr.do(import_pool, pool.parent, hr.session, ledger, hr.folder)
+    ledger._open.execute("PRAGMA max_page_count = 1000")
+    hr.do(import_pool, pool.parent, hr.session, ledger, hr.folder)
+    assert sorted(map(int, bodies(hr.restart().browse("q")))) == list(range(300))
