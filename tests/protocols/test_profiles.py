@@ -139,6 +139,26 @@ def test_messagers_variables(configure):
     assert configure.profile.ignored == ["SCAN_INTERVAL"]
 
 
+@pytest.mark.parametrize(("given", "ttl_ms"), [("1h30m", 5_400_000), ("0", None), ("-1s", None)])
+def test_messagers_dlq_ttl_is_that_of_dead_letter_queues_alone(monkeypatch, given, ttl_ms):
+    monkeypatch.setenv("DLQ_TTL", given)
+    monkeypatch.setenv("DLQ_TTL_SCAN_INTERVAL", "1m")
+    defaults = load(None, {}, profile := choose("messager", [], None)[0]).queue_defaults
+    assert [defaults.for_queue(name, {}).ttl_ms for name in ("q.dlq", "q")] == [ttl_ms, None]
+    assert defaults.for_queue("q.dlq", {"ttl_ms": 7}).ttl_ms == 7
+    assert profile.ignored == ["DLQ_TTL_SCAN_INTERVAL"]
+
+
+def test_a_messager_script_lets_dead_letters_expire(serve):
+    served = serve("--compat", "messager", MAX_RETRIES="0", DLQ_TTL="50ms")
+    with Rpc(served) as rpc, served.connect() as client:
+        id = rpc("Publish", queue="q").message_id
+        (stream := rpc.subscribe("q")).next()
+        stream.settle(id, "NACK")
+        assert client.settings("q.dlq").ttl == 0.05
+        eventually(lambda: client.stats("q.dlq").expired == 1)
+
+
 def test_fsmqs_usual_file_is_read_unless_another_is_named(configure):
     Path("usual.yaml").write_text("network: {port: 1}\nacl: [{username: me, key: k}]")
     Path("named.yaml").write_text("network: {port: 2}")
@@ -200,6 +220,7 @@ def test_fsmqs_file_then_its_variables(configure):
         ("messager", "-x", {}, "unknown flag '-x'"),
         ("messager", "", {"MAX_RETRIES": "-1"}, "MAX_RETRIES must be a whole number"),
         ("messager", "", {"DISPATCH_TIMEOUT": "soon"}, "DISPATCH_TIMEOUT: 'soon' is not a"),
+        ("messager", "", {"DLQ_TTL": "soon"}, "DLQ_TTL: 'soon' is not a"),
         ("vfmp", "-config .", {}, "cannot read .: Is a directory"),
         ("fsmq", "", {"FSMQ_CONFIG_FILE": "none.yaml"}, "cannot read none.yaml"),
     ],
