@@ -140,6 +140,7 @@ RESP = {
     "HR.RECEIVE q": CONSUME,
     "HR.TAKE q $id": CONSUME,
     "HR.SUBSCRIBE q": CONSUME,
+    "HR.SHARED q": CONSUME,
     "HR.ACK $receipt": CONSUME,
     "HR.NACK $receipt": CONSUME,
     "HR.RELEASE $receipt": CONSUME,

@@ -22,7 +22,7 @@ from headrace.errors import Unavailable
 from headrace.protocols.compat.fsmq.budget import CAPACITY_BYTES, MAX_WAITING, Budget
 from headrace.testing import Broker
 from tests.clients import FsmqClient, Rpc, http_socket, web
-from tests.support import port_of
+from tests.support import eventually, port_of
 
 MIB = 2**20
 FORM = {"content-type": "application/x-www-form-urlencoded"}
@@ -165,6 +165,35 @@ def test_resp_commands_without_a_key_do_not_fill_memory(broker, keep, data):
     with web(broker, "root") as http:
         assert http.post("/publish/q").status_code == 201
     assert peak_mib(broker) - before < 30
+
+
+@pytest.mark.parametrize(
+    ("path", "most"), [("/publish/q", 256), ("/token/get", 512), ("/queue/put-job", 512)]
+)
+def test_few_stalled_requests_without_a_key_stay_open(broker, keep, path, most):
+    """One HTTP/2 connection may have 200, and each holds its head and counts as a connection."""
+    where = {":method": "POST", ":scheme": "http", ":path": path, ":authority": "localhost"}
+    clients = {keep(http_socket(broker)): h2.connection.H2Connection() for _ in range(7)}
+    for connection, client in clients.items():
+        client.initiate_connection()
+        for stream in range(1, 200, 2):
+            client.send_headers(stream, list(where.items()))
+        connection.sendall(client.data_to_send())
+
+    def open_requests():
+        for connection, client in clients.items():  # So that none is silent for long.
+            while select.select([connection], [], [], 0.02)[0]:
+                client.receive_data(connection.recv(2**16))
+            for stream in list(client.streams.values()):
+                if stream.open:
+                    client.send_data(stream.stream_id, b"x")
+            connection.sendall(client.data_to_send())
+        return http.get("/v1/broker").json()["connections"] - 1
+
+    with web(broker, "root") as http:
+        eventually(lambda: open_requests() >= most)
+        eventually(lambda: open_requests() <= most, timeout=12)
+    assert put_as_go_does(broker, 1) == 200
 
 
 def send_most_of_a_request(connection, method, first):

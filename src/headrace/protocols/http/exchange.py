@@ -65,8 +65,8 @@ class Exchange:
 
     async def read_piece(self, limit: int, limit_name: str = "") -> bytes:
         """What comes next of a body that may have `limit` bytes in all. Empty at its end."""
-        while not self._read_bytes and self.session.congested:
-            await self.session.synced()
+        if not self._read_bytes and self.session.congested:
+            await self.wait_out_congestion()
         piece = b""
         while self._unread and not piece and self.length <= limit:
             with self.patience:
@@ -80,6 +80,10 @@ class Exchange:
         elif not self._unread and self._read_bytes < self.length:
             raise ClientGone  # An HTTP/2 reset can look like a proper end.
         return piece
+
+    async def wait_out_congestion(self) -> None:
+        while self.session.congested:
+            await self.session.synced()
 
     def read_message(self) -> Awaitable[bytes]:
         self.session.require_if_anonymous(Right.PUBLISH)

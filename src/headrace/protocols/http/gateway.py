@@ -5,13 +5,14 @@ from contextlib import suppress
 from time import perf_counter
 
 from headrace.broker.failures import presentable
-from headrace.errors import HeadraceError, InvalidArgument, NotFound
+from headrace.errors import HeadraceError, InvalidArgument, NotFound, Unavailable
 from headrace.protocols.bearer import secret_of
 from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.http import browsers, express
 from headrace.protocols.http.exchange import ClientGone, Event, Exchange, Receive, Response, Send
 from headrace.protocols.http.routing import Entry, Found, Route, Router
 from headrace.protocols.patience import Patience
+from headrace.protocols.strangers import Strangers
 
 _HEADERS_BY_STATUS = {
     401: [(b"www-authenticate", b"Bearer")],
@@ -35,6 +36,7 @@ class Gateway:
         self._refuse = refuse
         self._patience = Patience(read_timeout_ms)
         self._hosts = hosts
+        self._refused = Strangers()  # Anyone can be refused, and then go on sending.
         self._express = express.Express(broker, self._patience)
         self._express_route = next((each for each in routes if each[:2] == express.ROUTE), None)
 
@@ -52,7 +54,7 @@ class Gateway:
 
     async def _serve(self, exchange: Exchange, found: Found | None) -> None:
         if found is None:
-            return await _turn_away(exchange, self._no_route(exchange))
+            return await self._turn_away(exchange, self._no_route(exchange))
         route = found.route
         if route.entry is Entry.OPEN:
             return await exchange.respond(await route.handler(exchange))
@@ -60,7 +62,7 @@ class Gateway:
             self._broker.check_open()
             exchange.session = self._broker.open_session()
         except HeadraceError as error:
-            return await _turn_away(exchange, route.refuse(error))
+            return await self._turn_away(exchange, route.refuse(error))
         began = perf_counter()
         try:
             browsers.check_origin(exchange.headers)
@@ -71,7 +73,7 @@ class Gateway:
             response = await route.handler(exchange, **found.names)
         except Exception as error:
             await exchange.session.synced()  # A refusal, too, may rest on what is not yet durable.
-            await _turn_away(exchange, route.refuse(presentable(error)))
+            await self._turn_away(exchange, route.refuse(presentable(error)))
         else:
             try:
                 await exchange.respond(response)
@@ -98,11 +100,10 @@ class Gateway:
             return refusal._replace(status=405, headers=[(b"allow", allowed.encode())])
         return self._refuse(NotFound(f"there is no route {shown!r:.100}; see /openapi.json"))
 
-
-async def _turn_away(exchange: Exchange, refusal: Response) -> None:
-    with suppress(ClientGone):
-        await exchange.respond(_with_advice(refusal))
-        await exchange.linger()
+    async def _turn_away(self, exchange: Exchange, refusal: Response) -> None:
+        with suppress(ClientGone, Unavailable):
+            await exchange.respond(_with_advice(refusal))
+            await self._refused.read(exchange.linger())
 
 
 def _with_advice(refusal: Response) -> Response:

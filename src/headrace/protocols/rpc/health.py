@@ -13,7 +13,7 @@ from headrace.errors import HeadraceError, InvalidArgument
 from headrace.protocols.patience import Patience
 from headrace.protocols.rpc.call import Context
 from headrace.protocols.rpc.gateway import abort
-from headrace.protocols.rpc.strangers import Strangers
+from headrace.protocols.strangers import Strangers
 
 _MAX_REQUEST_BYTES = 1024
 

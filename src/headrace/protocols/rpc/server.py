@@ -12,7 +12,7 @@ from headrace.protocols.patience import Patience
 from headrace.protocols.rpc.call import Call, Service
 from headrace.protocols.rpc.gateway import Gateway
 from headrace.protocols.rpc.health import expose_health
-from headrace.protocols.rpc.strangers import Strangers
+from headrace.protocols.strangers import Strangers
 from headrace.protocols.tls import TlsFiles
 from headrace.wire.address import Address
 
@@ -39,7 +39,9 @@ class Server:
         }
         self._names = [each.descriptor.full_name for each in services]
         self._health = health.aio.HealthServicer()
-        gateway, strangers = Gateway(broker, read_timeout_ms), Strangers()
+        gateway = Gateway(broker, read_timeout_ms)
+        # gRPC gathers a request of up to `max_body` before it shows any, so few are read at once.
+        strangers = Strangers(max_reads=3, grace_seconds=0.1)
         names = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
         handlers = [gateway.expose(each) for each in (*services, _reflection(names, strangers))]
         handlers.append(expose_health(self._health, strangers, Patience(read_timeout_ms)))

@@ -1,7 +1,7 @@
 """Reading a request's fields, and signing its caller in by the token among them."""
 
 import re
-from contextlib import AsyncExitStack, suppress
+from contextlib import suppress
 
 from headrace.broker.soon import outcome
 from headrace.errors import InvalidArgument, Unauthenticated
@@ -9,6 +9,7 @@ from headrace.protocols.compat.fsmq.budget import Budget
 from headrace.protocols.compat.fsmq.refusals import Refusal
 from headrace.protocols.http import forms
 from headrace.protocols.http.exchange import Exchange
+from headrace.protocols.strangers import Strangers
 
 _FORM_TYPE = b"application/x-www-form-urlencoded"
 _SMALL_BYTES = 2**16  # So much is read of anyone's form.
@@ -36,37 +37,55 @@ class Form(dict[str, bytes]):
         return forms.text(self.required(name), f"the field {name}")
 
 
-async def read_small(exchange: Exchange) -> Form:
-    if _has_form(exchange):
-        return Form(exchange, await exchange.read(_limit(exchange, 0)))
-    if not exchange.query:
-        raise InvalidArgument(f"send the fields as {_FORM_TYPE.decode()}")
-    return Form(exchange, b"")
+class FormReader:
+    """Holds little for callers until they have shown a key or a token."""
 
+    def __init__(self) -> None:
+        self.budget = Budget()
+        self._strangers = Strangers()
 
-async def read_and_sign_in(exchange: Exchange) -> Form:
-    form = await read_small(exchange)
-    await _sign_in(exchange, form.get("token", b""))
-    return form
+    async def read_small(self, exchange: Exchange) -> Form:
+        if _has_form(exchange):
+            await exchange.wait_out_congestion()
+            return Form(exchange, await self._strangers.read(exchange.read(_limit(exchange, 0))))
+        if not exchange.query:
+            raise InvalidArgument(f"send the fields as {_FORM_TYPE.decode()}")
+        return Form(exchange, b"")
 
+    async def read_and_sign_in(self, exchange: Exchange) -> Form:
+        form = await self.read_small(exchange)
+        await _sign_in(exchange, form.get("token", b""))
+        return form
 
-async def read_job_and_sign_in(exchange: Exchange, budget: Budget) -> Form:
-    """A large form is held within the budget, and is not decoded, until its token proves good."""
-    if not _has_form(exchange) or 0 <= exchange.length <= _SMALL_BYTES:
-        return await read_and_sign_in(exchange)
-    body = _Body(exchange, _limit(exchange, 3 * exchange.session.limits.max_body))
-    try:
-        if not await _sign_in_by_query(exchange):
-            await _sign_in_by_body(exchange, body, budget)
-        while await body.read_piece():
-            pass
-        return Form(exchange, b"".join(body.pieces))
-    finally:
-        body.pieces.clear()  # An error's traceback would keep them while its refusal lingers.
+    async def read_job_and_sign_in(self, exchange: Exchange) -> Form:
+        """A large form is not decoded until its token proves good."""
+        if not _has_form(exchange) or 0 <= exchange.length <= _SMALL_BYTES:
+            return await self.read_and_sign_in(exchange)
+        body = _Body(exchange, _limit(exchange, 3 * exchange.session.limits.max_body))
+        try:
+            if not await _sign_in_by_query(exchange):
+                await self._sign_in_by_body(exchange, body)
+            while await body.read_piece():
+                pass
+            return Form(exchange, b"".join(body.pieces))
+        finally:
+            body.pieces.clear()  # An error's traceback would keep them while its refusal lingers.
+
+    async def _sign_in_by_body(self, exchange: Exchange, body: "_Body") -> None:
+        await exchange.wait_out_congestion()
+        await self._strangers.read(body.read_start())
+        if body.token is not None:
+            await _sign_in(exchange, body.token)
+            return
+        length = body.limit if exchange.length < 0 else exchange.length
+        async with self.budget.reserve(exchange.client, length) as reservation:
+            while body.token is None:
+                reservation.received(await body.read_piece())
+            await _sign_in(exchange, body.token)
 
 
 class _Body:
-    """What has come of a form, and its token once that is whole."""
+    """What has come of a form, and its token once that is whole: empty if it has none."""
 
     def __init__(self, exchange: Exchange, limit: int) -> None:
         self.limit = limit
@@ -75,6 +94,11 @@ class _Body:
         self._exchange = exchange
         self._tail = b"&"
 
+    async def read_start(self) -> None:
+        size_bytes = 0
+        while self.token is None and size_bytes <= _SMALL_BYTES:
+            size_bytes += await self.read_piece()
+
     async def read_piece(self) -> int:
         """Returns its size, which is 0 at the end."""
         self.pieces.append(piece := await self._exchange.read_piece(self.limit))
@@ -82,7 +106,9 @@ class _Body:
             searched = self._tail + (piece or b"&")
             self._tail = searched[-_OVERLAP_BYTES:]
             if found := _TOKEN.search(searched):
-                self.token = found[1]
+                self.token = forms.unescape(found[1])
+            elif not piece:
+                self.token = b""
         return len(piece)
 
 
@@ -92,21 +118,6 @@ async def _sign_in_by_query(exchange: Exchange) -> bool:
             await _sign_in(exchange, token)
             return True
     return False
-
-
-async def _sign_in_by_body(exchange: Exchange, body: _Body, budget: Budget) -> None:
-    async with AsyncExitStack() as stack:
-        reservation, size_bytes = None, 0
-        while body.token is None and (received := await body.read_piece()):
-            size_bytes += received
-            if reservation:
-                reservation.received(received)
-            elif size_bytes > _SMALL_BYTES and body.token is None:
-                length = body.limit if exchange.length < 0 else exchange.length
-                reservation = await stack.enter_async_context(
-                    budget.reserve(exchange.client, length)
-                )
-        await _sign_in(exchange, forms.unescape(body.token or b""))
 
 
 async def _sign_in(exchange: Exchange, token: bytes) -> None:

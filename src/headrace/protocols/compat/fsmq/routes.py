@@ -15,13 +15,7 @@ from headrace.errors import (
     Unauthenticated,
     Unavailable,
 )
-from headrace.protocols.compat.fsmq.budget import Budget
-from headrace.protocols.compat.fsmq.form import (
-    Form,
-    read_and_sign_in,
-    read_job_and_sign_in,
-    read_small,
-)
+from headrace.protocols.compat.fsmq.form import Form, FormReader
 from headrace.protocols.compat.fsmq.ledger import Ledger
 from headrace.protocols.compat.fsmq.pool import LOCKED
 from headrace.protocols.compat.fsmq.refusals import refuse, worded
@@ -46,7 +40,7 @@ class Fsmq:
     def __init__(self, ledger: Ledger, webhooks: Webhooks) -> None:
         self._ledger = ledger
         self._webhooks = webhooks
-        self._budget = Budget()
+        self._reader = FormReader()
 
     def routes(self, prefix: str) -> list[Route]:
         prefix = quote(f"/{prefix.strip('/')}").rstrip("/")
@@ -77,11 +71,11 @@ class Fsmq:
     async def _get_token(self, exchange: Exchange) -> Response:
         if exchange.method != "POST":
             return Response(503, _POST_ONLY)
-        form = await read_small(exchange)
+        form = await self._reader.read_small(exchange)
         with worded("Authentication failed", Unauthenticated):
             exchange.session.sign_in(form.get("token", b""))
             token = await outcome(exchange.session.issue_token())
-        self._budget.trust(exchange.client)
+        self._reader.budget.trust(exchange.client)
         return Response(200, token + b"\n")
 
     async def _serve(self, action: _Action, exchange: Exchange) -> Response:
@@ -90,9 +84,9 @@ class Fsmq:
         path = forms.unescape(exchange.path).decode()
         with worded(f"Authentication failed at {path}\n", Unauthenticated):
             if action == self._put_job:
-                form = await read_job_and_sign_in(exchange, self._budget)
+                form = await self._reader.read_job_and_sign_in(exchange)
             else:
-                form = await read_and_sign_in(exchange)
+                form = await self._reader.read_and_sign_in(exchange)
             return await action(exchange.session, form)
 
     async def _put_job(self, session: AnySession, form: Form) -> Response:
