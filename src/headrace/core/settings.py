@@ -81,12 +81,14 @@ def revise(overrides: Overrides, changes: Iterable[tuple[str, str]]) -> Override
     """
     revised = dict(overrides)
     targets: list[str] = []
+    known: set[str] = set()
     for name, text in changes:
         try:
             if name == "copy_to":
-                if text and text not in targets:
+                if text and text not in known:
                     check_queue_name(text)
                     targets.append(text)
+                    known.add(text)
                 revised[name] = targets
             elif name not in _SPELLINGS:
                 raise InvalidArgument(f"no such setting; use {', '.join(_SPELLINGS)} or copy_to")

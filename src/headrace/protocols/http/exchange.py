@@ -61,6 +61,7 @@ class Exchange:
         pieces = [await self.read_piece(limit, limit_name)]
         while self._unread:
             pieces.append(await self.read_piece(limit, limit_name))
+        await self.session.scheduler.admit()
         return b"".join(pieces)
 
     async def read_piece(self, limit: int, limit_name: str = "") -> bytes:
@@ -135,8 +136,9 @@ class Exchange:
         """Closing with a body unread would reset the connection, and lose the refusal."""
         with suppress(TimeoutError, ClientGone):
             async with asyncio.timeout(_LONGEST_LINGER_SECONDS):
-                while await asyncio.wait_for(self.read_chunk(), _LINGER_SECONDS):
-                    pass
+                while self._unread:  # Python 3.11's `wait_for` would lose a cancellation.
+                    async with asyncio.timeout(_LINGER_SECONDS):
+                        await self.read_chunk()
 
     async def _write(self, chunk: bytes) -> None:
         try:

@@ -70,6 +70,7 @@ class Gateway:
                 self._admit(exchange)
             if route is self._express_route:
                 self._express.remember(exchange.headers, exchange.session)
+            await self._broker.scheduler.admit()
             response = await route.handler(exchange, **found.names)
         except Exception as error:
             await exchange.session.synced()  # A refusal, too, may rest on what is not yet durable.

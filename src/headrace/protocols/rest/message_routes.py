@@ -3,12 +3,13 @@
 from bisect import bisect_left
 from collections.abc import Callable
 
-from headrace.broker.soon import Soon
+from headrace.broker.soon import Soon, outcome
 from headrace.core.publishing import Options
 from headrace.core.settings import positive_duration
+from headrace.core.steps import Steps
 from headrace.errors import InvalidArgument, LeaseLost
 from headrace.protocols.http.exchange import Exchange
-from headrace.protocols.messages import unpack
+from headrace.protocols.messages import UNPACK_WORK, iter_messages
 from headrace.protocols.rest import shapes
 from headrace.protocols.rest.operation import Operations
 from headrace.wire.batch import Batch
@@ -30,8 +31,7 @@ async def publish(
 @operation("POST", "/queues/{queue}/batch", 201)
 async def publish_many(exchange: Exchange, queue: str, body: shapes.Batch) -> shapes.PublishedBatch:
     """Publish several messages, all or none."""
-    bodies = [each.content() for each in body.messages]
-    options = [_options(each, each.headers) for each in body.messages]
+    bodies, options = await exchange.session.scheduler.complete(_read_batch(body))
     ids = await exchange.durable(exchange.session.publish(queue, bodies, options))
     return shapes.PublishedBatch(format_ids(ids))
 
@@ -51,7 +51,8 @@ async def receive(exchange: Exchange, queue: str, query: shapes.ReceiveOptions) 
     """Lease messages, as soon as there are any, or none once `wait` has passed."""
     wait_ms = parse_duration(query.wait)
     poll = exchange.session.receive(queue, query.max_messages, wait_ms, _lifetime(query.lease))
-    return shapes.Messages(_shown(await (exchange.while_present(poll) if wait_ms else poll)))
+    batch = await (exchange.while_present(poll) if wait_ms else poll)
+    return shapes.Messages(await _shown(exchange, batch))
 
 
 @operation("POST", "/queues/{queue}/messages/{id}/take")
@@ -59,7 +60,8 @@ async def take(
     exchange: Exchange, queue: str, id: str, query: shapes.TakeOptions
 ) -> shapes.Message:
     """Lease one waiting message, out of turn."""
-    return _shown(await exchange.session.take(queue, id, _lifetime(query.lease)))[0]
+    batch = await exchange.session.take(queue, id, _lifetime(query.lease))
+    return (await _shown(exchange, batch))[0]
 
 
 @operation("POST", "/ack")
@@ -97,13 +99,22 @@ async def browse(exchange: Exchange, queue: str, query: shapes.BrowseOptions) ->
     """Look at messages in order of delivery, without leasing them."""
     cursor = parse_count(query.cursor, "the cursor")
     page, cursor = await exchange.session.browse(queue, query.state, cursor, query.limit)
-    return shapes.Page(_shown(page), str(cursor) if cursor else None)
+    return shapes.Page(await _shown(exchange, page), str(cursor) if cursor else None)
 
 
 @operation("GET", "/queues/{queue}/messages/{id}")
 async def peek(exchange: Exchange, queue: str, id: str) -> shapes.Message:
     """Look at one message, in whatever state."""
-    return _shown(await exchange.session.peek(queue, id))[0]
+    return (await _shown(exchange, await exchange.session.peek(queue, id)))[0]
+
+
+def _read_batch(batch: shapes.Batch) -> Steps[tuple[list[bytes], list[Options]]]:
+    bodies, options = [], []
+    for each in batch.messages:
+        bodies.append(each.content())
+        options.append(_options(each, each.headers))
+        yield 3
+    return bodies, options
 
 
 def _options(given: shapes.PublishOptions | shapes.Outgoing, headers: dict[str, str]) -> Options:
@@ -126,17 +137,42 @@ def _lifetime(given: float | str | None) -> int | None:
     return None if given is None else positive_duration(shapes.spell(given))
 
 
-def _shown(batch: Batch | None) -> list[shapes.Message]:
-    return [shapes.Message.of(batch.queue, each) for each in unpack(batch)] if batch else []
+async def _shown(exchange: Exchange, batch: Batch | None) -> list[shapes.Message]:
+    def show(batch: Batch) -> Steps[list[shapes.Message]]:
+        shown = []
+        for each in iter_messages(batch):
+            shown.append(shapes.Message.of(batch.queue, each))
+            yield 3 * UNPACK_WORK
+        return shown
+
+    return await exchange.session.scheduler.complete(show(batch)) if batch else []
 
 
 async def _settle(
     exchange: Exchange, body: shapes.Ack, how: Callable[..., Soon[list[Receipt]]], *details: object
 ) -> None:
-    parsed = {text: parse_receipt(text) for text in body.receipts}
+    scheduler = exchange.session.scheduler
+    parsed = await outcome(scheduler.run(_parse_receipts(body.receipts)))
     lost = await exchange.durable(how([each for each in parsed.values() if each], *details))
-    if stale := [text for text, each in parsed.items() if not each or _is_among(each, lost)]:
+    if stale := await outcome(scheduler.run(_stale(parsed, lost))):
         raise LeaseLost(f"{len(stale):,} of {len(parsed):,} receipts are no longer held", stale)
+
+
+def _parse_receipts(texts: list[str]) -> Steps[dict[str, Receipt | None]]:
+    parsed = {}
+    for text in texts:
+        parsed[text] = parse_receipt(text)
+        yield 2
+    return parsed
+
+
+def _stale(parsed: dict[str, Receipt | None], lost: list[Receipt]) -> Steps[list[str]]:
+    stale = []
+    for text, receipt in parsed.items():
+        if not receipt or _is_among(receipt, lost):
+            stale.append(text)
+        yield 1
+    return stale
 
 
 def _is_among(receipt: Receipt, lost: list[Receipt]) -> bool:

@@ -41,6 +41,7 @@ class Call:
     async def next_request(self, kind: type[M]) -> M | None:
         """However long it takes. None after the last."""
         data = await self._context.read()
+        await self.session.scheduler.admit()
         try:
             return kind.FromString(data) if isinstance(data, bytes) else None
         except DecodeError:

@@ -47,7 +47,9 @@ class FormReader:
     async def read_small(self, exchange: Exchange) -> Form:
         if _has_form(exchange):
             await exchange.wait_out_congestion()
-            return Form(exchange, await self._strangers.read(exchange.read(_limit(exchange, 0))))
+            body = _Body(exchange, _limit(exchange, 0))
+            await self._strangers.read(body.read_rest())
+            return await body.decode()
         if not exchange.query:
             raise InvalidArgument(f"send the fields as {_FORM_TYPE.decode()}")
         return Form(exchange, b"")
@@ -65,9 +67,8 @@ class FormReader:
         try:
             if not await _sign_in_by_query(exchange):
                 await self._sign_in_by_body(exchange, body)
-            while await body.read_piece():
-                pass
-            return Form(exchange, b"".join(body.pieces))
+            await body.read_rest()
+            return await body.decode()
         finally:
             body.pieces.clear()  # An error's traceback would keep them while its refusal lingers.
 
@@ -98,6 +99,14 @@ class _Body:
         size_bytes = 0
         while self.token is None and size_bytes <= _SMALL_BYTES:
             size_bytes += await self.read_piece()
+
+    async def read_rest(self) -> None:
+        while await self.read_piece():
+            pass
+
+    async def decode(self) -> Form:
+        await self._exchange.session.scheduler.admit()
+        return Form(self._exchange, b"".join(self.pieces))
 
     async def read_piece(self) -> int:
         """Returns its size, which is 0 at the end."""

@@ -71,7 +71,7 @@ async def _store(
 ) -> None:
     bodies = await asyncio.to_thread(lambda: [job.path.read_bytes() for job in batch])
     # Nothing is awaited until the end, so the jobs and their locks are synced together, and last.
-    ids = format_ids(session.publish(queue, bodies))
+    ids = format_ids(session.publish_now(queue, bodies))
     try:
         ledger.record(number, queue, zip(ids, [job.id for job in batch], strict=True))
     except HeadraceError:
