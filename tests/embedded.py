@@ -207,7 +207,11 @@ class Peer:
         self.send_bytes(b"".join(hiredis.pack_command(tuple(each.split())) for each in commands))
 
     def send_bytes(self, data):
-        self._step(lambda: self._connection.data_received(data))
+        self._step(lambda: self.arrive(data))
+
+    def arrive(self, data):
+        """For a test that is running on the loop."""
+        self._connection.data_received(data)
 
     def stop_sending(self):
         self._step(lambda: self._connection.eof_received() or self.close())

@@ -158,7 +158,10 @@ def frames_written(hr):  # noqa: F811
 
 @pytest.mark.parametrize(
     "commands",
-    [[f"HR.PUBLISH q{number} x" for number in range(250)], ["PUBLISH q x"] * 50_000],
+    [
+        [f"HR.PUBLISH q{n} {'x' * 4000}" + " HEADER a b" * 5 for n in range(250)],
+        ["PUBLISH q x"] * 50_000,
+    ],
     ids=["to many queues", "plain"],
 )
 def test_a_transaction_of_ordinary_size_is_one_write(hr, commands):  # noqa: F811

@@ -46,6 +46,24 @@ def test_a_pattern_of_many_wildcards_does_not_backtrack():
     assert finish(topics.route("a." * 99 + "c")) == []
 
 
+def test_a_run_of_wildcards_costs_one_step_however_it_is_spelled():
+    topics = Topics()
+    for number in range(1000):
+        mixed = ".".join("*" if number >> bit & 1 else "#" for bit in range(10))
+        topics.bind(f"q{number}", mixed + ".#" * 90)
+    assert sum(topics.route("a." * 99 + "a")) < 20
+    assert len(finish(topics.route("a." * 99 + "a"))) == 1000
+
+
+def test_routing_visits_each_word_of_a_pattern_once_and_can_pause_between():
+    topics = Topics()
+    for number in range(100):
+        topics.bind("q", "*." * (number % 10) + "a." * (number // 10) + "#.a." * 40 + "b")
+    steps = list(topics.route("a." * 99 + "a"))
+    assert len(steps) <= 100 * 82
+    assert max(steps) < 10
+
+
 def test_a_topic_message_reaches_each_queue_once_with_its_own_id(hr):
     for queue, pattern in [("a", "orders.#"), ("a", "*.eu.*"), ("b", "#"), ("c", "orders.*")]:
         hr.call("bind", queue, pattern)

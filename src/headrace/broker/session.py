@@ -81,7 +81,10 @@ class Session(BulkOperations, Monitoring):
         if self._settling and not self._settling.done():  # The last acks come first.
             self._settling.add_done_callback(lambda _: self.close())
         elif self.holder.leases and not self._broker.closing:
-            self._apply(settling.lose_holder, self.holder)
+            if self._engine.stepper.paused:  # A rule now would have to finish that one first.
+                self.after_sync(self.close)
+            else:
+                self._apply(settling.lose_holder, self.holder)
 
     def reset(self) -> None:
         """End its subscriptions, give back what they hold, and forget the caller's key."""
@@ -223,7 +226,8 @@ class Session(BulkOperations, Monitoring):
                 fail(answer, Damaged(f"the content of message {id} is damaged"))
             return fulfil(answer, batch)
 
-        self._broker.courier.take(Consumer(queue, 1, lease_ms=lease_ms), id, handover)
+        consumer = Consumer(queue, 1, lease_ms=lease_ms)
+        self._broker.courier.take(consumer, id, handover, partial(fail, answer))
         return answer
 
     def subscribe(
@@ -443,9 +447,9 @@ class Session(BulkOperations, Monitoring):
         for session in [each for each in self._broker.sessions if each.holder is holder]:
             session.interrupt(Unavailable("an operator disconnected this consumer"))
 
-    def delete(self, queue: str, request: Request | None = None) -> int:
+    def delete(self, queue: str, request: Request | None = None) -> Soon[int]:
         self.grants().require(Right.ADMIN, queue)
-        return self._once(request, int, lambda state: admin.delete(state, queue))
+        return self._run_once(request, int, admin.delete(self._state, queue))
 
     def redrive(
         self, queue: str, limit: int, ids: list[str], before: int, request: Request | None = None

@@ -9,11 +9,13 @@ from headrace.core.ranges import Ranges
 from headrace.core.records import Ending, Move
 from headrace.core.run import WAITING, Status
 from headrace.core.state import State
+from headrace.core.steps import Steps
 from headrace.core.topics import check_pattern
 from headrace.errors import InvalidArgument, LimitReached, NotFound, QueueFull
 from headrace.wire.tokens import parse_id
 
 MAX_PATTERNS = 1000
+_UNBOUND_PER_STEP = 100
 
 
 def find_queue(state: State, name: str) -> Queue | None:
@@ -129,9 +131,13 @@ def discard(state: State, name: str, ids: Iterable[str]) -> int:
     return ranges.total(positions)
 
 
-def delete(state: State, name: str) -> int:
+def delete(state: State, name: str) -> Steps[int]:
     count = purge(state, name)
     if queue := state.queues.get(name):
+        while len(queue.patterns) > _UNBOUND_PER_STEP:
+            unbound = queue.patterns[-_UNBOUND_PER_STEP:]
+            _set_patterns(state, queue, queue.patterns[:-_UNBOUND_PER_STEP])
+            yield sum(map(len, unbound))
         state.commit(records.QueueDeleted(queue.generation))
     return count
 
