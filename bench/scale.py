@@ -1,13 +1,15 @@
 """Large jobs under caps on memory and time: how their cost grows, and whom they hold up.
 
 Each job runs at a tenth of its size and at full size. At its peak, the backlog is browsed,
-compacted and purged while another process publishes and waits for each confirm.
+compacted and purged while another process publishes and waits for each confirm. The same
+process then waits beside some long requests.
 """
 
 import multiprocessing
 import random
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 
 import headrace
@@ -116,6 +118,81 @@ JOBS = {
 }
 
 
+# Each of these prepares the broker, and returns a list of commands for each connection.
+
+
+def wildcards(raw):
+    converse(raw, [("HR.BIND", "q", wildcard_pattern(number)) for number in range(1000)])
+    return [[("HR.PUBLISH_TOPIC", ".".join("a" * 100), BODY)] * 10]
+
+
+def wildcard_pattern(number):
+    return ".".join("*" if number >> bit & 1 else "a" for bit in range(10)) + ".#" * 89
+
+
+def words_between_wildcards(raw):
+    chance = random.Random(0)
+    patterns = (".".join(chance.choice("*#") + ".a" for _ in range(49)) for _ in range(1000))
+    converse(raw, [("HR.BIND", "q", pattern) for pattern in patterns])
+    return [[("HR.PUBLISH_TOPIC", ".".join("a" * 100), BODY)] * 10]
+
+
+def wide_pipeline(raw):
+    converse(raw, [("HR.BIND", f"queue-{number}", "wide") for number in range(1000)])
+    return [[("HR.PUBLISH_TOPIC", "wide", BODY)] * 100]
+
+
+def wide_transaction(raw):
+    [commands] = wide_pipeline(raw)
+    return [[("MULTI",), *commands, ("EXEC",)]]
+
+
+def wide_from_many(raw):
+    [commands] = wide_pipeline(raw)
+    return [commands[:2]] * 50
+
+
+def scattered_receipts(raw):
+    raw("HELLO 3")
+    converse(raw, [("HR.PUBLISH_MANY", "q", 50_000, *[BODY] * 50_000)])
+    receipts = [each["receipt"] for each in raw("HR.RECEIVE q MAX 50000 LEASE 1h")]
+    return [[("HR.ACK", *receipts[::2])]]
+
+
+def listings(raw):
+    converse(raw, [("PUBLISH", f"queue-{number}", BODY) for number in range(20_000)])
+    return [[("TOPICS",), ("HR.QUEUES",)] * 5] * 4
+
+
+REQUESTS = {
+    "100-word keys, 1,000 patterns that end #.#.#": wildcards,
+    "the same, with words between wildcards": words_between_wildcards,
+    "100 publishes to 1,000 queues, pipelined": wide_pipeline,
+    "the same, in MULTI": wide_transaction,
+    "the same, from 50 connections": wide_from_many,
+    "one ack of 25,000 scattered receipts": scattered_receipts,
+    "listings of 20,000 queues": listings,
+}
+
+
+def converse(raw, commands):
+    raw.socket.sendall(b"".join(pack(*words) for words in commands))
+    assert not any(str(raw.read()).startswith("-") for _ in commands)
+
+
+def measure_request(prepare):
+    with time_cap(), CappedBroker() as broker, ExitStack() as stack:
+
+        def connect():
+            stack.enter_context(closing((raw := Raw(broker)).socket))
+            return raw
+
+        scripts = prepare(connect())
+        connections = [connect() for _ in scripts]
+        pool = stack.enter_context(ThreadPoolExecutor(len(scripts)))
+        return stall_ms(broker, lambda: list(pool.map(converse, connections, scripts)))
+
+
 def publish_steadily(url, stopping, results):
     longest = 0
     with headrace.connect(url) as client:
@@ -175,7 +252,7 @@ def measure(job, count):
         return seconds, broker.peak_mb(), stalls
 
 
-def run(rounds, jobs=JOBS):
+def run(rounds, jobs=JOBS, requests=REQUESTS):
     allow_connections()
     print(f"\n{'Large jobs':<46}  CPU s  growth   peak MB   stall in ms: browse compact purge")
     for name in jobs:
@@ -190,3 +267,7 @@ def run(rounds, jobs=JOBS):
             + f" {verdict(max(stalls) <= STALL_CEILING_MS)}",
             flush=True,
         )
+    print(f"\n{'Long requests':<46}  stall in ms")
+    for name in requests:
+        stall = measure_request(REQUESTS[name])
+        print(f"{name:<46}{stall:>13.0f} {verdict(stall <= STALL_CEILING_MS)}", flush=True)

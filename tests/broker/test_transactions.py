@@ -144,12 +144,13 @@ def test_queued_commands_are_bounded(embed):  # noqa: F811
 
 
 def frames_written(hr):  # noqa: F811
-    """The depth of the whole broker at each frame from now on."""
+    """The depth of the whole broker at each frame that is not empty, from now on."""
     depths, store = [], hr.broker.engine.store
     append = store.append
 
     async def note(frame):
-        depths.append(hr.broker.engine.state.depth)
+        if frame.payload:
+            depths.append(hr.broker.engine.state.depth)
         await append(frame)
 
     store.append = note

@@ -2,11 +2,13 @@
 
 import asyncio
 import random
+from functools import partial
 from itertools import pairwise
 
 import pytest
 
 from headrace.core.entities import Now
+from headrace.core.heap import NEVER
 from headrace.core.outcomes import Request
 from headrace.core.publishing import Options
 from headrace.core.state import State
@@ -14,6 +16,7 @@ from headrace.errors import QueueFull
 from headrace.protocols.resp import replies
 from tests.embedded import Peer, embed, hr, receipts  # noqa: F401
 from tests.raw import pack
+from tests.support import bodies
 
 # ruff: noqa: F811
 
@@ -170,6 +173,17 @@ def test_a_long_reply_is_made_over_turns(hr, monkeypatch, command, expected):
 
     watch(hr, lambda: peer.arrive(pack(*command.split())), is_done)
     assert max(after - before for before, after in pairwise([0, *totals])) < len(encoded) / 3
+
+
+def test_dead_letters_that_died_apart_are_redriven_over_turns_and_in_order(hr):
+    hr.publish("q", [b"%d" % number for number in range(3000)])
+    held = hr.receive("q", 3000)
+    hr.call("reject", receipts(held[::2]), "")
+    dead, depths = hr.broker.engine.state.queues["q.dlq"].table, set()
+    redrive = partial(hr.session.redrive, "q", NEVER, [], NEVER)
+    watch(hr, redrive, lambda: depths.add(dead.depth) or not dead.depth)
+    assert len(depths) > 2
+    assert bodies(hr.browse("q")) == bodies(held[::2])
 
 
 def test_many_queues_are_listed_in_order(hr):

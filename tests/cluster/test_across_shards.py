@@ -144,3 +144,15 @@ def test_one_full_queue_refuses_a_commit_for_all_and_it_can_be_tried_again(
     assert held(client, near, far) == [[], []]
     client.configure(far, max_depth=2)
     assert say(f"HR.COMMIT_STAGES 1 {queue}") == 3
+
+
+def test_a_publish_that_runs_in_steps_on_every_shard_reaches_each_queue_once(cluster, dial, queue):
+    (say := dial(cluster.brokers[0]))("HELLO 3")
+    names = [f"{queue}-{number}" for number in range(40)]
+    say.send(*(f"HR.BIND {name} {queue}{'.#' * 90}" for name in names))
+    assert [say.read() for _ in names] == ["OK"] * len(names)
+    assert sorted(say(f"HR.PUBLISH_TOPIC {queue}{'.a' * 90} x")) == sorted(names)
+    say(f"HR.CONFIGURE {queue}", *(word for name in names for word in ("copy_to", name)))
+    apart = [word for number in range(400) for word in ("FOR", number, "PRIORITY", number % 2)]
+    assert len(set(say(f"HR.PUBLISH_MANY {queue} 400", *["x"] * 400, *apart))) == 400
+    assert {say(f"HR.STATS {name}")["ready"] for name in names} == {401}

@@ -453,12 +453,10 @@ class Session(BulkOperations, Monitoring):
 
     def redrive(
         self, queue: str, limit: int, ids: list[str], before: int, request: Request | None = None
-    ) -> int:
-        def rule(state: State) -> int:
-            return dead_letters.redrive(state, queue, limit, ids, before)
-
+    ) -> Soon[int]:
         self.grants().require(Right.ADMIN, *with_dead_letters(queue))
-        return self._once(request, int, rule)
+        steps = dead_letters.redrive(self._state, queue, limit, ids, before)
+        return self._run_once(request, int, steps)
 
     async def compact(self) -> dict[str, int]:
         self.grants().require_everywhere(Right.ADMIN)

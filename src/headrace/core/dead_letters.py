@@ -14,7 +14,7 @@ from headrace.core.ranges import Ranges
 from headrace.core.records import Move
 from headrace.core.run import WAITING
 from headrace.core.state import State
-from headrace.core.steps import finish
+from headrace.core.steps import Steps, finish
 from headrace.errors import InvalidArgument
 from headrace.wire import tracebacks
 from headrace.wire.batch import Extra
@@ -25,7 +25,9 @@ REJECTED = "rejected"
 _REASON = "headrace-reason"
 _ERROR = "headrace-error"
 MAX_TEXT_CHARACTERS = 4096
-MAX_REDRIVE = 10_000  # In one step. Clients repeat the call for more.
+MAX_REDRIVE = 10_000  # In one call. Clients repeat it for more.
+_MOVED_PER_STEP = 500
+_RUN_WORK = 20  # To move one run. Messages that died one by one are a run each.
 
 
 class Grounds(NamedTuple):
@@ -75,7 +77,7 @@ def move_noted(state: State, queue: Queue, positions: Ranges, note: int) -> None
     admin.move(state, queue, positions, dead, Move.DEAD_LETTER, note)
 
 
-def redrive(state: State, name: str, limit: int, ids: list[str], before: int) -> int:
+def redrive(state: State, name: str, limit: int, ids: list[str], before: int) -> Steps[int]:
     """Move dead letters back: these ids, or else the first few at positions below `before`."""
     dead = _dead_letters_of(state, name)
     if ids:
@@ -83,10 +85,18 @@ def redrive(state: State, name: str, limit: int, ids: list[str], before: int) ->
     else:
         count = min(limit, MAX_REDRIVE)
         positions, _ = dead.table.select(dead.table.codes(*WAITING), count, within=(0, before))
-    size_bytes = sum(sum(run.sizes) for run in dead.table.runs(positions))
+    size_bytes, total = 0, ranges.total(positions)
+    for run in dead.table.runs(positions):
+        size_bytes += sum(run.sizes)
+        yield _RUN_WORK // 4
     if positions:
-        admin.move(state, dead, positions, _admit(state, dead, positions, size_bytes), Move.REDRIVE)
-    return ranges.total(positions)
+        target = _admit(state, dead, positions, size_bytes)
+        for done in range(0, total, _MOVED_PER_STEP):
+            some = list(ranges.window(positions, done, _MOVED_PER_STEP))
+            runs = sum(1 for _ in dead.table.runs(some))
+            admin.move(state, dead, some, target, Move.REDRIVE)
+            yield _RUN_WORK * runs
+    return total
 
 
 def repair(

@@ -161,6 +161,7 @@ class Connection(asyncio.Protocol):
             self._take_turn()
             return
         self._everyone.remove(self)
+        self._outbox.discard()
         self.transaction = None
         for pending in (self._awaited, self._watchdog):
             if pending:

@@ -41,6 +41,14 @@ class Outbox:
         for entry in withheld:
             self.push(*entry)
 
+    def discard(self) -> None:
+        """The connection has gone, so nothing more need be encoded."""
+        for data, _ in (*self._waiting, *self._withheld):
+            if isinstance(data, asyncio.Future):
+                data.cancel()
+        self._waiting.clear()
+        self._withheld.clear()
+
     def _flush(self, _: object = None) -> None:
         while self._waiting:
             data, written = self._waiting[0]
