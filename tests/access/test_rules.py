@@ -95,8 +95,12 @@ HTTP = {
     "POST /messages/{topic...}": PUBLISH,
     "GET /messages/{topic...}": (CONSUME, "?data=peek", ""),
     "HEAD /messages/{topic...}": (LOOK, "?data=count", ""),
-    "* /control/healthcheck": OPEN,
-    "* /control/version": ANY_KEY,
+    "GET /control/healthcheck": OPEN,
+    "HEAD /control/healthcheck": OPEN,
+    "POST /control/healthcheck": OPEN,
+    "GET /control/version": ANY_KEY,
+    "HEAD /control/version": ANY_KEY,
+    "POST /control/version": ANY_KEY,
     # miniqueue
     "POST /publish/{topic...}": PUBLISH,
     "POST /subscribe/{topic...}": CONSUME,
@@ -115,7 +119,7 @@ HTTP = {
     "* /queue/ack-job": CONSUME,
     "* /queue/discard-all-jobs": ADMIN,
 }
-FSMQ = [route for route in HTTP if route.startswith(("* /token", "* /queue"))]
+FSMQ = [route for route in HTTP if route.startswith("*")]
 RESP = {
     "PING": OPEN,
     "QUIT": OPEN,
@@ -274,7 +278,7 @@ def test_nothing_is_without_a_rule(broker):
 @pytest.mark.parametrize("route", [route for route in HTTP if route not in FSMQ])
 def test_http(broker, check, route):
     grant, query, body = rule if isinstance(rule := HTTP[route], tuple) else (rule, "", "")
-    method, path = re.sub(r"\{.*?\}", "q", route.replace("{id}", "$id").replace("*", "GET")).split()
+    method, path = re.sub(r"\{.*?\}", "q", route.replace("{id}", "$id")).split()
 
     def request(key, scene):
         with web(broker, key) as http:

@@ -223,7 +223,7 @@ def send_most_of_a_request(connection, method, first):
 )
 def test_grpc_health_checks_neither_fill_memory_nor_keep_out_another(broker, keep, method, first):
     peaks, address = [], broker.grpc_addr.split(":")
-    for _ in range(32):
+    for _ in range(48):
         stranger = keep(socket.create_connection(address, timeout=0.2))
         send_most_of_a_request(stranger, f"/grpc.health.v1.Health/{method}", first)
         peaks.append(peak_mib(broker))
@@ -231,7 +231,7 @@ def test_grpc_health_checks_neither_fill_memory_nor_keep_out_another(broker, kee
         check = health_pb2_grpc.HealthStub(rpc.channel).Check
         burst = [check.future(health_pb2.HealthCheckRequest(), timeout=30) for _ in range(3)]
         assert [each.result().status for each in burst] == [1] * 3
-    assert peaks[-1] - peaks[15] < 160  # The last 16 sent 256 MiB.
+    assert peaks[-1] - peaks[23] < 150  # The last 24 offered 384 MiB.
 
 
 def test_a_caller_without_a_key_who_may_not_publish_is_refused_before_its_body(tmp_path):

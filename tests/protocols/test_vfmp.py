@@ -52,7 +52,7 @@ def test_control_routes(http):
     assert http.get("/control/version").text == version("headrace")
 
 
-def test_control_routes_take_any_method_and_a_count_takes_head(http, queue):
+def test_control_routes_take_head_and_post_and_a_count_takes_head(http, queue):
     for path in ("/control/healthcheck", "/control/version"):
         assert [http.request(each, path).status_code for each in ("HEAD", "POST")] == [200, 200]
     assert http.head(f"/messages/{queue}?data=count").status_code == 200

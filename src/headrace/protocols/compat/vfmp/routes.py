@@ -9,10 +9,11 @@ from headrace.errors import InvalidArgument, NotFound
 from headrace.protocols.compat.vfmp import naming
 from headrace.protocols.http import forms
 from headrace.protocols.http.exchange import JSON, Exchange, Response
-from headrace.protocols.http.routing import ANY_METHOD, Entry, Route
+from headrace.protocols.http.routing import Entry, Route
 from headrace.protocols.messages import unpack
 
 _VERSION = version("headrace").encode()
+_PROBES = "GET", "HEAD", "POST"  # The methods that monitors use.
 
 
 async def _publish(exchange: Exchange, topic: str) -> Response:
@@ -60,6 +61,6 @@ ROUTES = [
     Route("POST", "/messages/{topic...}", _publish),
     Route("GET", "/messages/{topic...}", _look),
     Route("HEAD", "/messages/{topic...}", _look),
-    Route(ANY_METHOD, "/control/healthcheck", _healthcheck, entry=Entry.OPEN),
-    Route(ANY_METHOD, "/control/version", _version),
+    *(Route(each, "/control/healthcheck", _healthcheck, entry=Entry.OPEN) for each in _PROBES),
+    *(Route(each, "/control/version", _version) for each in _PROBES),
 ]
