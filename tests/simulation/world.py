@@ -292,6 +292,8 @@ class World:
             elif event == "run short":
                 self._run_short(reads=random.random() < 0.5)
             else:
+                if (reserve := drive.files.get(RESERVE_NAME)) and random.random() < 0.3:
+                    reserve.allocated_bytes = min(reserve.allocated_bytes, 100)  # It was spent.
                 drive.capacity_bytes = drive.used_bytes() + random.choice([0, 300, 2**16 + 3000])
 
     def _run_short(self, reads=False):
@@ -316,6 +318,8 @@ class World:
 
     def _warned(self, event, kept_as=None, **fields):
         require("damaged" not in event, event, fields)
+        if isinstance(error := fields.get("exc_info"), Exception):
+            self._fail(error)
         if event.startswith(("waiting", "postponed", "left unreadable")) or "no room" in event:
             self.seen[event] += 1
         if event == "waiting for room on the disk":

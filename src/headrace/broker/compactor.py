@@ -26,7 +26,7 @@ from headrace.core.publishing import BLOCK_BYTES
 from headrace.core.run import Run
 from headrace.core.state import State
 from headrace.errors import Damaged
-from headrace.journal.store import Extent, Unreadable
+from headrace.journal.store import Extent, StoreError, Unreadable
 
 log = structlog.get_logger()
 
@@ -71,12 +71,21 @@ class Compactor:
         """Free all that can be freed. It goes on even if the caller leaves."""
         task = asyncio.create_task(self._compact_all())
         self._requested.add(task)
-        task.add_done_callback(self._requested.discard)
+        task.add_done_callback(self._finish)
         await asyncio.shield(task)
 
     def cancel(self) -> None:
         for task in self._requested:
             task.cancel()
+
+    def _finish(self, task: asyncio.Task[None]) -> None:
+        """Its caller may have left, so a failure goes to the log too."""
+        self._requested.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            is_expected = isinstance(error, OSError | StoreError)
+            log.error(
+                "could not compact", cause=str(error), exc_info=None if is_expected else error
+            )
 
     async def _compact_all(self) -> None:
         async with self._lock:
