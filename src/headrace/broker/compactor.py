@@ -57,6 +57,7 @@ class Compactor:
     async def tend(self) -> None:
         """Do whatever is due. Each step waits until it is worth its cost."""
         async with self._lock:
+            await self._engine.scheduler.admit(used_ms=0)
             self._release_abandoned(urgently=not self._store.has_room())
             if self._wasteful():
                 usage = await self._snapshot()
@@ -89,6 +90,7 @@ class Compactor:
 
     async def _compact_all(self) -> None:
         async with self._lock:
+            await self._engine.scheduler.admit(used_ms=0)
             self._release_abandoned(urgently=True)
             self._store.begin_extent()
             await self._compact(await self._snapshot(), below_share=0.9)
@@ -137,6 +139,7 @@ class Compactor:
             self._store.begin_extent()
         async for queue, page in self._pages():
             queue.table.repack(page)
+        await engine.scheduler.admit(used_ms=0)
         frozen = engine.apply(snapshot.freeze)
         mark, record_count = engine.group.mark, engine.group.record_count
         await engine.committer.synced(force_frame=True)
@@ -210,6 +213,7 @@ class Compactor:
                 for address, block in copy.blocks.items():
                     if await self._loader.blocks.read(address) != block:
                         raise Damaged(f"a copy in {self._store.describe(address)} reads back wrong")
+                await self._engine.scheduler.admit(used_ms=0)
                 if copy.record.queue in self._engine.state.generations:
                     self._engine.apply(State.commit, copy.record)
             await self._pace()
