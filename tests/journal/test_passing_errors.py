@@ -70,11 +70,16 @@ def test_a_read_that_fails_once_keeps_the_order(hr):
 
 
 @ERRORS
-def test_a_browse_and_a_claim_say_to_try_again(hr, number):
+def test_a_browse_a_take_and_a_claim_say_to_try_again(hr, number):
+    [listed] = hr.browse("q")
+    hr.restart()
     refused = pytest.raises(Unavailable, match=f"cannot read .*journal.*{os.strerror(number)}")
     with failing_reads(number):
         with refused:
             hr.browse("q")
+        with refused:
+            hr.call("take", "q", listed.id, None)
+        hr.pass_time(1000)
         claim = hr.call("claim", ClaimRequest(ClaimId("q", "r", 0, 0), "me", 10), 0)
         id = ClaimId("q", "r", claim["epoch"], claim["number"])
         with refused:

@@ -172,8 +172,9 @@ def test_compact_frees_a_drained_queue_beside_a_large_snapshot(disk, broker, cli
     client.publish("divider", bytes(4 * MIB))
     for _ in range(40):
         client.publish("drained", bytes(MIB))
-    reserve = broker.data_dir / "reserve"
-    eventually(lambda: reserve.stat().st_size > 55 * MIB)
+    # The broker may have taken a snapshot by itself, which the reserve then need not cover.
+    files = [broker.data_dir / name for name in ("reserve", "snapshot")]
+    eventually(lambda: sum(each.stat().st_size for each in files if each.exists()) > 55 * MIB)
     disk.fill()
     client.purge("drained")
     client.compact()
