@@ -7,7 +7,7 @@ import msgspec
 from headrace.core import publishing
 from headrace.core.publishing import PLAIN, Options
 from headrace.core.state import State
-from headrace.core.steps import RECORD_WORK, Steps, finish
+from headrace.core.steps import RECORD_WORK, Steps
 from headrace.errors import HeadraceError, LimitReached, QueueFull
 
 Refused = Callable[[int, HeadraceError], None]
@@ -54,7 +54,8 @@ class Intake:
 
     def flush(self) -> None:
         if self._waiting:
-            finish(self.take())
+            for _ in self.take():
+                pass
 
     def take(self) -> Steps[None]:
         """Empty it now. The steps store what it held."""

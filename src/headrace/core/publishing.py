@@ -80,6 +80,16 @@ def publish(
     state: State, name: str, bodies: Sequence[bytes], options: Sequence[Options] = ()
 ) -> Steps[list[IdRun]]:
     """Store messages in a queue and in those it copies to. Returns their ids in that queue."""
+    queue = state.queues.get(name)
+    if queue and not (options or queue.settings.copy_to) and 0 < len(bodies) <= BLOCK_MESSAGES:
+        sizes = _body_sizes(state.limits, bodies)
+        if (size_bytes := sum(sizes)) <= BLOCK_BYTES:  # The commonest case is a single step.
+            admin.check_room(queue, len(bodies), size_bytes)
+            check_total(state, len(bodies))
+            ids = [IdRun(state.next_serial, state.writer, len(bodies))]
+            index(state, queue, [_write_plain(state, bodies, sizes)])
+            yield indexing_work(len(bodies)) + size_bytes // 2000
+            return ids
     draft = yield from measure(state.limits, bodies, options)
     if options and any(map(_dedup_id, options)):
         return (yield from _publish_unseen(state, name, draft))
@@ -185,11 +195,7 @@ def check_dedup_room(state: State, count: int) -> None:
 
 
 def measure(limits: Limits, bodies: Sequence[bytes], options: Sequence[Options]) -> Steps[Draft]:
-    sizes = array("I", map(len, bodies))
-    if (largest := max(sizes, default=0)) > limits.max_body:
-        raise TooLarge(
-            f"a body of {largest:,} bytes is over the limit of {limits.max_body:,} (max_body)"
-        )
+    sizes = _body_sizes(limits, bodies)
     previous, added_bytes = PLAIN, 0
     for place, each in enumerate(options):
         if each is not previous:
@@ -197,6 +203,15 @@ def measure(limits: Limits, bodies: Sequence[bytes], options: Sequence[Options])
             yield LOOKUP_WORK + len(each.headers)
         sizes[place] += added_bytes
     return Draft(bodies, options, sizes)
+
+
+def _body_sizes(limits: Limits, bodies: Sequence[bytes]) -> "array[int]":
+    sizes = array("I", map(len, bodies))
+    if (largest := max(sizes, default=0)) > limits.max_body:
+        raise TooLarge(
+            f"a body of {largest:,} bytes is over the limit of {limits.max_body:,} (max_body)"
+        )
+    return sizes
 
 
 def _check_options(limits: Limits, options: Options) -> int:
@@ -255,7 +270,7 @@ def write(state: State, draft: Draft) -> Iterator[Written]:
     for start, stop in _block_bounds(draft.sizes):
         bodies, sizes = draft.bodies[start:stop], draft.sizes[start:stop]
         if not (options := draft.options[start:stop]):
-            yield Written(state.output.add_block(Block.build(bodies).encode()), 0, sizes)
+            yield _write_plain(state, bodies, sizes)
             continue
         block = Block.build(bodies, list(map(_key, options)), list(map(_headers, options)))
         address, slot = state.output.add_block(block.encode()), 0
@@ -265,13 +280,16 @@ def write(state: State, draft: Draft) -> Iterator[Written]:
             slot += length
 
 
+def _write_plain(state: State, bodies: Sequence[bytes], sizes: "array[int]") -> Written:
+    return Written(state.output.add_block(Block.build(bodies).encode()), 0, sizes)
+
+
 def write_all(state: State, draft: Draft) -> Steps[list[Written]]:
     runs = []
     for run in write(state, draft) if draft.bodies else ():
         runs.append(run)
-        yield (
-            2 + (len(run.sizes) if draft.options else len(run.sizes) // 8) + sum(run.sizes) // 2000
-        )
+        work_each = (1 if draft.options else 1 / 8) + run.sizes[0] / 2000  # Sizes tend to be alike.
+        yield 2 + int(work_each * len(run.sizes))
     return runs
 
 

@@ -19,6 +19,9 @@ class Outbox:
         self._open_replies = 0
 
     def send(self, data: Soon[bytes], written: Callable[[], None] | None = None) -> None:
+        if not (self._waiting or written) and isinstance(data, bytes):
+            self._write(data)
+            return
         self._waiting.append((data, written))
         if isinstance(data, asyncio.Future):
             data.add_done_callback(self._flush)

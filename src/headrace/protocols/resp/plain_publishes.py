@@ -1,5 +1,7 @@
 """A short cut for a busy publisher, whose every read is whole `PUBLISH` commands for one queue."""
 
+from itertools import repeat
+
 _NAMES = (b"PUBLISH", b"publish")
 _CRLF = b"\r\n"
 
@@ -20,10 +22,11 @@ class PlainPublishes:
         """Empty, unless all is like the example. Each cut is a guess that a length must prove."""
         if len(data) > self._max_bytes or not data.startswith(self._head) or data[-2:] != _CRLF:
             return []
-        bodies = []
-        for piece in data[len(self._head) : -2].split(self._joint):
-            length, has_break, body = piece.partition(_CRLF)
-            if not has_break or length != b"%d" % len(body):
-                return []
-            bodies.append(body)
-        return bodies
+        pieces = data[len(self._head) : -2].split(self._joint)
+        if len(pieces) == 1:
+            length, has_break, body = pieces[0].partition(_CRLF)
+            return [body] if has_break and length == b"%d" % len(body) else []
+        # All the lengths are spelled and compared at once, which beats a step for each.
+        lengths, breaks, bodies = zip(*map(bytes.partition, pieces, repeat(_CRLF)), strict=True)
+        spelled = b"%d\r\n" * len(bodies) % tuple(map(len, bodies))
+        return list(bodies) if all(breaks) and _CRLF.join(lengths) + _CRLF == spelled else []
