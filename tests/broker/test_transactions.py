@@ -160,7 +160,7 @@ def frames_written(hr):  # noqa: F811
 @pytest.mark.parametrize(
     "commands",
     [
-        [f"HR.PUBLISH q{n} {'x' * 4000}" + " HEADER a b" * 5 for n in range(250)],
+        [f"HR.PUBLISH q{n} {'x' * 5000} DEDUP_ID a" for n in range(200)],
         ["PUBLISH q x"] * 50_000,
     ],
     ids=["to many queues", "plain"],
@@ -186,7 +186,7 @@ def test_a_long_transaction_lets_others_in_and_ends_although_its_client_has_gone
     depths, peer = frames_written(hr), Peer(hr)
     peer.send_bytes(pack("MULTI") + pack("HR.PUBLISH", "q", "x") * 3000 + pack("EXEC"))
     eventually(lambda: hr.wait(asyncio.sleep(0)) or depths)
-    assert 250 <= depths[0] < 1000
+    assert 200 <= depths[0] < 1000
     hr.do(peer.close)
     eventually(lambda: hr.spin() or len(hr.broker.sessions) == 1)
     assert hr.counts("q") == {"ready": 3000}

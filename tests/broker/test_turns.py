@@ -94,6 +94,14 @@ def test_fan_outs_are_spread_over_turns(timed, width, connections, commands, dep
     assert timed.counts(names[0]) == timed.counts(names[-1]) == {"ready": depth}
 
 
+def test_a_transaction_of_costly_routing_is_spread_over_turns(hr):
+    patterns = ["*." * (n % 10) + "a." * (n // 10) + "#.a." * 40 + "#" for n in range(50)]
+    hr.do(lambda: [hr.session.bind("q", pattern) for pattern in patterns])
+    publishes = pack("HR.PUBLISH_TOPIC", "a." * 99 + "a", "x") * 40
+    counts = send(hr, [Peer(hr)], pack("MULTI") + publishes + pack("EXEC"))
+    assert max(counts) <= 10 < sum(counts) == 40
+
+
 def test_a_light_client_goes_before_heavy_ones_that_are_waiting(timed):
     bind_many(timed, 100)
     light, *heavy = (Peer(timed) for _ in range(21))

@@ -38,11 +38,11 @@ class Caller(Visitor):
         return self._engine.congested or self._engine.stepper.paused is not None
 
     def meter(self) -> Callable[[], int]:
-        """Tells how much work has been done in publishing since now, in the units of `Steps`."""
-        stepper, intake = self._engine.stepper, self._engine.intake
+        """Tells how much work has been done since now, in the units of `Steps`."""
+        scheduler, intake = self.scheduler, self._engine.intake
         self._apply(lambda _: None)  # What others have handed in is not to be counted.
-        before = stepper.work_done + intake.work_added
-        return lambda: stepper.work_done + intake.work_added - before
+        before = scheduler.work_done + intake.work_added
+        return lambda: scheduler.work_done + intake.work_added - before
 
     def _once(self, request: Request | None, result_type: type[T], rule: Callable[[State], T]) -> T:
         return self._apply(retries.once, request, result_type, rule)

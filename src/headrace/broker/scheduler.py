@@ -18,7 +18,7 @@ from headrace.core.steps import Steps
 
 T = TypeVar("T")
 
-WORK_PER_TURN = 8000  # Of one request that runs in steps.
+_WORK_PER_TURN = 8000  # Of one request that runs in steps.
 _SLICE_MS = 8
 _PENALTY = 200  # For each millisecond that a caller used, others may pass it for this many.
 _WOKEN_PER_TURN = 64
@@ -28,6 +28,7 @@ class Scheduler:
     """One for each process: the shards of a cluster's member share the member's."""
 
     def __init__(self, clock: Clock) -> None:
+        self.work_done = 0  # By all steps so far.
         self._clock = clock
         self._slice_ends_ms: int | None = None
         self._waiting: list[tuple[int, int, asyncio.Future[None]]] = []  # A heap.
@@ -67,7 +68,7 @@ class Scheduler:
     def run(self, steps: Steps[T]) -> Soon[T]:
         """For work that others may interleave with. It begins now, and goes on in later turns."""
         try:
-            _advance(steps)
+            self.advance(steps)
         except StopIteration as end:
             result: T = end.value
             return result
@@ -79,6 +80,15 @@ class Scheduler:
     async def complete(self, steps: Steps[T]) -> T:
         return await outcome(self.run_when_admitted(steps))
 
+    def advance(self, steps: Steps[object]) -> None:
+        """Do one turn's work. Raises `StopIteration`, with the result, if that was the last."""
+        work = 0
+        try:
+            while work < _WORK_PER_TURN:
+                work += next(steps)
+        finally:
+            self.work_done += work
+
     def run_exclusively(self, advance: Callable[[], bool]) -> None:
         """Call it once in each turn, and begin no request, until it returns True."""
         self._exclusive.append(advance)
@@ -88,7 +98,7 @@ class Scheduler:
         try:
             while True:
                 await self.wait(used_ms)
-                _advance(steps)
+                self.advance(steps)
                 used_ms = _SLICE_MS
         except StopIteration as end:
             result: T = end.value
@@ -114,9 +124,3 @@ class Scheduler:
 
     def _renew_slice(self) -> None:
         self._slice_ends_ms = None
-
-
-def _advance(steps: Steps[object]) -> None:
-    work = 0
-    while work < WORK_PER_TURN:
-        work += next(steps)

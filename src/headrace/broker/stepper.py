@@ -8,7 +8,6 @@ import asyncio
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from headrace.broker.scheduler import WORK_PER_TURN
 from headrace.broker.soon import Soon, fail, fulfil
 from headrace.core.state import State
 from headrace.core.steps import Steps
@@ -24,7 +23,6 @@ class Stepper:
     """Has at most one rule under way."""
 
     def __init__(self, engine: "Engine") -> None:
-        self.work_done = 0  # By all rules so far.
         self.paused: tuple[Steps[Any], asyncio.Future[Any]] | None = None
         self._engine = engine
 
@@ -39,7 +37,7 @@ class Stepper:
 
     def _begin(self, _: State, steps: Steps[Any]) -> Any:
         try:
-            self._advance(steps)
+            self._engine.scheduler.advance(steps)
         except StopIteration as end:
             return end.value
         loop = asyncio.get_running_loop()
@@ -54,7 +52,7 @@ class Stepper:
             return True
         (steps, answer), committer = self.paused, self._engine.committer
         try:
-            self._advance(steps)
+            self._engine.scheduler.advance(steps)
         except StopIteration as end:
             committer.after_sync(partial(fulfil, answer, end.value))
         except HeadraceError as refusal:
@@ -67,8 +65,3 @@ class Stepper:
         fulfil(committer.postponed, None)
         self.paused = committer.postponed = None
         return True
-
-    def _advance(self, steps: Steps[Any]) -> None:
-        enough = self.work_done + WORK_PER_TURN
-        while self.work_done < enough:
-            self.work_done += next(steps)

@@ -41,7 +41,10 @@ _COMMANDS_PER_TURN = 256  # Then other connections get theirs.
 _REPLY_BYTES_PER_TURN = 2**20
 _BODIES_PER_BATCH = 20_000
 _SHORT_READ_BYTES = 2**15  # So cheap by the short cut that it need not ask the scheduler.
-_ATOMIC_WORK = 30_000  # Of a transaction, before others may have a turn.
+# A step of a transaction ends after so much work, or once both of the others have passed.
+_STEP_WORK = 30_000
+_STEP_COMMANDS = 200
+_STEP_MS = 30
 _TURNS_PER_SYNC = 64  # So that replies do not pile up behind a slow disk.
 _READ_AHEAD_BYTES = 2**20  # While a command waits, reading on is how a disconnect is noticed.
 _LINGER_SECONDS = 2.0
@@ -335,20 +338,25 @@ class Connection(asyncio.Protocol):
 
     def _run_transaction(self, turn: list[bytes]) -> int:
         """As much of it as may run with nothing in between. Returns the size of the replies."""
-        work, reply_bytes, published = 0, 0, self.session.meter()
-        while self._executing and work + published() + reply_bytes // 1000 < _ATOMIC_WORK:
+        work, reply_bytes, metered = 0, 0, self.session.meter()
+        ends_ms = self._scheduler.now_ms() + _STEP_MS
+        for done in count():
+            if not self._executing or work + metered() + reply_bytes // 1000 >= _STEP_WORK:
+                break
+            if done >= _STEP_COMMANDS and self._scheduler.now_ms() >= ends_ms:
+                break
             words = cast(list[bytes], self._commands[0])
-            count, size_bytes = self._run_next(turn, min(self._executing, _BODIES_PER_BATCH))
-            work += RECORD_WORK + len(words) + count // 4
+            taken, size_bytes = self._run_next(turn, min(self._executing, _BODIES_PER_BATCH))
+            work += RECORD_WORK + 3 * len(words) + taken // 4
             reply_bytes += size_bytes
             if self._awaited:
                 break
-            self._executed(count)
+            self._executed(taken)
         return reply_bytes
 
-    def _executed(self, count: int) -> None:
+    def _executed(self, taken: int) -> None:
         """So many of a transaction's commands have their replies in line."""
-        self._executing -= count
+        self._executing -= taken
         if not self._executing:
             self.session.after_sync(self._outbox.close_reply)
             if self._is_lost:
