@@ -13,7 +13,10 @@ from headrace.core.outcomes import Request
 from headrace.core.publishing import Options
 from headrace.core.state import State
 from headrace.errors import QueueFull
+from headrace.protocols.http.gateway import Gateway
 from headrace.protocols.resp import replies
+from headrace.protocols.rest import api
+from headrace.protocols.rest.operation import refuse
 from tests.embedded import Peer, embed, hr, receipts  # noqa: F401
 from tests.raw import pack
 from tests.support import bodies
@@ -92,6 +95,33 @@ def test_fan_outs_are_spread_over_turns(timed, width, connections, commands, dep
     counts = send(timed, peers, b"".join(pack(*each.split()) for each in commands))
     assert max(counts) <= MOST_RECORDS < sum(counts)
     assert timed.counts(names[0]) == timed.counts(names[-1]) == {"ready": depth}
+
+
+def test_rest_requests_that_arrive_together_take_turns(timed):
+    bind_many(timed, 100)
+    timed.broker.ready, statuses, calls = True, [], []
+    gateway = Gateway(timed.broker, api.routes(timed.broker), refuse, 10_000, None)
+    scope = {
+        "method": "POST",
+        "raw_path": b"/v1/topics/wide/messages",
+        "query_string": b"",
+        "headers": [(b"content-length", b"1")],
+        "client": ("127.0.0.1", "1"),
+    }
+
+    async def receive():
+        return {"type": "http.request", "body": b"x"}
+
+    async def respond(event):
+        if "status" in event:
+            statuses.append(event["status"])
+
+    def action():
+        calls.extend(asyncio.create_task(gateway(scope, receive, respond)) for _ in range(50))
+
+    counts = watch(timed, action, lambda: all(call.done() for call in calls))
+    assert statuses == [201] * 50
+    assert max(counts) <= MOST_RECORDS < sum(counts)
 
 
 def test_a_transaction_of_costly_routing_is_spread_over_turns(hr):
