@@ -159,6 +159,28 @@ def test_the_source_settles_the_zone_and_the_order_of_day_and_month():
     assert "falls in a clock change" in repeated_hour[REASON]
 
 
+@pytest.mark.parametrize(
+    ("unit", "kind", "sent", "value"),
+    [
+        ("ms", INSTANT, "2678400000", datetime(1970, 2, 1, tzinfo=UTC)),
+        ("s", INSTANT, "0", datetime(1970, 1, 1, tzinfo=UTC)),
+        ("s", INSTANT, "-0.5", datetime(1969, 12, 31, 23, 59, 59, 500_000, UTC)),
+        ("s", INSTANT, "1.29326556e9", MORNING),
+        ("us", INSTANT, '"20101225"', datetime(1970, 1, 1, 0, 0, 20, 101_225, UTC)),
+        ("ns", INSTANT, "1293265560000000999", MORNING),
+        ("ms", INSTANT, '"2010-12-25T08:26:00Z"', MORNING),
+        ("ms", pa.timestamp("us"), "1293265560000", MORNING.replace(tzinfo=None)),
+        ("ms", pa.date32(), "86400000", date(1970, 1, 2)),
+        ("s", INSTANT, "1293265560000", None),
+        ("s", INSTANT, "1e9999", None),
+        ("s", INSTANT, "true", None),
+    ],
+)
+def test_the_source_settles_the_unit_of_numbers_in_time_columns(unit, kind, sent, value):
+    [row] = decode([f'{{"x": {sent}}}'], {"x": kind}, epoch_unit=unit, timezone="Asia/Tokyo")
+    assert (row["x"], row[REASON] is None) == (value, value is not None)
+
+
 def test_csv_text_and_binary_bodies():
     rows = decode(
         ['007;"a;\n""b"""\r\n', "1;", "1", '1;"open'], {"n": INT, "s": TEXT}, "csv", delimiter=";"

@@ -10,13 +10,13 @@ import typer
 from headrace.cli import output
 from headrace.cli.options import Conf, Json, Master, Url
 from headrace.cli.sparking import Job, Rows, note, spark_job, stop_on_signal
+from headrace.pipeline.summary import Summary, spelled_out, warnings_about
 from headrace.spark import session
 from headrace.wire.units import plural
 
 if TYPE_CHECKING:
     from headrace.pipeline.deployment import Deployment
     from headrace.pipeline.spec import Spec
-    from headrace.pipeline.summary import Summary
 
 commands = typer.Typer()
 pipeline = typer.Typer(help="Land a queue in tables, exactly once.", no_args_is_help=False)
@@ -41,20 +41,23 @@ def run(
         from headrace.pipeline import runner
 
         stop = stop_on_signal()
-        saved = runner.start(deployment)
-        _warn(deployment)
+        saved = runner.start(deployment, _warn)
         if address := session.ui_address(job.spark):
             note(f"Spark UI: {address}")
             note(f"Spark log: {session.default_log_path(deployment.spec.name)}")
         unknown: set[str] = set()
+        time_columns: set[str] = set()
 
-        def show(so_far: "Summary") -> None:
+        def show(so_far: Summary) -> None:
             (job.show if output.is_watched() else note)(_equation(so_far))
             if new := sorted(so_far.unknown_fields.keys() - unknown)[: 100 - len(unknown)]:
                 note(f"warning: messages have fields that the schema lacks: {', '.join(new)}")
                 unknown.update(new)
+            for name in sorted(so_far.epoch_units.keys() - time_columns):
+                note(_units_taken(name, so_far.epoch_units[name]))
+                time_columns.add(name)
 
-        summary = runner.run(deployment, saved, until_empty, stop, show)
+        summary = runner.run(deployment, saved, until_empty, stop, show, _warn)
     _print_summary(summary, as_json)
     if summary.rejected and not as_json:
         queue = deployment.spec.source.queue
@@ -66,7 +69,8 @@ def check(file: _File, master: Master = None, conf: Conf = None, url: Url = None
     """Find what would stop a run, before anything is claimed."""
     with _deployed(file, "checking", url, master, conf) as (_, deployment):
         deployment.check()
-        _warn(deployment)
+        for warning in deployment.warnings():
+            _warn(warning)
     columns = ", ".join(
         each.simpleString().replace(":", " ", 1) for each in deployment.plan.output_schema
     )
@@ -87,8 +91,8 @@ def preview(
     with spark_job(spec.name, "previewing", url, master, conf) as job:
         from headrace.pipeline import preview as previewing
 
-        result = previewing.preview(spec, job.spark, job.client, limit)
-        rows = Rows.of(result.rows)
+        with previewing.preview(spec, job.spark, job.client, limit) as result:
+            rows = Rows.of(result.rows)
     rejects = Rows(["id", "reason"], [list(each) for each in result.rejects])
     if as_json:
         found = {"read": result.read, "rows": rows.as_dicts(), "rejected": rejects.as_dicts()}
@@ -102,6 +106,8 @@ def preview(
     print(f"\n{plural(result.read, 'message')} previewed, none consumed.")
     for sink, count in zip(spec.sinks, result.sink_rows, strict=True):
         print(output.printable(f"  {plural(count, 'row')} would go to {sink.kind} {sink.target}"))
+    if result.unmatched:
+        print(f"  {plural(result.unmatched, 'row')} would match no sink")
     for id, reason in result.rejects:
         print(output.printable(f"  {id} would be rejected: {reason}"))
     if result.unknown_fields:
@@ -114,7 +120,7 @@ def preview(
 def rebuild(
     file: _File,
     force: Annotated[
-        bool, typer.Option("--force", help="Even if the archive may be incomplete.")
+        bool, typer.Option("--force", help="Even if rows that the archive lacks may be lost.")
     ] = False,
     master: Master = None,
     conf: Conf = None,
@@ -126,6 +132,8 @@ def rebuild(
         from headrace.pipeline import upkeep
 
         summary = upkeep.rebuild(deployment, force)
+    for warning in warnings_about(summary):
+        _warn(warning)
     _print_summary(summary, as_json)
     if summary.rejected and not as_json:
         print("The rejected messages had passed before. They are in the archive, and nowhere else.")
@@ -169,32 +177,40 @@ def _deployed(
     spec = _read(file)
     with spark_job(spec.name, doing, url, master, conf) as job:
         from headrace.pipeline.deployment import Deployment
-        from headrace.pipeline.plan import Plan
+        from headrace.pipeline.plan import planned
 
-        yield job, Deployment(Plan(spec, job.spark), job.client)
-
-
-def _warn(deployment: "Deployment") -> None:
-    for warning in deployment.warnings():
-        note(f"warning: {warning}")
+        with planned(spec, job.spark) as plan:
+            yield job, Deployment(plan, job.client)
 
 
-def _equation(summary: "Summary") -> str:
+def _warn(warning: str) -> None:
+    note(f"warning: {warning}")
+
+
+def _equation(summary: Summary) -> str:
     return (
         f"read {summary.read:,} = passed {summary.passed:,} + rejected {summary.rejected:,} "
         f"+ duplicates {summary.duplicates:,}"
     )
 
 
-def _print_summary(summary: "Summary", as_json: bool) -> None:
+def _print_summary(summary: Summary, as_json: bool) -> None:
     if as_json:
         output.print_json(vars(summary))
         return
     print(_equation(summary))
     for label, count in summary.written.items():
         print(output.printable(f"  {plural(count, 'row')} to {label}"))
+    if summary.unmatched:
+        print(f"  {plural(summary.unmatched, 'row')} matched no sink")
+    for name, units in summary.epoch_units.items():
+        print(output.printable(f"  {_units_taken(name, units)}"))
     for name, count in summary.unknown_fields.most_common(20):
         print(output.printable(f"  not in the schema: {name} ({plural(count, 'message')})"))
+
+
+def _units_taken(column: str, units: list[str]) -> str:
+    return f"numbers in {column} were read as {spelled_out(units)} since 1970"
 
 
 def _as_yaml(key: str, text: str) -> str:

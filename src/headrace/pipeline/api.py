@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,13 +13,7 @@ from headrace.client.blocking_client import connect
 from headrace.client.values import Duration
 from headrace.pipeline.spec import Dedupe, Sink, Source, Spec
 from headrace.pipeline.summary import Summary
-from headrace.spark.session import (
-    RETRY_SECONDS,
-    active_session,
-    borrowed,
-    require_packages,
-    spark_session,
-)
+from headrace.spark.session import RETRY_SECONDS, require_packages, running_session
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -32,7 +27,7 @@ class Pipeline:
     """Takes the keys of a pipeline file. Paths are relative to the current folder.
 
     Each method uses the Spark session that it is given, or else the active one, or else starts a
-    local one for the call.
+    local one for the call. It works in a clone of that session, so pipelines may share one.
     """
 
     def __init__(
@@ -64,6 +59,8 @@ class Pipeline:
         """Raise for whatever would stop a run before its first claim."""
         with self._deployed(url, spark) as deployment:
             deployment.check()
+            for warning in deployment.warnings():
+                warnings.warn(warning, stacklevel=2)
 
     def run(
         self,
@@ -78,10 +75,10 @@ class Pipeline:
         with self._deployed(url, spark) as deployment:
             from headrace.pipeline import runner
 
-            saved = runner.start(deployment)
-            for warning in deployment.warnings():
-                warnings.warn(warning, stacklevel=2)
-            return runner.run(deployment, saved, until_empty, stop or threading.Event(), on_batch)
+            warn = partial(warnings.warn, stacklevel=3)
+            saved = runner.start(deployment, warn)
+            stop = stop or threading.Event()
+            return runner.run(deployment, saved, until_empty, stop, on_batch, warn)
 
     def rebuild(
         self, url: str | None = None, *, spark: "SparkSession | None" = None, force: bool = False
@@ -112,10 +109,9 @@ class Pipeline:
     def _deployed(self, url: str | None, spark: "SparkSession | None") -> Iterator["Deployment"]:
         require_packages()
         from headrace.pipeline.deployment import Deployment
-        from headrace.pipeline.plan import Plan
+        from headrace.pipeline.plan import planned
 
         with ExitStack() as stack:
             client = stack.enter_context(connect(url, retry_for=RETRY_SECONDS))
-            spark = spark or active_session() or stack.enter_context(spark_session(self._spec.name))
-            stack.enter_context(borrowed(spark))
-            yield Deployment(Plan(self._spec, spark), client)
+            spark = spark or stack.enter_context(running_session(self._spec.name))
+            yield Deployment(stack.enter_context(planned(self._spec, spark)), client)

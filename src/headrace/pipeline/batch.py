@@ -16,7 +16,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
 from headrace.errors import HeadraceError
-from headrace.pipeline.decoding.decoder import ID, ORDER, REASON, UNKNOWN
+from headrace.pipeline.decoding.decoder import ID, ORDER, REASON, UNITS, UNKNOWN, guessed_units
 from headrace.pipeline.deployment import Deployment
 from headrace.pipeline.expressions import column
 from headrace.pipeline.file_set import Staged
@@ -43,7 +43,7 @@ class BatchProcessor:
         self._deployment = deployment
         self._plan = deployment.plan
         self._spark = deployment.plan.spark
-        self._isolator = Isolator(deployment.plan)
+        self._isolator = Isolator(deployment.plan, deployment.limits)
         self._has_example = False
 
     def prepare(self, claim: Claim) -> Prepared:
@@ -64,7 +64,9 @@ class BatchProcessor:
                     raise
                 prepared = self._stage(claim, with_reasons(decoded, culprits), earlier)
             if not self._has_example and prepared.summary.passed:
-                self._deployment.checkpoint.save_example(prepared.passed.limit(1).toArrow())
+                self._deployment.checkpoint.save_example(
+                    prepared.passed.drop(UNITS).limit(1).toArrow()
+                )
                 self._has_example = True
         finally:
             with suppress(*SPARK_ERRORS):
@@ -93,7 +95,7 @@ class BatchProcessor:
     def _stage(self, claim: Claim, decoded: DataFrame, earlier: dict[str, str] | None) -> Prepared:
         deployment, plan = self._deployment, self._plan
         judged = plan.judge(decoded) if earlier is None else with_reasons(decoded, earlier)
-        rejects, unknown_fields = _findings(judged)
+        rejects, unknown_fields, epoch_units = _findings(judged)
         rows = passed = judged.where(judged[REASON].isNull())
         duplicates = 0
         if deployment.seen:
@@ -105,6 +107,7 @@ class BatchProcessor:
 
         kept = claim.size - len(rejects) - duplicates
         summary = Summary(claim.size, kept, len(rejects), duplicates, 1, Counter(), unknown_fields)
+        summary.epoch_units = epoch_units
         prepared = Prepared(
             summary, rejects, passed.select(*map(column, plan.decoded_schema.names))
         )
@@ -113,9 +116,10 @@ class BatchProcessor:
             if plan.spec.transform and len(deployment.sinks) > 1:  # All must get the same rows.
                 always.callback(output.persist().unpersist)
             for label, sink, target in deployment.sinks:
-                prepared.sinks.append(staged := target.stage(plan.for_sink(sink, output)))
+                prepared.sinks.append(staged := target.stage(deployment.rows_for(sink, output)))
                 on_failure.callback(target.discard, staged)
                 summary.written[label] = staged.rows
+            summary.unmatched = plan.count_unmatched(output, summary.written.values())
             if deployment.archive:
                 prepared.archive = deployment.archive.stage(self._originals(claim, rejects))
                 on_failure.callback(deployment.archive.discard, prepared.archive)
@@ -139,16 +143,22 @@ class BatchProcessor:
 
     def _known_good(self) -> DataFrame | None:
         row = self._deployment.checkpoint.load_example()
-        if row is None or not row.schema.equals(self._plan.decoder.output_schema):
+        if row is None:
+            return None
+        row = row.append_column(UNITS, pa.nulls(len(row), pa.string()))  # It is stored without.
+        if not row.schema.equals(self._plan.decoder.output_schema):
             return None
         return self._spark.createDataFrame(row, self._plan.decoded_schema)
 
 
-def _findings(judged: DataFrame) -> tuple[list[tuple[str, str]], Counter[str]]:
-    """The rejected ids with their reasons, and how often each unknown field came."""
+def _findings(
+    judged: DataFrame,
+) -> tuple[list[tuple[str, str]], Counter[str], dict[str, list[str]]]:
+    """The rejected ids with their reasons, how often each unknown field came, and the units."""
     rejected = judged[REASON].isNotNull()
-    notable = judged.where(rejected | judged[UNKNOWN].isNotNull())
-    table = notable.select(sql.when(rejected, judged[ID]).alias(ID), REASON, UNKNOWN).toArrow()
+    notable = judged.where(rejected | judged[UNKNOWN].isNotNull() | judged[UNITS].isNotNull())
+    rejected_id = sql.when(rejected, judged[ID]).alias(ID)
+    table = notable.select(rejected_id, REASON, UNKNOWN, UNITS).toArrow()
     rejects = table.filter(table[REASON].is_valid())
     names = pc.list_flatten(pc.split_pattern(table[UNKNOWN].drop_null(), "\n"))
     counts = Counter(
@@ -157,4 +167,5 @@ def _findings(judged: DataFrame) -> tuple[list[tuple[str, str]], Counter[str]]:
     return (
         list(zip(rejects[ID].to_pylist(), rejects[REASON].to_pylist(), strict=True)),
         Counter(dict(counts.most_common(MAX_UNKNOWN_FIELDS))),
+        guessed_units(table[UNITS]),
     )

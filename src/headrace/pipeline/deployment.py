@@ -1,13 +1,17 @@
 """A plan joined to its broker, checkpoint and sinks, and checked against what they already hold."""
 
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from difflib import get_close_matches
 from hashlib import blake2b
+from typing import TYPE_CHECKING, cast
 
 from py4j.protocol import Py4JError
 from pyspark.errors import PySparkException
+from pyspark.sql import DataFrame
 
 from headrace.client.blocking_client import Client
 from headrace.client.values import ReaderInfo
@@ -16,13 +20,16 @@ from headrace.pipeline.checkpoint import Checkpoint, Saved
 from headrace.pipeline.dedupe import SeenKeys
 from headrace.pipeline.file_set import FileSet
 from headrace.pipeline.plan import Plan
-from headrace.pipeline.sinks import Incompatible, Target
+from headrace.pipeline.sinks import Incompatible, Table, Target
+from headrace.pipeline.sinks.limits import SinkLimits
 from headrace.pipeline.sinks.parquet import ParquetTarget
 from headrace.pipeline.sinks.queue import QueueTarget
 from headrace.pipeline.spec import Sink
-from headrace.pipeline.storage import storage_for
 from headrace.spark.claims import Claim, Progress, Reader
 from headrace.spark.session import cause_of, require_packages
+
+if TYPE_CHECKING:
+    from headrace.pipeline.sinks.delta import DeltaTarget
 
 _RESET = "`headrace pipeline reset`"
 
@@ -33,6 +40,7 @@ class Deployment:
         self.client = client
         self.spec = spec = plan.spec
         self.reader = Reader(client, spec.source.queue, spec.name)
+        self.limits = SinkLimits(plan, client)
         self._owner = f"{spec.source.queue}\0{spec.name}"
         self._check_locations_apart()
 
@@ -64,8 +72,9 @@ class Deployment:
             problem = "a dead letter cannot be rejected again; use format binary, with no expect"
             raise self.spec.error(("source", "queue"), problem)
         with self._blaming("checkpoint"):
-            self.checkpoint.storage.write(f"{self.checkpoint.folder}/probe", b"")
-            self.checkpoint.storage.remove([f"{self.checkpoint.folder}/probe"])
+            probe = f"{self.checkpoint.folder}/probe-{secrets.token_hex(4)}"
+            self.checkpoint.storage.write(probe, b"")
+            self.checkpoint.storage.remove([probe])
             if self.seen:
                 self.seen.files.check_access()
         if self.archive:
@@ -87,6 +96,12 @@ class Deployment:
                 except Incompatible as problem:
                     way = "run `headrace pipeline rebuild`" if self.archive else "undo the change"
                     raise HeadraceError(f"{problem}; {way}, or write to a new path") from None
+
+    def check_rebuild(self, force: bool) -> None:
+        for index, (_, sink, target) in enumerate(self.sinks):
+            if isinstance(target, Table):
+                with self._blaming("sinks", index, sink.kind):
+                    target.check_rebuild(force)
 
     def check_owner(self, saved: Saved) -> None:
         if (saved.queue, saved.reader) != (self.reader.queue, self.reader.name):
@@ -128,11 +143,21 @@ class Deployment:
                 "it a queue of its own with copy_to: "
                 f"headrace configure {queue} --copy-to {queue}-lake"
             )
-        if not stats.exists:
-            found.append(f"there is no queue {queue!r} yet")
+        if not (stats.published or stats.moved_in or stats.depth):
+            # An earlier run on a mistyped queue has made that queue.
+            problem = "nothing has been published to" if stats.exists else "there is no queue"
+            found.append(f"{problem} {queue!r} yet{self._similar_queue()}")
         if stats.paused:
             found.append(f"{queue!r} is paused, so nothing will be read")
+        if operations := self.plan.across_rows:
+            found.append(
+                f"the transform has {' and '.join(operations)}, but sees one batch at a time, so "
+                "each batch appends a partial result; do that where the table is read"
+            )
         return found
+
+    def rows_for(self, sink: Sink, output: DataFrame) -> DataFrame:
+        return self.limits.guarded(sink, self.plan.for_sink(sink, output))
 
     def hold_reader(self, done: Progress) -> Claim | None:
         """Keep other runs out, and tidy up after the last. Returns the open claim, if any."""
@@ -151,10 +176,9 @@ class Deployment:
 
     def blank_checkpoint(self) -> Saved:
         """A Delta table is rebuilt whole, so rows already in it make the archive incomplete."""
-        logs = [
-            self.spec.resolve(each.delta) + "/_delta_log" for each in self.spec.sinks if each.delta
-        ]
-        in_use = any(storage_for(self.plan.spark, log).exists(log) for log in logs)
+        in_use = any(
+            cast("DeltaTarget", target).has_rows() for _, sink, target in self.sinks if sink.delta
+        )
         return Saved(
             self.reader.queue, self.reader.name, archive=None if in_use else self.spec.archive
         )
@@ -168,6 +192,11 @@ class Deployment:
             archive=saved.archive if saved.archive == self.spec.archive else None,
             archived=saved.archived + read if self.spec.archive else 0,
         )
+
+    def _similar_queue(self) -> str:
+        used = [each.name for each in self.client.queues() if each.published or each.depth]
+        close = get_close_matches(self.reader.queue, used, n=1, cutoff=0.75)
+        return f"; did you mean {close[0]!r}?" if close else ""
 
     def _reached_from(self, queue: str) -> list[str]:
         reached = [queue]

@@ -16,7 +16,7 @@ from pyarrow import parquet
 from pyspark.sql import DataFrame, Observation, SparkSession
 from pyspark.sql import functions as sql
 
-from headrace.pipeline.locations import is_local, to_read, to_write
+from headrace.pipeline.locations import is_local, to_write
 from headrace.pipeline.storage import storage_for
 from headrace.spark.claims import Progress
 from headrace.spark.session import SparkFailed, cores, is_distributed
@@ -39,26 +39,30 @@ class FileSet:
         self.folder = folder
         self.storage = storage_for(spark, folder)
         self._spark = spark
-        self._tag = blake2b(owner.encode(), digest_size=4).hexdigest()
+        self.tag = blake2b(owner.encode(), digest_size=4).hexdigest()
 
     @cached_property
     def _scratch(self) -> str:
-        return f"{self.storage.scratch_for(self.folder)}/{self._tag}"
+        return f"{self.storage.scratch_for(self.folder)}/{self.tag}"
 
     def own(self, label: str = "") -> dict[str, int]:
         """This pipeline's files, or those of them whose label begins so."""
-        prefix = f"part-{self._tag}-{label}"
+        prefix = f"part-{self.tag}-{label}"
         files = self.storage.files(self.folder).items()
         return {path: size for path, size in files if path.rpartition("/")[2].startswith(prefix)}
 
+    def is_own(self, name: str) -> bool:
+        return name.startswith(f"part-{self.tag}-")
+
     def label_of(self, path: str) -> str:
-        return path.rpartition("/")[2].removeprefix(f"part-{self._tag}-").rpartition("-")[0]
+        return path.rpartition("/")[2].removeprefix(f"part-{self.tag}-").rpartition("-")[0]
 
     def read(self, paths: Iterable[str], schema: str | None = None) -> DataFrame:
         """The files as they are: their folders' names do not become columns."""
-        reader = self._spark.read.option("recursiveFileLookup", True)
+        # Hadoop's globbing trips on a colon in any folder along the path, even if all is escaped.
+        reader = self._spark.read.options(recursiveFileLookup=True, __globPaths__=False)
         reader = reader.schema(schema) if schema else reader.option("mergeSchema", True)
-        return reader.parquet(*(to_read(f"{self.folder}/{path}") for path in paths))
+        return reader.parquet(*(to_write(f"{self.folder}/{path}") for path in paths))
 
     def check_access(self) -> None:
         """The driver must be able to write here, and the executors to see what it writes."""
@@ -136,7 +140,7 @@ class FileSet:
 
     def _names(self, staged: Staged, label: str) -> list[tuple[str, str]]:
         return [
-            (path, f"{path[: path.rfind('/') + 1]}part-{self._tag}-{label}-{number:04d}.parquet")
+            (path, f"{path[: path.rfind('/') + 1]}part-{self.tag}-{label}-{number:04d}.parquet")
             for number, path in enumerate(staged.files)
         ]
 

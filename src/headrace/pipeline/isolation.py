@@ -1,19 +1,18 @@
-"""Finding the rows that make a pipeline's SQL or Python throw, so that the others can pass."""
+"""Finding the rows that make SQL or Python throw, or that a sink refuses, so the rest can pass."""
 
 import re
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from py4j.protocol import Py4JError
 from pyspark.errors import PySparkException
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
 from headrace.pipeline.decoding.decoder import ID, REASON, mark_rejected
-from headrace.pipeline.expressions import column
 from headrace.pipeline.plan import Plan, TransformFailed
-from headrace.pipeline.sinks.queue import as_messages
-from headrace.pipeline.spec import Sink
+from headrace.pipeline.sinks.limits import SinkLimits
 from headrace.spark.session import SparkFailed, cause_of
 from headrace.spark.slices import Task
 
@@ -26,31 +25,48 @@ _NOT_A_ROWS_FAULT = re.compile(
     r"\[(FAILED_READ_FILE|SPARK_JOB_CANCELLED|UNABLE_TO_ACQUIRE_MEMORY)|ModuleNotFoundError|"
     r"Job (aborted|\d+ cancelled)|Java heap space|No space left|Cannot call methods on a stopped"
 )
-_ESCAPED_IN_PATHS = r"""[\x00-\x1f"#%'*/:=?\\\x7f{\[\]^]"""
-_MAX_KEY_BYTES = 1024
-_MAX_BODY_BYTES = 16 * 2**20
-_MAX_FOLDER_NAME_BYTES = 255
 
 
 class Isolator:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, limits: SinkLimits) -> None:
         self._plan = plan
+        self._limits = limits
 
     def culprits(self, decoded: DataFrame, known_good: DataFrame | None) -> dict[str, str]:
         """The reason for each row, by its id, that fails on its own.
 
         Raises if the fault is not that of some rows. `known_good` has passed before.
         """
+        found = self._unwritable(decoded)
         rows = decoded.where(decoded[REASON].isNull()).toArrow()
+        rows = rows.filter(pc.invert(pc.is_in(rows[ID], pa.array(found.keys(), pa.string()))))
         if len(rows) == 0 or (cause := self._failure(rows)) is None:
-            return {}
+            return found
         if not self._works_on_something(rows, known_good):
             raise SparkFailed(
                 f"it fails on every row, so the run has stopped with nothing lost: {cause}"
             )
-        found: dict[str, str] = {}
         self._search(rows, cause, found)
         return found
+
+    def _unwritable(self, decoded: DataFrame) -> dict[str, str]:
+        """Without a transform each row keeps its id, so one job finds all that the sinks refuse."""
+        plan = self._plan
+        if plan.spec.transform:
+            return {}
+        judged, output = plan.judge(decoded), plan.transform(decoded)
+        refusals = [
+            sql.when(
+                judged[REASON].isNull() & sql.expr(sink.where or "true"),
+                sql.concat(sql.lit(f"sink {number}: "), self._limits.refusal(sink, output)),
+            )
+            for number, sink in enumerate(plan.spec.sinks, 1)
+        ]
+        try:
+            refused = judged.select(ID, sql.coalesce(*refusals).alias(REASON)).dropna().collect()
+        except SPARK_ERRORS:
+            return {}  # Some row throws. The search finds that one and these alike.
+        return {row[ID]: row[REASON] for row in refused}
 
     def _works_on_something(self, rows: pa.Table, known_good: DataFrame | None) -> bool:
         count = min(len(rows), _SAMPLES)
@@ -76,7 +92,7 @@ class Isolator:
         return self._failure_of(local, judging)
 
     def _failure_of(self, rows: DataFrame, judging: bool) -> str | None:
-        """Unless `judging`, the transform also gets the rows that a rule would hold back."""
+        """Unless `judging`, only what throws counts: no rule or sink's limit holds a row back."""
         plan, step = self._plan, "expect"
         try:
             if plan.spec.expect:
@@ -88,38 +104,22 @@ class Isolator:
             _evaluate(output)
             for number, sink in enumerate(plan.spec.sinks, 1):
                 step = f"sink {number}"
-                _evaluate(self._size_checks(sink, plan.for_sink(sink, output)))
+                taken = plan.for_sink(sink, output)
+                refusals = sql.min(self._limits.refusal(sink, taken))
+                [(_, refusal)] = taken.agg(sql.count("*"), refusals).collect()
+                if refusal and judging:
+                    return f"{step}: {refusal}"
         except SPARK_ERRORS as error:
             if _NOT_A_ROWS_FAULT.match(cause_of(error)):
                 raise
             return f"{step}: {cause_of(error)}"
         return None
 
-    def _size_checks(self, sink: Sink, rows: DataFrame) -> DataFrame:
-        """Throws for a row that is too large for the sink to take."""
-        if sink.queue:
-            rows = as_messages(rows, sink.key)
-            checks = [_within(sql.octet_length("value"), _MAX_BODY_BYTES, "the message")]
-            checks += (
-                [_within(sql.octet_length("key"), _MAX_KEY_BYTES, "the key")] if sink.key else []
-            )
-            return rows.select(*checks)
-        checks = []
-        for name in self._plan.partitions(sink):
-            escaped = sql.regexp_replace(column(name).cast("string"), _ESCAPED_IN_PATHS, "%00")
-            size = sql.octet_length(escaped) + len(name.encode()) + 1
-            checks.append(_within(size, _MAX_FOLDER_NAME_BYTES, f"the folder name for {name}"))
-        return rows.select(sql.lit(1), *checks)
-
 
 def with_reasons(decoded: DataFrame, reasons: dict[str, str]) -> DataFrame:
     """Reject these ids. In Python, so that Spark can move no filter of the user's ahead of it."""
     mark: Any = Task(mark_rejected, reasons)
     return decoded.mapInArrow(mark, decoded.schema) if reasons else decoded
-
-
-def _within(size: Column, limit: int, what: str) -> Column:
-    return sql.when(size > limit, sql.raise_error(f"{what} is over {limit:,} bytes"))
 
 
 def _evaluate(rows: DataFrame) -> None:

@@ -4,29 +4,30 @@ Making a plan runs no job and claims nothing. Each mistake is reported with its 
 """
 
 import re
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from importlib import import_module
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, contextmanager
+from functools import reduce
 from typing import Any
 
 import pyarrow as pa
 from py4j.protocol import Py4JError
-from pyspark import cloudpickle
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import BooleanType
 
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, InvalidArgument
+from headrace.pipeline.aggregation import MESSAGES, operations_across_rows
 from headrace.pipeline.bulk.inputs import as_lookup
-from headrace.pipeline.decoding.decoder import REASON, Decoder
+from headrace.pipeline.decoding.decoder import ORDER, REASON, Decoder
 from headrace.pipeline.decoding.values import Unsupported
 from headrace.pipeline.dedupe import key_columns
 from headrace.pipeline.expressions import column
+from headrace.pipeline.sessions import BorrowedSession, ClonedSession, Session
 from headrace.pipeline.sinks.queue import as_messages
-from headrace.pipeline.spec import Sink, Spec
+from headrace.pipeline.spec import PythonTransform, Sink, Spec
+from headrace.pipeline.user_modules import load_function
 from headrace.spark.session import cause_of
 from headrace.spelling import Names, suggestion
 
@@ -35,10 +36,31 @@ class TransformFailed(HeadraceError):
     """A Python transform raised on the driver."""
 
 
+@contextmanager
+def planned(spec: Spec, spark: SparkSession) -> Iterator["Plan"]:
+    """A plan in a clone of the session, unless a Python transform reaches for the original."""
+    with closing(ClonedSession(spark)) as clone:
+        try:
+            plan = Plan(spec, clone)
+        except InvalidArgument as error:
+            is_python = isinstance(spec.transform, PythonTransform)
+            if not (is_python and isinstance(error.__cause__, PySparkException)):
+                raise
+        else:
+            if plan.stays_in_session:
+                yield plan
+                return
+    session = BorrowedSession(spark)
+    with session.in_use():
+        plan = Plan(spec, session)
+    yield plan
+
+
 class Plan:
-    def __init__(self, spec: Spec, spark: SparkSession) -> None:
+    def __init__(self, spec: Spec, session: Session) -> None:
         self.spec = spec
-        self.spark = spark
+        self.session = session
+        self.spark = spark = session.spark
         with self._blaming("schema"):
             self.decoder = self._make_decoder()
         self.decoded_schema = from_arrow_schema(
@@ -55,12 +77,14 @@ class Plan:
                 _ = nothing.select(*key_columns(_spelled(spec.dedupe.keys, self.columns))).schema
         for name, location in spec.lookups.items():
             with self._blaming("lookups", name):
-                as_lookup(spark, spec.resolve(location)).createOrReplaceTempView(name)
+                session.add_view(name, as_lookup(spark, spec.resolve(location)))
         with self._blaming("transform"):
             self._function = self._load_function()
-            output = self.transform(nothing)
+            output = self.transform(nothing.alias(MESSAGES))
             self.output_schema = output.schema
             _check_unique(output.columns)
+            self.stays_in_session = output.sparkSession is spark
+            self.across_rows = operations_across_rows(output) if spec.transform else []
         for index, sink in enumerate(spec.sinks):
             self._check_sink(index, sink, output)
 
@@ -75,7 +99,7 @@ class Plan:
     def transform(self, passed: DataFrame) -> DataFrame:
         messages = passed.select(*map(column, self.columns))
         if isinstance(self.spec.transform, str):
-            messages.createOrReplaceTempView("messages")
+            self.session.add_view("messages", messages)
             return self.spark.sql(self.spec.transform)
         try:
             result = self._function(messages) if self._function else messages
@@ -89,6 +113,18 @@ class Plan:
 
     def for_sink(self, sink: Sink, output: DataFrame) -> DataFrame:
         return output.where(sink.where) if sink.where else output
+
+    def count_unmatched(self, output: DataFrame, taken: Collection[int] = ()) -> int:
+        """The rows that no sink takes. `taken` is how many each sink took, if that is known."""
+        sinks = self.spec.sinks
+        if not all(sink.where for sink in sinks):
+            return 0
+        if len(sinks) == 1:
+            return output.count() - sum(taken or [self.for_sink(sinks[0], output).count()])
+        # Each filter runs as its sink runs it. Negated or joined, it could throw on other rows.
+        numbered = output.withColumn(ORDER, sql.monotonically_increasing_id())
+        matched = [self.for_sink(sink, numbered).select(ORDER) for sink in sinks]
+        return output.count() - reduce(type(output).union, matched).distinct().count()
 
     def partitions(self, sink: Sink) -> list[str]:
         return _spelled(sink.partition_by, self.output_schema.names)
@@ -114,6 +150,7 @@ class Plan:
             source.delimiter,
             source.timezone,
             source.timestamp_format,
+            source.epoch_unit,
         )
         decoder.check()
         return decoder
@@ -123,15 +160,7 @@ class Plan:
             return None
         if callable(target := self.spec.transform.python):
             return target
-        module_name, _, name = target.partition(":")
-        if str(self.spec.folder) not in sys.path:
-            sys.path.insert(0, str(self.spec.folder))
-        module = import_module(module_name)
-        if not callable(function := getattr(module, name, None)):
-            raise HeadraceError(f'{module_name} has no function {name!r}; write "module:function"')
-        if str(getattr(module, "__file__", "")).startswith(str(self.spec.folder)):
-            cloudpickle.register_pickle_by_value(module)  # type: ignore[no-untyped-call]
-        return function  # type: ignore[no-any-return]
+        return load_function(target, self.spec.folder)
 
     def _check_sink(self, index: int, sink: Sink, output: DataFrame) -> None:
         if sink.where:

@@ -1,6 +1,8 @@
 """What a pipeline would make of the first few messages. Nothing is consumed or written."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -11,7 +13,8 @@ from headrace.pipeline.decoding.decoder import ID, ORDER, REASON, UNKNOWN
 from headrace.pipeline.decoding.inference import SAMPLE, propose_schema
 from headrace.pipeline.dedupe import drop_duplicates
 from headrace.pipeline.isolation import Isolator, with_reasons
-from headrace.pipeline.plan import Plan
+from headrace.pipeline.plan import Plan, planned
+from headrace.pipeline.sinks.limits import SinkLimits
 from headrace.pipeline.spec import Spec
 from headrace.spark.looks import looking
 
@@ -24,6 +27,7 @@ class Preview:
     rejects: list[tuple[str, str]]
     unknown_fields: list[str]
     sink_rows: list[int]
+    unmatched: int
 
 
 def _first_messages(client: Client, queue: str, count: int) -> pa.Table:
@@ -38,15 +42,24 @@ def _proposed_schema(spec: Spec, client: Client) -> str | None:
     return propose_schema(bodies, spec.source.format, spec.source.delimiter)
 
 
-def preview(spec: Spec, spark: SparkSession, client: Client, count: int) -> Preview:
+@contextmanager
+def preview(spec: Spec, spark: SparkSession, client: Client, count: int) -> Iterator[Preview]:
+    """The rows can be read only inside the context."""
     proposal = _proposed_schema(spec, client)
-    plan = Plan(spec.model_copy(update={"columns": proposal}) if proposal else spec, spark)
+    spec = spec.model_copy(update={"columns": proposal}) if proposal else spec
+    with planned(spec, spark) as plan, plan.session.in_use():
+        yield _preview(plan, client, count, proposal)
+
+
+def _preview(plan: Plan, client: Client, count: int, proposal: str | None) -> Preview:
+    spec = plan.spec
     messages = _first_messages(client, spec.source.queue, count)
     table = pa.Table.from_batches(
         list(plan.decoder.decode_all(messages.to_batches())), plan.decoder.output_schema
     )
-    decoded = spark.createDataFrame(table, plan.decoded_schema)
-    judged = plan.judge(with_reasons(decoded, Isolator(plan).culprits(decoded, None)))
+    decoded = plan.spark.createDataFrame(table, plan.decoded_schema)
+    culprits = Isolator(plan, SinkLimits(plan, client)).culprits(decoded, None)
+    judged = plan.judge(with_reasons(decoded, culprits))
     passed = judged.where(judged[REASON].isNull())
     if spec.dedupe:
         passed = drop_duplicates(passed, plan.dedupe_keys(), spec.dedupe.within).orderBy(ORDER)
@@ -60,4 +73,5 @@ def preview(spec: Spec, spark: SparkSession, client: Client, count: int) -> Prev
         [(id, reason) for id, reason in rejects],
         sorted(unknown),
         [plan.for_sink(sink, output).count() for sink in spec.sinks],
+        plan.count_unmatched(output),
     )

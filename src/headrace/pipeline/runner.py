@@ -12,18 +12,21 @@ from collections.abc import Callable
 from headrace.pipeline.batch import BatchProcessor
 from headrace.pipeline.checkpoint import Saved
 from headrace.pipeline.deployment import Deployment
-from headrace.pipeline.summary import Summary
+from headrace.pipeline.summary import Summary, warnings_about
 from headrace.spark.claims import Claim
 
 _POLL_SECONDS = 1.0  # Also the longest wait for an idle run to notice that it should stop.
 
 
-def start(deployment: Deployment) -> Saved:
+def start(deployment: Deployment, warn: Callable[[str], None]) -> Saved:
     """Check everything, and take the reader. Nothing is claimed yet."""
     deployment.check_access()
     saved = deployment.check_progress()
+    warnings = deployment.warnings()  # Taking the reader makes the queue, even a mistyped one.
     deployment.hold_reader(saved.progress)
     deployment.check_tables()
+    for warning in warnings:
+        warn(warning)
     return saved
 
 
@@ -33,6 +36,7 @@ def run(
     until_empty: bool,
     stop: threading.Event,
     on_batch: Callable[[Summary], None],
+    warn: Callable[[str], None],
 ) -> Summary:
     reader, source = deployment.reader, deployment.spec.source
     processor = BatchProcessor(deployment)
@@ -46,7 +50,12 @@ def run(
                 break
             continue
         began = time.monotonic()
-        saved = _process(deployment, processor, saved, claim, total)
+        warned = warnings_about(total)
+        with deployment.plan.session.in_use():
+            saved = _process(deployment, processor, saved, claim, total)
+        for warning in warnings_about(total):
+            if warning not in warned:
+                warn(warning)
         on_batch(total)
         backlog = deployment.client.stats(reader.queue)
         batch_is_waiting = (

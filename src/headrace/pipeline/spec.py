@@ -92,6 +92,7 @@ class Source(_Model):
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] = ","
     timezone: Annotated[str, AfterValidator(_zone)] = "UTC"
     timestamp_format: Annotated[str, AfterValidator(_pattern)] | None = None
+    epoch_unit: Literal["s", "ms", "us", "ns"] | None = None
     max_messages: Annotated[int, Field(gt=0, le=1_000_000)] = 1_000_000
     max_bytes: Annotated[int, BeforeValidator(lambda size: parse_size(str(size)))] = 256 * 2**20
 

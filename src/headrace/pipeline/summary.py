@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from headrace.pipeline.decoding.times import UNITS
+
 
 @dataclass
 class Summary:
@@ -15,6 +17,8 @@ class Summary:
     batches: int = 0
     written: Counter[str] = field(default_factory=Counter)  # Rows, by sink.
     unknown_fields: Counter[str] = field(default_factory=Counter)  # Messages, by field.
+    unmatched: int = 0  # Rows that no sink's `where` took.
+    epoch_units: dict[str, list[str]] = field(default_factory=dict)  # Those guessed, by column.
 
     def add(self, other: "Summary") -> None:
         self.read += other.read
@@ -22,6 +26,10 @@ class Summary:
         self.rejected += other.rejected
         self.duplicates += other.duplicates
         self.batches += other.batches
+        self.unmatched += other.unmatched
+        for name, units in other.epoch_units.items():
+            met = {*units, *self.epoch_units.get(name, ())}
+            self.epoch_units[name] = [unit for unit in UNITS if unit in met]
         self.written.update(other.written)
         self.unknown_fields.update(other.unknown_fields)
         # Keys can be data, and then there is no end to them.
@@ -29,3 +37,20 @@ class Summary:
 
 
 MAX_UNKNOWN_FIELDS = 100
+
+
+def warnings_about(summary: Summary) -> list[str]:
+    """They hold no counts, so that each is the same after the next batch."""
+    found = [
+        f"{name} mixes {spelled_out(units)} since 1970, by the lengths of its numbers, so some "
+        "of its times are probably wrong; set source.epoch_unit"
+        for name, units in summary.epoch_units.items()
+        if len(units) > 1
+    ]
+    if summary.unmatched:
+        found.append("some rows match no sink's `where`, and are written to none")
+    return found
+
+
+def spelled_out(units: list[str]) -> str:
+    return " and ".join(UNITS[unit] for unit in units)

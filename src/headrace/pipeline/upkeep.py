@@ -7,7 +7,7 @@ from typing import Any
 from pyspark.sql import DataFrame
 
 from headrace.errors import CheckpointMismatch, HeadraceError
-from headrace.pipeline.decoding.decoder import REASON
+from headrace.pipeline.decoding.decoder import REASON, UNITS, guessed_units
 from headrace.pipeline.dedupe import drop_duplicates
 from headrace.pipeline.deployment import Deployment
 from headrace.pipeline.file_set import batch_label
@@ -46,9 +46,9 @@ def compact(deployment: Deployment) -> dict[str, tuple[int, int]]:
     }
     if deployment.archive:
         tables[f"archive {deployment.spec.archive}"] = deployment.archive
-    return {
-        label: table.compact(claim.progress if claim else None) for label, table in tables.items()
-    }
+    open_batch = claim.progress if claim else None
+    with deployment.plan.session.in_use():
+        return {label: table.compact(open_batch) for label, table in tables.items()}
 
 
 def rebuild(deployment: Deployment, force: bool) -> Summary:
@@ -56,12 +56,18 @@ def rebuild(deployment: Deployment, force: bool) -> Summary:
 
     Messages that were rejected stay out: they are dead letters, and come back by redrive.
     """
+    with deployment.plan.session.in_use():
+        return _rebuild(deployment, force)
+
+
+def _rebuild(deployment: Deployment, force: bool) -> Summary:
     plan, spec, archive = deployment.plan, deployment.spec, deployment.archive
     if archive is None:
         raise spec.error(["archive"], "a rebuild needs the original messages, and none are kept")
     deployment.check_access()
     saved = deployment.check_progress()
     claim = deployment.hold_reader(saved.progress)
+    deployment.check_rebuild(force)
     every_file = list(archive.files.own())
     unsettled = archive.files.own(batch_label(claim.progress)) if claim else {}
     settled = [path for path in every_file if path not in unsettled]
@@ -97,20 +103,22 @@ def rebuild(deployment: Deployment, force: bool) -> Summary:
     output = plan.transform(kept(rows)).persist()
 
     def rows_for(sink: Sink, with_open_batch: bool) -> DataFrame:
-        return plan.for_sink(
+        return deployment.rows_for(
             sink, plan.transform(kept(judged(every_file))) if with_open_batch else output
         )
 
     try:
         # Every table is staged before any is replaced, so a transform that throws changes nothing.
         replacements = {
-            label: target.rebuild(partial(rows_for, sink), claim.progress if claim else None)
+            label: target.rebuild(partial(rows_for, sink), claim.progress if claim else None, force)
             for label, sink, target in deployment.sinks
             if isinstance(target, Table)
         }
         read, rejected = rows.count(), rows.where(rows[REASON].isNotNull()).count()
         passed = kept(rows).count()
         summary = Summary(read, passed, rejected, read - passed - rejected)
+        summary.unmatched = plan.count_unmatched(output)
+        summary.epoch_units = guessed_units(rows.select(UNITS).dropna().toArrow()[UNITS])
         summary.written.update(
             {label: put_in_place() for label, put_in_place in replacements.items()}
         )

@@ -8,8 +8,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,18 +24,24 @@ if TYPE_CHECKING:
 RETRY_SECONDS = 120  # How long Spark's side waits for a broker that has gone, as for a restart.
 
 _LOCAL = re.compile(r"local(\[.*\])?")
+_LOCALE = "C.UTF-8"  # Java encodes file names by its locale, and a partition's may hold any text.
 _MAX_LOG_BYTES = 32 * 2**20
-_FILE_SETTINGS = {
+FILE_SETTINGS = {
     "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",
     "spark.sql.parquet.datetimeRebaseModeInWrite": "CORRECTED",
 }
-_DEFAULTS = {**_FILE_SETTINGS, "spark.sql.session.timeZone": "UTC"}
+_DEFAULTS = {**FILE_SETTINGS, "spark.sql.session.timeZone": "UTC"}
 _CLASSIC_DEFAULTS = {
     "spark.driver.memory": "3g",
+    "spark.executorEnv.LC_ALL": _LOCALE,
     "spark.ui.showConsoleProgress": "false",
     "spark.sql.inMemoryColumnarStorage.compressed": "false",  # A batch is cached for seconds.
 }
 _LOCAL_DEFAULTS = {"spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.0.0.1"}
+
+
+_starting = threading.Lock()
+_holders: Counter["SparkSession"] = Counter()  # Of a session that `running_session` started.
 
 
 class SparkFailed(HeadraceError):
@@ -68,23 +76,40 @@ def spark_session(
 
 
 @contextmanager
-def borrowed(spark: "SparkSession") -> Iterator[None]:
-    """Give someone else's session, for a while, the settings that our files depend on."""
-    before = {key: spark.conf.get(key) for key in _FILE_SETTINGS}
+def running_session(name: str) -> Iterator["SparkSession"]:
+    """The program's session, or else a local one that lasts until its last holder leaves."""
+    log_path = default_log_path(name)
+    with _starting:
+        spark = _existing_session()
+        if is_ours := spark is None or spark in _holders:
+            with _one_line_errors(log_path):
+                spark = spark or _start(name, None, {}, log_path)
+            _holders[spark] += 1
+    assert spark is not None
+    if not is_ours:
+        yield spark
+        return
     try:
-        for key, value in _FILE_SETTINGS.items():
-            spark.conf.set(key, value)
-        yield
+        with _one_line_errors(log_path):
+            yield spark
     finally:
-        with suppress(Exception):  # If Spark has died, the cause is already on its way.
-            for key, old in before.items():
-                spark.conf.set(key, str(old))
+        with _starting:
+            _holders[spark] -= 1
+            if not _holders[spark]:
+                del _holders[spark]
+                spark.stop()
 
 
-def active_session() -> "SparkSession | None":
+def _existing_session() -> "SparkSession | None":
+    """This thread's, or else the one that another thread started."""
+    from pyspark.errors import PySparkRuntimeError
     from pyspark.sql import SparkSession
 
-    return SparkSession.getActiveSession()
+    try:
+        spark = SparkSession.active()
+    except PySparkRuntimeError:
+        return None
+    return spark if is_connect(spark) or spark.sparkContext._jsc else None
 
 
 def default_log_path(name: str) -> Path:
@@ -180,7 +205,7 @@ def _start(
     else:
         os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
     os.environ.setdefault("PYSPARK_DRIVER_PYTHON", sys.executable)
-    with _output_to(log_path):
+    with _output_to(log_path), _utf8_locale():
         spark = builder.config(map={**settings, **conf}).getOrCreate()
     if "spark.sql.shuffle.partitions" not in conf:  # Spark's 200 cost seconds in every batch.
         spark.conf.set("spark.sql.shuffle.partitions", cores(spark))
@@ -202,6 +227,20 @@ def _require_java() -> None:
             f"Spark needs Java 17 or newer, and {found}; install it, on Debian with "
             "`sudo apt-get install default-jre-headless`"
         )
+
+
+@contextmanager
+def _utf8_locale() -> Iterator[None]:
+    """Java, started meanwhile, inherits it."""
+    before = os.environ.get("LC_ALL")
+    os.environ["LC_ALL"] = _LOCALE
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["LC_ALL"]
+        else:
+            os.environ["LC_ALL"] = before
 
 
 @contextmanager

@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
@@ -14,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from headrace.errors import InvalidArgument
-from headrace.pipeline.locations import is_local
+from headrace.pipeline.delta_paths import openable
 from headrace.spark.session import require_packages
 
 if TYPE_CHECKING:
@@ -87,13 +85,7 @@ def _opened(folder: str) -> Iterator["DeltaTable"]:
     from deltalake.exceptions import DeltaError
 
     try:
-        if is_local(folder) and "%" in str(Path(folder).resolve()):
-            # deltalake decodes a % in the table's own path, so it is shown a folder of links.
-            with TemporaryDirectory() as links:
-                for entry in Path(folder).iterdir():
-                    Path(links, entry.name).symlink_to(entry)
-                yield DeltaTable(links)
-        else:
-            yield DeltaTable(folder)
+        with openable(folder) as location:
+            yield DeltaTable(location)
     except (DeltaError, NotImplementedError, OSError) as error:
         raise InvalidArgument(f"the Delta table {folder}: {error}") from None

@@ -1,5 +1,6 @@
 """Messages to rows: the schema's columns, and a few of the pipeline's own."""
 
+import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial, reduce
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace.pipeline.decoding import bodies
+from headrace.pipeline.decoding import bodies, times
 from headrace.pipeline.decoding.columns import Column
 from headrace.pipeline.decoding.values import Converters, repeated
 from headrace.spark import arrow
@@ -24,6 +25,8 @@ REDRIVES = "_headrace_redrives"
 CLAIMED_AT = "_headrace_claimed_at"
 REASON = "_headrace_reason"  # Why it is rejected, or null.
 UNKNOWN = "_headrace_unknown"  # Its fields that the schema lacks, one a line, or null.
+# The units that were guessed for its batch's time columns, as JSON. Only the first row has them.
+UNITS = "_headrace_units"
 OWN_FIELDS = [
     pa.field(ID, pa.string()),
     pa.field(ORDER, pa.int64()),
@@ -31,6 +34,7 @@ OWN_FIELDS = [
     pa.field(CLAIMED_AT, pa.timestamp("us", "UTC")),
     pa.field(REASON, pa.string()),
     pa.field(UNKNOWN, pa.string()),
+    pa.field(UNITS, pa.string()),
 ]
 
 _MAX_UNKNOWN_PER_ROW = 50
@@ -44,6 +48,7 @@ class Decoder(Shipped):
     delimiter: str = ","
     timezone: str = "UTC"
     timestamp_format: str | None = None
+    epoch_unit: str | None = None
 
     @property
     def fields(self) -> list[pa.Field]:
@@ -57,9 +62,12 @@ class Decoder(Shipped):
         return pa.schema(self.fields + OWN_FIELDS)
 
     @cached_property
+    def _converters(self) -> Converters:
+        return Converters(self.timezone, self.timestamp_format, self.epoch_unit)
+
+    @cached_property
     def _columns(self) -> list[Column]:
-        converters = Converters(self.timezone, self.timestamp_format)
-        return [Column(field, converters) for field in self.schema or ()]
+        return [Column(field, self._converters) for field in self.schema or ()]
 
     def check(self) -> None:
         """Raises `Unsupported` for a type that cannot be decoded."""
@@ -79,6 +87,7 @@ class Decoder(Shipped):
         unknown: dict[int, list[str]] = {}
         content = self._content(messages["value"], reasons, unknown)
         unknown_names = {row: _one_a_line(names) for row, names in unknown.items()}
+        guessed = self._converters.guessed_units
         own = [
             messages["id"],
             messages["place"]
@@ -88,7 +97,9 @@ class Decoder(Shipped):
             messages["claimed_at"],
             _sparse(reasons, count),
             _sparse(unknown_names, count),
+            _sparse({0: json.dumps(guessed, default=list)} if guessed else {}, count),
         ]
+        guessed.clear()
         columns = [*content, *(messages[name] for name in self.metadata), *own]
         return pa.RecordBatch.from_arrays(columns, schema=self.output_schema)
 
@@ -151,6 +162,15 @@ def _sparse(texts: dict[int, str], count: int) -> pa.Array:
     if not texts:
         return pa.nulls(count, pa.string())
     return pa.array(list(map(texts.get, range(count))), pa.string())
+
+
+def guessed_units(notes: pa.ChunkedArray) -> dict[str, list[str]]:
+    """For each time column, from the column UNITS."""
+    found: dict[str, set[str]] = {}
+    for note in notes.drop_null().unique().to_pylist():
+        for path, units in json.loads(note).items():
+            found.setdefault(path, set()).update(units)
+    return {path: [unit for unit in times.UNITS if unit in found[path]] for path in sorted(found)}
 
 
 def mark_rejected(reasons: dict[str, str], batches: Batches) -> Batches:

@@ -1,11 +1,16 @@
 """Dates and times as people send them. What could mean two things is refused."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from decimal import Decimal
+from decimal import ROUND_FLOOR, Decimal
 from email.utils import parsedate_to_datetime
 
+UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
+
+_DECIMAL_PLACES = {"s": 0, "ms": 3, "us": 6, "ns": 9}
+_UNIT_BY_DIGITS = {10: "s", 13: "ms", 16: "us", 19: "ns"}  # True from the year 2001 on.
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MONTHS = "january february march april may june july august september october november december"
 _MONTH_NUMBERS = {
@@ -33,21 +38,32 @@ _HTTP = re.compile(
     r"[a-z]{3}, \d\d? [a-z]{3} \d{4} \d\d:\d\d(:\d\d)? (gmt|utc|[-+]\d{4})", re.ASCII
 )
 _SINCE_EPOCH = re.compile(r"([1-9]\d{9}(?:\d{3}){0,3})(\.\d+)?", re.ASCII)
+_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?(e[-+]?\d{1,2})?", re.ASCII)
 
 
 class Ambiguous(ValueError):
     pass
 
 
-def parse(text: str, pattern: str | None) -> datetime:
-    """With a time zone if the text has one. Raises ValueError."""
+def parse(
+    text: str,
+    pattern: str | None,
+    unit: str | None = None,
+    on_guess: Callable[[str], None] = lambda unit: None,
+) -> datetime:
+    """With a time zone if the text has one. Raises ValueError or OverflowError.
+
+    A number counts from 1970 in `unit`. Without one, `on_guess` is told what its length suggests.
+    """
     if pattern:
         with suppress(ValueError):
             return datetime.strptime(text.strip(), pattern)
     text = text.strip().lower()
+    if unit and is_number(text):
+        return _since_epoch(text, unit)
     if match := _SINCE_EPOCH.fullmatch(text):
-        # The length tells seconds from milli-, micro- and nanoseconds, from the year 2001 on.
-        return _EPOCH + timedelta(microseconds=int(Decimal(text).scaleb(16 - len(match[1]))))
+        on_guess(guess := _UNIT_BY_DIGITS[len(match[1])])
+        return _since_epoch(text, guess)
     if _COMPACT.fullmatch(text):
         return datetime.fromisoformat(text.upper())
     if _HTTP.fullmatch(text):
@@ -56,6 +72,15 @@ def parse(text: str, pattern: str | None) -> datetime:
         if match := date_form.match(text):
             return _at_time(_day(match.groupdict()), text[match.end() :])
     raise ValueError(text)
+
+
+def is_number(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text.strip().lower()))
+
+
+def _since_epoch(number: str, unit: str) -> datetime:
+    microseconds = Decimal(number).scaleb(6 - _DECIMAL_PLACES[unit]).to_integral(ROUND_FLOOR)
+    return _EPOCH + timedelta(microseconds=int(microseconds))
 
 
 def _day(parts: dict[str, str]) -> datetime:

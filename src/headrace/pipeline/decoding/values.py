@@ -66,7 +66,9 @@ class Unsupported(Exception):
 class Converters:
     timezone: str = "UTC"  # Of timestamps that name none.
     timestamp_format: str | None = None
+    epoch_unit: str | None = None
     unknown: list[str] = field(default_factory=list)  # Nested fields met that the schema lacks.
+    guessed_units: dict[str, set[str]] = field(default_factory=dict)  # By the column's path.
 
     def of(self, kind: pa.DataType, path: str) -> Convert:
         convert = self._for_type(kind, path)
@@ -87,9 +89,9 @@ class Converters:
         if types.is_boolean(kind):
             return _boolean
         if types.is_timestamp(kind):
-            return self._instant if kind.tz else self._local_time
+            return partial(self._instant if kind.tz else self._local_time, path)
         if types.is_date(kind):
-            return self._date
+            return partial(self._date, path)
         if types.is_binary(kind):
             return _binary
         if types.is_map(kind):
@@ -97,6 +99,7 @@ class Converters:
         if types.is_list(kind):
             return partial(_array, self.of(kind.value_type, path))
         if types.is_struct(kind):
+            _refuse_encoded(kind, path)
             members = {
                 each.name: (each, self.of(each.type, f"{path}.{each.name}")) for each in kind
             }
@@ -124,19 +127,23 @@ class Converters:
                 raise Misfit("is required").within(member.name)
         return result
 
-    def _parse(self, value: Any, what: str) -> datetime:
+    def _parse(self, path: str, value: Any, what: str) -> datetime:
+        def note(unit: str) -> None:
+            self.guessed_units.setdefault(path, set()).add(unit)
+
+        text = str(value) if type(value) in (str, int) else ""
         try:
-            return times.parse(
-                str(value) if type(value) in (str, int) else "", self.timestamp_format
-            )
+            return times.parse(text, self.timestamp_format, self.epoch_unit, note)
         except times.Ambiguous:
             cause = "could be day first or month first; set source.timestamp_format"
             raise Misfit(cause, value) from None
-        except (ValueError, OverflowError):
+        except OverflowError:
+            raise Misfit("is out of range", value) from None
+        except ValueError:
             raise Misfit(f"is not a {what}", value) from None
 
-    def _instant(self, value: Any) -> datetime:
-        moment = self._parse(value, "timestamp")
+    def _instant(self, path: str, value: Any) -> datetime:
+        moment = self._parse(path, value, "timestamp")
         if moment.tzinfo is None:
             moment = moment.replace(
                 tzinfo=UTC if self.timezone == "UTC" else ZoneInfo(self.timezone)
@@ -148,17 +155,33 @@ class Converters:
         except OverflowError:
             raise Misfit("is out of range", value) from None
 
-    def _local_time(self, value: Any) -> datetime:
-        moment = self._parse(value, "timestamp")
+    def _local_time(self, path: str, value: Any) -> datetime:
+        moment = self._parse(path, value, "timestamp")
+        if self.epoch_unit and times.is_number(str(value)):
+            return moment.replace(tzinfo=None)  # It counts from midnight on the same clock.
         if moment.tzinfo:
             raise Misfit("has a time zone, which timestamp_ntz would lose", value)
         return moment
 
-    def _date(self, value: Any) -> date:
-        moment = self._parse(value, "date")
+    def _date(self, path: str, value: Any) -> date:
+        moment = self._parse(path, value, "date")
         if moment.time() != time():
             raise Misfit("has a time of day, which a date would lose", value)
         return moment.date()
+
+
+def _refuse_encoded(kind: pa.StructType, path: str) -> None:
+    """Spark hands these types to Arrow as structs of their encoded bytes, which no body holds."""
+    marks = {key for member in kind for key in member.metadata or ()}
+    if b"variant" in marks:
+        raise Unsupported(
+            f"{path} is a variant, which cannot be decoded; declare its fields as a struct or a "
+            "map, or leave out the schema and use parse_json(value) in the transform"
+        )
+    if marks & {b"geometry", b"geography"}:
+        raise Unsupported(
+            f"{path} is a spatial type, which cannot be decoded; declare it as binary"
+        )
 
 
 def _is_blank(value: Any) -> bool:

@@ -6,10 +6,11 @@ from typing import Any, Protocol, runtime_checkable
 from pyspark.sql import DataFrame
 from pyspark.sql.types import StructType
 
+from headrace.errors import HeadraceError
 from headrace.spark.claims import Progress
 
 
-class Incompatible(Exception):
+class Incompatible(HeadraceError):
     """The table that is there cannot take the pipeline's rows as they are now."""
 
 
@@ -33,8 +34,11 @@ class Target(Protocol):
 
 @runtime_checkable
 class Table(Protocol):
+    def check_rebuild(self, force: bool) -> None:
+        """Raises if the table may not be replaced."""
+
     def rebuild(
-        self, rows: Callable[[bool], DataFrame], open_batch: Progress | None
+        self, rows: Callable[[bool], DataFrame], open_batch: Progress | None, force: bool
     ) -> Callable[[], int]:
         """Stage new content. Returns what puts it in place, and gives the number of rows.
 

@@ -4,23 +4,25 @@ import json
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal
 
-from deltalake import CommitProperties, DeltaTable, Schema, Transaction
+import pyarrow as pa
+from deltalake import CommitProperties, DeltaTable, Schema, Transaction, write_deltalake
 from deltalake.exceptions import DeltaError
 from deltalake.transaction import AddAction, create_table_with_add_actions
 from pyarrow import parquet
 from pyspark.sql import DataFrame
-from pyspark.sql.types import StructType
+from pyspark.sql.types import BooleanType, StructField, StructType
 
 from headrace.errors import HeadraceError
 from headrace.fsync import sync_path
+from headrace.pipeline.delta_paths import misread_part, openable
 from headrace.pipeline.file_set import FileSet, Staged, batch_label
 from headrace.pipeline.locations import is_local
-from headrace.pipeline.sinks import Incompatible, check_evolution
+from headrace.pipeline.sinks import check_evolution, delta_features, delta_writers
 from headrace.pipeline.sinks.parquet import partition_values
+from headrace.pipeline.storage import LocalStorage
 from headrace.spark.claims import Progress
 
 
@@ -30,111 +32,177 @@ class DeltaTarget:
         self.partition_by = partition_by
         self.recover = files.recover
         self.discard = files.discard
-        self._schema = schema
+        self._schema = schema.toNullable()
         self._synced: set[Path] = set()
 
     def check_access(self) -> None:
         self.files.check_access()
-        with self._explained():
-            self._table()
-            self._delta_schema()
+        with self._opened() as table:
+            _delta_schema(self._schema)
+            if table:
+                delta_features.check_upheld(table, self._schema)
 
     def check_schema(self, schema: StructType) -> None:
-        with self._explained():
-            if (table := self._table()) is None:
-                return
-            existing = StructType.fromJson(json.loads(table.schema().to_json()))
-            check_evolution(existing, table.metadata().partition_columns, schema, self.partition_by)
-            # Files are added as they are, so nothing that Delta would enforce on them may be set.
-            rules = [key for key in table.metadata().configuration if key.startswith(_ENFORCED)]
-            rules += [f"{field.name} NOT NULL" for field in existing if not field.nullable]
-        if rules:
-            raise Incompatible(f"the table has {rules[0]}, which the pipeline cannot uphold")
+        with self._opened() as table:
+            if table:
+                existing, partitions = (
+                    delta_features.schema_of(table),
+                    table.metadata().partition_columns,
+                )
+                check_evolution(existing, partitions, schema, self.partition_by)
+
+    def has_rows(self) -> bool:
+        with self._opened() as table:
+            return bool(table and table.file_uris())
 
     def stage(self, rows: DataFrame) -> Staged:
         return self.files.stage(rows, self.partition_by)
 
     def commit(self, staged: Staged, batch: Progress, again: bool) -> None:
-        with self._explained():
-            if again and self._has(batch):
+        with self._opened() as table:
+            if again and _has(table, batch):
                 self.discard(staged)
             else:
+                if table:  # Someone may have set a rule since the run began.
+                    delta_features.check_upheld(table, self._schema)
                 added = self.files.publish(staged, batch_label(batch), again)
-                self._commit(added, "append", [Transaction(_application(batch), batch.number)])
+                self._append(table, added, [Transaction(_application(batch), batch.number)])
         self._sync_log()
 
+    def check_rebuild(self, force: bool) -> None:
+        with self._opened() as table:
+            if table:
+                self._check_replaceable(table, force)
+
     def rebuild(
-        self, rows: Callable[[bool], DataFrame], open_batch: Progress | None
+        self, rows: Callable[[bool], DataFrame], open_batch: Progress | None, force: bool
     ) -> Callable[[], int]:
         """An open batch that is already in the table will be skipped later, so it stays in."""
-        with self._explained():
-            staged = self.stage(rows(open_batch is not None and self._has(open_batch)))
+        with self._opened() as table:
+            has_open_batch = open_batch is not None and _has(table, open_batch)
+        staged = self.stage(rows(has_open_batch))
 
         def replace() -> int:
-            added = self.files.publish(staged, f"rebuilt-{secrets.token_hex(5)}", again=False)
-            with self._explained():
-                self._commit(added, "overwrite", [])
+            with self._opened() as table:
+                if table:  # Another writer may have come while the rows were staged.
+                    self._check_replaceable(table, force)
+                added = self.files.publish(staged, f"rebuilt-{secrets.token_hex(5)}", again=False)
+                if table:
+                    self._overwrite(table, added)
+                else:
+                    self._append(None, added, [])
             self._sync_log()
             return staged.rows
 
         return replace
 
     def compact(self, open_batch: Progress | None) -> tuple[int, int]:
-        with self._explained():
-            if (table := self._table()) is None:
+        with self._opened() as table:
+            if table is None:
                 return 0, 0
+            if part := misread_part(self.files.folder):
+                raise HeadraceError(
+                    f"deltalake cannot compact {self.files.folder}, since its path has {part!r}; "
+                    "move the table, or rebuild it"
+                )
             before = len(table.file_uris())
             table.optimize.compact()
-            after = table.file_uris()
+            delta_writers.note_merged_files(table, self.files)
+            after = len(table.file_uris())
         if is_local(self.files.folder):
             for path in Path(self.files.folder).rglob("*"):
                 sync_path(path)
             sync_path(self.files.folder)
-        return before, len(after)
+        return before, after
 
-    def _table(self) -> DeltaTable | None:
-        folder = self.files.folder
-        if is_local(folder) and not Path(folder, "_delta_log").exists():
-            return None
-        return DeltaTable(folder) if DeltaTable.is_deltatable(folder) else None
+    def _check_replaceable(self, table: DeltaTable, force: bool) -> None:
+        if delta_features.is_append_only(table):
+            raise HeadraceError(
+                "the table is append-only; unset delta.appendOnly, or rebuild into a new path"
+            )
+        if not (force or delta_writers.has_only_own_rows(table, self.files)):
+            raise HeadraceError(
+                "some of the table's rows may come from another writer, and a rebuild would delete "
+                "them; rebuild into a new path, or pass --force to replace the whole table"
+            )
 
-    def _has(self, batch: Progress) -> bool:
-        """deltalake records transactions, and leaves it to us to look at them."""
-        table = self._table()
-        return (
-            table is not None
-            and (table.transaction_version(_application(batch)) or 0) >= batch.number
+    def _append(
+        self, table: DeltaTable | None, files: dict[str, int], marks: list[Transaction]
+    ) -> None:
+        if table is None:
+            self._create()
+            with self._opened() as created:
+                assert created is not None
+                self._append(created, files, marks)
+            return
+        known = {field.name for field in table.schema().fields}
+        if added := [each for each in _delta_schema(self._schema).fields if each.name not in known]:
+            table.alter.add_columns(added)
+        table.create_write_transaction(
+            [*self._actions(files)],
+            "append",
+            table.schema(),
+            self.partition_by,
+            commit_properties=CommitProperties(app_transactions=marks),
         )
 
-    def _delta_schema(self) -> Schema:
-        return Schema.from_json(self._schema.toNullable().json())
+    def _create(self) -> None:
+        """Without rows, so that it does no harm if another pipeline is a moment faster."""
+        if is_local(self.files.folder):
+            LocalStorage().make_folder(Path(self.files.folder, "_delta_log"))
+        with openable(self.files.folder) as location:
+            try:
+                create_table_with_add_actions(
+                    location,
+                    _delta_schema(self._schema),
+                    [],
+                    "error",
+                    self.partition_by,
+                    commit_properties=CommitProperties(max_commit_retries=0),
+                )
+            except DeltaError:
+                if not DeltaTable.is_deltatable(location):
+                    raise
+        self.check_schema(self._schema)
 
-    def _commit(
-        self, files: dict[str, int], mode: Literal["append", "overwrite"], marks: list[Transaction]
-    ) -> None:
-        now_ms, schema = int(time.time() * 1000), self._delta_schema()
-        actions = [
+    def _overwrite(self, table: DeltaTable, files: dict[str, int]) -> None:
+        """Only the rows and columns change. The table keeps its id, properties and comments."""
+        comments = {field.name: field.metadata for field in delta_features.schema_of(table)}
+        schema = StructType(
+            [
+                StructField(
+                    each.name, each.dataType, True, each.metadata | comments.get(each.name, {})
+                )
+                for each in self._schema
+            ]
+        )
+        delta_features.allow_types(table, schema)
+        if table.metadata().partition_columns != self.partition_by:
+            self._repartition(table, schema)
+        table.create_write_transaction(
+            [*self._actions(files)], "overwrite", _delta_schema(schema), self.partition_by
+        )
+
+    def _repartition(self, table: DeltaTable, schema: StructType) -> None:
+        """deltalake changes the partitioning only in a write of its own, which empties the table.
+
+        If the rows never follow, the extra column makes the next run ask for another rebuild.
+        """
+        marked = StructType([*schema, StructField("unfinished_rebuild", BooleanType())])
+        write_deltalake(
+            table,
+            pa.schema(_delta_schema(marked).to_arrow()).empty_table(),
+            partition_by=self.partition_by,
+            mode="overwrite",
+            schema_mode="overwrite",
+        )
+
+    def _actions(self, files: dict[str, int]) -> list[AddAction]:
+        now_ms = int(time.time() * 1000)
+        return [
             AddAction(path, size, partition_values(path), now_ms, True, self._statistics(path))
             for path, size in files.items()
         ]
-        properties = CommitProperties(app_transactions=marks)
-        table = self._table()
-        if table is None or mode == "overwrite":
-            create_table_with_add_actions(
-                self.files.folder,
-                schema,
-                actions,
-                "error" if table is None else mode,
-                self.partition_by,
-                commit_properties=properties,
-            )
-            return
-        known = {field.name for field in table.schema().fields}
-        if added := [field for field in schema.fields if field.name not in known]:
-            table.alter.add_columns(added)
-        table.create_write_transaction(
-            [*actions], mode, table.schema(), self.partition_by, commit_properties=properties
-        )
 
     def _statistics(self, path: str) -> str:
         if not is_local(self.files.folder):
@@ -148,18 +216,34 @@ class DeltaTarget:
             log = Path(self.files.folder, "_delta_log")
             entries = set(log.iterdir())
             for path in (*(entries - self._synced), log, log.parent):
-                sync_path(path)
+                with suppress(FileNotFoundError):  # It was another writer's draft.
+                    sync_path(path)
             self._synced = entries - {log / "_last_checkpoint"}
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _opened(self) -> Iterator[DeltaTable | None]:
+        """The table's latest version, or None if there is no table yet."""
+        folder = self.files.folder
         try:
-            yield
+            with openable(folder) as location:
+                has_log = not is_local(folder) or Path(folder, "_delta_log").exists()
+                exists = has_log and DeltaTable.is_deltatable(location)
+                yield DeltaTable(location) if exists else None
         except (DeltaError, ValueError) as error:
-            raise HeadraceError(f"the Delta table {self.files.folder}: {error}") from error
+            if isinstance(error, HeadraceError):
+                raise
+            raise HeadraceError(f"the Delta table {folder}: {error}") from error
 
 
-_ENFORCED = ("delta.constraints.", "delta.columnMapping.")
+def _has(table: DeltaTable | None, batch: Progress) -> bool:
+    """deltalake records transactions, and leaves it to us to look at them."""
+    return (
+        table is not None and (table.transaction_version(_application(batch)) or 0) >= batch.number
+    )
+
+
+def _delta_schema(schema: StructType) -> Schema:
+    return Schema.from_json(schema.json())
 
 
 def _application(batch: Progress) -> str:

@@ -11,6 +11,8 @@ from headrace.pipeline.file_set import FileSet, Staged, batch_label
 from headrace.pipeline.sinks import check_evolution
 from headrace.spark.claims import Progress
 
+NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
 _SMALL_FILE_BYTES = 32 * 2**20
 _MERGED_FILE_BYTES = 128 * 2**20
 
@@ -41,8 +43,11 @@ class ParquetTarget:
     def commit(self, staged: Staged, batch: Progress, again: bool) -> None:
         self.files.publish(staged, batch_label(batch), again)
 
+    def check_rebuild(self, force: bool) -> None:
+        """Only this pipeline's files are replaced, so no other writer loses any."""
+
     def rebuild(
-        self, rows: Callable[[bool], DataFrame], open_batch: Progress | None
+        self, rows: Callable[[bool], DataFrame], open_batch: Progress | None, force: bool
     ) -> Callable[[], int]:
         staged = self.stage(rows(False))
 
@@ -70,7 +75,7 @@ class ParquetTarget:
 def partition_values(path: str) -> dict[str, str | None]:
     pairs = [folder.partition("=") for folder in path.split("/")[:-1]]
     return {
-        unquote(name): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+        unquote(name): None if value == NULL_PARTITION else unquote(value)
         for name, equals, value in pairs
         if equals
     }

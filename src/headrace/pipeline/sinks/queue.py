@@ -2,7 +2,7 @@
 
 from hashlib import blake2b
 
-from pyspark.sql import DataFrame
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 from pyspark.sql.types import StructType
 
@@ -43,9 +43,15 @@ class QueueTarget:
 
 
 def as_messages(rows: DataFrame, key: str | None) -> DataFrame:
-    is_body = rows.dtypes in ([("value", "string")], [("value", "binary")])
-    body = (
-        sql.coalesce(rows["value"].cast("binary"), sql.lit(b"")) if is_body else row_as_json(rows)
-    )
-    keys = [sql.expr(key).cast("string").alias("key")] if key else []
-    return rows.select(body.alias("value"), *keys)
+    keys = [message_key(key).alias("key")] if key else []
+    return rows.select(message_body(rows).alias("value"), *keys)
+
+
+def message_body(rows: DataFrame) -> Column:
+    if rows.dtypes in ([("value", "string")], [("value", "binary")]):
+        return sql.coalesce(sql.col("value").cast("binary"), sql.lit(b""))
+    return row_as_json(rows)
+
+
+def message_key(expression: str) -> Column:
+    return sql.expr(expression).cast("string")

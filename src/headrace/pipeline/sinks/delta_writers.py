@@ -1,0 +1,54 @@
+"""Telling whether all of a Delta table's rows are one pipeline's.
+
+A file's name says which pipeline wrote it. Compaction gives files other names, so those are traced
+back through the log to the files that they were merged from. The log expires, so after its own
+compaction a pipeline notes the merged files beside it.
+"""
+
+import json
+from urllib.parse import unquote
+
+from deltalake import DeltaTable
+
+from headrace.pipeline.file_set import FileSet
+
+
+def has_only_own_rows(table: DeltaTable, files: FileSet) -> bool:
+    """False also if the log does not go back far enough to tell."""
+    noted = set(json.loads(files.storage.read(_note_path(files)) or "[]"))
+
+    def unexplained(names: set[str]) -> set[str]:
+        return {name for name in names - noted if not files.is_own(name)}
+
+    pending = unexplained(_live_names(table))
+    for version in range(table.version(), -1, -1):
+        entry = pending and files.storage.read(f"{files.folder}/_delta_log/{version:020}.json")
+        if not entry:
+            break
+        actions = [json.loads(line) for line in entry.splitlines() if line.strip()]
+        added = [each["add"] for each in actions if "add" in each]
+        if origins := [each for each in added if _name(each["path"]) in pending]:
+            if any(each["dataChange"] for each in origins):
+                return False
+            merged = {_name(each["remove"]["path"]) for each in actions if "remove" in each}
+            pending = pending - {_name(each["path"]) for each in origins} | unexplained(merged)
+    return not pending
+
+
+def note_merged_files(table: DeltaTable, files: FileSet) -> None:
+    if has_only_own_rows(table, files):
+        merged = sorted(name for name in _live_names(table) if not files.is_own(name))
+        files.storage.write(_note_path(files), json.dumps(merged).encode())
+
+
+def _note_path(files: FileSet) -> str:
+    """Readers and vacuums pass over a folder whose name begins with an underscore."""
+    return f"{files.folder}/_headrace/{files.tag}.json"
+
+
+def _live_names(table: DeltaTable) -> set[str]:
+    return set(map(_name, table.file_uris()))
+
+
+def _name(path: str) -> str:
+    return unquote(path.rpartition("/")[2])
