@@ -6,9 +6,7 @@ import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
-
-from tests.support import require
+from tests.support import require, unavailable
 
 _MOUNT = 'mount -t tmpfs -o size="$1" tmpfs "$2" && echo mounted && read _'
 
@@ -47,5 +45,5 @@ def small_disk(mount_point, size_bytes):
     command = ["unshare", "-rm", "sh", "-c", _MOUNT, "sh", str(size_bytes), mount_point]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         if not holder.stdout.readline():
-            pytest.skip("this kernel allows no private mounts")
+            unavailable("this kernel allows no private mounts")
         yield SmallDisk(holder.pid, mount_point)

@@ -26,7 +26,11 @@ def eventually(condition, timeout=30):
 
 def require(program):
     if not shutil.which(program):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{program} is missing")
+        unavailable(f"{program} is missing")
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
 def free_port():

@@ -1,7 +1,8 @@
 import json
 
 import duckdb
-from deltalake import DeltaTable
+import pyarrow as pa
+from deltalake import DeltaTable, QueryBuilder
 from pyarrow import parquet
 
 
@@ -22,7 +23,9 @@ def in_delta(folder, column="n"):
 
 
 def delta_table(folder):
-    return DeltaTable(folder).to_pyarrow_table(engine="datafusion")
+    """By SQL, since `to_pyarrow_table` cannot read every table in every version."""
+    query = QueryBuilder().register("rows", DeltaTable(folder))
+    return pa.table(query.execute("SELECT * FROM rows").read_all())
 
 
 def browse_all(client, queue):
