@@ -10,7 +10,7 @@ import redis
 import yaml
 
 import headrace
-from headrace.broker.access import Key
+from headrace.broker.grants import Key
 from headrace.errors import InvalidArgument
 from headrace.server import keys_file
 from headrace.server.key_sources import Access, KeySource, KeySources

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 import headrace
 from headrace.cluster import frames
-from headrace.cluster.outgoing import OutgoingLink
-from headrace.cluster.roster import Card
+from headrace.cluster.membership import MemberInfo
+from headrace.cluster.outgoing import OutboundPeer
 from scripts.cluster import Cluster
 from scripts.postgres import sql
 from tests.clients import FsmqClient, web, with_key
@@ -110,11 +110,11 @@ def test_the_peer_port_answers_only_to_the_token_in_the_database(guarded, openin
     assert reply[4:] == (frames.encode(frames.Hello(1)) if opening == "the token" else b"")
 
 
-def test_a_peer_whose_certificate_is_not_the_one_in_the_roster_is_not_used(guarded):
-    genuine = Card(**card_of(guarded, guarded.brokers[0]))
+def test_a_peer_whose_certificate_is_not_the_one_in_the_member_registry_is_not_used(guarded):
+    genuine = MemberInfo(**card_of(guarded, guarded.brokers[0]))
 
     async def dial(card):
-        link = OutgoingLink(card, 30)
+        link = OutboundPeer(card, 30)
         async with asyncio.timeout(30):
             while not (link.is_greeted or link.is_over):
                 await asyncio.sleep(0.01)

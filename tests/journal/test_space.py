@@ -242,7 +242,7 @@ def test_compaction_does_not_spend_the_reserve_on_copies_of_long_reasons(
 ):
     monkeypatch.setattr("headrace.broker.broker._TICK_SECONDS", 3600)
     monkeypatch.setattr("headrace.journal.space._RESERVE_BYTES", 2**20)
-    monkeypatch.setattr("headrace.broker.copying.MAX_RUNS", 10)
+    monkeypatch.setattr("headrace.broker.block_copying.MAX_RUNS", 10)
     hr = embed(disk=hardware.mount, segment_bytes=2**22)
     hr.publish("q", [b"x"] * 400)
     for message in hr.receive("q"):

@@ -125,7 +125,7 @@ class World:
             mock.patch("headrace.journal.shortage.log", log),
             mock.patch("headrace.broker.broker.log", log),
             mock.patch("headrace.broker.compactor.log", log),
-            mock.patch("headrace.broker.courier.log", log),
+            mock.patch("headrace.broker.dispatcher.log", log),
             _collecting_by_hand(),
         ):
             yield

@@ -8,18 +8,18 @@ from typing import NoReturn
 
 import structlog
 
-from headrace.broker.access import Grants
 from headrace.broker.clock import Clock, system_clock
 from headrace.broker.compactor import Compactor
-from headrace.broker.courier import Courier
+from headrace.broker.dispatcher import Dispatcher
 from headrace.broker.engine import Engine
-from headrace.broker.host import Host
-from headrace.broker.loader import Loader
+from headrace.broker.grants import Grants
+from headrace.broker.latency_histograms import Histogram
+from headrace.broker.message_loader import MessageLoader
+from headrace.broker.node import Node
+from headrace.broker.one_time_tokens import OneTimeTokens
 from headrace.broker.scheduler import Scheduler
 from headrace.broker.session import Session
 from headrace.broker.snapshot_size import SnapshotSize
-from headrace.broker.timings import Histogram
-from headrace.broker.tokens import Tokens
 from headrace.core import timers
 from headrace.core.settings import Limits, Settings
 from headrace.errors import Damaged, DiskFull, ShuttingDown
@@ -33,7 +33,7 @@ _TICK_SECONDS = 1.0
 _DRAIN_POLL_SECONDS = 0.02
 
 
-class Broker(Host):
+class Broker(Node):
     """One journal and its queues: all that there is, or with a placement, one shard."""
 
     def __init__(
@@ -54,10 +54,10 @@ class Broker(Host):
         self.engine = Engine(
             store, clock, seed, defaults, self.limits, placement, self.syncs, self.scheduler
         )
-        self.loader = Loader(BlockReader(store), clock)
-        self.courier = Courier(self.engine, self.loader)
+        self.loader = MessageLoader(BlockReader(store), clock)
+        self.dispatcher = Dispatcher(self.engine, self.loader)
         self.compactor = Compactor(self.engine, self.loader)
-        self.tokens = Tokens()
+        self.tokens = OneTimeTokens()
         self.awaits_room = False  # For a file beside the journal, before it is ready.
 
     def open_session(self, grants: Grants | None = None) -> Session:
@@ -74,11 +74,14 @@ class Broker(Host):
                 raise Damaged(f"{damage}; {engine.store.advice_if_damaged}") from None
             async with asyncio.TaskGroup() as tasks:
                 committing = tasks.create_task(engine.committer.run())
-                chores = [tasks.create_task(self._tick()), tasks.create_task(self._tend())]
+                chores = [
+                    tasks.create_task(self._tick()),
+                    tasks.create_task(self._compaction_loop()),
+                ]
                 yield
                 for chore in chores:
                     chore.cancel()
-                await engine.committer.vouch()
+                await engine.committer.write_marker_frame()
                 committing.cancel()
         except BaseExceptionGroup as failures:
             raise failures.exceptions[0] from None
@@ -90,7 +93,7 @@ class Broker(Host):
 
     async def drain(self, timeout_ms: int) -> None:
         """Refuse publishes, deliver no more, and give consumers a while to settle."""
-        self.draining = self.courier.stopped = True
+        self.draining = self.dispatcher.stopped = True
         leases = self.engine.state.leases.values()
         try:
             await self._stop_own_clients()
@@ -122,7 +125,7 @@ class Broker(Host):
     def room_bytes(self) -> int:
         return self.engine.store.room_bytes()
 
-    def trouble(self) -> dict[str, object] | None:
+    def readiness_problem(self) -> dict[str, object] | None:
         if shortage := "disk_full" if self.awaits_room else self.engine.store.shortage:
             return {"status": shortage}
         if not self.ready:
@@ -148,13 +151,13 @@ class Broker(Host):
             await snapshot_size.update()
             await engine.store.check_room()
             if engine.group.record_count == records:
-                await engine.committer.vouch()
+                await engine.committer.write_marker_frame()
 
-    async def _tend(self) -> NoReturn:
+    async def _compaction_loop(self) -> NoReturn:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             try:
-                await self.compactor.tend()
+                await self.compactor.compaction_loop()
             except OSError as error:  # The journal is whole, so serving goes on.
                 log.error("could not write a snapshot", cause=error.strerror)
                 await asyncio.sleep(5 * _TICK_SECONDS)

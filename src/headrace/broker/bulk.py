@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from headrace.broker.access import Right
 from headrace.broker.caller import Caller
-from headrace.broker.soon import Soon
+from headrace.broker.futures import MaybeFuture
+from headrace.broker.grants import Right
 from headrace.core import claiming, dead_letters, looks, ranges, staging, views
 from headrace.core.claiming import ClaimId, ClaimRequest
 from headrace.core.names import with_dead_letters
@@ -25,7 +25,7 @@ class BulkOperations(Caller):
             request = replace(request, max_messages=0)
         reader = self._apply(claiming.advance, self.holder, request)
         if reader is None and wait_ms:
-            await self._broker.courier.wait_for_messages(request.done.queue, wait_ms)
+            await self._broker.dispatcher.wait_for_messages(request.done.queue, wait_ms)
             return await self.claim(request, 0)
         result = None
         if reader and reader.claim:
@@ -68,7 +68,7 @@ class BulkOperations(Caller):
         bodies: Sequence[bytes],
         options: Sequence[Options],
         request: Request | None = None,
-    ) -> Soon[None]:
+    ) -> MaybeFuture[None]:
         self.grants().require(Right.PUBLISH, queue)
         self._require_stages([token])
         steps = staging.stage(self._state, token, queue, bodies, options)
@@ -76,7 +76,7 @@ class BulkOperations(Caller):
 
     def commit_stages(
         self, tokens: list[str], writer: str, number: int, request: Request | None = None
-    ) -> Soon[int | None]:
+    ) -> MaybeFuture[int | None]:
         self._require_stages(tokens)
         steps = staging.commit(self._state, tokens, writer, number)
         return self._run_once(request, cast(type[int | None], int | None), steps)

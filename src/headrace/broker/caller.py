@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from headrace.broker.access import Grants
-from headrace.broker.soon import Soon, pass_on
-from headrace.broker.visitor import Visitor
+from headrace.broker.auth import Identity
+from headrace.broker.futures import MaybeFuture, copy_outcome
+from headrace.broker.grants import Grants
 from headrace.core import retries
 from headrace.core.outcomes import Request
 from headrace.core.run import Run
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Caller(Visitor):
+class Caller(Identity):
     def __init__(self, broker: "Broker", grants: Grants | None) -> None:
         super().__init__(broker, grants)
         self.after_sync = broker.engine.committer.after_sync
@@ -31,23 +31,25 @@ class Caller(Visitor):
         self._engine = broker.engine
         self._state = broker.engine.state
         self._apply = broker.engine.apply
-        self._run = broker.engine.stepper.run
+        self._run = broker.engine.step_runner.run
 
     @property
     def congested(self) -> bool:
-        return self._engine.congested or self._engine.stepper.paused is not None
+        return self._engine.congested or self._engine.step_runner.paused is not None
 
     def meter(self) -> Callable[[], int]:
         """Tells how much work has been done since now, in the units of `Steps`."""
-        scheduler, intake = self.scheduler, self._engine.intake
+        scheduler, publish_batcher = self.scheduler, self._engine.publish_batcher
         self._apply(lambda _: None)  # What others have handed in is not to be counted.
-        before = scheduler.work_done + intake.work_added
-        return lambda: scheduler.work_done + intake.work_added - before
+        before = scheduler.work_done + publish_batcher.work_added
+        return lambda: scheduler.work_done + publish_batcher.work_added - before
 
     def _once(self, request: Request | None, result_type: type[T], rule: Callable[[State], T]) -> T:
         return self._apply(retries.once, request, result_type, rule)
 
-    def _run_once(self, request: Request | None, result_type: type[T], steps: Steps[T]) -> Soon[T]:
+    def _run_once(
+        self, request: Request | None, result_type: type[T], steps: Steps[T]
+    ) -> MaybeFuture[T]:
         return self._run(retries.once_in_steps(self._state, request, result_type, steps))
 
     def _if_accepting(self, steps: Steps[T]) -> Steps[T]:
@@ -55,7 +57,7 @@ class Caller(Visitor):
         self._broker.check_accepting()
         return (yield from steps)
 
-    def _interleave(self, steps: Steps[Soon[T]]) -> Soon[T]:
+    def _interleave(self, steps: Steps[MaybeFuture[T]]) -> MaybeFuture[T]:
         """For work that need not be atomic: other requests run between its steps."""
         result = self.scheduler.run(steps)
         if not isinstance(result, asyncio.Future):
@@ -64,9 +66,9 @@ class Caller(Visitor):
 
         def conclude(done: asyncio.Future[Any]) -> None:
             if done.cancelled() or done.exception() or not asyncio.isfuture(done.result()):
-                self.after_sync(partial(pass_on, answer, done))
+                self.after_sync(partial(copy_outcome, answer, done))
             else:
-                done.result().add_done_callback(partial(pass_on, answer))
+                done.result().add_done_callback(partial(copy_outcome, answer))
 
         result.add_done_callback(conclude)
         return answer

@@ -6,8 +6,8 @@ from functools import partial
 from time import perf_counter
 from typing import NoReturn
 
-from headrace.broker.soon import fulfil
-from headrace.broker.timings import Histogram
+from headrace.broker.futures import try_set_result
+from headrace.broker.latency_histograms import Histogram
 from headrace.journal.group import Group
 from headrace.journal.store import Store
 
@@ -31,7 +31,7 @@ class Committer:
     def wake(self) -> None:
         self._wanted = True
         if self._idle:
-            fulfil(self._idle, None)
+            try_set_result(self._idle, None)
             self._idle = None
 
     def after_sync(self, callback: Callable[[], object]) -> None:
@@ -43,10 +43,10 @@ class Committer:
     def synced(self, force_frame: bool = False) -> "asyncio.Future[None]":
         self._force_frame |= force_frame
         future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.after_sync(partial(fulfil, future, None))
+        self.after_sync(partial(try_set_result, future, None))
         return future
 
-    async def vouch(self) -> None:
+    async def write_marker_frame(self) -> None:
         """Follow the last frame with an empty one.
 
         Recovery must take damage to the last frame for an interrupted write. After this, damage to

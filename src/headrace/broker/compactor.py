@@ -14,11 +14,11 @@ from itertools import accumulate, chain
 
 import structlog
 
-from headrace.broker import copying
-from headrace.broker.copying import Copy
+from headrace.broker import block_copying
+from headrace.broker.block_copying import Copy
 from headrace.broker.engine import Engine
-from headrace.broker.loader import Loader
-from headrace.broker.pacer import Pacer
+from headrace.broker.message_loader import MessageLoader
+from headrace.broker.pacer import TimeSlicer
 from headrace.core import looks, register, snapshot, staging
 from headrace.core.entities import Queue
 from headrace.core.page import Page
@@ -36,13 +36,13 @@ _BYTES_PER_RECORD = 500  # Replaying a record takes as long as reading this much
 
 
 class Compactor:
-    def __init__(self, engine: Engine, loader: Loader) -> None:
+    def __init__(self, engine: Engine, loader: MessageLoader) -> None:
         self._engine = engine
         self._store = engine.store
         self._loader = loader
         self._lock = asyncio.Lock()
         self._requested: set[asyncio.Task[None]] = set()
-        self._pace = Pacer(engine.clock).pace
+        self._pace = TimeSlicer(engine.clock).pace
         self._records_in_snapshot = 0
         self._stubborn_bytes = 0  # Looked dead, yet the last compaction could not free them.
         self._pinning_looks: set[int] = set()  # Those open then, which may have been the cause.
@@ -183,10 +183,12 @@ class Compactor:
             if not self._store.has_room(to_compact=True):
                 break
             with _skipping_bad_reads():
-                copies.append(await copying.copy(self._loader, queue, runs, self._engine.group))
+                copies.append(
+                    await block_copying.copy(self._loader, queue, runs, self._engine.group)
+                )
                 runs_copied += len(runs)
                 bytes_copied += sum(map(len, copies[-1].blocks.values()))
-            if runs_copied >= copying.MAX_RUNS or bytes_copied >= BLOCK_BYTES:
+            if runs_copied >= block_copying.MAX_RUNS or bytes_copied >= BLOCK_BYTES:
                 await self._adopt(copies)  # Small queues share a sync.
                 copies, runs_copied, bytes_copied = [], 0, 0
         await self._adopt(copies)
@@ -202,7 +204,7 @@ class Compactor:
                 runs = [run for run, at in origins if is_sparse(at.address) or is_sparse(at.note)]
                 if any(run.origin.note for run in runs):
                     await self._engine.committer.synced()  # A note may not be on disk yet.
-                for blockful in copying.blockfuls(runs):
+                for blockful in block_copying.blockfuls(runs):
                     yield queue, blockful
 
     async def _adopt(self, copies: list[Copy]) -> None:

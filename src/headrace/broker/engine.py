@@ -6,11 +6,11 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from headrace.broker.clock import Clock
 from headrace.broker.committer import Committer
-from headrace.broker.intake import Intake
-from headrace.broker.pacer import Pacer
+from headrace.broker.latency_histograms import Histogram
+from headrace.broker.pacer import TimeSlicer
+from headrace.broker.publish_batcher import PublishBatcher
 from headrace.broker.scheduler import Scheduler
-from headrace.broker.stepper import Stepper
-from headrace.broker.timings import Histogram
+from headrace.broker.step_runner import StepRunner
 from headrace.core import records, settling, snapshot, timers
 from headrace.core.settings import Limits, Settings
 from headrace.core.state import State
@@ -44,9 +44,9 @@ class Engine:
         self.group = Group()
         self.state = State(self.group, clock(), seed, defaults, limits, placement)
         self.committer = Committer(store, self.group, self._prepare, syncs)
-        self.intake = Intake(self.state)
+        self.publish_batcher = PublishBatcher(self.state)
         self.scheduler = scheduler
-        self.stepper = Stepper(self)
+        self.step_runner = StepRunner(self)
         self.before_seal: list[Callable[[], None]] = []
         self.snapshot_mark = Mark()
         self.recovered_share = 0.0
@@ -58,23 +58,23 @@ class Engine:
     @property
     def congested(self) -> bool:
         """So much awaits the next sync that protocols should stop reading until it is done."""
-        return self.group.size_bytes + self.intake.size_bytes > _CONGESTED_BYTES
+        return self.group.size_bytes + self.publish_batcher.size_bytes > _CONGESTED_BYTES
 
     async def recover(self) -> None:
         """In slices, so that health checks are answered meanwhile."""
         mark = self.snapshot_mark = await self.store.open()
         tail_bytes = max([0, *(each.stop - mark.address for each in self.store.extents())])
-        total_bytes, pacer = max(1, self.store.snapshot_bytes + tail_bytes), Pacer(self.clock)
+        total_bytes, slicer = max(1, self.store.snapshot_bytes + tail_bytes), TimeSlicer(self.clock)
         async for part in self.store.read_snapshot():
             snapshot.restore(self.state, part)
             self.recovered_share += len(part) / total_bytes
-            await pacer.pace()
+            await slicer.pace()
         address, sequence, skip = mark
         async for frame in self.store.replay(mark):
             for record in list(records_of(frame))[skip:]:
                 self.state.apply(records.decode(record))
                 self.group.record_count += 1
-                await pacer.pace()
+                await slicer.pace()
             self.recovered_share += (frame.end - frame.address) / total_bytes
             address, sequence, skip = frame.end, frame.sequence + 1, 0
         self.group.begin(address, sequence)
@@ -84,14 +84,14 @@ class Engine:
 
     def apply(self, rule: Callable[Concatenate[State, P], T], *args: P.args, **kw: P.kwargs) -> T:
         """Run a rule now. Its result must not leave the broker before the next sync."""
-        if self.stepper.paused:
-            self.stepper.finish()
+        if self.step_runner.paused:
+            self.step_runner.finish()
         self.state.now = self.clock()
         self.committer.wake()
         group = self.group
         written = group.size_bytes
         try:
-            self.intake.flush()  # What arrived first takes effect first.
+            self.publish_batcher.flush()  # What arrived first takes effect first.
             written = group.size_bytes
             return rule(self.state, *args, **kw)
         except HeadraceError:
@@ -114,7 +114,7 @@ class Engine:
         if self._broken:
             raise self._broken
         self.state.now = self.clock()
-        self.intake.flush()
+        self.publish_batcher.flush()
         if self._store_waits != (waits := self.store.waits):
             self._store_waits = waits
             _renew_leases(self.state)

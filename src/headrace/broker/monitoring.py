@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Sequence
 from functools import partial
 from typing import Any
 
-from headrace.broker.access import Right
 from headrace.broker.caller import Caller
-from headrace.broker.pacer import Pacer
+from headrace.broker.grants import Right
+from headrace.broker.pacer import TimeSlicer
 from headrace.core import census, dead_letters, diagnosis, views
 from headrace.core.census import Census, Order, Survey
 from headrace.core.names import with_dead_letters
@@ -79,12 +79,12 @@ class Monitoring(Caller):
 
     async def _group(self, runs: list[Run], cursor: int) -> tuple[_Groups, int]:
         await self.synced()
-        pacer = Pacer(self._engine.clock)
+        slicer = TimeSlicer(self._engine.clock)
         groups: dict[dead_letters.Grounds, list[IdRun]] = {}
         for run in runs:
             ids = IdRun(run.origin.serial, run.origin.writer, len(run))
             groups.setdefault(await self._grounds(run.origin.note), []).append(ids)
-            await pacer.pace()
+            await slicer.pace()
         return list(groups.items()), cursor
 
     async def _grounds(self, note: int) -> dead_letters.Grounds:

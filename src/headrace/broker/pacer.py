@@ -7,7 +7,7 @@ from headrace.broker.clock import Clock
 _SLICE_MS = 3
 
 
-class Pacer:
+class TimeSlicer:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._began_ms = clock().monotonic_ms

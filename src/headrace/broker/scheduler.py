@@ -13,7 +13,7 @@ from itertools import count
 from typing import TypeVar
 
 from headrace.broker.clock import Clock
-from headrace.broker.soon import Soon, fulfil, outcome, start
+from headrace.broker.futures import MaybeFuture, outcome, start, try_set_result
 from headrace.core.steps import Steps
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ class Scheduler:
             if self.has_time():
                 return
 
-    def run(self, steps: Steps[T]) -> Soon[T]:
+    def run(self, steps: Steps[T]) -> MaybeFuture[T]:
         """For work that others may interleave with. It begins now, and goes on in later turns."""
         try:
             self.advance(steps)
@@ -74,7 +74,7 @@ class Scheduler:
             return result
         return start(self._continue(steps, _SLICE_MS))
 
-    def run_when_admitted(self, steps: Steps[T]) -> Soon[T]:
+    def run_when_admitted(self, steps: Steps[T]) -> MaybeFuture[T]:
         return self.run(steps) if self.has_time() else start(self._continue(steps, 1))
 
     async def complete(self, steps: Steps[T]) -> T:
@@ -119,7 +119,7 @@ class Scheduler:
         elif self._waiting:
             asyncio.get_running_loop().call_soon(self._renew_slice)
             for _ in range(min(len(self._waiting), _WOKEN_PER_TURN)):
-                fulfil(heappop(self._waiting)[-1], None)
+                try_set_result(heappop(self._waiting)[-1], None)
             self._expect_turn()
 
     def _renew_slice(self) -> None:

@@ -4,7 +4,7 @@ A plain method takes effect at once, so requests keep their order, but its resul
 leave the broker before `after_sync` calls back. What an awaitable yields is already durable.
 Each method checks the caller's grants, so no protocol can go round them.
 
-A method that returns `Soon` is plain unless its work is too long for one turn of the event loop.
+A method that returns `MaybeFuture` is plain unless its work is too long for one turn of the event loop.
 Then it returns a future, and a caller that needs order waits for it. A cluster's sessions have the
 same methods, but the plain ones always return futures.
 """
@@ -14,12 +14,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec
 
-from headrace.broker.access import UNRESTRICTED, Grants, Right
 from headrace.broker.bulk import BulkOperations
-from headrace.broker.intake import Parcel, Refused
+from headrace.broker.futures import MaybeFuture, detach, try_set_exception, try_set_result
+from headrace.broker.grants import UNRESTRICTED, Grants, Right
 from headrace.broker.monitoring import Monitoring
-from headrace.broker.soon import Soon, fail, fulfil, relay
-from headrace.broker.tokens import new_token
+from headrace.broker.one_time_tokens import new_token
+from headrace.broker.publish_batcher import PendingPublish, Refused
 from headrace.core import (
     admin,
     by_id,
@@ -51,11 +51,11 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 
-_Stale = Soon[list[Receipt]]
+_Stale = MaybeFuture[list[Receipt]]
 _RECEIPTS_PER_PART = 500
 
 
-class _Wish(NamedTuple):
+class _Waiter(NamedTuple):
     """A subscription or a long poll, and how to tell the client that the broker has ended it."""
 
     consumer: Consumer
@@ -65,8 +65,8 @@ class _Wish(NamedTuple):
 class Session(BulkOperations, Monitoring):
     def __init__(self, broker: "Broker", grants: Grants | None = None) -> None:
         super().__init__(broker, grants)
-        self._subscriptions: dict[str, _Wish] = {}
-        self._polls: set[_Wish] = set()
+        self._subscriptions: dict[str, _Waiter] = {}
+        self._polls: set[_Waiter] = set()
         self._settling: asyncio.Future[list[Receipt]] | None = None  # A long list of receipts.
 
     @property
@@ -81,7 +81,7 @@ class Session(BulkOperations, Monitoring):
         if self._settling and not self._settling.done():  # The last acks come first.
             self._settling.add_done_callback(lambda _: self.close())
         elif self.holder.leases and not self._broker.closing:
-            if self._engine.stepper.paused:  # A rule now would have to finish that one first.
+            if self._engine.step_runner.paused:  # A rule now would have to finish that one first.
                 self.after_sync(self.close)
             else:
                 self._apply(settling.lose_holder, self.holder)
@@ -108,7 +108,7 @@ class Session(BulkOperations, Monitoring):
         wishes = [*self._subscriptions.values(), *self._polls]
         self._subscriptions.clear()
         for consumer, interrupted in wishes:
-            self._broker.courier.remove(consumer)
+            self._broker.dispatcher.remove(consumer)
             interrupted(cause)
 
     # Publishing
@@ -119,7 +119,7 @@ class Session(BulkOperations, Monitoring):
         bodies: Sequence[bytes],
         options: Sequence[Options] = (),
         request: Request | None = None,
-    ) -> Soon[list[IdRun]]:
+    ) -> MaybeFuture[list[IdRun]]:
         self.grants().require(Right.PUBLISH, queue)
         steps = publishing.publish(self._state, queue, bodies, options)
         return self._run_once(request, list[IdRun], self._if_accepting(steps))
@@ -132,17 +132,17 @@ class Session(BulkOperations, Monitoring):
 
     def publish_each(self, queue: str, bodies: list[bytes], refused: Refused) -> None:
         """The cheapest way to publish: no ids, and each body succeeds or fails alone."""
-        self._hand_in(queue, Parcel(bodies, refused))
+        self._hand_in(queue, PendingPublish(bodies, refused))
 
     async def publish_one(self, queue: str, body: bytes, options: Options | None = None) -> str:
         """Stored in one batch with whatever else arrives for the queue. Returns the id."""
-        if self._engine.stepper.paused:
+        if self._engine.step_runner.paused:
             await self.scheduler.wait(used_ms=0)
         if options and options.dedup_id:
             [(serial, writer, _)] = await self.durable(self.publish(queue, [body], [options]))
             return format_id(serial, writer)
         refusals: dict[int, HeadraceError] = {}
-        self._hand_in(queue, parcel := Parcel([body], refusals.__setitem__, options))
+        self._hand_in(queue, parcel := PendingPublish([body], refusals.__setitem__, options))
         await self.synced()
         if refusals:
             raise refusals[0]
@@ -150,12 +150,12 @@ class Session(BulkOperations, Monitoring):
 
     def publish_topic(
         self, routing_key: str, body: bytes, options: Options, request: Request | None = None
-    ) -> Soon[dict[str, IdRun]]:
+    ) -> MaybeFuture[dict[str, IdRun]]:
         def store(bound: list[str]) -> Steps[dict[str, IdRun]]:
             yield from self._require_on_each(Right.PUBLISH, bound)
             return (yield from publishing.publish_topic(state, routing_key, bound, body, options))
 
-        def route_and_store() -> Steps[Soon[dict[str, IdRun]]]:
+        def route_and_store() -> Steps[MaybeFuture[dict[str, IdRun]]]:
             bound = yield from state.topics.route(routing_key)
             return self._run_once(request, dict[str, IdRun], self._if_accepting(store(bound)))
 
@@ -169,7 +169,7 @@ class Session(BulkOperations, Monitoring):
             self.grants().require(right, *some)
             yield len(some)
 
-    def _hand_in(self, queue: str, parcel: Parcel) -> None:
+    def _hand_in(self, queue: str, parcel: PendingPublish) -> None:
         try:
             if (grants := self.grants()) is not UNRESTRICTED:
                 grants.require(Right.PUBLISH, queue)
@@ -178,9 +178,9 @@ class Session(BulkOperations, Monitoring):
             for index in range(len(parcel.bodies)):
                 parcel.refused(index, error)
         else:
-            (intake := self._engine.intake).add(queue, parcel)
-            if intake.is_full:
-                self._run(intake.take())
+            (publish_batcher := self._engine.publish_batcher).add(queue, parcel)
+            if publish_batcher.is_full:
+                self._run(publish_batcher.take())
 
     # Consuming
 
@@ -189,24 +189,24 @@ class Session(BulkOperations, Monitoring):
     ) -> "asyncio.Future[Batch | None]":
         """Cancel the future if the client leaves."""
         self.grants().require(Right.CONSUME, queue)
-        loop, courier = asyncio.get_running_loop(), self._broker.courier
+        loop, dispatcher = asyncio.get_running_loop(), self._broker.dispatcher
         consumer = Consumer(queue, max_messages, lease_ms=lease_ms)
         answer: asyncio.Future[Batch | None] = loop.create_future()
         handover = partial(_hand_over, answer)
-        if courier.serve_at_once(consumer, handover):
+        if dispatcher.serve_at_once(consumer, handover):
             return answer
-        poll = _Wish(consumer, partial(fail, answer))
+        poll = _Waiter(consumer, partial(try_set_exception, answer))
 
         def give_up() -> None:
             if consumer.active and not answer.done():
-                courier.remove(consumer)
+                dispatcher.remove(consumer)
                 answer.set_result(None)
 
         def finish(_: object) -> None:
-            courier.remove(consumer)
+            dispatcher.remove(consumer)
             self._polls.remove(poll)
 
-        courier.add(consumer, handover)
+        dispatcher.add(consumer, handover)
         self._polls.add(poll)
         answer.add_done_callback(finish)
         if wait_ms:
@@ -223,11 +223,11 @@ class Session(BulkOperations, Monitoring):
 
         def handover(batch: Batch, _: int) -> bool:
             if not batch:
-                fail(answer, Damaged(f"the content of message {id} is damaged"))
-            return fulfil(answer, batch)
+                try_set_exception(answer, Damaged(f"the content of message {id} is damaged"))
+            return try_set_result(answer, batch)
 
         consumer = Consumer(queue, 1, lease_ms=lease_ms)
-        self._broker.courier.take(consumer, id, handover, partial(fail, answer))
+        self._broker.dispatcher.take(consumer, id, handover, partial(try_set_exception, answer))
         return answer
 
     def subscribe(
@@ -251,13 +251,13 @@ class Session(BulkOperations, Monitoring):
             self.sent(cost_bytes)
             return False
 
-        self._broker.courier.add(consumer, handover)
-        self._subscriptions[queue] = _Wish(consumer, interrupted)
+        self._broker.dispatcher.add(consumer, handover)
+        self._subscriptions[queue] = _Waiter(consumer, interrupted)
         self.has_waited = True
 
     def unsubscribe(self, queue: str) -> None:
         if wish := self._subscriptions.pop(queue, None):
-            self._broker.courier.remove(wish.consumer)
+            self._broker.dispatcher.remove(wish.consumer)
 
     def set_shared(self, queue: str, shared: bool) -> None:
         """Say whether the subscriber's process also works on what other connections hold."""
@@ -334,7 +334,7 @@ class Session(BulkOperations, Monitoring):
         if not isinstance(stale, asyncio.Future):
             return stale
         self._settling = stale
-        return relay(stale)
+        return detach(stale)
 
     # Consuming by id
 
@@ -363,7 +363,7 @@ class Session(BulkOperations, Monitoring):
         self.grants().require(Right.LOOK, queue)
         return self._apply(views.stats, queue)
 
-    def queues(self, after: str, limit: int) -> Soon[list[dict[str, Any]]]:
+    def queues(self, after: str, limit: int) -> MaybeFuture[list[dict[str, Any]]]:
         def rows() -> Steps[list[dict[str, Any]]]:
             found = []
             names = yield from self._names(after, min(limit, views.MAX_QUEUES))
@@ -375,7 +375,7 @@ class Session(BulkOperations, Monitoring):
 
         return self._interleave(rows())
 
-    def queue_names(self) -> Soon[list[str]]:
+    def queue_names(self) -> MaybeFuture[list[str]]:
         return self._interleave(self._names())
 
     def _names(self, after: str = "", limit: int | None = None) -> Steps[list[str]]:
@@ -447,13 +447,13 @@ class Session(BulkOperations, Monitoring):
         for session in [each for each in self._broker.sessions if each.holder is holder]:
             session.interrupt(Unavailable("an operator disconnected this consumer"))
 
-    def delete(self, queue: str, request: Request | None = None) -> Soon[int]:
+    def delete(self, queue: str, request: Request | None = None) -> MaybeFuture[int]:
         self.grants().require(Right.ADMIN, queue)
         return self._run_once(request, int, admin.delete(self._state, queue))
 
     def redrive(
         self, queue: str, limit: int, ids: list[str], before: int, request: Request | None = None
-    ) -> Soon[int]:
+    ) -> MaybeFuture[int]:
         self.grants().require(Right.ADMIN, *with_dead_letters(queue))
         steps = dead_letters.redrive(self._state, queue, limit, ids, before)
         return self._run_once(request, int, steps)
@@ -488,4 +488,4 @@ def _settle_in_parts(
 
 
 def _hand_over(answer: "asyncio.Future[Any]", batch: Batch, _cost_bytes: int) -> bool:
-    return fulfil(answer, batch)
+    return try_set_result(answer, batch)

@@ -1,7 +1,7 @@
 """Estimating the size of the next snapshot, so that the store can keep room for it."""
 
 from headrace.broker.engine import Engine
-from headrace.broker.pacer import Pacer
+from headrace.broker.pacer import TimeSlicer
 from headrace.core.page import Page
 
 # What each takes in a snapshot, beside what is measured. They err on the high side.
@@ -32,14 +32,14 @@ class SnapshotSize:
             self._due_ms = began_ms + _REST_FACTOR * (engine.clock().monotonic_ms - began_ms)
 
     async def _estimate(self) -> int:
-        state, pacer = self._engine.state, Pacer(self._engine.clock)
+        state, slicer = self._engine.state, TimeSlicer(self._engine.clock)
         total = _DEDUP_ID_BYTES * state.dedup_ids.count + _LEASE_BYTES * len(state.leases)
         total += _OUTCOME_BYTES * len(state.outcomes.latest)
         for queue in list(state.generations.values()):
             total += _QUEUE_BYTES + len(queue.name) + sum(map(len, queue.patterns))
             for first in range(0, len(queue.table.pages) or 1, _PAGES_PER_STEP):
                 total += sum(map(_page_bytes, queue.table.pages[first : first + _PAGES_PER_STEP]))
-                await pacer.pace()
+                await slicer.pace()
         return total
 
 

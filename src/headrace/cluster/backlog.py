@@ -8,7 +8,7 @@ _MAX_BYTES = 32 * 2**20
 _BYTES_PER_MESSAGE = 100  # So that empty ones are not free.
 
 
-class Backlog:
+class InFlightBytes:
     def __init__(self) -> None:
         self.has_room = asyncio.Event()
         self.has_room.set()

@@ -8,14 +8,14 @@ from itertools import chain, islice
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 
-from headrace.broker.access import Grants, Right
-from headrace.broker.soon import Soon
-from headrace.broker.visitor import Visitor
-from headrace.cluster.envoy import Envoy, together
-from headrace.cluster.line import InDoubt, Listener, Moved
-from headrace.cluster.operation import operation_named
-from headrace.cluster.shard_session import ShardSession
-from headrace.cluster.turns import Turns
+from headrace.broker.auth import Identity
+from headrace.broker.futures import MaybeFuture
+from headrace.broker.grants import Grants, Right
+from headrace.cluster.line import ChannelListener, InDoubt, ShardMoved
+from headrace.cluster.operation import peer_method_named
+from headrace.cluster.request_order import RequestSequencer
+from headrace.cluster.shard_client import ShardClient, gather_all
+from headrace.cluster.shard_service import ShardService
 from headrace.core import views
 from headrace.core.census import Order, Survey
 from headrace.core.claiming import ClaimId
@@ -34,74 +34,76 @@ Row = dict[str, Any]
 
 @overload
 def _forwarded(
-    method: Callable[Concatenate[ShardSession, K, P], Awaitable[T]],
+    method: Callable[Concatenate[ShardService, K, P], Awaitable[T]],
 ) -> Callable[Concatenate["Forwarding", K, P], asyncio.Future[T]]: ...
 @overload
 def _forwarded(
-    method: Callable[Concatenate[ShardSession, K, P], Soon[T]],
+    method: Callable[Concatenate[ShardService, K, P], MaybeFuture[T]],
 ) -> Callable[Concatenate["Forwarding", K, P], asyncio.Future[T]]: ...
 def _forwarded(method: Callable[..., Any]) -> Callable[..., asyncio.Future[Any]]:
     """To the shard of its first argument: a queue, a claim or a token."""
 
     def forward(self: "Forwarding", subject: K, /, *args: Any, **kw: Any) -> asyncio.Future[Any]:
         shard = self._shard_of(subject)
-        return self._turns.take(lambda: self._envoy.call(shard, method, subject, *args, **kw))
+        return self._turns.take(
+            lambda: self._shard_client.call(shard, method, subject, *args, **kw)
+        )
 
     return forward
 
 
-class Forwarding(Visitor):
-    def __init__(self, member: "Member", grants: Grants | None, listener: Listener) -> None:
+class Forwarding(Identity):
+    def __init__(self, member: "Member", grants: Grants | None, listener: ChannelListener) -> None:
         super().__init__(member, grants)
         self.scheduler = member.scheduler
         self._member = member
-        self._turns = Turns(member.backlog)
-        self._envoy = Envoy(
-            member.switchboard, lambda: (self.grants(), self.holder.label), listener
+        self._turns = RequestSequencer(member.backlog)
+        self._shard_client = ShardClient(
+            member.router, lambda: (self.grants(), self.holder.label), listener
         )
         self._looks_locally = False
         self.after_sync = self._turns.after_sync
         self.synced = self._turns.synced
 
-    take = _forwarded(ShardSession.take)
-    set_shared = _forwarded(ShardSession.set_shared)
-    offered_ids = _forwarded(ShardSession.offered_ids)
-    lock = _forwarded(ShardSession.lock)
-    unlock = _forwarded(ShardSession.unlock)
-    ack_id = _forwarded(ShardSession.ack_id)
+    take = _forwarded(ShardService.take)
+    set_shared = _forwarded(ShardService.set_shared)
+    offered_ids = _forwarded(ShardService.offered_ids)
+    lock = _forwarded(ShardService.lock)
+    unlock = _forwarded(ShardService.unlock)
+    ack_id = _forwarded(ShardService.ack_id)
 
-    stats = _forwarded(ShardSession.stats)
-    status = _forwarded(ShardSession.status)
-    settings = _forwarded(ShardSession.settings)
-    consumers = _forwarded(ShardSession.consumers)
-    browse = _forwarded(ShardSession.browse)
-    peek = _forwarded(ShardSession.peek)
-    dead_letter_groups = _forwarded(ShardSession.dead_letter_groups)
+    stats = _forwarded(ShardService.stats)
+    status = _forwarded(ShardService.status)
+    settings = _forwarded(ShardService.settings)
+    consumers = _forwarded(ShardService.consumers)
+    browse = _forwarded(ShardService.browse)
+    peek = _forwarded(ShardService.peek)
+    dead_letter_groups = _forwarded(ShardService.dead_letter_groups)
 
-    configure = _forwarded(ShardSession.configure)
-    set_paused = _forwarded(ShardSession.set_paused)
-    bind = _forwarded(ShardSession.bind)
-    unbind = _forwarded(ShardSession.unbind)
-    purge = _forwarded(ShardSession.purge)
-    discard = _forwarded(ShardSession.discard)
-    disconnect = _forwarded(ShardSession.disconnect)
-    delete = _forwarded(ShardSession.delete)
-    redrive = _forwarded(ShardSession.redrive)
-    repair = _forwarded(ShardSession.repair)
+    configure = _forwarded(ShardService.configure)
+    set_paused = _forwarded(ShardService.set_paused)
+    bind = _forwarded(ShardService.bind)
+    unbind = _forwarded(ShardService.unbind)
+    purge = _forwarded(ShardService.purge)
+    discard = _forwarded(ShardService.discard)
+    disconnect = _forwarded(ShardService.disconnect)
+    delete = _forwarded(ShardService.delete)
+    redrive = _forwarded(ShardService.redrive)
+    repair = _forwarded(ShardService.repair)
 
-    read_claim = _forwarded(ShardSession.read_claim)
-    reject_claimed = _forwarded(ShardSession.reject_claimed)
-    release_reader = _forwarded(ShardSession.release_reader)
-    open_look = _forwarded(ShardSession.open_look)
-    read_look = _forwarded(ShardSession.read_look)
-    close_look = _forwarded(ShardSession.close_look)
+    read_claim = _forwarded(ShardService.read_claim)
+    reject_claimed = _forwarded(ShardService.reject_claimed)
+    release_reader = _forwarded(ShardService.release_reader)
+    open_look = _forwarded(ShardService.open_look)
+    read_look = _forwarded(ShardService.read_look)
+    close_look = _forwarded(ShardService.close_look)
 
     # Of the whole cluster
 
     def cluster(self) -> Cluster:
         self.grants()
-        keeper = self._member.keeper
-        return keeper.view.report(keeper.view_age_seconds)
+        shard_manager = self._member.shard_manager
+        return shard_manager.view.report(shard_manager.view_age_seconds)
 
     def directions(self) -> dict[str, Any]:
         return self._member.directions()
@@ -114,18 +116,20 @@ class Forwarding(Visitor):
             in_order = merge(*pages, key=itemgetter("name"))
             return list(islice(in_order, min(limit, views.MAX_QUEUES)))
 
-        return self._of_all(join, ShardSession.queues, after, limit)
+        return self._of_all(join, ShardService.queues, after, limit)
 
     def queue_names(self) -> asyncio.Future[list[str]]:
-        return self._of_all(lambda names: sorted(chain(*names)), ShardSession.queue_names)
+        return self._of_all(lambda names: sorted(chain(*names)), ShardService.queue_names)
 
     def readers(self, queue: str | None) -> asyncio.Future[list[Row]]:
         if queue is not None:
             shard = self._shard_of(queue)
-            return self._turns.take(lambda: self._envoy.call(shard, ShardSession.readers, queue))
+            return self._turns.take(
+                lambda: self._shard_client.call(shard, ShardService.readers, queue)
+            )
         by_name = itemgetter("queue", "name")
         return self._of_all(
-            lambda rows: list(merge(*rows, key=by_name)), ShardSession.readers, None
+            lambda rows: list(merge(*rows, key=by_name)), ShardService.readers, None
         )
 
     def vitals(self) -> asyncio.Future[dict[str, int]]:
@@ -140,7 +144,7 @@ class Forwarding(Visitor):
                 "room_bytes": self._member.room_bytes(),
             }
 
-        return self._of_all(join, ShardSession.vitals)
+        return self._of_all(join, ShardService.vitals)
 
     async def survey(
         self, order: Order, skip: int, limit: int, match: str = "", folded: bool = False
@@ -148,13 +152,16 @@ class Forwarding(Visitor):
         def join(surveys: list[Survey]) -> Survey:
             return Survey.join(surveys, skip, limit)
 
-        return await self._of_all(join, ShardSession.survey, order, 0, skip + limit, match, folded)
+        return await self._of_all(join, ShardService.survey, order, 0, skip + limit, match, folded)
 
     async def compact(self) -> dict[str, int]:
         """A shard at a time, since the database has to hold each one's copies."""
         self.grants().require_everywhere(Right.ADMIN)
         await self.synced()
-        sizes = [await self._envoy.call(each, ShardSession.compact) for each in self._envoy.shards]
+        sizes = [
+            await self._shard_client.call(each, ShardService.compact)
+            for each in self._shard_client.shards
+        ]
         return _summed(sizes, ("before_bytes", "after_bytes"))
 
     def _of_all(
@@ -163,24 +170,28 @@ class Forwarding(Visitor):
         async def ask() -> T:
             if self._looks_locally:
                 return join(await self._ask_locally(method, args))
-            envoy = self._envoy
-            return join(await together(envoy.call(each, method, *args) for each in envoy.shards))
+            shard_client = self._shard_client
+            return join(
+                await gather_all(
+                    shard_client.call(each, method, *args) for each in shard_client.shards
+                )
+            )
 
         self.grants()
         return self._turns.take(ask)
 
     async def _ask_locally(self, method: Callable[..., Any], args: Sequence[Any]) -> list[Any]:
-        operation, answers = operation_named(method.__name__), []
-        for shard in self._envoy.shards:
-            if self._member.keeper.serving(shard):
-                with suppress(Moved, InDoubt):
-                    answers.append(await self._envoy.line_to(shard).call(operation, args))
+        operation, answers = peer_method_named(method.__name__), []
+        for shard in self._shard_client.shards:
+            if self._member.shard_manager.serving(shard):
+                with suppress(ShardMoved, InDoubt):
+                    answers.append(await self._shard_client.line_to(shard).call(operation, args))
         return answers
 
     def _shard_of(self, subject: str | int | ClaimId) -> int:
         if isinstance(subject, int):
-            return shard_of_token(subject, len(self._envoy.shards))
-        return self._envoy.shard_of(subject if isinstance(subject, str) else subject.queue)
+            return shard_of_token(subject, len(self._shard_client.shards))
+        return self._shard_client.shard_of(subject if isinstance(subject, str) else subject.queue)
 
 
 def _summed(parts: Sequence[Mapping[str, int]], names: Sequence[str]) -> dict[str, int]:

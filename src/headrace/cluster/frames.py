@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import msgspec
 
-from headrace.broker.access import UNRESTRICTED, Grants, Right
+from headrace.broker.grants import UNRESTRICTED, Grants, Right
 
 PROTOCOL = 1
 
@@ -14,7 +14,7 @@ class _Frame(msgspec.Struct, array_like=True, gc=False):
 
 
 class Hello(_Frame, tag=1):
-    """The first frame each way. The caller shows the token that the other has in the roster."""
+    """The first frame each way. The caller shows the token that the other has in the member registry."""
 
     protocol: int
     token: str = ""

@@ -5,30 +5,32 @@ import secrets
 from functools import partial
 from typing import Any
 
-from headrace.broker.failures import presentable
+from headrace.broker.client_errors import to_client_error
 from headrace.cluster import frames
 from headrace.cluster.frames import Frame
-from headrace.cluster.keeper import Keeper
-from headrace.cluster.line import InDoubt, Line, Moved
-from headrace.cluster.link import Link
-from headrace.cluster.local_line import LocalLine
-from headrace.cluster.operation import encode, operation_named
+from headrace.cluster.line import InDoubt, ShardChannel, ShardMoved
+from headrace.cluster.link import PeerConnection
+from headrace.cluster.local_line import LocalChannel
+from headrace.cluster.operation import encode, peer_method_named
+from headrace.cluster.shard_manager import ShardManager
 from headrace.errors import HeadraceError, Unavailable
 from headrace.wire.batch import Batch
 
 
-class IncomingLink(Link):
-    def __init__(self, keeper: Keeper, everyone: set[Link]) -> None:
-        super().__init__(keeper.lease_seconds)
-        self._keeper = keeper
+class InboundPeer(PeerConnection):
+    def __init__(self, shard_manager: ShardManager, everyone: set[PeerConnection]) -> None:
+        super().__init__(shard_manager.lease_seconds)
+        self._shard_manager = shard_manager
         self._everyone = everyone
-        self._lines: dict[int, Line] = {}
-        self._numbers: dict[Line, int] = {}
+        self._lines: dict[int, ShardChannel] = {}
+        self._numbers: dict[ShardChannel, int] = {}
         self._latest_line = 0
         self._calls: dict[int, asyncio.Future[Any]] = {}
 
     def greeted(self, hello: frames.Hello) -> bool:
-        if not secrets.compare_digest(hello.token.encode(), self._keeper.card.token.encode()):
+        if not secrets.compare_digest(
+            hello.token.encode(), self._shard_manager.card.token.encode()
+        ):
             return False
         self.send(frames.Hello(frames.PROTOCOL))
         self._everyone.add(self)
@@ -54,20 +56,20 @@ class IncomingLink(Link):
         for line in self._numbers:
             line.close(blameless=True)
 
-    def pushed(self, line: Line, batch: Batch, cost_bytes: int) -> None:
+    def pushed(self, line: ShardChannel, batch: Batch, cost_bytes: int) -> None:
         self.send(frames.Push(self._numbers[line], batch.encode(), cost_bytes))
 
-    def ended(self, line: Line, cause: HeadraceError) -> None:
+    def ended(self, line: ShardChannel, cause: HeadraceError) -> None:
         self.send(frames.Ended(self._forget(line), cause.code, str(cause)))
 
     def _open(self, frame: frames.Open) -> None:
         if frame.line > self._latest_line:  # Or it is open already, or has ended.
             self._latest_line = frame.line
-            if shard := self._keeper.serving(frame.shard):
-                self._lines[frame.line] = opened = LocalLine(shard, self)
+            if shard := self._shard_manager.serving(frame.shard):
+                self._lines[frame.line] = opened = LocalChannel(shard, self)
                 self._numbers[opened] = frame.line
             else:
-                self._keeper.hurry()  # The caller may have heard first that it is ours.
+                self._shard_manager.refresh_soon()  # The caller may have heard first that it is ours.
                 self.send(frames.Ended(frame.line, Unavailable.code, "the shard is not here"))
         if line := self._lines.get(frame.line):
             line.act_for(frames.unpack_grants(frame.grants), frame.label)
@@ -75,8 +77,8 @@ class IncomingLink(Link):
     def _call(self, frame: frames.Call) -> None:
         try:
             if (line := self._lines.get(frame.line)) is None:
-                raise Moved
-            operation = operation_named(frame.operation)
+                raise ShardMoved
+            operation = peer_method_named(frame.operation)
             answer = line.call(operation, operation.decode_arguments(frame.arguments))
         except Exception as error:
             self._refuse(frame.number, error)
@@ -94,9 +96,9 @@ class IncomingLink(Link):
             self._refuse(number, error)
 
     def _refuse(self, number: int, error: Exception) -> None:
-        refusal = presentable(error)
+        refusal = to_client_error(error)
         self.send(frames.Refusal(number, refusal.code, str(refusal)))
 
-    def _forget(self, line: Line) -> int:
+    def _forget(self, line: ShardChannel) -> int:
         del self._lines[number := self._numbers.pop(line)]
         return number

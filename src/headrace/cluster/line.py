@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from headrace.broker.access import Grants
-from headrace.cluster.operation import Operation
+from headrace.broker.grants import Grants
+from headrace.cluster.operation import PeerMethod
 from headrace.errors import HeadraceError
 from headrace.wire.batch import Batch
 
 
-class Moved(HeadraceError):
+class ShardMoved(HeadraceError):
     """The call did not reach the shard. No client is told this."""
 
     code = "moved"
@@ -22,12 +22,12 @@ class InDoubt(HeadraceError):
     code = "in_doubt"
 
 
-class Line(Protocol):
+class ShardChannel(Protocol):
     is_over: bool
 
     def act_for(self, grants: Grants, label: str) -> None: ...
 
-    def call(self, operation: Operation, arguments: Sequence[Any]) -> asyncio.Future[Any]:
+    def call(self, operation: PeerMethod, arguments: Sequence[Any]) -> asyncio.Future[Any]:
         """Its result or its error is durable. It can be cancelled."""
 
     def sent(self, cost_bytes: int) -> None: ...
@@ -36,8 +36,8 @@ class Line(Protocol):
         """If it is `blameless`, what its subscriptions hold goes back with no attempt spent."""
 
 
-class Listener(Protocol):
-    def pushed(self, line: Line, batch: Batch, cost_bytes: int) -> None: ...
+class ChannelListener(Protocol):
+    def pushed(self, line: ShardChannel, batch: Batch, cost_bytes: int) -> None: ...
 
-    def ended(self, line: Line, cause: HeadraceError) -> None:
+    def ended(self, line: ShardChannel, cause: HeadraceError) -> None:
         """Not by its own `close`."""

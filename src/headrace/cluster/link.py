@@ -8,13 +8,13 @@ import msgspec
 
 from headrace.cluster import frames
 from headrace.cluster.frames import Frame
-from headrace.cluster.keeper import BEATS_PER_LEASE
+from headrace.cluster.shard_manager import BEATS_PER_LEASE
 
 _LENGTH = struct.Struct("<I")
 _STRANGERS_BYTES = 256
 
 
-class Link(asyncio.Protocol):
+class PeerConnection(asyncio.Protocol):
     """It never stops reading. Members bound the calls in flight, and credit bounds the pushes."""
 
     def __init__(self, lease_seconds: float) -> None:

@@ -6,21 +6,21 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from headrace.broker.access import Grants
-from headrace.broker.soon import fail, fulfil, start
-from headrace.cluster.line import InDoubt, Listener, Moved
-from headrace.cluster.operation import Operation
+from headrace.broker.futures import start, try_set_exception, try_set_result
+from headrace.broker.grants import Grants
+from headrace.cluster.line import ChannelListener, InDoubt, ShardMoved
+from headrace.cluster.operation import PeerMethod
 from headrace.cluster.shard import Shard
-from headrace.cluster.shard_session import ShardSession
+from headrace.cluster.shard_service import ShardService
 from headrace.errors import HeadraceError
 from headrace.journal.store import StoreError
 
 
-class LocalLine:
-    def __init__(self, shard: Shard, listener: Listener) -> None:
+class LocalChannel:
+    def __init__(self, shard: Shard, listener: ChannelListener) -> None:
         self.is_over = False
         push = partial(listener.pushed, self)
-        self.session = ShardSession(shard.broker, push, self.end, lambda: shard.is_leaving)
+        self.session = ShardService(shard.broker, push, self.end, lambda: shard.is_leaving)
         self._shard = shard
         self._listener = listener
         self._unanswered: set[asyncio.Future[Any]] = set()
@@ -30,10 +30,10 @@ class LocalLine:
     def act_for(self, grants: Grants, label: str) -> None:
         self.session.act_for(grants, label)
 
-    def call(self, operation: Operation, arguments: Sequence[Any]) -> asyncio.Future[Any]:
+    def call(self, operation: PeerMethod, arguments: Sequence[Any]) -> asyncio.Future[Any]:
         answer = asyncio.get_running_loop().create_future()
         if self.is_over or not self._shard.is_serving:
-            answer.set_exception(Moved())
+            answer.set_exception(ShardMoved())
             return answer
         self._unanswered.add(answer)
         answer.add_done_callback(self._unanswered.discard)
@@ -52,7 +52,7 @@ class LocalLine:
         self.is_over = True
         self._shard.lines.remove(self)
         for answer in self._unanswered:
-            fail(answer, InDoubt())
+            try_set_exception(answer, InDoubt())
         if blameless and self.session.holder.leases and not self._shard.broker.closing:
             self.session.release_all()
         self.session.close()
@@ -63,16 +63,16 @@ class LocalLine:
             self._listener.ended(self, cause)
 
     async def _begin_later(
-        self, answer: asyncio.Future[Any], operation: Operation, arguments: Sequence[Any]
+        self, answer: asyncio.Future[Any], operation: PeerMethod, arguments: Sequence[Any]
     ) -> None:
         await self.session.scheduler.wait(self._used_ms)
         if not self._shard.is_serving:
-            fail(answer, Moved())
+            try_set_exception(answer, ShardMoved())
         elif not answer.done():
             self._begin(answer, operation, arguments)
 
     def _begin(
-        self, answer: asyncio.Future[Any], operation: Operation, arguments: Sequence[Any]
+        self, answer: asyncio.Future[Any], operation: PeerMethod, arguments: Sequence[Any]
     ) -> None:
         began_ms = self.session.scheduler.now_ms()
         try:
@@ -87,16 +87,16 @@ class LocalLine:
             work.add_done_callback(partial(self._finish, answer))
             answer.add_done_callback(lambda _: work.cancel())
         else:
-            self.session.after_sync(partial(fulfil, answer, result))
+            self.session.after_sync(partial(try_set_result, answer, result))
 
     def _finish(self, answer: asyncio.Future[Any], work: asyncio.Future[Any]) -> None:
         if work.cancelled() or isinstance(error := work.exception(), StoreError):
-            fail(answer, InDoubt())
+            try_set_exception(answer, InDoubt())
         elif error:
             self._refuse(answer, error)
         else:
-            fulfil(answer, work.result())
+            try_set_result(answer, work.result())
 
     def _refuse(self, answer: asyncio.Future[Any], error: BaseException) -> None:
         """A refusal, too, may rest on what is not yet durable."""
-        self.session.after_sync(partial(fail, answer, error))
+        self.session.after_sync(partial(try_set_exception, answer, error))

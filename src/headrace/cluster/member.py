@@ -9,23 +9,23 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from headrace.broker.access import Grants
 from headrace.broker.broker import Broker
 from headrace.broker.clock import system_clock
-from headrace.broker.host import Host
+from headrace.broker.grants import Grants
+from headrace.broker.latency_histograms import Histogram
+from headrace.broker.node import Node
 from headrace.broker.scheduler import Scheduler
-from headrace.broker.timings import Histogram
-from headrace.cluster import stages
-from headrace.cluster.backlog import Backlog
-from headrace.cluster.envoy import Envoy
-from headrace.cluster.gatherer import Gatherer
-from headrace.cluster.incoming import IncomingLink
-from headrace.cluster.keeper import Keeper
-from headrace.cluster.link import Link
-from headrace.cluster.roster import Card, Roster, View
+from headrace.cluster import staged_commit
+from headrace.cluster.backlog import InFlightBytes
+from headrace.cluster.incoming import InboundPeer
+from headrace.cluster.link import PeerConnection
+from headrace.cluster.membership import ClusterView, MemberInfo, MemberRegistry
+from headrace.cluster.publish_batcher import ClusterPublishBatcher
+from headrace.cluster.router import ShardRouter
 from headrace.cluster.session import ClusterSession
 from headrace.cluster.shard import Shard
-from headrace.cluster.switchboard import Switchboard
+from headrace.cluster.shard_client import ShardClient
+from headrace.cluster.shard_manager import ShardManager
 from headrace.core.heap import NEVER
 from headrace.core.settings import Limits, Settings
 from headrace.errors import DiskFull, InvalidArgument, ShuttingDown
@@ -37,7 +37,7 @@ from headrace.wire.units import plural
 
 
 @dataclass(frozen=True, slots=True)
-class Terms:
+class ClusterConfig:
     """How a broker takes part in a cluster."""
 
     url: str
@@ -49,7 +49,7 @@ class Terms:
 
 
 @dataclass(frozen=True, slots=True)
-class Presence:
+class AdvertisedInfo:
     """How others reach it."""
 
     version: str
@@ -60,20 +60,20 @@ class Presence:
     fingerprint: str = ""
 
 
-class Member(Host):
+class Member(Node):
     """Its sessions may be opened only once it is running."""
 
-    keeper: Keeper
-    switchboard: Switchboard
-    envoy: Envoy  # For work of its own, with every right.
-    gatherer: Gatherer
+    shard_manager: ShardManager
+    router: ShardRouter
+    shard_client: ShardClient  # For work of its own, with every right.
+    publish_batcher: ClusterPublishBatcher
 
     def __init__(
-        self, terms: Terms, presence: Presence, limits: Limits, defaults: Settings
+        self, terms: ClusterConfig, presence: AdvertisedInfo, limits: Limits, defaults: Settings
     ) -> None:
         super().__init__(limits, Histogram())
         self.id = secrets.token_hex(4)
-        self.backlog = Backlog()
+        self.backlog = InFlightBytes()
         self.scheduler = Scheduler(system_clock)
         self.database = Database(terms.url, self.id, terms.lease_ms / 1000)
         self._terms = terms
@@ -92,13 +92,16 @@ class Member(Host):
             heartbeats = Database(self._terms.url, self.id, self._terms.lease_ms / 1000 / 3)
             stack.callback(heartbeats.close)
             self._charter = await self._find_cluster()
-            self._assemble(Roster(heartbeats, self._charter.id))
+            self._assemble(MemberRegistry(heartbeats, self._charter.id))
             await stack.enter_async_context(self._listening())
-            await stack.enter_async_context(self.keeper.joined())
-            stack.callback(self.switchboard.close)
+            await stack.enter_async_context(self.shard_manager.joined())
+            stack.callback(self.router.close)
             try:
                 async with asyncio.TaskGroup() as tasks:
-                    works = self.keeper.run(), stages.tidy(self.envoy, self.keeper)
+                    works = (
+                        self.shard_manager.run(),
+                        staged_commit.tidy(self.shard_client, self.shard_manager),
+                    )
                     chores = [tasks.create_task(work) for work in works]
                     yield
                     for chore in chores:
@@ -117,14 +120,14 @@ class Member(Host):
         self.draining = True
         try:
             await self._stop_own_clients()
-            await asyncio.gather(self.keeper.leave(), let_subscribers_settle())
+            await asyncio.gather(self.shard_manager.leave(), let_subscribers_settle())
         finally:
             self.closing = True
 
-    async def dismiss(self) -> None:
-        await super().dismiss()
+    async def interrupt_sessions(self) -> None:
+        await super().interrupt_sessions()
         if replies := [session.synced() for session in self._own_sessions()]:
-            await asyncio.wait(replies, timeout=self.keeper.lease_seconds)
+            await asyncio.wait(replies, timeout=self.shard_manager.lease_seconds)
 
     async def synced(self) -> None:
         """What a shard answers is durable already."""
@@ -138,15 +141,15 @@ class Member(Host):
     def room_bytes(self) -> int:
         return max(0, self._allowance.max_bytes - self._allowance.used_bytes)
 
-    def trouble(self) -> dict[str, object] | None:
+    def readiness_problem(self) -> dict[str, object] | None:
         if not self.ready:
             return {"status": "starting"}
-        if not self.keeper.has_lease:
+        if not self.shard_manager.has_lease:
             return {"status": "no_database"}
         return None if self.room_bytes() else {"status": "disk_full"}
 
     def summary(self) -> dict[str, object]:
-        view = self.keeper.view
+        view = self.shard_manager.view
         return {
             "store": self.database.location,
             "id": self.id,
@@ -159,9 +162,9 @@ class Member(Host):
 
     def directions(self) -> dict[str, Any]:
         """Without its lease, it has no news worth having."""
-        keeper = self.keeper
-        cards = map(keeper.view.owner_of, self.envoy.shards)
-        owners = [card.address if card and keeper.has_lease else "" for card in cards]
+        shard_manager = self.shard_manager
+        cards = map(shard_manager.view.owner_of, self.shard_client.shards)
+        owners = [card.address if card and shard_manager.has_lease else "" for card in cards]
         return {"cluster": self._charter.id, "owners": owners}
 
     def _own_sessions(self) -> list[ClusterSession]:
@@ -181,14 +184,16 @@ class Member(Host):
             )
         return charter
 
-    def _assemble(self, roster: Roster) -> None:
+    def _assemble(self, member_registry: MemberRegistry) -> None:
         me, token = self._presence, secrets.token_urlsafe()
-        card = Card(self.id, me.version, me.address, me.peer_address, token, me.fingerprint)
-        self.keeper = Keeper(roster, card, self._terms.lease_ms / 1000, self._open_shard)
-        self.keeper.watchers.append(self._count_stored)
-        self.switchboard = Switchboard(self.keeper, self.scheduler)
-        self.envoy = Envoy(self.switchboard)
-        self.gatherer = Gatherer(self.envoy, self.limits)
+        card = MemberInfo(self.id, me.version, me.address, me.peer_address, token, me.fingerprint)
+        self.shard_manager = ShardManager(
+            member_registry, card, self._terms.lease_ms / 1000, self._open_shard
+        )
+        self.shard_manager.watchers.append(self._count_stored)
+        self.router = ShardRouter(self.shard_manager, self.scheduler)
+        self.shard_client = ShardClient(self.router)
+        self.publish_batcher = ClusterPublishBatcher(self.shard_client, self.limits)
 
     def _open_shard(self, number: int) -> Shard:
         store = PostgresStore(self.database, number, self._allowance, self._terms.extent_bytes)
@@ -204,20 +209,20 @@ class Member(Host):
         )
         return Shard(number, broker, self._terms.handover_ms)
 
-    def _count_stored(self, view: View) -> None:
+    def _count_stored(self, view: ClusterView) -> None:
         others = [card.stored_bytes for id, card in view.cards.items() if id != self.id]
-        own = [shard.stored_bytes for shard in self.keeper.shards.values()]
+        own = [shard.stored_bytes for shard in self.shard_manager.shards.values()]
         self._allowance.used_bytes = sum(others) + sum(own)
 
     @asynccontextmanager
     async def _listening(self) -> AsyncIterator[None]:
-        links: set[Link] = set()
+        links: set[PeerConnection] = set()
         tls = self._presence.tls
         server = await asyncio.get_running_loop().create_server(
-            lambda: IncomingLink(self.keeper, links),
+            lambda: InboundPeer(self.shard_manager, links),
             sock=self._presence.listening,
             ssl=tls,
-            ssl_handshake_timeout=self.keeper.lease_seconds if tls else None,
+            ssl_handshake_timeout=self.shard_manager.lease_seconds if tls else None,
         )
         with closing(server):
             try:

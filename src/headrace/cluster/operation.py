@@ -1,4 +1,4 @@
-"""A method of `ShardSession`, as something that can be sent to another broker."""
+"""A method of `ShardService`, as something that can be sent to another broker."""
 
 import asyncio
 import inspect
@@ -8,14 +8,14 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 import msgspec
 
-from headrace.cluster.shard_session import ShardSession
+from headrace.cluster.shard_service import ShardService
 from headrace.errors import InvalidArgument
 from headrace.wire.batch import Batch
 
 _encode = msgspec.msgpack.Encoder(enc_hook=Batch.encode).encode
 
 
-class Operation:
+class PeerMethod:
     def __init__(self, method: Callable[..., Any]) -> None:
         hints = get_type_hints(method)
         result = hints.pop("return")
@@ -36,8 +36,8 @@ class Operation:
 
 
 @cache
-def operation_named(name: str) -> Operation:
-    return Operation(getattr(ShardSession, name))
+def peer_method_named(name: str) -> PeerMethod:
+    return PeerMethod(getattr(ShardService, name))
 
 
 def encode(value: object) -> msgspec.Raw:

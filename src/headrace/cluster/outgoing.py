@@ -7,30 +7,30 @@ from itertools import count
 from typing import Any
 
 from headrace import errors
-from headrace.broker.access import Grants
-from headrace.broker.soon import fail, fulfil
-from headrace.cluster import frames, pinning
+from headrace.broker.futures import try_set_exception, try_set_result
+from headrace.broker.grants import Grants
+from headrace.cluster import frames, peer_tls
 from headrace.cluster.frames import Frame
-from headrace.cluster.line import InDoubt, Listener, Moved
-from headrace.cluster.link import Link
-from headrace.cluster.operation import Operation, encode
-from headrace.cluster.roster import Card
+from headrace.cluster.line import ChannelListener, InDoubt, ShardMoved
+from headrace.cluster.link import PeerConnection
+from headrace.cluster.membership import MemberInfo
+from headrace.cluster.operation import PeerMethod, encode
 from headrace.errors import HeadraceError, Unavailable
 from headrace.wire.address import Address
 from headrace.wire.batch import Batch
 
 
-class OutgoingLink(Link):
-    def __init__(self, peer: Card, lease_seconds: float) -> None:
+class OutboundPeer(PeerConnection):
+    def __init__(self, peer: MemberInfo, lease_seconds: float) -> None:
         super().__init__(lease_seconds)
-        self.lines: dict[int, RemoteLine] = {}
+        self.lines: dict[int, RemoteChannel] = {}
         self.numbers = count(1)
         self.problem = "it does not answer"
-        self._calls: dict[int, tuple[Operation, asyncio.Future[Any]]] = {}
+        self._calls: dict[int, tuple[PeerMethod, asyncio.Future[Any]]] = {}
         self._dialling = asyncio.create_task(self._dial(peer, lease_seconds))
 
     def call(
-        self, line: int, operation: Operation, arguments: Sequence[Any]
+        self, line: int, operation: PeerMethod, arguments: Sequence[Any]
     ) -> asyncio.Future[Any]:
         number, answer = next(self.numbers), self._loop.create_future()
         self.send(frames.Call(line, number, operation.name, encode(arguments)))
@@ -46,9 +46,9 @@ class OutgoingLink(Link):
     def received(self, frame: Frame) -> None:
         match frame:
             case frames.Result() if call := self._calls.pop(frame.number, None):
-                fulfil(call[1], call[0].decode_result(frame.value))
+                try_set_result(call[1], call[0].decode_result(frame.value))
             case frames.Refusal() if call := self._calls.pop(frame.number, None):
-                fail(call[1], errors.from_code(frame.code, frame.text))
+                try_set_exception(call[1], errors.from_code(frame.code, frame.text))
             case frames.Push() if line := self.lines.get(frame.line):
                 line.listener.pushed(line, Batch.decode(frame.batch), frame.cost_bytes)
             case frames.Ended() if line := self.lines.get(frame.line):
@@ -57,18 +57,18 @@ class OutgoingLink(Link):
     def lost(self) -> None:
         self._dialling.cancel()
         for _, answer in self._calls.values():
-            fail(answer, InDoubt())
+            try_set_exception(answer, InDoubt())
         for line in list(self.lines.values()):
             line.end(Unavailable("the broker that has the queue is gone; subscribe again"))
 
-    async def _dial(self, peer: Card, timeout_seconds: float) -> None:
-        tls = pinning.client_context() if peer.fingerprint else None
+    async def _dial(self, peer: MemberInfo, timeout_seconds: float) -> None:
+        tls = peer_tls.client_context() if peer.fingerprint else None
         try:
             async with asyncio.timeout(timeout_seconds):
                 address = Address.parse(peer.peer_address)
                 transport, _ = await self._loop.create_connection(lambda: self, *address, ssl=tls)
             if tls:
-                pinning.check(transport.get_extra_info("ssl_object"), peer.fingerprint)
+                peer_tls.check(transport.get_extra_info("ssl_object"), peer.fingerprint)
             self.send(frames.Hello(frames.PROTOCOL, peer.token))
         except OSError as error:
             self.problem = str(error) or self.problem
@@ -79,8 +79,8 @@ class OutgoingLink(Link):
             self.send(frames.Cancel(number))
 
 
-class RemoteLine:
-    def __init__(self, link: OutgoingLink, shard: int, listener: Listener) -> None:
+class RemoteChannel:
+    def __init__(self, link: OutboundPeer, shard: int, listener: ChannelListener) -> None:
         self.is_over = False
         self.listener = listener
         self._link = link
@@ -95,9 +95,9 @@ class RemoteLine:
             packed = frames.pack_grants(grants)
             self._link.send(frames.Open(self._number, self._shard, packed, label))
 
-    def call(self, operation: Operation, arguments: Sequence[Any]) -> asyncio.Future[Any]:
+    def call(self, operation: PeerMethod, arguments: Sequence[Any]) -> asyncio.Future[Any]:
         if self.is_over:
-            raise Moved
+            raise ShardMoved
         return self._link.call(self._number, operation, arguments)
 
     def sent(self, cost_bytes: int) -> None:

@@ -8,16 +8,16 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from headrace.broker.access import Grants, Right
-from headrace.broker.intake import Refused
-from headrace.broker.soon import Soon, fail, outcome, relay
-from headrace.broker.tokens import new_token
-from headrace.cluster import scatter, stages
-from headrace.cluster.envoy import grouped, together
+from headrace.broker.futures import MaybeFuture, detach, outcome, try_set_exception
+from headrace.broker.grants import Grants, Right
+from headrace.broker.one_time_tokens import new_token
+from headrace.broker.publish_batcher import Refused
+from headrace.cluster import cross_shard_publish, staged_commit
 from headrace.cluster.forwarding import Forwarding
-from headrace.cluster.line import InDoubt, Line, Moved
-from headrace.cluster.operation import operation_named
-from headrace.cluster.shard_session import ShardSession
+from headrace.cluster.line import InDoubt, ShardChannel, ShardMoved
+from headrace.cluster.operation import peer_method_named
+from headrace.cluster.shard_client import gather_all, grouped
+from headrace.cluster.shard_service import ShardService
 from headrace.cluster.subscriptions import Subscription, Subscriptions
 from headrace.core import publishing, staging
 from headrace.core.claiming import ClaimRequest
@@ -74,7 +74,7 @@ class ClusterSession(Forwarding):
         for each in subscriptions:
             each.interrupted(cause)
         for poll in self._polls:
-            fail(poll, cause)
+            try_set_exception(poll, cause)
 
     async def wind_down(self) -> None:
         """Take no more deliveries, and wait until those made are settled."""
@@ -82,7 +82,9 @@ class ClusterSession(Forwarding):
 
     def issue_token(self) -> asyncio.Future[bytes]:
         async def issue() -> bytes:
-            await self._member.envoy.call(self._keeper_of(token), ShardSession.keep_token, *issued)
+            await self._member.shard_client.call(
+                self._shard_manager_of(token), ShardService.keep_token, *issued
+            )
             return token
 
         issued = (token := new_token()), self._own_digest()
@@ -90,12 +92,14 @@ class ClusterSession(Forwarding):
 
     def sign_in_by_token(self, token: bytes) -> asyncio.Future[None]:
         async def redeem() -> None:
-            envoy, shard = self._member.envoy, self._keeper_of(token)
-            self._sign_in_as_redeemed(await envoy.call(shard, ShardSession.redeem_token, token))
+            shard_client, shard = self._member.shard_client, self._shard_manager_of(token)
+            self._sign_in_as_redeemed(
+                await shard_client.call(shard, ShardService.redeem_token, token)
+            )
 
         return self._turns.take(redeem)
 
-    def _keeper_of(self, token: bytes) -> int:
+    def _shard_manager_of(self, token: bytes) -> int:
         return self._shard_of(token[:64].hex())
 
     def _awaited_queues(self) -> list[str]:
@@ -103,19 +107,19 @@ class ClusterSession(Forwarding):
 
     def _hang_up(self, blameless: bool) -> None:
         async def hang_up() -> None:
-            self._envoy.hang_up(blameless)
+            self._shard_client.hang_up(blameless)
 
         if self._turns.is_idle:
-            self._envoy.hang_up(blameless)
+            self._shard_client.hang_up(blameless)
         else:  # The last acks come first.
             self._turns.take(hang_up)
 
     async def _on_open_lines(self, name: str) -> None:
-        async def call(line: Line) -> None:
-            with suppress(Moved, InDoubt):  # What it held has gone back with its end.
-                await line.call(operation_named(name), ())
+        async def call(line: ShardChannel) -> None:
+            with suppress(ShardMoved, InDoubt):  # What it held has gone back with its end.
+                await line.call(peer_method_named(name), ())
 
-        await together(map(call, self._envoy.lines.values()))
+        await gather_all(map(call, self._shard_client.lines.values()))
 
     # Publishing
 
@@ -127,7 +131,15 @@ class ClusterSession(Forwarding):
         request: Request | None = None,
     ) -> asyncio.Future[list[IdRun]]:
         self.grants().require(Right.PUBLISH, queue)
-        work = partial(scatter.publish, self._envoy, self.limits, queue, bodies, options, request)
+        work = partial(
+            cross_shard_publish.publish,
+            self._shard_client,
+            self.limits,
+            queue,
+            bodies,
+            options,
+            request,
+        )
         return self._turns.take(work, bodies)
 
     def publish_each(self, queue: str, bodies: list[bytes], refused: Refused) -> None:
@@ -141,7 +153,7 @@ class ClusterSession(Forwarding):
         if options and options.dedup_id:
             return format_ids(await self.publish(queue, [body], [options]))[0]
         refusals: dict[int, HeadraceError] = {}
-        id = await relay(self._hand_in(queue, [body], options, refusals.__setitem__))
+        id = await detach(self._hand_in(queue, [body], options, refusals.__setitem__))
         if refusals:
             raise refusals[0]
         return id
@@ -152,7 +164,9 @@ class ClusterSession(Forwarding):
         check_name(routing_key, "a routing key")
         self.grants().require_somewhere(Right.PUBLISH)
         draft = finish(publishing.measure(self.limits, [body], [options]))
-        work = partial(scatter.publish_topic, self._envoy, routing_key, draft, request)
+        work = partial(
+            cross_shard_publish.publish_topic, self._shard_client, routing_key, draft, request
+        )
         return self._turns.take(work, [body])
 
     def stage(
@@ -166,7 +180,7 @@ class ClusterSession(Forwarding):
         async def work() -> None:
             measuring = staging.measure(self.limits, token, queue, bodies, options)
             draft = await self.scheduler.complete(measuring)
-            await stages.stage(self._envoy, token, queue, draft, request)
+            await staged_commit.stage(self._shard_client, token, queue, draft, request)
 
         self.grants().require(Right.PUBLISH, queue)
         return self._turns.take(work, bodies)
@@ -174,16 +188,18 @@ class ClusterSession(Forwarding):
     def commit_stages(
         self, tokens: list[str], writer: str, number: int, request: Request | None = None
     ) -> asyncio.Future[int | None]:
-        return self._turns.take(lambda: stages.commit(self._envoy, tokens, writer, number, request))
+        return self._turns.take(
+            lambda: staged_commit.commit(self._shard_client, tokens, writer, number, request)
+        )
 
     def abort_stages(self, prefix: str) -> asyncio.Future[int]:
-        return self._turns.take(lambda: stages.abort(self._envoy, prefix))
+        return self._turns.take(lambda: staged_commit.abort(self._shard_client, prefix))
 
     def _hand_in(
         self, queue: str, bodies: list[bytes], options: Options | None, refused: Refused
     ) -> asyncio.Future[str]:
         self.grants().require(Right.PUBLISH, queue)
-        stored = self._member.gatherer.add(queue, bodies, options, refused)
+        stored = self._member.publish_batcher.add(queue, bodies, options, refused)
         self._member.backlog.count(bodies, stored)
         return stored
 
@@ -194,7 +210,7 @@ class ClusterSession(Forwarding):
     ) -> asyncio.Future[Batch | None]:
         self.grants().require(Right.CONSUME, queue)
         task = self._wait(queue, wait_ms, "receive", lambda ms: (queue, max_messages, ms, lease_ms))
-        self._polls[answer := relay(task)] = queue
+        self._polls[answer := detach(task)] = queue
         answer.add_done_callback(self._polls.pop)
         answer.add_done_callback(lambda _: task.cancel())
         self.has_waited |= wait_ms > 0
@@ -211,11 +227,13 @@ class ClusterSession(Forwarding):
         """If the queue moves, it waits there for only the time that is left."""
         ends_at = time.monotonic() + wait_ms / 1000
 
-        def attempt(line: Line) -> Awaitable[Any]:
+        def attempt(line: ShardChannel) -> Awaitable[Any]:
             left_ms = min(wait_ms, max(0, math.ceil(1000 * (ends_at - time.monotonic()))))
-            return line.call(operation_named(name), arguments(left_ms))
+            return line.call(peer_method_named(name), arguments(left_ms))
 
-        return self._turns.follow(lambda: self._envoy.insist(self._shard_of(queue), attempt))
+        return self._turns.follow(
+            lambda: self._shard_client.call_with_retry(self._shard_of(queue), attempt)
+        )
 
     def subscribe(
         self,
@@ -233,16 +251,16 @@ class ClusterSession(Forwarding):
         subscriptions.by_queue[queue] = subscription = Subscription(push, interrupted)
         self.has_waited = True
 
-        async def attempt(line: Line) -> None:
+        async def attempt(line: ShardChannel) -> None:
             terms = queue, prefetch, lease_ms, loss_spends_attempt
-            await line.call(operation_named("follow"), terms)
+            await line.call(peer_method_named("follow"), terms)
             if line.is_over:
                 raise InDoubt
             subscription.line = line
 
         async def follow() -> None:
             try:
-                await self._envoy.insist(self._shard_of(queue), attempt)
+                await self._shard_client.call_with_retry(self._shard_of(queue), attempt)
             except BaseException:
                 subscriptions.by_queue.pop(queue, None)
                 raise
@@ -259,8 +277,8 @@ class ClusterSession(Forwarding):
         async def leave() -> None:
             subscriptions = self._subscriptions
             if (subscription := subscriptions.by_queue.get(queue)) and subscription.line:
-                with suppress(Moved, InDoubt):
-                    await subscription.line.call(operation_named("unsubscribe"), [queue])
+                with suppress(ShardMoved, InDoubt):
+                    await subscription.line.call(peer_method_named("unsubscribe"), [queue])
                 subscriptions.let_through(queue)
                 subscriptions.by_queue.pop(queue, None)
 
@@ -269,7 +287,7 @@ class ClusterSession(Forwarding):
     # Settling
 
     def ack(self, receipts: list[Receipt], request: Request | None = None) -> _Stale:
-        return self._settle(ShardSession.ack, receipts, request)
+        return self._settle(ShardService.ack, receipts, request)
 
     def nack(
         self,
@@ -279,7 +297,7 @@ class ClusterSession(Forwarding):
         to_back: bool,
         request: Request | None = None,
     ) -> _Stale:
-        return self._settle(ShardSession.nack, receipts, error, delay_ms, to_back, request)
+        return self._settle(ShardService.nack, receipts, error, delay_ms, to_back, request)
 
     def release(
         self,
@@ -288,24 +306,24 @@ class ClusterSession(Forwarding):
         to_back: bool,
         request: Request | None = None,
     ) -> _Stale:
-        return self._settle(ShardSession.release, receipts, delay_ms, to_back, request)
+        return self._settle(ShardService.release, receipts, delay_ms, to_back, request)
 
     def reject(
         self, receipts: list[Receipt], reason: str, request: Request | None = None
     ) -> _Stale:
-        return self._settle(ShardSession.reject, receipts, reason, request)
+        return self._settle(ShardService.reject, receipts, reason, request)
 
     def extend(self, receipts: list[Receipt], length_ms: int) -> _Stale:
-        return self._settle(ShardSession.extend, receipts, length_ms)
+        return self._settle(ShardService.extend, receipts, length_ms)
 
     def still_held(self, receipts: list[Receipt]) -> asyncio.Future[list[Receipt]]:
-        return self._settle(ShardSession.still_held, receipts)
+        return self._settle(ShardService.still_held, receipts)
 
     def release_all(self) -> asyncio.Future[None]:
         return self._turns.take(lambda: self._on_open_lines("release_all"))
 
     def _settle(
-        self, method: Callable[..., Soon[list[Receipt]]], receipts: list[Receipt], *args: Any
+        self, method: Callable[..., MaybeFuture[list[Receipt]]], receipts: list[Receipt], *args: Any
     ) -> asyncio.Future[list[Receipt]]:
         """A receipt names its shard."""
         self.grants().require_somewhere(Right.CONSUME)
@@ -313,7 +331,9 @@ class ClusterSession(Forwarding):
         async def settle() -> list[Receipt]:
             grouping = grouped(receipts, lambda receipt: self._shard_of(receipt.lease))
             groups = await outcome(self.scheduler.run(grouping))
-            calls = (self._envoy.call(shard, method, own, *args) for shard, own in groups.items())
-            return sorted(receipt for found in await together(calls) for receipt in found)
+            calls = (
+                self._shard_client.call(shard, method, own, *args) for shard, own in groups.items()
+            )
+            return sorted(receipt for found in await gather_all(calls) for receipt in found)
 
         return self._turns.take(settle)

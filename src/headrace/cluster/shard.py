@@ -12,7 +12,7 @@ from headrace.errors import HeadraceError, Unavailable
 from headrace.journal.postgres.tenure import Deposed
 
 if TYPE_CHECKING:
-    from headrace.cluster.local_line import LocalLine
+    from headrace.cluster.local_line import LocalChannel
 
 log = structlog.get_logger()
 
@@ -24,7 +24,7 @@ class Shard:
         """`patience_ms` is how long a handover waits for subscribers to settle."""
         self.number = number
         self.broker = broker
-        self.lines: set[LocalLine] = set()
+        self.lines: set[LocalChannel] = set()
         self.is_serving = False
         self._patience_seconds = patience_ms / 1000
         self._leaving = asyncio.Event()
@@ -80,7 +80,7 @@ class Shard:
             # Whatever was let in gets its answer, so a handover leaves nothing in doubt.
             self.is_serving = False
             await broker.synced()
-            broker.courier.stopped = True
+            broker.dispatcher.stopped = True
             await broker.loader.finish_reads()
             await broker.synced()
             log.info("handing a shard over")

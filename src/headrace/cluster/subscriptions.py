@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from headrace.cluster.line import Line
+from headrace.cluster.line import ShardChannel
 from headrace.errors import HeadraceError
 from headrace.wire.batch import Batch
 
@@ -13,18 +13,18 @@ from headrace.wire.batch import Batch
 class Subscription:
     push: Callable[[Batch, int], None]
     interrupted: Callable[[HeadraceError], None]
-    line: Line | None = None  # Once its shard has accepted it.
+    line: ShardChannel | None = None  # Once its shard has accepted it.
     # What came before the client was told that it is subscribed, or None once it has been.
-    early: list[tuple[Line, Batch, int]] | None = field(default_factory=list)
+    early: list[tuple[ShardChannel, Batch, int]] | None = field(default_factory=list)
 
 
 class Subscriptions:
     def __init__(self, interrupt: Callable[[HeadraceError], None]) -> None:
         self.by_queue: dict[str, Subscription] = {}
         self._interrupt = interrupt
-        self._unsent: deque[tuple[Line, int]] = deque()
+        self._unsent: deque[tuple[ShardChannel, int]] = deque()
 
-    def pushed(self, line: Line, batch: Batch, cost_bytes: int) -> None:
+    def pushed(self, line: ShardChannel, batch: Batch, cost_bytes: int) -> None:
         subscription = self.by_queue.get(batch.queue)
         if subscription is None:  # It was interrupted, and closing the line gives these back.
             return
@@ -34,7 +34,7 @@ class Subscriptions:
         else:
             subscription.early.append((line, batch, cost_bytes))
 
-    def ended(self, line: Line, cause: HeadraceError) -> None:
+    def ended(self, line: ShardChannel, cause: HeadraceError) -> None:
         if any(each.line is line for each in self.by_queue.values()):
             self._interrupt(cause)
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from functools import partial
 
 from headrace.broker.clock import Clock
-from headrace.broker.loader import Loader
+from headrace.broker.message_loader import MessageLoader
 from headrace.core import admin, dead_letters, publishing, ranges, records, snapshot
 from headrace.core.dedup import DedupIds
 from headrace.core.entities import Queue
@@ -30,7 +30,7 @@ from headrace.wire.tokens import format_id
 class Inspection:
     def __init__(self, image: Image, clock: Clock, seed: int) -> None:
         self.report = Report()
-        self.loader = Loader(BlockReader(image), clock)
+        self.loader = MessageLoader(BlockReader(image), clock)
         self.torn_tail: TornTail | None = None
         self.image = image
         self._new_state = partial(State, Group(), clock(), seed, Settings(), Limits())

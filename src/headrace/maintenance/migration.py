@@ -3,7 +3,7 @@
 import secrets
 from contextlib import closing
 
-from headrace.cluster.roster import Card, Roster
+from headrace.cluster.membership import MemberInfo, MemberRegistry
 from headrace.core import dedup, partition
 from headrace.errors import Damaged, InvalidArgument
 from headrace.journal.postgres import schema
@@ -50,14 +50,16 @@ def _refuse_if_in_use(database: Database, charter: schema.Charter | None) -> Non
 
 async def _copy(inspection: Inspection, database: Database, charter: schema.Charter) -> None:
     whole, me, shards = inspection.state, database.client, range(charter.shard_count)
-    roster = Roster(database, charter.id)
-    await roster.renew(Card(me, "", "", "", "", ""), lease_seconds=0)  # No broker can evict it.
-    await roster.assign(await roster.view(), dict.fromkeys(shards, me))
+    member_registry = MemberRegistry(database, charter.id)
+    await member_registry.renew(
+        MemberInfo(me, "", "", "", "", ""), lease_seconds=0
+    )  # No broker can evict it.
+    await member_registry.assign(await member_registry.view(), dict.fromkeys(shards, me))
     whole.dedup_ids.sweep(whole.now.wall_ms, dedup.BUCKETS)
     for shard in shards:
         state = partition.part(whole, Placement(shard, len(shards)), secrets.randbits(128))
         await rebuild(state, inspection.loader, PostgresStore(database, shard, Allowance(0)))
-    await roster.resign(me)
+    await member_registry.resign(me)
     await schema.finish_import(database, charter)
 
 

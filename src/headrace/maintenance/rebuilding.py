@@ -2,8 +2,8 @@
 
 from collections.abc import AsyncIterator
 
-from headrace.broker import copying
-from headrace.broker.loader import Loader
+from headrace.broker import block_copying
+from headrace.broker.message_loader import MessageLoader
 from headrace.core import records, snapshot
 from headrace.core.ranges import RangeMap
 from headrace.core.state import State
@@ -13,7 +13,7 @@ from headrace.journal.store import Store
 _FRAME_BYTES = 8 * 2**20
 
 
-async def rebuild(state: State, loader: Loader, store: Store) -> None:
+async def rebuild(state: State, loader: MessageLoader, store: Store) -> None:
     """Write what a compaction of everything would leave, so that it can be salvaged in its turn."""
     group = Group()
     async for _ in store.replay(await store.open()):
@@ -25,8 +25,8 @@ async def rebuild(state: State, loader: Loader, store: Store) -> None:
     state.output = group
     for queue in state.generations.values():
         for page in queue.table.pages:
-            for runs in copying.blockfuls(list(page.live_runs())):
-                state.commit((await copying.copy(loader, queue, runs, group)).record)
+            for runs in block_copying.blockfuls(list(page.live_runs())):
+                state.commit((await block_copying.copy(loader, queue, runs, group)).record)
                 if group.size_bytes > _FRAME_BYTES:
                     await store.append(group.seal())
     for claim in [reader.claim for reader in state.readers.values() if reader.claim]:

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 
-from headrace.broker.failures import presentable
+from headrace.broker.client_errors import to_client_error
 from headrace.errors import HeadraceError
 from headrace.protocols.hosts import AnySession
 from headrace.protocols.messages import Message, unpack_in_steps
@@ -49,7 +49,7 @@ class Inbox:
 
     def _end_if_refused(self, subscribed: "asyncio.Future[None]") -> None:
         if not subscribed.cancelled() and (error := subscribed.exception()):
-            self._end(presentable(error))
+            self._end(to_client_error(error))
 
     def _end(self, cause: HeadraceError) -> None:
         self._interruption = cause

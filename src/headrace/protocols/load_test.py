@@ -18,8 +18,8 @@ from pathlib import Path
 import msgspec
 import structlog
 
-from headrace.broker.access import Grants, Right
-from headrace.broker.failures import presentable
+from headrace.broker.client_errors import to_client_error
+from headrace.broker.grants import Grants, Right
 from headrace.errors import DiskFull, HeadraceError, InvalidArgument
 from headrace.protocols.hosts import AnyBroker, AnySession
 from headrace.protocols.resp.call import Manners
@@ -86,7 +86,7 @@ class LoadTest:
         except OSError as error:
             self.problem = f"the load test could not run: {error}"
         except Exception as error:
-            self.problem = str(presentable(error))
+            self.problem = str(to_client_error(error))
         self._ending.set()
         log.info("ended a load test", queue=self.queue, problem=self.problem)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn
 
 import structlog
 
-from headrace.broker.access import Key, Keyring, Patterns
+from headrace.broker.grants import Key, Keyring, Patterns
 from headrace.errors import InvalidArgument
 
 log = structlog.get_logger()

@@ -15,7 +15,7 @@ from typing import Annotated
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
-from headrace.broker.access import Key, Patterns, Right, digest_of
+from headrace.broker.grants import Key, Patterns, Right, digest_of
 from headrace.core.names import check_name, check_queue_name
 from headrace.errors import InvalidArgument, NotFound
 from headrace.journal.disk import Disk

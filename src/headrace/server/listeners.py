@@ -78,7 +78,7 @@ class Listeners:
                 self._stops.append(self._grpc.stop)
                 await self._grpc.start(self._addresses["grpc"], config.tls("grpc"))
             yield
-            await broker.dismiss()
+            await broker.interrupt_sessions()
 
     async def announce_shutdown(self) -> None:
         if self._grpc:

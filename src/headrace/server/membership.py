@@ -6,8 +6,8 @@ from contextlib import ExitStack, suppress
 
 import structlog
 
-from headrace.cluster import pinning
-from headrace.cluster.member import Member, Presence, Terms
+from headrace.cluster import peer_tls
+from headrace.cluster.member import AdvertisedInfo, ClusterConfig, Member
 from headrace.errors import InvalidArgument
 from headrace.journal import segment
 from headrace.journal.postgres.store import EXTENT_BYTES
@@ -27,7 +27,7 @@ def member_of(
 ) -> Member:
     assert config.store is not None
     _check(config, profile, claimed)
-    terms = Terms(
+    terms = ClusterConfig(
         config.store,
         config.shards,
         config.shard_lease,
@@ -57,7 +57,7 @@ def _check(config: Config, profile: Profile, claimed: sockets.Sockets) -> None:
             )
 
 
-def _presence(config: Config, resp: Address, stack: ExitStack) -> Presence:
+def _presence(config: Config, resp: Address, stack: ExitStack) -> AdvertisedInfo:
     wanted = config.peer_addr or Address("", 0)
     # It may be open without keys, since peers show a token from the database.
     listening = sockets.bind("peer", wanted._replace(host=wanted.host or resp.host), True)
@@ -67,9 +67,9 @@ def _presence(config: Config, resp: Address, stack: ExitStack) -> Presence:
     address = Address(host, given.port or resp.port)
     peer = peer._replace(host=host) if _is_wildcard(peer.host) else peer
     if files := config.tls("resp"):
-        tls = files._replace(client_ca=None).context(), pinning.fingerprint_of(files.cert)
-        return Presence(VERSION, str(address), str(peer), listening, *tls)
-    return Presence(VERSION, str(address), str(peer), listening)
+        tls = files._replace(client_ca=None).context(), peer_tls.fingerprint_of(files.cert)
+        return AdvertisedInfo(VERSION, str(address), str(peer), listening, *tls)
+    return AdvertisedInfo(VERSION, str(address), str(peer), listening)
 
 
 def _is_wildcard(host: str) -> bool:

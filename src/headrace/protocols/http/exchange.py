@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
 from typing import Any, NamedTuple, TypeVar
 
-from headrace.broker.access import Right
-from headrace.broker.soon import Soon
+from headrace.broker.futures import MaybeFuture
+from headrace.broker.grants import Right
 from headrace.errors import InvalidArgument, TooLarge
 from headrace.protocols.hosts import AnySession
 from headrace.protocols.patience import Patience
@@ -90,7 +90,7 @@ class Exchange:
         self.session.require_if_anonymous(Right.PUBLISH)
         return self.read(self.session.limits.max_body, "max_body")
 
-    def durable(self, result: Soon[T]) -> Awaitable[T]:
+    def durable(self, result: MaybeFuture[T]) -> Awaitable[T]:
         return self.session.durable(result)
 
     async def read_chunk(self) -> bytes:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from time import perf_counter
 
-from headrace.broker.failures import presentable
+from headrace.broker.client_errors import to_client_error
 from headrace.errors import HeadraceError, InvalidArgument, NotFound, Unavailable
 from headrace.protocols.bearer import secret_of
 from headrace.protocols.hosts import AnyBroker
@@ -48,7 +48,9 @@ class Gateway:
                     return None
             except Exception as error:
                 exchange = Exchange(scope, receive, send, self._patience)
-                return await exchange.respond(_with_advice(found.route.refuse(presentable(error))))
+                return await exchange.respond(
+                    _with_advice(found.route.refuse(to_client_error(error)))
+                )
             receive = unread
         return await self._serve(Exchange(scope, receive, send, self._patience), found)
 
@@ -74,12 +76,12 @@ class Gateway:
             response = await route.handler(exchange, **found.names)
         except Exception as error:
             await exchange.session.synced()  # A refusal, too, may rest on what is not yet durable.
-            await self._turn_away(exchange, route.refuse(presentable(error)))
+            await self._turn_away(exchange, route.refuse(to_client_error(error)))
         else:
             try:
                 await exchange.respond(response)
             except Exception as error:  # In mid-stream, too late for a status.
-                presentable(error)
+                to_client_error(error)
         finally:
             exchange.session.close()
             if not exchange.session.has_waited:

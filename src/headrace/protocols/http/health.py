@@ -14,8 +14,8 @@ def routes(broker: AnyBroker) -> list[Route]:
     async def ready(_: Exchange) -> Response:
         if broker.draining:
             return _report(503, status="shutting_down")
-        if trouble := broker.trouble():
-            return _report(503, **trouble)
+        if readiness_problem := broker.readiness_problem():
+            return _report(503, **readiness_problem)
         return _report(200, status="ready")
 
     return [

@@ -3,7 +3,7 @@
 import asyncio
 from heapq import nlargest
 
-from headrace.broker.soon import outcome
+from headrace.broker.futures import outcome
 from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.http.exchange import Exchange, Response
 from headrace.protocols.http.routing import Route

@@ -14,7 +14,7 @@ from prometheus_client.core import (
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
-from headrace.broker.timings import BOUNDS_SECONDS, Histogram
+from headrace.broker.latency_histograms import BOUNDS_SECONDS, Histogram
 from headrace.core.views import STATES
 from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.version import VERSION

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
-from headrace.broker.soon import Soon
+from headrace.broker.futures import MaybeFuture
 from headrace.core.outcomes import Request
 from headrace.errors import InvalidArgument
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber
@@ -45,7 +45,7 @@ class Peer(Protocol):
         """Whether the command is one of a transaction's."""
 
     def execute(self, commands: list[list[bytes]]) -> None: ...
-    def push(self, data: Soon[bytes], cost_bytes: int) -> None: ...
+    def push(self, data: MaybeFuture[bytes], cost_bytes: int) -> None: ...
     def expect_heartbeats(self, timeout_ms: int) -> None: ...
     def hang_up(self) -> None: ...
     def close(self) -> None: ...
@@ -69,14 +69,14 @@ class Then(msgspec.Struct):
     is_durable: bool = True  # Or its reply must wait for a sync.
 
 
-def reply(result: Soon[T], to_reply: Callable[[T], Any]) -> Any:
+def reply(result: MaybeFuture[T], to_reply: Callable[[T], Any]) -> Any:
     """`to_reply` may do whatever a command's handler may."""
     if isinstance(result, asyncio.Future):
         return Then(result, to_reply, is_brief=True)
     return to_reply(result)
 
 
-def ok(result: Soon[object]) -> Any:
+def ok(result: MaybeFuture[object]) -> Any:
     return reply(result, lambda _: OK)
 
 

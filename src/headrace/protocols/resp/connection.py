@@ -9,9 +9,9 @@ from typing import Any, cast
 
 import structlog
 
-from headrace.broker.access import Grants
-from headrace.broker.failures import presentable
-from headrace.broker.soon import Soon, start
+from headrace.broker.client_errors import to_client_error
+from headrace.broker.futures import MaybeFuture, start
+from headrace.broker.grants import Grants
 from headrace.core.steps import RECORD_WORK
 from headrace.errors import HeadraceError, Stalled, Unauthenticated
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber
@@ -189,7 +189,7 @@ class Connection(asyncio.Protocol):
         if commands:
             self._outbox.open_reply()
 
-    def push(self, data: Soon[bytes], cost_bytes: int) -> None:
+    def push(self, data: MaybeFuture[bytes], cost_bytes: int) -> None:
         self._outbox.push(data, partial(self._pushed, cost_bytes))
 
     def expect_heartbeats(self, timeout_ms: int) -> None:
@@ -408,7 +408,7 @@ class Connection(asyncio.Protocol):
         except Exception as error:
             if transaction:
                 transaction.abort()
-            return replies.error(presentable(error))
+            return replies.error(to_client_error(error))
 
     def _encode(self, result: Any) -> bytes:
         """What can be said of a result at once. The rest is awaited."""
@@ -428,7 +428,7 @@ class Connection(asyncio.Protocol):
         self._awaited.add_done_callback(partial(self._finish, result))
         return bytes(result.meanwhile)
 
-    def _encode_soon(self, result: Soon[Any]) -> bytes:
+    def _encode_soon(self, result: MaybeFuture[Any]) -> bytes:
         """What steps end with may rest on a rule that their last one applied."""
         if isinstance(result, asyncio.Future):
             result = Then(result, is_brief=True, is_durable=False)
@@ -441,7 +441,7 @@ class Connection(asyncio.Protocol):
         try:
             reply = self._encode(then.to_reply(done.result()))
         except Exception as error:
-            reply, is_durable = replies.error(presentable(error)), False
+            reply, is_durable = replies.error(to_client_error(error)), False
         if is_durable:
             self._outbox.send(reply)
         else:

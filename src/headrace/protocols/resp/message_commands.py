@@ -3,7 +3,7 @@
 from collections.abc import Awaitable
 from typing import Any
 
-from headrace.broker.soon import Soon
+from headrace.broker.futures import MaybeFuture
 from headrace.core.outcomes import Request
 from headrace.core.settings import positive_duration
 from headrace.core.steps import Steps, chunks
@@ -190,7 +190,7 @@ def _read_receipts(call: Call) -> Steps[tuple[list[Receipt], list[str]]]:
     return receipts, invented
 
 
-def _settled(lost: Soon[list[Receipt]], invented: list[str]) -> Any:
+def _settled(lost: MaybeFuture[list[Receipt]], invented: list[str]) -> Any:
     return reply(lost, lambda found: _name_stale(found, invented) if found or invented else OK)
 
 

@@ -3,7 +3,7 @@
 from operator import attrgetter
 from typing import Any
 
-from headrace.broker.soon import Soon
+from headrace.broker.futures import MaybeFuture
 from headrace.errors import InvalidArgument
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber, parse_seconds
 from headrace.protocols.resp import replies
@@ -58,7 +58,7 @@ def _subscriber(call: Call) -> Subscriber:
     return call.peer.subscriber
 
 
-def _go_on(subscriber: Subscriber, settled: Soon[object]) -> Any:
+def _go_on(subscriber: Subscriber, settled: MaybeFuture[object]) -> Any:
     def confirm(_: object) -> Then:
         subscriber.check()
         return _next_message(subscriber, OK)

@@ -4,9 +4,9 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-from headrace.broker.soon import Soon
+from headrace.broker.futures import MaybeFuture
 
-_Entry = tuple[Soon[bytes], Callable[[], None] | None]
+_Entry = tuple[MaybeFuture[bytes], Callable[[], None] | None]
 
 
 class Outbox:
@@ -18,7 +18,7 @@ class Outbox:
         self._withheld: list[_Entry] = []
         self._open_replies = 0
 
-    def send(self, data: Soon[bytes], written: Callable[[], None] | None = None) -> None:
+    def send(self, data: MaybeFuture[bytes], written: Callable[[], None] | None = None) -> None:
         if not (self._waiting or written) and isinstance(data, bytes):
             self._write(data)
             return
@@ -28,7 +28,7 @@ class Outbox:
         elif len(self._waiting) == 1:
             self._flush()
 
-    def push(self, data: Soon[bytes], written: Callable[[], None] | None) -> None:
+    def push(self, data: MaybeFuture[bytes], written: Callable[[], None] | None) -> None:
         if self._open_replies:
             self._withheld.append((data, written))
         else:

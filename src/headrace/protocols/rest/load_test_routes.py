@@ -1,6 +1,6 @@
 """Routes that run a load test. A broker runs one at a time, and remembers the last."""
 
-from headrace.broker.access import Right
+from headrace.broker.grants import Right
 from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.http.exchange import Exchange
 from headrace.protocols.load_test import LoadTest

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 
-from headrace.broker.soon import Soon, outcome
+from headrace.broker.futures import MaybeFuture, outcome
 from headrace.core.publishing import Options
 from headrace.core.settings import positive_duration
 from headrace.core.steps import Steps
@@ -149,7 +149,10 @@ async def _shown(exchange: Exchange, batch: Batch | None) -> list[shapes.Message
 
 
 async def _settle(
-    exchange: Exchange, body: shapes.Ack, how: Callable[..., Soon[list[Receipt]]], *details: object
+    exchange: Exchange,
+    body: shapes.Ack,
+    how: Callable[..., MaybeFuture[list[Receipt]]],
+    *details: object,
 ) -> None:
     scheduler = exchange.session.scheduler
     parsed = await outcome(scheduler.run(_parse_receipts(body.receipts)))

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, get_type_hints
 
 import msgspec
 
-from headrace.broker.access import Right
+from headrace.broker.grants import Right
 from headrace.errors import HeadraceError, InvalidArgument, LeaseLost
 from headrace.protocols.http import forms
 from headrace.protocols.http.exchange import JSON, Exchange, Response

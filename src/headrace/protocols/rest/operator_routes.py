@@ -2,7 +2,7 @@
 
 import msgspec
 
-from headrace.broker.access import Right
+from headrace.broker.grants import Right
 from headrace.protocols.http.exchange import Exchange
 from headrace.protocols.rest import operator_shapes as shapes
 from headrace.protocols.rest.operation import Operations

@@ -8,7 +8,7 @@ from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from grpc.aio import ServicerContext
 
-from headrace.broker.access import Right
+from headrace.broker.grants import Right
 from headrace.errors import InvalidArgument
 from headrace.protocols.hosts import AnySession
 from headrace.protocols.patience import Patience

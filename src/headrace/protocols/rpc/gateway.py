@@ -7,7 +7,7 @@ from typing import NoReturn
 import grpc
 
 from headrace import errors
-from headrace.broker.failures import presentable
+from headrace.broker.client_errors import to_client_error
 from headrace.errors import HeadraceError, PermissionDenied
 from headrace.protocols.bearer import secret_of
 from headrace.protocols.hosts import AnyBroker, AnySession
@@ -74,7 +74,7 @@ class Gateway:
         except grpc.aio.BaseError:  # The client has gone.
             return None
         except Exception as error:
-            refusal = presentable(error)
+            refusal = to_client_error(error)
             await self._broker.synced()
             await abort(context, refusal)
         return None if reply is None else reply.SerializeToString()

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
 
-from headrace.broker.access import Key, Right, digest_of
+from headrace.broker.grants import Key, Right, digest_of
 from headrace.errors import InvalidArgument
 from headrace.protocols.compat.fsmq.webhooks import Hook
 from headrace.server.key_sources import Access

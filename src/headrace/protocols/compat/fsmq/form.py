@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 
-from headrace.broker.soon import outcome
+from headrace.broker.futures import outcome
 from headrace.errors import InvalidArgument, Unauthenticated
 from headrace.protocols.compat.fsmq.budget import Budget
 from headrace.protocols.compat.fsmq.refusals import Refusal

@@ -4,8 +4,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
 from urllib.parse import quote
 
-from headrace.broker.access import Right
-from headrace.broker.soon import Soon, outcome
+from headrace.broker.futures import MaybeFuture, outcome
+from headrace.broker.grants import Right
 from headrace.errors import (
     DiskFull,
     LimitReached,
@@ -33,7 +33,7 @@ _POST_ONLY = b"This endpoint processes POST requests only"
 _NOT_STORED = QueueFull, DiskFull, LimitReached, Unavailable
 
 _Action = Callable[[AnySession, Form], Awaitable[Response]]
-_Change = Callable[[str, str], Soon[None]]
+_Change = Callable[[str, str], MaybeFuture[None]]
 
 
 class Fsmq:

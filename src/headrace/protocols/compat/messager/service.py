@@ -4,8 +4,8 @@ import asyncio
 from contextlib import suppress
 from typing import NoReturn
 
-from headrace.broker.access import Right
-from headrace.broker.soon import outcome
+from headrace.broker.futures import outcome
+from headrace.broker.grants import Right
 from headrace.core.delivery import MAX_PREFETCH
 from headrace.core.names import is_dead_letter_queue
 from headrace.core.publishing import Options

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 
 import msgspec
 
-from headrace.broker.soon import Soon, outcome
+from headrace.broker.futures import MaybeFuture, outcome
 from headrace.errors import HeadraceError, InvalidArgument
 from headrace.protocols.compat.miniqueue.command_stream import CommandStream
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber
@@ -81,7 +81,7 @@ def _delay_ms(arguments: list[str]) -> int:
     return max(0, 1000 * int(arguments[0]))
 
 
-def _settle(subscriber: Subscriber, name: str, delay_ms: int | None) -> Soon[list[Receipt]]:
+def _settle(subscriber: Subscriber, name: str, delay_ms: int | None) -> MaybeFuture[list[Receipt]]:
     return subscriber.ack() if name == "ACK" else subscriber.give_back(delay_ms, name == "BACK")
 
 

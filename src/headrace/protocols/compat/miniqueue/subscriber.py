@@ -1,6 +1,6 @@
 """What miniqueue's two protocols share: one outstanding message, held until it is answered for."""
 
-from headrace.broker.soon import Soon, outcome
+from headrace.broker.futures import MaybeFuture, outcome
 from headrace.protocols.hosts import AnySession
 from headrace.protocols.inbox import Inbox
 from headrace.protocols.messages import Message
@@ -23,10 +23,12 @@ class Subscriber:
             if self._outstanding:  # It may have been purged meanwhile.
                 return message
 
-    def ack(self) -> Soon[list[Receipt]]:
+    def ack(self) -> MaybeFuture[list[Receipt]]:
         return self._session.ack(self._outstanding)
 
-    def give_back(self, delay_ms: int | None = None, to_back: bool = False) -> Soon[list[Receipt]]:
+    def give_back(
+        self, delay_ms: int | None = None, to_back: bool = False
+    ) -> MaybeFuture[list[Receipt]]:
         return self._session.release(self._outstanding, delay_ms, to_back)
 
     def check(self) -> None:

@@ -5,7 +5,7 @@ from collections import deque
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from headrace.broker.access import Right
+from headrace.broker.grants import Right
 from headrace.protocols.compat.vfmp import naming
 from headrace.protocols.compat.vfmp import vfmp_pb2 as pb
 from headrace.protocols.messages import Message, unpack

@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 
-from headrace.cluster.envoy import Envoy, together
-from headrace.cluster.producers import partly_done
-from headrace.cluster.shard_session import ShardSession
+from headrace.cluster.request_ids import partly_done
+from headrace.cluster.shard_client import ShardClient, gather_all
+from headrace.cluster.shard_service import ShardService
 from headrace.core.fan_out import Load, Prospect
 from headrace.core.outcomes import Request
 from headrace.core.publishing import Draft, Options, Scattered, measure
@@ -24,64 +24,68 @@ Prospects = dict[str, Prospect]
 
 
 async def publish(
-    envoy: Envoy,
+    shard_client: ShardClient,
     limits: Limits,
     queue: str,
     bodies: Sequence[bytes],
     options: Sequence[Options],
     request: Request | None,
 ) -> list[IdRun]:
-    home = envoy.shard_of(queue)
-    with envoy.naming(request) as request:
+    home = shard_client.shard_of(queue)
+    with shard_client.naming(request) as request:
         try:
-            return await envoy.call(home, ShardSession.publish, queue, bodies, options, request)
+            return await shard_client.call(
+                home, ShardService.publish, queue, bodies, options, request
+            )
         except Scattered:
-            draft = await envoy.scheduler.complete(measure(limits, bodies, options))
-        sources = await envoy.call(home, ShardSession.look_ahead, [queue], Load.of(draft), request)
+            draft = await shard_client.scheduler.complete(measure(limits, bodies, options))
+        sources = await shard_client.call(
+            home, ShardService.look_ahead, [queue], Load.of(draft), request
+        )
         repeats = sources[queue].repeats
         if repeats:
             draft = draft.only([place for place in range(len(bodies)) if place not in repeats])
         copies = await _Copies.admitted(
-            envoy, sources, [queue] if draft.bodies else [], draft, request
+            shard_client, sources, [queue] if draft.bodies else [], draft, request
         )
         with partly_done():
-            await copies.store(envoy)
+            await copies.store(shard_client)
             fresh = draft.bodies, draft.options
-            return await envoy.call(
-                home, ShardSession.store_source, queue, *fresh, repeats, request
+            return await shard_client.call(
+                home, ShardService.store_source, queue, *fresh, repeats, request
             )
 
 
 async def publish_topic(
-    envoy: Envoy, routing_key: str, draft: Draft, request: Request | None
+    shard_client: ShardClient, routing_key: str, draft: Draft, request: Request | None
 ) -> dict[str, IdRun]:
-    with envoy.naming(request) as request:
+    with shard_client.naming(request) as request:
         load = Load.of(draft)
         sources = _merged(
-            await together(
-                envoy.call(shard, ShardSession.look_up_topic, routing_key, load, request)
-                for shard in envoy.shards
+            await gather_all(
+                shard_client.call(shard, ShardService.look_up_topic, routing_key, load, request)
+                for shard in shard_client.shards
             )
         )
         if not sources:
             raise Unroutable(f"no queue is bound to the routing key {routing_key!r}")
         ids = {name: each.repeats[0] for name, each in sources.items() if each.repeats}
         fresh = [name for name in sources if name not in ids]
-        copies = await _Copies.admitted(envoy, sources, fresh, draft, request)
-        homes = await envoy.by_shard(fresh)
+        copies = await _Copies.admitted(shard_client, sources, fresh, draft, request)
+        homes = await shard_client.by_shard(fresh)
         with partly_done():
-            await copies.store(envoy)
+            await copies.store(shard_client)
             [body], [options] = draft.bodies, draft.options
-            for stored in await together(
-                envoy.call(shard, ShardSession.store_bound, names, body, options, request)
+            for stored in await gather_all(
+                shard_client.call(shard, ShardService.store_bound, names, body, options, request)
                 for shard, names in homes.items()
             ):
                 ids |= stored
-        return {name: ids[name] for name in await envoy.scheduler.complete(sort(list(ids)))}
+        return {name: ids[name] for name in await shard_client.scheduler.complete(sort(list(ids)))}
 
 
 async def trace(
-    envoy: Envoy,
+    shard_client: ShardClient,
     names: Sequence[str],
     look: Callable[[int, list[str]], Awaitable[Prospects]],
     known: Container[str] = (),
@@ -91,8 +95,8 @@ async def trace(
     while unseen := [
         name for name in dict.fromkeys(names) if name not in found and name not in known
     ]:
-        homes = await envoy.by_shard(unseen)
-        level = _merged(await together(look(*each) for each in homes.items()))
+        homes = await shard_client.by_shard(unseen)
+        level = _merged(await gather_all(look(*each) for each in homes.items()))
         found |= level
         names = [name for each in level.values() for name in each.copy_to]
     return list(found)
@@ -107,24 +111,29 @@ class _Copies:
 
     @classmethod
     async def admitted(
-        cls, envoy: Envoy, sources: Prospects, fresh: list[str], draft: Draft, request: Request
+        cls,
+        shard_client: ShardClient,
+        sources: Prospects,
+        fresh: list[str],
+        draft: Draft,
+        request: Request,
     ) -> "_Copies":
         draft, request = _with_own_dedup_ids(draft, sources), part_of(request, b"copy")
         load = Load.of(draft)
 
         def look(shard: int, names: list[str]) -> Awaitable[Prospects]:
-            return envoy.call(shard, ShardSession.look_ahead, names, load, request)
+            return shard_client.call(shard, ShardService.look_ahead, names, load, request)
 
         direct = [name for source in fresh for name in sources[source].copy_to]
-        names = await trace(envoy, direct, look, known=sources)
+        names = await trace(shard_client, direct, look, known=sources)
         # A copy that remembered for longer than a source would miss a message that it takes.
         return cls(names, draft, min(each.dedup_window_ms for each in sources.values()), request)
 
-    async def store(self, envoy: Envoy) -> None:
+    async def store(self, shard_client: ShardClient) -> None:
         content = self.draft.bodies, self.draft.options, self.dedup_window_ms
-        await together(
-            envoy.call(shard, ShardSession.store_copies, names, *content, self.request)
-            for shard, names in (await envoy.by_shard(self.names)).items()
+        await gather_all(
+            shard_client.call(shard, ShardService.store_copies, names, *content, self.request)
+            for shard, names in (await shard_client.by_shard(self.names)).items()
         )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from headrace.broker.loader import Loader
+from headrace.broker.message_loader import MessageLoader
 from headrace.core import records
 from headrace.core.entities import Queue
 from headrace.core.publishing import BLOCK_BYTES
@@ -20,7 +20,7 @@ class Copy:
     record: records.Relocated  # Points the messages at them.
 
 
-async def copy(loader: Loader, queue: Queue, runs: list[Run], output: Output) -> Copy:
+async def copy(loader: MessageLoader, queue: Queue, runs: list[Run], output: Output) -> Copy:
     pieces = await loader.contents([(run.origin._replace(note=0), len(run)) for run in runs])
     notes = list({run.origin.note for run in runs} - {0})
     blocks = [Block.join(pieces).encode()]

@@ -8,13 +8,13 @@ from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar, overload
 
 from msgspec.structs import replace
 
-from headrace.broker.access import UNRESTRICTED, Grants
-from headrace.broker.soon import Soon
-from headrace.cluster.line import InDoubt, Line, Listener, Moved
-from headrace.cluster.operation import operation_named
-from headrace.cluster.producers import Unfinished
-from headrace.cluster.shard_session import ShardSession
-from headrace.cluster.switchboard import Switchboard
+from headrace.broker.futures import MaybeFuture
+from headrace.broker.grants import UNRESTRICTED, Grants
+from headrace.cluster.line import ChannelListener, InDoubt, ShardChannel, ShardMoved
+from headrace.cluster.operation import peer_method_named
+from headrace.cluster.request_ids import Unfinished
+from headrace.cluster.router import ShardRouter
+from headrace.cluster.shard_service import ShardService
 from headrace.core.steps import Steps, chunks
 from headrace.errors import HeadraceError, OutcomeUnknown, Unavailable
 from headrace.wire.batch import Batch
@@ -23,7 +23,7 @@ from headrace.wire.shards import shard_of
 P = ParamSpec("P")
 T = TypeVar("T")
 
-Method: TypeAlias = Callable[Concatenate[ShardSession, P], T]
+Method: TypeAlias = Callable[Concatenate[ShardService, P], T]
 
 _LEASES_OF_PATIENCE = 3
 # These take no request, and a second try would report the first one's effect as an error.
@@ -31,29 +31,29 @@ _NOT_REPEATABLE = {"take", "lock", "unlock", "ack_id", "discard", "disconnect"}
 
 
 class _NoSubscriptions:
-    def pushed(self, line: Line, batch: Batch, cost_bytes: int) -> None: ...
-    def ended(self, line: Line, cause: HeadraceError) -> None: ...
+    def pushed(self, line: ShardChannel, batch: Batch, cost_bytes: int) -> None: ...
+    def ended(self, line: ShardChannel, cause: HeadraceError) -> None: ...
 
 
-class Envoy:
+class ShardClient:
     def __init__(
         self,
-        switchboard: Switchboard,
+        router: ShardRouter,
         caller: Callable[[], tuple[Grants, str]] = lambda: (UNRESTRICTED, ""),
-        listener: Listener | None = None,
+        listener: ChannelListener | None = None,
     ) -> None:
         """`caller` gives the rights and the label, which can change between calls."""
-        self.lines: dict[int, Line] = {}
-        self.naming = switchboard.producers.naming
-        self.scheduler = switchboard.scheduler
-        self._switchboard = switchboard
-        self._keeper = switchboard.keeper
+        self.lines: dict[int, ShardChannel] = {}
+        self.naming = router.producers.naming
+        self.scheduler = router.scheduler
+        self._router = router
+        self._shard_manager = router.shard_manager
         self._caller = caller
         self._listener = listener or _NoSubscriptions()
 
     @property
     def shards(self) -> range:
-        return range(len(self._keeper.view.owners))
+        return range(len(self._shard_manager.view.owners))
 
     def shard_of(self, queue: str) -> int:
         return shard_of(queue, len(self.shards))
@@ -67,36 +67,41 @@ class Envoy:
     ) -> T: ...
     @overload
     async def call(
-        self, shard: int, method: Method[P, Soon[T]], /, *args: P.args, **kw: P.kwargs
+        self, shard: int, method: Method[P, MaybeFuture[T]], /, *args: P.args, **kw: P.kwargs
     ) -> T: ...
     async def call(self, shard: int, method: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
-        operation = operation_named(method.__name__)
+        operation = peer_method_named(method.__name__)
         arguments = operation.complete(args, kw)
         if not operation.takes_request:
             repeatable = operation.name not in _NOT_REPEATABLE
-            return await self.insist(
+            return await self.call_with_retry(
                 shard, lambda line: line.call(operation, arguments), repeatable
             )
         with self.naming(arguments.pop()) as request:
             first_sent: float | None = None
 
-            def attempt(line: Line) -> Awaitable[Any]:
+            def attempt(line: ShardChannel) -> Awaitable[Any]:
                 nonlocal first_sent
                 now = time.monotonic()
                 first_sent = first_sent or now
                 age_ms = request.age_ms + math.ceil(1000 * (now - first_sent))
                 return line.call(operation, [*arguments, replace(request, age_ms=age_ms)])
 
-            return await self.insist(shard, attempt)
+            return await self.call_with_retry(shard, attempt)
 
-    async def insist(
-        self, shard: int, attempt: Callable[[Line], Awaitable[T]], repeatable: bool = True
+    async def call_with_retry(
+        self, shard: int, attempt: Callable[[ShardChannel], Awaitable[T]], repeatable: bool = True
     ) -> T:
-        keeper, give_up_at, pause_seconds, in_doubt = self._keeper, math.inf, 0.005, False
+        shard_manager, give_up_at, pause_seconds, in_doubt = (
+            self._shard_manager,
+            math.inf,
+            0.005,
+            False,
+        )
         while True:
             try:
                 return await attempt(self.line_to(shard))
-            except Moved:
+            except ShardMoved:
                 pass
             except InDoubt:
                 if not repeatable:
@@ -106,20 +111,20 @@ class Envoy:
                 if not in_doubt:  # It got through, so this is a new outage.
                     give_up_at, in_doubt = math.inf, True
             now = time.monotonic()
-            give_up_at = min(give_up_at, now + _LEASES_OF_PATIENCE * keeper.lease_seconds)
-            if now >= give_up_at or not keeper.has_lease:
+            give_up_at = min(give_up_at, now + _LEASES_OF_PATIENCE * shard_manager.lease_seconds)
+            if now >= give_up_at or not shard_manager.has_lease:
                 raise (Unfinished if in_doubt else Unavailable)(
                     f"no broker within reach serves shard {shard}"
-                    if keeper.has_lease
+                    if shard_manager.has_lease
                     else "this broker cannot reach its database"
                 )
-            keeper.hurry()
+            shard_manager.refresh_soon()
             await asyncio.sleep(pause_seconds := min(2 * pause_seconds, 0.1))
 
-    def line_to(self, shard: int) -> Line:
+    def line_to(self, shard: int) -> ShardChannel:
         caller, line = self._caller(), self.lines.get(shard)
         if line is None or line.is_over:
-            line = self.lines[shard] = self._switchboard.open(shard, self._listener)
+            line = self.lines[shard] = self._router.open(shard, self._listener)
         line.act_for(*caller)
         return line
 
@@ -138,7 +143,7 @@ def grouped(items: Sequence[T], shard_of: Callable[[T], int]) -> Steps[dict[int,
     return groups
 
 
-async def together(calls: Iterable[Awaitable[T]]) -> list[T]:
+async def gather_all(calls: Iterable[Awaitable[T]]) -> list[T]:
     """All of them end before any failure is raised, so none is still under way afterwards."""
     if len(calls := list(calls)) == 1:
         return [await calls[0]]

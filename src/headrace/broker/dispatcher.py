@@ -8,8 +8,8 @@ import msgspec
 import structlog
 
 from headrace.broker.engine import Engine
-from headrace.broker.loader import Loader, assemble, whole_pieces
-from headrace.broker.soon import fulfil
+from headrace.broker.futures import try_set_result
+from headrace.broker.message_loader import MessageLoader, assemble, whole_pieces
 from headrace.core import delivery, settling
 from headrace.core.consumers import Consumer
 from headrace.core.delivery import Grant
@@ -41,8 +41,8 @@ class _Recipient(msgspec.Struct):
     last_delivery: "asyncio.Task[None] | None" = None
 
 
-class Courier:
-    def __init__(self, engine: Engine, loader: Loader) -> None:
+class Dispatcher:
+    def __init__(self, engine: Engine, loader: MessageLoader) -> None:
         self.stopped = False
         self._engine = engine
         self._loader = loader
@@ -91,7 +91,7 @@ class Courier:
         for watcher, name in self._watchers.items():
             queue = state.queues.get(name)
             if queue and not queue.paused and queue.table.count(*AVAILABLE):
-                fulfil(watcher, None)
+                try_set_result(watcher, None)
 
     def _send(self, grant: Grant, recipient: _Recipient) -> None:
         committer, earlier = self._engine.committer, recipient.last_delivery

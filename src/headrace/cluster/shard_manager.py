@@ -11,9 +11,9 @@ from typing import NoReturn
 
 import structlog
 
-from headrace.cluster.roster import Card, Replaced, Roster, View
+from headrace.cluster.membership import ClusterView, MemberInfo, MemberRegistry, Replaced
 from headrace.cluster.shard import Shard
-from headrace.cluster.spread import spread
+from headrace.cluster.shard_assignment import assign_shards
 from headrace.journal.store import StoreError
 
 log = structlog.get_logger()
@@ -26,17 +26,21 @@ _LONGEST_BEAT_SECONDS = 1.0  # A beat also brings the news, which a long lease m
 _LEASES_OF_GRACE = 0.4
 
 
-class Keeper:
+class ShardManager:
     def __init__(
-        self, roster: Roster, card: Card, lease_seconds: float, open_shard: Callable[[int], Shard]
+        self,
+        member_registry: MemberRegistry,
+        card: MemberInfo,
+        lease_seconds: float,
+        open_shard: Callable[[int], Shard],
     ) -> None:
         self.card = card
         self.lease_seconds = lease_seconds
-        self.view = View()
+        self.view = ClusterView()
         self.shards: dict[int, Shard] = {}
         self.has_lease = False
-        self.watchers: list[Callable[[View], None]] = []
-        self._roster = roster
+        self.watchers: list[Callable[[ClusterView], None]] = []
+        self._member_registry = member_registry
         self._open_shard = open_shard
         self._loop = asyncio.get_running_loop()
         self._beat_seconds = min(lease_seconds / BEATS_PER_LEASE, _LONGEST_BEAT_SECONDS)
@@ -54,15 +58,15 @@ class Keeper:
         shard = self.shards.get(number)
         return shard if shard and shard.is_serving else None
 
-    def hurry(self) -> None:
+    def refresh_soon(self) -> None:
         """Something suggests that the view is out of date."""
         self._hurried.set()
 
     @asynccontextmanager
     async def joined(self) -> AsyncIterator[None]:
         try:
-            await self._roster.renew(self.card, self.lease_seconds)
-            self.view, self._viewed_at = await self._roster.view(), self._loop.time()
+            await self._member_registry.renew(self.card, self.lease_seconds)
+            self.view, self._viewed_at = await self._member_registry.view(), self._loop.time()
             self._hold_lease_until(self._viewed_at + self.lease_seconds)
             yield
         finally:
@@ -70,7 +74,7 @@ class Keeper:
             if stopping := [shard.abandon() for shard in self.shards.values()]:
                 await asyncio.wait(stopping)
             with suppress(StoreError):  # Then the lease lapses by itself.
-                await self._roster.resign(self.card.id)
+                await self._member_registry.resign(self.card.id)
 
     async def run(self) -> NoReturn:
         while True:
@@ -92,23 +96,23 @@ class Keeper:
         """Returns once other brokers have the shards, or the database is out of reach."""
         self.card.leaving = True
         while self.has_lease and (self.shards or self.card.id in self.view.owners):
-            self.hurry()
+            self.refresh_soon()
             await asyncio.sleep(_SHORTEST_BEAT_SECONDS)
 
     async def _beat(self) -> None:
-        roster, asked_at = self._roster, self._loop.time()
+        member_registry, asked_at = self._member_registry, self._loop.time()
         self._update_card()
-        await roster.renew(self.card, self.lease_seconds)
+        await member_registry.renew(self.card, self.lease_seconds)
         self._hold_lease_until(asked_at + self.lease_seconds)
         self._in_touch_since = self._in_touch_since or asked_at
-        view = await roster.view()
+        view = await member_registry.view()
         if view.lapsed and asked_at - self._in_touch_since >= _LEASES_OF_GRACE * self.lease_seconds:
             log.warning("evicting brokers whose leases have lapsed", brokers=sorted(view.lapsed))
-            await roster.evict_lapsed()
-            view = await roster.view()
+            await member_registry.evict_lapsed()
+            view = await member_registry.view()
         if heirs := self._heirs(view):
-            await roster.assign(view, heirs)
-            view = await roster.view()
+            await member_registry.assign(view, heirs)
+            view = await member_registry.view()
         self.view, self._viewed_at = view, self._loop.time()
         for watcher in self.watchers:
             watcher(view)
@@ -124,7 +128,7 @@ class Keeper:
         self.card.messages = sum(shard.broker.engine.state.depth for shard in served.values())
         self.card.stored_bytes = sum(shard.stored_bytes for shard in self.shards.values())
 
-    def _heirs(self, view: View) -> dict[int, str | None]:
+    def _heirs(self, view: ClusterView) -> dict[int, str | None]:
         """Anyone may give away a shard that has no owner. An owner first stops serving it."""
         return {
             number: heir
@@ -132,7 +136,7 @@ class Keeper:
             if owner != heir and owner in (None, self.card.id) and number not in self.shards
         }
 
-    def _follow(self, view: View) -> None:
+    def _follow(self, view: ClusterView) -> None:
         for number, (owner, heir) in enumerate(zip(view.owners, _wanted(view), strict=True)):
             shard = self.shards.get(number)
             if shard and owner != self.card.id:
@@ -146,10 +150,10 @@ class Keeper:
         def forget(_: object) -> None:
             del self.shards[number]
             self._has_garbage = True
-            self.hurry()
+            self.refresh_soon()
 
         self.shards[number] = shard = self._open_shard(number)
-        shard.start(self.hurry, self.lease_seconds).add_done_callback(forget)
+        shard.start(self.refresh_soon, self.lease_seconds).add_done_callback(forget)
 
     def _hold_lease_until(self, deadline: float | None) -> None:
         if self._lapse:
@@ -165,5 +169,5 @@ class Keeper:
             shard.abandon()
 
 
-def _wanted(view: View) -> list[str | None]:
-    return spread(view.owners, [id for id, card in view.cards.items() if not card.leaving])
+def _wanted(view: ClusterView) -> list[str | None]:
+    return assign_shards(view.owners, [id for id, card in view.cards.items() if not card.leaving])

@@ -5,14 +5,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from headrace.broker.soon import fulfil, relay, start
-from headrace.cluster.backlog import Backlog
+from headrace.broker.futures import detach, start, try_set_result
+from headrace.cluster.backlog import InFlightBytes
 
 T = TypeVar("T")
 
 
-class Turns:
-    def __init__(self, backlog: Backlog) -> None:
+class RequestSequencer:
+    def __init__(self, backlog: InFlightBytes) -> None:
         self._backlog = backlog
         self._latest: list[asyncio.Future[Any]] = []  # When these are done, all are.
         self._callbacks: list[Callable[[], object]] = []
@@ -30,7 +30,7 @@ class Turns:
         if bodies:
             self._backlog.count(bodies, task)
         self._latest = [task]
-        return relay(task)
+        return detach(task)
 
     def follow(self, work: Callable[[], Awaitable[T]]) -> asyncio.Task[T]:
         """Do it after all before it. It may take long, so nothing waits for it."""
@@ -49,7 +49,7 @@ class Turns:
 
     def synced(self) -> asyncio.Future[None]:
         future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.after_sync(partial(fulfil, future, None))
+        self.after_sync(partial(try_set_result, future, None))
         return future
 
     async def _call_back(self) -> None:

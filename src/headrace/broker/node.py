@@ -6,14 +6,14 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from headrace.broker.access import Keyring
-from headrace.broker.timings import Histogram, RequestTimings
+from headrace.broker.grants import Keyring
+from headrace.broker.latency_histograms import Histogram, RequestTimings
 from headrace.core.consumers import Holder
 from headrace.core.settings import Limits
 from headrace.errors import HeadraceError, ShuttingDown, Unavailable
 
 
-class Attached(Protocol):
+class SessionHandle(Protocol):
     """What a host asks of its sessions."""
 
     holder: Holder
@@ -22,13 +22,13 @@ class Attached(Protocol):
     def interrupt(self, cause: HeadraceError) -> None: ...
 
 
-class Host(ABC):
+class Node(ABC):
     def __init__(self, limits: Limits, syncs: Histogram) -> None:
         self.limits = limits
         self.syncs = syncs
         self.timings = RequestTimings()
         self.keyring: Keyring | None = None  # Without one, anyone may do anything.
-        self.sessions: set[Attached] = set()
+        self.sessions: set[SessionHandle] = set()
         self.own_clients: set[Callable[[], Awaitable[None]]] = set()  # How to stop each.
         self.ready = False  # For clients. It is recovered, and any import is done.
         self.draining = False
@@ -53,7 +53,7 @@ class Host(ABC):
     def room_bytes(self) -> int: ...
 
     @abstractmethod
-    def trouble(self) -> dict[str, object] | None:
+    def readiness_problem(self) -> dict[str, object] | None:
         """Why it is not ready for clients: a `status`, and any details."""
 
     @abstractmethod
@@ -67,7 +67,7 @@ class Host(ABC):
     def stop_waiting(self) -> None:  # noqa: B027
         """It is to stop, so it should not wait for room on a disk of its own."""
 
-    async def dismiss(self) -> None:
+    async def interrupt_sessions(self) -> None:
         """End all waits and subscriptions, and let the last replies go out."""
         for session in list(self.sessions):
             session.interrupt(ShuttingDown())

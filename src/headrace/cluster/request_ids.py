@@ -14,7 +14,7 @@ class Unfinished(Unavailable):
     """The request may have taken effect, in part or in full. Under its name it can be retried."""
 
 
-class Producers:
+class RequestIds:
     def __init__(self) -> None:
         self._idle: list[Request] = []  # The latest of each. As many as were ever in use at once.
 

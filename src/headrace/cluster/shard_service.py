@@ -9,10 +9,10 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import cast
 
-from headrace.broker.access import UNRESTRICTED, Grants, Right
 from headrace.broker.broker import Broker
+from headrace.broker.futures import MaybeFuture
+from headrace.broker.grants import UNRESTRICTED, Grants, Right
 from headrace.broker.session import Session
-from headrace.broker.soon import Soon
 from headrace.core import fan_out, publishing, register, staging
 from headrace.core.fan_out import Load, Prospect
 from headrace.core.outcomes import Request
@@ -27,7 +27,7 @@ from headrace.wire.tokens import IdRun
 _SETTLING_POLL_SECONDS = 0.02
 
 
-class ShardSession(Session):
+class ShardService(Session):
     def __init__(
         self,
         broker: Broker,
@@ -68,7 +68,9 @@ class ShardSession(Session):
 
     # Fan-out. `step` is the request that will store, and a look never refuses what it has stored.
 
-    def look_ahead(self, names: list[str], load: Load, step: Request) -> Soon[dict[str, Prospect]]:
+    def look_ahead(
+        self, names: list[str], load: Load, step: Request
+    ) -> MaybeFuture[dict[str, Prospect]]:
         def look() -> Steps[dict[str, Prospect]]:
             prospects = yield from fan_out.look_ahead(self._state, names, load)
             if names and _outcome_of(self._state, step) is None:
@@ -79,8 +81,8 @@ class ShardSession(Session):
 
     def look_up_topic(
         self, routing_key: str, load: Load, step: Request
-    ) -> Soon[dict[str, Prospect]]:
-        def route_and_look() -> Steps[Soon[dict[str, Prospect]]]:
+    ) -> MaybeFuture[dict[str, Prospect]]:
+        def route_and_look() -> Steps[MaybeFuture[dict[str, Prospect]]]:
             routed = yield from self._state.topics.route(routing_key)
             yield from self._require_on_each(Right.PUBLISH, routed)
             return self.look_ahead(list(filter(self._state.queues.get, routed)), load, step)
@@ -94,7 +96,7 @@ class ShardSession(Session):
         options: Sequence[Options],
         dedup_window_ms: int,
         request: Request,
-    ) -> Soon[None]:
+    ) -> MaybeFuture[None]:
         def store() -> Steps[None]:
             yield from fan_out.store(self._state, names, bodies, options, dedup_window_ms)
 
@@ -107,7 +109,7 @@ class ShardSession(Session):
         options: Sequence[Options],
         repeats: dict[int, IdRun],
         request: Request,
-    ) -> Soon[list[IdRun]]:
+    ) -> MaybeFuture[list[IdRun]]:
         """Its outcome answers a retry of `publish`."""
 
         def store() -> Steps[list[IdRun]]:
@@ -118,7 +120,7 @@ class ShardSession(Session):
 
     def store_bound(
         self, names: list[str], body: bytes, options: Options, request: Request
-    ) -> Soon[dict[str, IdRun]]:
+    ) -> MaybeFuture[dict[str, IdRun]]:
         def store() -> Steps[dict[str, IdRun]]:
             stored = yield from fan_out.store(self._state, names, [body], [options])
             return {name: id for name, [id] in stored.items()}
@@ -129,7 +131,7 @@ class ShardSession(Session):
 
     def look_ahead_of_stage(
         self, names: list[str], count: int, step: Request
-    ) -> Soon[dict[str, Prospect]]:
+    ) -> MaybeFuture[dict[str, Prospect]]:
         if not self._has_done(step):
             self._broker.check_accepting()
             self._apply(publishing.check_total, count * len(names))
@@ -142,17 +144,17 @@ class ShardSession(Session):
         bodies: Sequence[bytes],
         options: Sequence[Options],
         request: Request,
-    ) -> Soon[None]:
+    ) -> MaybeFuture[None]:
         def stage() -> Steps[None]:
             draft = yield from publishing.measure(self.limits, bodies, options)
             yield from staging.add(self._state, token, names, draft)
 
         return self._run_once(request, type(None), stage())
 
-    def admit_parts(self, tokens: list[str]) -> Soon[None]:
+    def admit_parts(self, tokens: list[str]) -> MaybeFuture[None]:
         return self._run(staging.admit_parts(self._state, tokens))
 
-    def publish_parts(self, tokens: list[str]) -> Soon[None]:
+    def publish_parts(self, tokens: list[str]) -> MaybeFuture[None]:
         return self._run(staging.publish_parts(self._state, tokens))
 
     def drop_parts(self, tokens: list[str]) -> None:

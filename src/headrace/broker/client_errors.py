@@ -7,7 +7,7 @@ from headrace.errors import HeadraceError
 log = structlog.get_logger()
 
 
-def presentable(error: BaseException) -> HeadraceError:
+def to_client_error(error: BaseException) -> HeadraceError:
     """A fault of the broker's own goes to its log, and not to the client."""
     if isinstance(error, HeadraceError):
         return error

@@ -37,7 +37,7 @@ WHERE number = shard AND owner IS NOT DISTINCT FROM holder
 """
 
 
-class Card(msgspec.Struct):
+class MemberInfo(msgspec.Struct):
     """What a broker says of itself. Other versions read it, so a new field needs a default."""
 
     id: str
@@ -52,13 +52,13 @@ class Card(msgspec.Struct):
     stored_bytes: int = 0
 
 
-class View(msgspec.Struct):
-    cards: dict[str, Card] = {}
+class ClusterView(msgspec.Struct):
+    cards: dict[str, MemberInfo] = {}
     lapsed: set[str] = set()
     owners: list[str | None] = []
     epochs: list[int] = []
 
-    def owner_of(self, shard: int) -> Card | None:
+    def owner_of(self, shard: int) -> MemberInfo | None:
         return self.cards.get(self.owners[shard] or "")
 
     def report(self, age_seconds: float) -> Cluster:
@@ -66,7 +66,7 @@ class View(msgspec.Struct):
         shards = map(self._report_shard, range(len(self.owners)))
         return Cluster(list(map(self._report_broker, cards)), list(shards), round(age_seconds, 3))
 
-    def _report_broker(self, card: Card) -> ClusterBroker:
+    def _report_broker(self, card: MemberInfo) -> ClusterBroker:
         return ClusterBroker(
             card.id,
             card.address,
@@ -89,14 +89,14 @@ class Replaced(StoreError):
     """The database no longer has the cluster that this broker joined."""
 
 
-class Roster:
+class MemberRegistry:
     """Each call is one try."""
 
     def __init__(self, database: Database, cluster_id: str) -> None:
         self._database = database
         self._cluster_id = cluster_id
 
-    async def renew(self, card: Card, lease_seconds: float) -> None:
+    async def renew(self, card: MemberInfo, lease_seconds: float) -> None:
         text = msgspec.json.encode(card).decode()
         values = [card.id, lease_seconds, text, self._cluster_id, schema.VERSION]
         if not await self._database.attempt(_RENEW, values):
@@ -105,14 +105,14 @@ class Roster:
                 "schema; start this broker again"
             )
 
-    async def view(self) -> View:
+    async def view(self) -> ClusterView:
         [(text,)] = await self._database.attempt(_VIEW, [])
-        return msgspec.json.decode(text, type=View)
+        return msgspec.json.decode(text, type=ClusterView)
 
     async def evict_lapsed(self) -> None:
         await self._database.attempt(_EVICT)
 
-    async def assign(self, view: View, heirs: dict[int, str | None]) -> None:
+    async def assign(self, view: ClusterView, heirs: dict[int, str | None]) -> None:
         """Only those shards whose owners are still as in the view."""
         holders = [view.owners[shard] for shard in heirs]
         await self._database.attempt(_ASSIGN, [list(heirs), holders, list(heirs.values())])

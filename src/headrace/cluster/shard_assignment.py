@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 
-def spread(owners: Sequence[str | None], brokers: Collection[str]) -> list[str | None]:
+def assign_shards(owners: Sequence[str | None], brokers: Collection[str]) -> list[str | None]:
     """As even as can be, with the fewest moves."""
     if not brokers:
         return [None] * len(owners)

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable
 from typing import TypeVar
 
-from headrace.broker.access import UNRESTRICTED, Grants, Right, digest_of
-from headrace.broker.host import Host
-from headrace.broker.soon import Soon
+from headrace.broker.futures import MaybeFuture
+from headrace.broker.grants import UNRESTRICTED, Grants, Right, digest_of
+from headrace.broker.node import Node
 from headrace.core.consumers import Holder
 from headrace.core.names import check_queue_name
 from headrace.errors import HeadraceError, InvalidArgument, LimitReached, Unauthenticated
@@ -16,12 +16,12 @@ T = TypeVar("T")
 _MAX_SUBSCRIPTIONS = 1000  # On one connection.
 
 
-class Visitor:
+class Identity:
     synced: Callable[[], "asyncio.Future[None]"]
     has_waited = False  # For messages to arrive, so its duration is no latency.
     _digest: bytes | None = None
 
-    def __init__(self, host: Host, grants: Grants | None) -> None:
+    def __init__(self, host: Node, grants: Grants | None) -> None:
         """With `grants`, the caller has just those, and needs no key."""
         if len(host.sessions) >= (limit := host.limits.max_connections):
             raise LimitReached(f"the broker is at its max_connections of {limit:,}")
@@ -31,7 +31,7 @@ class Visitor:
         self._grants = grants
         host.sessions.add(self)
 
-    async def durable(self, result: Soon[T]) -> T:
+    async def durable(self, result: MaybeFuture[T]) -> T:
         """The result of one of the session's methods, once it may leave the broker."""
         if isinstance(result, asyncio.Future):
             return await result

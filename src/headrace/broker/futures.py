@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 
 T = TypeVar("T")
 
-Soon: TypeAlias = T | asyncio.Future[T]
+MaybeFuture: TypeAlias = T | asyncio.Future[T]
 """A plain result must wait for the session's sync before it leaves. A future's is durable."""
 
 _running: set[asyncio.Task[Any]] = set()  # The event loop alone does not keep a task alive.
@@ -20,12 +20,12 @@ def start(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     return task
 
 
-async def outcome(result: Soon[T]) -> T:
+async def outcome(result: MaybeFuture[T]) -> T:
     """For a result that does not leave the broker."""
     return await result if isinstance(result, asyncio.Future) else result
 
 
-def fulfil(answer: asyncio.Future[T], result: T) -> bool:
+def try_set_result(answer: asyncio.Future[T], result: T) -> bool:
     """Returns False if it was too late."""
     if answer.done():
         return False
@@ -33,23 +33,23 @@ def fulfil(answer: asyncio.Future[T], result: T) -> bool:
     return True
 
 
-def fail(answer: asyncio.Future[Any], cause: BaseException) -> None:
+def try_set_exception(answer: asyncio.Future[Any], cause: BaseException) -> None:
     if not answer.done():
         answer.set_exception(cause)
         answer.exception()  # Nobody need be waiting any more.
 
 
-def relay(work: asyncio.Future[T]) -> asyncio.Future[T]:
+def detach(work: asyncio.Future[T]) -> asyncio.Future[T]:
     """Its outcome, in a future that can be cancelled or ignored without touching the work."""
     answer: asyncio.Future[T] = work.get_loop().create_future()
-    work.add_done_callback(partial(pass_on, answer))
+    work.add_done_callback(partial(copy_outcome, answer))
     return answer
 
 
-def pass_on(answer: asyncio.Future[T], done: asyncio.Future[T]) -> None:
+def copy_outcome(answer: asyncio.Future[T], done: asyncio.Future[T]) -> None:
     if done.cancelled():
         answer.cancel()
     elif error := done.exception():
-        fail(answer, error)
+        try_set_exception(answer, error)
     else:
-        fulfil(answer, done.result())
+        try_set_result(answer, done.result())

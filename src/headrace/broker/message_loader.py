@@ -6,7 +6,7 @@ from collections.abc import Coroutine, Sequence
 from typing import Any, TypeVar
 
 from headrace.broker.clock import Clock
-from headrace.broker.pacer import Pacer
+from headrace.broker.pacer import TimeSlicer
 from headrace.core.run import PRIORITY_OF, Origin, Run
 from headrace.journal.blocks import BlockReader
 from headrace.wire.batch import STRETCH, Batch, Extra
@@ -15,7 +15,7 @@ from headrace.wire.block import Block
 T = TypeVar("T")
 
 
-class Loader:
+class MessageLoader:
     def __init__(self, blocks: BlockReader, clock: Clock) -> None:
         self.blocks = blocks
         self._clock = clock
@@ -45,9 +45,9 @@ class Loader:
         return block
 
     async def contents(self, pieces: Sequence[tuple[Origin, int]]) -> list[Block]:
-        pacer, blocks = Pacer(self._clock), []
+        slicer, blocks = TimeSlicer(self._clock), []
         for piece in pieces:
-            await pacer.pace()
+            await slicer.pace()
             blocks.append(await self.content(*piece))
         return blocks
 

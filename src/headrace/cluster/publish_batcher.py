@@ -8,11 +8,11 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from headrace.broker.failures import presentable
-from headrace.broker.intake import Refused
-from headrace.broker.soon import fulfil
-from headrace.cluster import scatter
-from headrace.cluster.envoy import Envoy
+from headrace.broker.client_errors import to_client_error
+from headrace.broker.futures import try_set_result
+from headrace.broker.publish_batcher import Refused
+from headrace.cluster import cross_shard_publish
+from headrace.cluster.shard_client import ShardClient
 from headrace.core.publishing import PLAIN, Options, measure
 from headrace.core.settings import Limits
 from headrace.core.steps import finish
@@ -23,25 +23,27 @@ _BATCH_BYTES = 4 * 2**20
 
 
 @dataclass(slots=True)
-class _Parcel:
+class _PendingPublish:
     bodies: list[bytes]
     options: Options | None
     refused: Refused
     stored: asyncio.Future[str]
 
 
-class Gatherer:
-    def __init__(self, envoy: Envoy, limits: Limits) -> None:
-        self._envoy = envoy
+class ClusterPublishBatcher:
+    def __init__(self, shard_client: ShardClient, limits: Limits) -> None:
+        self._shard_client = shard_client
         self._limits = limits
-        self._waiting: dict[str, deque[_Parcel]] = {}
+        self._waiting: dict[str, deque[_PendingPublish]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def add(
         self, queue: str, bodies: list[bytes], options: Options | None, refused: Refused
     ) -> asyncio.Future[str]:
         """Done once each body is stored or refused, with the id of the last, if that was stored."""
-        parcel = _Parcel(bodies, options, refused, asyncio.get_running_loop().create_future())
+        parcel = _PendingPublish(
+            bodies, options, refused, asyncio.get_running_loop().create_future()
+        )
         if queue not in self._waiting:
             self._waiting[queue] = deque()
             self._tasks.add(task := asyncio.create_task(self._send_all(queue)))
@@ -62,7 +64,7 @@ class Gatherer:
                     _settle(parcel := waiting.popleft(), [outage] * len(parcel.bodies))
         del self._waiting[queue]
 
-    async def _send(self, queue: str, parcels: list[_Parcel]) -> bool:
+    async def _send(self, queue: str, parcels: list[_PendingPublish]) -> bool:
         """Returns False if the queue was out of reach."""
         bodies = [body for parcel in parcels for body in parcel.bodies]
         options: list[Options] = []
@@ -72,7 +74,7 @@ class Gatherer:
         if isinstance(outcome, list):
             start = 0
             for parcel in parcels:
-                fulfil(parcel.stored, outcome[(start := start + len(parcel.bodies)) - 1])
+                try_set_result(parcel.stored, outcome[(start := start + len(parcel.bodies)) - 1])
             return True
         fates = await self._sort_out(queue, bodies, options, outcome)
         for parcel in reversed(parcels):
@@ -91,7 +93,7 @@ class Gatherer:
         sizes: dict[int, int] = {}
         for place, (body, own) in enumerate(zip(bodies, options, strict=True)):
             try:
-                await self._envoy.scheduler.admit()
+                await self._shard_client.scheduler.admit()
                 [sizes[place]] = finish(measure(self._limits, [body], [own])).sizes
             except HeadraceError as flaw:
                 fates[place] = flaw
@@ -118,17 +120,19 @@ class Gatherer:
         self, queue: str, bodies: Sequence[bytes], options: Sequence[Options]
     ) -> list[str] | HeadraceError:
         try:
-            ids = await scatter.publish(self._envoy, self._limits, queue, bodies, options, None)
+            ids = await cross_shard_publish.publish(
+                self._shard_client, self._limits, queue, bodies, options, None
+            )
         except Exception as error:
-            return presentable(error)
+            return to_client_error(error)
         return format_ids(ids)
 
 
-def _settle(parcel: _Parcel, fates: Sequence[str | HeadraceError]) -> None:
+def _settle(parcel: _PendingPublish, fates: Sequence[str | HeadraceError]) -> None:
     for index, fate in enumerate(fates):
         if isinstance(fate, HeadraceError):
             parcel.refused(index, fate)
-    fulfil(parcel.stored, fates[-1] if isinstance(fates[-1], str) else "")
+    try_set_result(parcel.stored, fates[-1] if isinstance(fates[-1], str) else "")
 
 
 def _is_outage(error: HeadraceError) -> bool:

@@ -13,7 +13,7 @@ def new_token() -> bytes:
     return str(uuid.uuid4()).encode()
 
 
-class Tokens:
+class OneTimeTokens:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._digests: dict[bytes, bytes] = {}

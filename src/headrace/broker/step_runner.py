@@ -8,7 +8,7 @@ import asyncio
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from headrace.broker.soon import Soon, fail, fulfil
+from headrace.broker.futures import MaybeFuture, try_set_exception, try_set_result
 from headrace.core.state import State
 from headrace.core.steps import Steps
 from headrace.errors import HeadraceError
@@ -19,16 +19,16 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Stepper:
+class StepRunner:
     """Has at most one rule under way."""
 
     def __init__(self, engine: "Engine") -> None:
         self.paused: tuple[Steps[Any], asyncio.Future[Any]] | None = None
         self._engine = engine
 
-    def run(self, steps: Steps[T]) -> Soon[T]:
+    def run(self, steps: Steps[T]) -> MaybeFuture[T]:
         """A rule that ends within one turn's work gives its result at once."""
-        result: Soon[T] = self._engine.apply(self._begin, steps)
+        result: MaybeFuture[T] = self._engine.apply(self._begin, steps)
         return result
 
     def finish(self) -> None:
@@ -54,14 +54,14 @@ class Stepper:
         try:
             self._engine.scheduler.advance(steps)
         except StopIteration as end:
-            committer.after_sync(partial(fulfil, answer, end.value))
+            committer.after_sync(partial(try_set_result, answer, end.value))
         except HeadraceError as refusal:
-            committer.after_sync(partial(fail, answer, refusal))
+            committer.after_sync(partial(try_set_exception, answer, refusal))
         except Exception as error:
             self._engine.abandon(error)
         else:
             return False
         assert committer.postponed
-        fulfil(committer.postponed, None)
+        try_set_result(committer.postponed, None)
         self.paused = committer.postponed = None
         return True

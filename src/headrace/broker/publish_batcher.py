@@ -16,7 +16,7 @@ Refused = Callable[[int, HeadraceError], None]
 _MAX_WORK = 30_000  # Of a flush, which cannot pause.
 
 
-class Parcel(msgspec.Struct):
+class PendingPublish(msgspec.Struct):
     """Bodies from one sender. None has a dedup id, so stored together their ids are one run."""
 
     bodies: list[bytes]
@@ -25,13 +25,13 @@ class Parcel(msgspec.Struct):
     serial: int = 0  # Of its last body, once stored.
 
 
-class Intake:
+class PublishBatcher:
     def __init__(self, state: State) -> None:
         self.size_bytes = 0
         self.work_added = 0  # An estimate, for all parcels so far.
         self._work_taken = 0
         self._state = state
-        self._waiting: dict[str, list[Parcel]] = {}
+        self._waiting: dict[str, list[PendingPublish]] = {}
         self._reach: dict[str, int] = {}  # Of the waiting queues that copy to others.
 
     @property
@@ -39,7 +39,7 @@ class Intake:
         """It holds too much work for a flush, and must be taken in steps."""
         return self.work_added - self._work_taken > _MAX_WORK
 
-    def add(self, queue: str, parcel: Parcel) -> None:
+    def add(self, queue: str, parcel: PendingPublish) -> None:
         work = len(parcel.bodies) // 16
         if (parcels := self._waiting.get(queue)) is None:
             self._waiting[queue] = [parcel]
@@ -64,7 +64,7 @@ class Intake:
         return self._store(waiting)
 
     def _count_reached(self, queue: str) -> int:
-        """It stops counting once there are enough to fill the intake."""
+        """It stops counting once there are enough to fill the publish batcher."""
         reached, unvisited = {queue}, [queue]
         while unvisited and len(reached) <= (enough := _MAX_WORK // RECORD_WORK):
             if known := self._state.queues.get(unvisited.pop()):
@@ -72,7 +72,7 @@ class Intake:
                 reached |= fresh
         return len(reached)
 
-    def _store(self, waiting: dict[str, list[Parcel]]) -> Steps[None]:
+    def _store(self, waiting: dict[str, list[PendingPublish]]) -> Steps[None]:
         for queue, parcels in waiting.items():
             bodies: list[bytes] = []
             for parcel in parcels:
@@ -91,7 +91,7 @@ class Intake:
                 serial += len(parcel.bodies)
                 parcel.serial = serial - 1
 
-    def _sort_out(self, queue: str, parcels: list[Parcel]) -> Steps[None]:
+    def _sort_out(self, queue: str, parcels: list[PendingPublish]) -> Steps[None]:
         """A batch is all or nothing, but these were never one. Halving finds what still fits."""
         no_room: HeadraceError | None = None
         least_refused_bytes = 0  # Where one has no room, none of its size or more has.

@@ -1,0 +1,108 @@
+"""Staged writes across shards. `core.register` has the rules; this carries them out."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from headrace.broker.futures import MaybeFuture
+from headrace.cluster import cross_shard_publish
+from headrace.cluster.request_ids import partly_done
+from headrace.cluster.shard import Shard
+from headrace.cluster.shard_client import ShardClient, gather_all
+from headrace.cluster.shard_manager import ShardManager
+from headrace.cluster.shard_service import ShardService
+from headrace.core import register, staging
+from headrace.core.outcomes import Request
+from headrace.core.publishing import Draft
+from headrace.core.register import Whereabouts
+from headrace.core.retries import part_of
+from headrace.errors import Unavailable
+
+ORPHANED_MS = 60_000
+
+_REGISTER = register.SHARD
+
+
+async def stage(
+    shard_client: ShardClient, token: str, queue: str, draft: Draft, request: Request | None
+) -> None:
+    """Copies are staged too, so that each shard can later publish its part alone."""
+    count = len(draft.bodies)
+    with shard_client.naming(request) as named:
+
+        def look(shard: int, names: list[str]) -> Awaitable[cross_shard_publish.Prospects]:
+            return shard_client.call(shard, ShardService.look_ahead_of_stage, names, count, named)
+
+        parts = await shard_client.by_shard(
+            await cross_shard_publish.trace(shard_client, [queue], look)
+        )
+        listing = token, queue, list(parts), count
+        await shard_client.call(_REGISTER, ShardService.enlist, *listing, part_of(named, b"list"))
+        content = draft.bodies, draft.options
+        with partly_done():
+            await gather_all(
+                shard_client.call(shard, ShardService.stage_part, token, names, *content, named)
+                for shard, names in parts.items()
+            )
+
+
+async def commit(
+    shard_client: ShardClient, tokens: list[str], writer: str, number: int, request: Request | None
+) -> int | None:
+    with shard_client.naming(request) as request:
+        offer = tokens, writer, number, request
+        parts, is_new = await shard_client.call(_REGISTER, ShardService.look_up_commit, *offer)
+        if is_new:
+            await _on_each_shard(shard_client, ShardService.admit_parts, parts)
+        count = await shard_client.call(_REGISTER, ShardService.decide, *offer)
+        with partly_done():
+            if count is None:
+                await _on_each_shard(shard_client, ShardService.drop_parts, parts)
+            await _publish_decided(shard_client)
+        return count
+
+
+async def abort(shard_client: ShardClient, prefix: str) -> int:
+    parts = await shard_client.call(_REGISTER, ShardService.abort_listed, prefix)
+    await _on_each_shard(shard_client, ShardService.drop_parts, parts)
+    return len(parts)
+
+
+async def tidy(shard_client: ShardClient, shard_manager: ShardManager) -> NoReturn:
+    """Finish the commits and aborts of callers that went away."""
+    while True:
+        await asyncio.sleep(shard_manager.lease_seconds)
+        for shard in filter(None, map(shard_manager.serving, shard_client.shards)):
+            with suppress(Unavailable):
+                if register.decided(shard.broker.engine.state):
+                    await _publish_decided(shard_client)
+                await _drop_orphans(shard_client, shard)
+
+
+async def _publish_decided(shard_client: ShardClient) -> None:
+    """Those of other callers too, since an earlier batch of the same writer may be among them."""
+    if parts := await shard_client.call(_REGISTER, ShardService.decided):
+        await _on_each_shard(shard_client, ShardService.publish_parts, parts)
+        await shard_client.call(_REGISTER, ShardService.unlist, list(parts))
+
+
+async def _drop_orphans(shard_client: ShardClient, shard: Shard) -> None:
+    engine = shard.broker.engine
+    if idle := staging.idle_for(engine.state, ORPHANED_MS):
+        unlisted = await shard_client.call(_REGISTER, ShardService.unlisted, idle)
+        still_idle = set(staging.idle_for(engine.state, ORPHANED_MS))
+        if shard.is_serving:
+            engine.apply(staging.close, [token for token in unlisted if token in still_idle])
+
+
+async def _on_each_shard(
+    shard_client: ShardClient,
+    step: Callable[[ShardService, list[str]], MaybeFuture[None]],
+    parts: Whereabouts,
+) -> None:
+    by_shard: dict[int, list[str]] = {}
+    for token, shards in parts.items():
+        for shard in shards:
+            by_shard.setdefault(shard, []).append(token)
+    await gather_all(shard_client.call(shard, step, tokens) for shard, tokens in by_shard.items())
