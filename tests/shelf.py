@@ -5,14 +5,14 @@ from contextlib import closing
 
 from headrace.journal.postgres import schema
 from headrace.journal.postgres.database import Database
-from headrace.journal.postgres.store import Allowance, PostgresStore
+from headrace.journal.postgres.store import PostgresStore, StorageQuota
 from scripts.postgres import sql
 
 
 class Shelf:
     def __init__(self, url, shard_count=1):
         self.url = url
-        self.allowance = Allowance(2**40)
+        self.quota = StorageQuota(2**40)
         self._databases = []
         with closing(Database(url, "maker", 30)) as database:
             asyncio.run(schema.find_or_create(database, shard_count))
@@ -25,7 +25,7 @@ class Shelf:
             f"UPDATE headrace.shards SET owner = '{owner}' WHERE number = {shard}"
         )
         self._databases.append(Database(url or self.url, owner, 30))
-        return PostgresStore(self._databases[-1], shard, self.allowance, extent_bytes)
+        return PostgresStore(self._databases[-1], shard, self.quota, extent_bytes)
 
     def sql(self, statement):
         return sql(self.url, statement)

@@ -8,9 +8,9 @@ from itertools import pairwise
 import pytest
 
 from headrace.core.entities import Now
-from headrace.core.heap import NEVER
-from headrace.core.outcomes import Request
-from headrace.core.publishing import Options
+from headrace.core.index.keyed_heap import NEVER
+from headrace.core.request_outcomes import RequestId
+from headrace.core.rules.publishing import PublishOptions
 from headrace.core.state import State
 from headrace.errors import QueueFull
 from headrace.protocols.http.gateway import Gateway
@@ -162,7 +162,7 @@ def test_a_wide_publish_that_one_queue_refuses_reaches_none(hr):
 
 
 def test_a_retry_during_a_wide_publish_repeats_nothing(hr):
-    names, retry = bind_many(hr, 1000), ("wide", b"x", Options(), Request(b"me", 1, 0))
+    names, retry = bind_many(hr, 1000), ("wide", b"x", PublishOptions(), RequestId(b"me", 1, 0))
 
     def publish_twice():
         results = [hr.session.publish_topic(*retry) for _ in range(2)]
@@ -177,7 +177,7 @@ def test_a_long_list_of_receipts_is_settled_over_turns_and_once(hr):
     hr.publish("q", [b"x"] * 6000)
     held = receipts(hr.receive("q", 6000))[::2]
     random.Random(0).shuffle(held)
-    request, leased = Request(b"me", 1, 0), set()
+    request, leased = RequestId(b"me", 1, 0), set()
 
     def is_done():
         leased.add(sum(lease.held.total() for lease in hr.broker.engine.state.leases.values()))

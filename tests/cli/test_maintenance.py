@@ -14,7 +14,7 @@ import pytest
 import headrace
 from headrace.broker.clock import system_clock
 from headrace.journal.disk import Disk, File
-from headrace.maintenance.operations import Maintenance
+from headrace.maintenance.verify_backup_repair import Maintenance
 from headrace.testing import Broker
 from tests.clients import with_key
 from tests.journal.disks import damage, flip_bit, segments

@@ -162,7 +162,7 @@ def test_a_database_that_does_not_sync_is_refused(postgres):
 
 
 def test_a_broker_on_its_own_loads_nothing_of_the_cluster():
-    modules = "headrace.cli, headrace.server.process, headrace.maintenance.operations"
+    modules = "headrace.cli, headrace.server.process, headrace.maintenance.verify_backup_repair"
     script = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
     assert not {b"psycopg", b"headrace.cluster"} & set(loaded.split())

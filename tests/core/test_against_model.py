@@ -9,9 +9,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from headrace.core.claiming import ClaimId, ClaimRequest
-from headrace.core.heap import NEVER
-from headrace.core.publishing import Options
+from headrace.core.index.keyed_heap import NEVER
+from headrace.core.rules.claiming import ClaimId, ClaimRequest
+from headrace.core.rules.publishing import PublishOptions
 from headrace.errors import InvalidArgument, QueueFull
 from headrace.wire.tokens import format_ids
 from tests.core.model import Model
@@ -22,7 +22,7 @@ NAMES = ["a", "b", "a.dlq", "b.dlq"]
 QUEUES = st.sampled_from(["a", *NAMES])
 DELAYS = st.sampled_from([0, 0, 500, 4000])
 OPTIONS = st.builds(
-    Options,
+    PublishOptions,
     headers=st.sampled_from([{}, {}, {"h": "é"}, {"x": "", "y": "2"}]),
     key=st.sampled_from([None, None, "k"]),
     priority=st.sampled_from([0, 0, 0, 5, 9]),
@@ -244,8 +244,8 @@ def size_of(entry):
 def tiny_pages():
     """So that a few dozen messages cross pages and blocks, and pages are repacked."""
     with (
-        mock.patch("headrace.core.table.PAGE_SLOTS", 8),
-        mock.patch("headrace.core.publishing.BLOCK_MESSAGES", 5),
+        mock.patch("headrace.core.index.queue_index.PAGE_SLOTS", 8),
+        mock.patch("headrace.core.rules.publishing.BLOCK_MESSAGES", 5),
     ):
         yield
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.core.publishing import Options
+from headrace.core.rules.publishing import PublishOptions
 from tests.embedded import receipts
 
 MINUTE, DAY = 60_000, 86_400_000
@@ -13,7 +13,7 @@ def age(hr, queue="q"):
 
 
 def delay(hr, delay_ms, count=1):
-    hr.publish("q", [b"later"] * count, [Options(delay_ms=delay_ms)] * count)
+    hr.publish("q", [b"later"] * count, [PublishOptions(delay_ms=delay_ms)] * count)
 
 
 @pytest.mark.parametrize("count", [1, 40_000])
@@ -37,9 +37,9 @@ def test_a_message_that_has_just_come_due_hides_no_older_one_behind_it(hr):
 
 
 def test_a_higher_priority_hides_no_older_message(hr):
-    hr.publish("q", [b"low"], [Options(priority=0)])
+    hr.publish("q", [b"low"], [PublishOptions(priority=0)])
     hr.pass_time(MINUTE)
-    hr.publish("q", [b"high"], [Options(priority=9)])
+    hr.publish("q", [b"high"], [PublishOptions(priority=9)])
     assert age(hr) == MINUTE
 
 

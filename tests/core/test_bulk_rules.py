@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.core.publishing import Options
+from headrace.core.rules.publishing import PublishOptions
 from headrace.errors import CheckpointMismatch, InvalidArgument, NotFound, QueueFull
 from headrace.wire.tokens import format_ids
 from tests.embedded import Embedded, receipts, unpack
@@ -29,7 +29,9 @@ def compact_and_crash(real):
     "interruption", [compact_and_crash, lambda real: (real.crash(), real.start())]
 )
 def test_staged_messages_appear_at_the_commit_and_only_once(real, interruption):
-    real.call("stage", "job:a", "q", [b"1", b"2"], [Options(), Options(delay_ms=1000)])
+    real.call(
+        "stage", "job:a", "q", [b"1", b"2"], [PublishOptions(), PublishOptions(delay_ms=1000)]
+    )
     real.call("stage", "job:b", "q", [b"0"], ())
     real.call("stage", "job:failed", "q", [b"never"], ())
     real.pass_time(5000)
@@ -87,7 +89,7 @@ def test_a_repair_changes_only_the_named_messages(real):
     real.call("reject", receipts(real.receive("q")), "bad")
     with pytest.raises(InvalidArgument, match="each only once"):
         real.call("repair", "q", [ids[1], ids[1]], [b"", b""], [])
-    assert real.call("repair", "q", [ids[1]], [b"mended"], [Options(key="k")]) == 1
+    assert real.call("repair", "q", [ids[1]], [b"mended"], [PublishOptions(key="k")]) == 1
     real.crash()
     real.start()
     compact_and_crash(real)

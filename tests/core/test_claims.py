@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from headrace.broker.session import Session
-from headrace.core.claiming import ClaimId, ClaimRequest
+from headrace.core.rules.claiming import ClaimId, ClaimRequest
 from headrace.errors import CheckpointMismatch, NotFound, ReaderBusy
 from tests.embedded import unpack
 from tests.support import bodies

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.core.publishing import Options
+from headrace.core.index.topic_trie import TopicTrie
+from headrace.core.rules.publishing import PublishOptions
 from headrace.core.steps import finish
-from headrace.core.topics import Topics
 from headrace.errors import InvalidArgument, QueueFull, Unroutable
 from tests.support import bodies
 
@@ -28,7 +28,7 @@ def matches(pattern, key):
     st.lists(dotted(["a", "b", "c", "", "#"]), min_size=5),
 )
 def test_routing_agrees_with_a_plain_matcher(bindings, keys):
-    topics = Topics()
+    topics = TopicTrie()
     for binding in bindings:
         topics.bind(*binding)
     for binding, stays in bindings.items():
@@ -41,13 +41,13 @@ def test_routing_agrees_with_a_plain_matcher(bindings, keys):
 
 
 def test_a_pattern_of_many_wildcards_does_not_backtrack():
-    topics = Topics()
+    topics = TopicTrie()
     topics.bind("q", "#.a." * 45 + "b")
     assert finish(topics.route("a." * 99 + "c")) == []
 
 
 def test_a_run_of_wildcards_costs_one_step_however_it_is_spelled():
-    topics = Topics()
+    topics = TopicTrie()
     for number in range(1000):
         mixed = ".".join("*" if number >> bit & 1 else "#" for bit in range(10))
         topics.bind(f"q{number}", mixed + ".#" * 90)
@@ -56,7 +56,7 @@ def test_a_run_of_wildcards_costs_one_step_however_it_is_spelled():
 
 
 def test_routing_visits_each_word_of_a_pattern_once_and_can_pause_between():
-    topics = Topics()
+    topics = TopicTrie()
     for number in range(100):
         topics.bind("q", "*." * (number % 10) + "a." * (number // 10) + "#.a." * 40 + "b")
     steps = list(topics.route("a." * 99 + "a"))
@@ -67,7 +67,7 @@ def test_routing_visits_each_word_of_a_pattern_once_and_can_pause_between():
 def test_a_topic_message_reaches_each_queue_once_with_its_own_id(hr):
     for queue, pattern in [("a", "orders.#"), ("a", "*.eu.*"), ("b", "#"), ("c", "orders.*")]:
         hr.call("bind", queue, pattern)
-    ids = hr.restart().call("publish_topic", "orders.eu.paid", b"x", Options())
+    ids = hr.restart().call("publish_topic", "orders.eu.paid", b"x", PublishOptions())
     assert (list(ids), len(set(ids.values()))) == (["a", "b"], 2)
     assert [hr.stats(queue)["ready"] for queue in "abc"] == [1, 1, 0]
 
@@ -76,7 +76,7 @@ def test_deleting_a_queue_unbinds_it(hr):
     hr.call("bind", "q", "#")
     hr.call("delete", "q")
     with pytest.raises(Unroutable, match="routing key 'orders'"):
-        hr.call("publish_topic", "orders", b"x", Options())
+        hr.call("publish_topic", "orders", b"x", PublishOptions())
 
 
 def test_a_wildcard_must_be_a_whole_word(hr):
@@ -89,7 +89,7 @@ def test_one_full_queue_refuses_a_topic_message_for_all(hr):
     for queue in "ab":
         hr.call("bind", queue, "#")
     with pytest.raises(QueueFull, match="queue 'b' is full"):
-        hr.call("publish_topic", "key", b"four", Options())
+        hr.call("publish_topic", "key", b"four", PublishOptions())
     assert hr.counts("a") == hr.counts("b") == {}
 
 
@@ -98,10 +98,10 @@ def test_one_full_copy_refuses_a_publish_for_all_and_spends_no_dedup_id(hr):
     hr.configure("lake", max_depth=1)
     hr.publish("q", [b"first"])
     with pytest.raises(QueueFull, match="queue 'lake' is full"):
-        hr.publish("q", [b"second"], [Options(dedup_id="2")])
+        hr.publish("q", [b"second"], [PublishOptions(dedup_id="2")])
     assert hr.counts("q") == {"ready": 1}
     hr.call("purge", "lake")
-    hr.publish("q", [b"second"], [Options(dedup_id="2")])
+    hr.publish("q", [b"second"], [PublishOptions(dedup_id="2")])
     assert bodies(hr.browse("lake")) == [b"second"]
 
 

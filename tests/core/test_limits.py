@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.core.publishing import Options
+from headrace.core.rules.publishing import PublishOptions
 from headrace.core.settings import Limits
 from headrace.errors import InvalidArgument, LimitReached, QueueFull, TooLarge
 from tests.embedded import receipts
@@ -35,9 +35,14 @@ def test_dead_lettering_ignores_caps_and_limits(embed):
 @pytest.mark.parametrize(
     ("limit", "error", "fits", "too_much"),
     [
-        ("max_body", TooLarge, (b"ab", Options()), (b"abc", Options())),
-        ("max_headers", TooLarge, (b"", Options({"a": "b"})), (b"", Options({"a": "é"}))),
-        ("max_messages", LimitReached, (b"", Options()), (b"", Options())),
+        ("max_body", TooLarge, (b"ab", PublishOptions()), (b"abc", PublishOptions())),
+        (
+            "max_headers",
+            TooLarge,
+            (b"", PublishOptions({"a": "b"})),
+            (b"", PublishOptions({"a": "é"})),
+        ),
+        ("max_messages", LimitReached, (b"", PublishOptions()), (b"", PublishOptions())),
     ],
 )
 def test_a_limit_is_exact_and_named_in_its_refusal(embed, limit, error, fits, too_much):

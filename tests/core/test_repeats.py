@@ -2,9 +2,10 @@
 
 import pytest
 
-from headrace.core import outcomes, timers
-from headrace.core.outcomes import WINDOW_MS, Request
-from headrace.core.publishing import Options
+from headrace.core import request_outcomes
+from headrace.core.request_outcomes import WINDOW_MS, RequestId
+from headrace.core.rules import timers
+from headrace.core.rules.publishing import PublishOptions
 from headrace.core.settings import Limits
 from headrace.errors import LimitReached, OutcomeUnknown, QueueFull
 from tests.embedded import receipts
@@ -12,11 +13,11 @@ from tests.support import bodies
 
 
 def publish_as(hr, dedup_id, queue="q"):
-    return hr.publish(queue, [b"x"], [Options(dedup_id=dedup_id)])
+    return hr.publish(queue, [b"x"], [PublishOptions(dedup_id=dedup_id)])
 
 
 def request(hr, producer, sequence, age_ms=0):
-    return hr.call("publish", "q", [b"x"], (), Request(producer, sequence, age_ms))
+    return hr.call("publish", "q", [b"x"], (), RequestId(producer, sequence, age_ms))
 
 
 def test_a_dedup_id_holds_for_exactly_its_window_even_once_acked(hr):
@@ -39,7 +40,7 @@ def test_a_dedup_id_belongs_to_one_generation_of_one_queue(hr):
 
 
 def test_a_repeat_inside_one_batch_gets_the_first_id(hr):
-    ids = hr.publish("q", [b"1", b"2", b"3"], [Options(dedup_id=id) for id in "aba"])
+    ids = hr.publish("q", [b"1", b"2", b"3"], [PublishOptions(dedup_id=id) for id in "aba"])
     assert ids[0] == ids[2] != ids[1]
     assert bodies(hr.browse("q")) == [b"1", b"2"]
 
@@ -68,9 +69,9 @@ def test_a_retried_publish_gets_its_first_answer_across_a_restart(hr, from_snaps
 def test_a_retried_ack_is_not_told_that_its_lease_was_lost(hr):
     hr.publish("q", [b"x"])
     held = receipts(hr.receive("q"))
-    assert hr.call("ack", held, Request(b"p", 1, 0)) == []
-    assert hr.call("ack", held, Request(b"p", 1, 10)) == []
-    assert hr.call("ack", held, Request(b"p", 2, 0)) == held
+    assert hr.call("ack", held, RequestId(b"p", 1, 0)) == []
+    assert hr.call("ack", held, RequestId(b"p", 1, 10)) == []
+    assert hr.call("ack", held, RequestId(b"p", 2, 0)) == held
 
 
 def test_a_refused_request_may_succeed_when_retried(hr):
@@ -98,7 +99,7 @@ def test_a_retry_from_before_the_window_has_an_unknown_outcome(hr):
 
 
 def test_a_retry_whose_outcome_was_crowded_out_is_not_repeated(hr, monkeypatch):
-    monkeypatch.setattr(outcomes, "_MAX_BYTES", 1000)
+    monkeypatch.setattr(request_outcomes, "_MAX_BYTES", 1000)
     for producer in b"abcde":
         request(hr, bytes([producer]), 1)
     hr.call("compact")

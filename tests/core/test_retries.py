@@ -62,7 +62,7 @@ def test_a_dead_letter_queue_never_dead_letters(hr):
     assert hr.counts("q.dlq") == {"leased": 1}
 
 
-def test_a_redrive_gives_a_full_allowance_after_lease_expiries(hr):
+def test_a_redrive_gives_a_full_quota_after_lease_expiries(hr):
     hr.configure("q", max_attempts=2, lease="1s")
     hr.publish("q", [b"x"])
     for redrives in (0, 1):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.core.consumers import Consumer, share_out
-from headrace.core.publishing import Options
+from headrace.core.rules.publishing import PublishOptions
 from tests.embedded import Subscriber
 from tests.support import bodies
 
@@ -47,7 +47,7 @@ def test_sharing_out_a_batch_equals_dealing_one_at_a_time(count, loads):
 
 def test_a_delayed_message_is_delivered_once_however_short_the_lease(hr):
     consumers = [Subscriber(hr, "q", 1, lease_ms=1000) for _ in range(3)]
-    hr.publish("q", [b"x"], [Options(delay_ms=5000)])
+    hr.publish("q", [b"x"], [PublishOptions(delay_ms=5000)])
     for _ in range(5):
         assert not any(each.held for each in consumers)
         hr.pass_time(1000)

@@ -1,9 +1,9 @@
 """However fragmented a queue is, one step does a bounded amount of work, and the rest follows."""
 
-from headrace.core import timers
 from headrace.core.entities import Now
-from headrace.core.publishing import Options
-from headrace.core.run import Status
+from headrace.core.index.run import Status
+from headrace.core.rules import timers
+from headrace.core.rules.publishing import PublishOptions
 from tests.embedded import receipts
 from tests.support import bodies
 
@@ -12,7 +12,9 @@ NUMBERS = [b"%d" % number for number in range(5000)]
 
 def publish_apart(hr, **options):
     """Their TTLs differ, so each message is a run of its own."""
-    hr.publish("q", NUMBERS, [Options(ttl_ms=10**9 + n, **options) for n in range(len(NUMBERS))])
+    hr.publish(
+        "q", NUMBERS, [PublishOptions(ttl_ms=10**9 + n, **options) for n in range(len(NUMBERS))]
+    )
 
 
 def advance_once(hr, milliseconds):
@@ -45,7 +47,7 @@ def test_a_lease_in_many_pieces_lapses_bit_by_bit(hr):
 
 
 def test_scattered_delays_end_bit_by_bit(hr):
-    hr.publish("q", NUMBERS, [Options(delay_ms=10**9 if n % 2 else 5) for n in range(5000)])
+    hr.publish("q", NUMBERS, [PublishOptions(delay_ms=10**9 if n % 2 else 5) for n in range(5000)])
     assert 0 < len(advance_once(hr, 5).select([Status.READY], 5000)[0]) <= 1024
     for _ in range(5):
         hr.rest()

@@ -3,9 +3,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.core import ranges
-from headrace.core.heap import NEVER, KeyedHeap
-from headrace.core.ranges import RangeMap
+from headrace.core.index import ranges
+from headrace.core.index.keyed_heap import NEVER, KeyedHeap
+from headrace.core.index.ranges import RangeMap
 from headrace.wire import tokens, units
 from headrace.wire.block import Block
 

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from headrace.core import snapshot
 from headrace.errors import Damaged
-from headrace.journal import scavenging, segment, snapshot_file
+from headrace.journal import damage_scan, segment, snapshot_file
 from headrace.journal.file_store import FileStore
-from headrace.journal.group import Group, records_of
-from headrace.journal.image import Image
-from headrace.journal.store import Extent, Frame, Mark
+from headrace.journal.folder_view import ReadOnlyFolder
+from headrace.journal.frame_builder import FrameBuilder, records_of
+from headrace.journal.store import Extent, Frame, ReplayPoint
 from tests.fuzz.support import fuzz, mutated
 from tests.simulation.drive import Drive
 from tests.simulation.loop import Loop
@@ -25,7 +25,7 @@ NUMBERS = st.integers(0, 2**62)
 
 
 def journal(groups, salt):
-    group, data = Group(), segment.encode_header(0, 1, salt)
+    group, data = FrameBuilder(), segment.encode_header(0, 1, salt)
     for blocks, records in groups:
         for block in blocks:
             group.add_block(block)
@@ -48,8 +48,8 @@ async def recover(disk):
 
 
 async def scavenge(disk):
-    await (image := Image(disk)).take()
-    found = [each async for each in scavenging.scavenge(image) if isinstance(each, Frame)]
+    await (image := ReadOnlyFolder(disk)).take()
+    found = [each async for each in damage_scan.scavenge(image) if isinstance(each, Frame)]
     return {each.sequence: list(map(bytes, records_of(each))) for each in found}
 
 
@@ -82,7 +82,7 @@ def test_frames_outlast_the_header_of_their_segment(groups, salt):
 
 @st.composite
 def snapshots(draw):
-    mark = draw(st.builds(Mark, NUMBERS, NUMBERS, NUMBERS))
+    mark = draw(st.builds(ReplayPoint, NUMBERS, NUMBERS, NUMBERS))
     chunks = draw(st.lists(st.lists(st.binary(max_size=30), min_size=1, max_size=4), max_size=3))
     needed = sorted(draw(st.lists(st.builds(Extent, NUMBERS, NUMBERS), max_size=3)))
     pieces = [snapshot_file.encode_header(mark), *map(snapshot_file.encode_chunk, chunks)]

@@ -6,10 +6,10 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from headrace.core.claiming import ClaimId, ClaimRequest
+from headrace.core.rules.claiming import ClaimId, ClaimRequest
 from headrace.errors import HeadraceError, Unavailable
 from headrace.journal.disk import Disk, File
-from headrace.maintenance.operations import Maintenance
+from headrace.maintenance.verify_backup_repair import Maintenance
 from tests.embedded import Subscriber, receipts, unpack
 from tests.journal.disks import segments
 from tests.support import bodies

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from headrace.errors import Damaged, DiskFull
-from headrace.journal.postgres.tenure import Deposed, Rewound
+from headrace.journal.postgres.ownership import CommitsLost, Fenced
 from headrace.journal.store import StoreError
 from scripts.postgres import Postgres
 from tests.embedded import Embedded, Subscriber, receipts
@@ -43,7 +43,7 @@ def test_a_deposed_owner_commits_nothing_and_answers_nothing(hr, embed, shelf, r
     hr.publish("q", [b"early"])
     heir = embed(make_store=shelf.store)
     before = frames_in(shelf), shelf.tables("")
-    with pytest.raises(Deposed):
+    with pytest.raises(Fenced):
         hr.call(*request_)
     assert (frames_in(shelf), shelf.tables("")) == before
     assert bodies(heir.restart().receive("q")) == [b"early"]
@@ -51,7 +51,7 @@ def test_a_deposed_owner_commits_nothing_and_answers_nothing(hr, embed, shelf, r
 
 def test_an_owner_that_takes_its_shard_again_fences_its_own_old_epoch(hr, shelf):
     shelf.sql("UPDATE headrace.shards SET epoch = epoch + 1")
-    with pytest.raises(Deposed):
+    with pytest.raises(Fenced):
         hr.publish("q", [b"late"])
 
 
@@ -93,7 +93,7 @@ def test_a_database_that_has_lost_a_commit_is_not_written_on(hr, shelf, size):
     hr.publish("q", [b"kept"])
     hr.publish("q", [bytes(size)])
     lose_last_frame(shelf)
-    with pytest.raises(Rewound, match="has lost commits of shard 0"):
+    with pytest.raises(CommitsLost, match="has lost commits of shard 0"):
         hr.publish("q", [b"next"])
     assert bodies(hr.restart().receive("q")) == [b"kept"]
 
@@ -114,7 +114,7 @@ def test_a_commit_lost_within_a_compaction_leaves_a_shard_that_recovers(hr, shel
         return proceed(*arguments)
 
     setattr(store, step, after_a_loss)
-    with pytest.raises(Rewound):
+    with pytest.raises(CommitsLost):
         hr.call("compact")
     assert bodies(hr.restart().receive("q")) == [b"kept"]
 
@@ -177,7 +177,7 @@ def test_compaction_gives_space_back_without_a_vacuum(embed, shelf):
 
 
 def test_a_store_at_its_cap_refuses_publishes_yet_drains_and_recovers(hr, shelf):
-    shelf.allowance.max_bytes = 50_000
+    shelf.quota.max_bytes = 50_000
     hr.publish("q", [bytes(60_000)])
     with pytest.raises(DiskFull, match="max_store_size"):
         hr.publish("q", [b"x"])

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from headrace.core.entities import Now
-from headrace.core.publishing import Options
+from headrace.core.rules.publishing import PublishOptions
 from headrace.errors import DiskFull, HeadraceError
 from headrace.protocols.compat.fsmq.ledger import Ledger
 from headrace.protocols.compat.fsmq.pool import import_pool
@@ -41,7 +41,7 @@ def measure(hr):
 
 @pytest.mark.parametrize("on_demand", [True, False])
 def test_parked_messages_do_not_pin_the_disk(hr, monkeypatch, on_demand):
-    hr.publish("q", [b"delayed"], [Options(delay_ms=10**9)])
+    hr.publish("q", [b"delayed"], [PublishOptions(delay_ms=10**9)])
     churn(hr, 30)
     hr.publish("q", [b"dead"])
     hr.call("reject", receipts(hr.receive("q")), "unwanted")

@@ -5,12 +5,12 @@ import random
 
 import pytest
 
-from headrace.core.publishing import Options
+from headrace.core.rules.publishing import PublishOptions
 from headrace.errors import Damaged
 from headrace.journal.disk import Disk
 from headrace.journal.file_store import FileStore
-from headrace.journal.group import BLOCK_HEADER, Group, records_of
-from headrace.journal.store import Mark
+from headrace.journal.frame_builder import BLOCK_HEADER, FrameBuilder, records_of
+from headrace.journal.store import ReplayPoint
 from tests.embedded import receipts
 from tests.support import bodies
 
@@ -34,7 +34,7 @@ class Journal:
         """Returns the snapshot's parts, and the records after it."""
         if self.store:
             self.store.close()
-        self.store, self.group, records = self._make_store(), Group(), []
+        self.store, self.group, records = self._make_store(), FrameBuilder(), []
         mark = await self.store.open()
         parts = [bytes(part) async for part in self.store.read_snapshot()]
         async for frame in self.store.replay(mark):
@@ -131,7 +131,7 @@ def test_a_missing_extent_is_damage(on_journal, has_snapshot):
 def test_an_extent_begins_on_request_but_is_never_left_empty(on_journal):
     @on_journal
     async def _(journal):
-        assert journal.group.mark == Mark()
+        assert journal.group.mark == ReplayPoint()
         for _ in range(2):
             journal.store.begin_extent()
             await journal.append(b"record")
@@ -141,7 +141,11 @@ def test_an_extent_begins_on_request_but_is_never_left_empty(on_journal):
 
 def test_compaction_keeps_parked_messages_and_frees_the_rest(embed, make_store):
     hr = embed(make_store=make_store)
-    hr.publish("q", [b"delayed", b"dead", b"held"], [Options(delay_ms=10**9), *[Options()] * 2])
+    hr.publish(
+        "q",
+        [b"delayed", b"dead", b"held"],
+        [PublishOptions(delay_ms=10**9), *[PublishOptions()] * 2],
+    )
     dead, held = hr.receive("q")
     hr.call("reject", receipts([dead]), "unwanted")
     for _ in range(20):

@@ -2,10 +2,10 @@
 
 import pytest
 
-from headrace.core import timers
-from headrace.core.activity import kind_of
-from headrace.core.claiming import ClaimId, ClaimRequest
-from headrace.core.publishing import Options
+from headrace.core.queue_activity import kind_of
+from headrace.core.rules import timers
+from headrace.core.rules.claiming import ClaimId, ClaimRequest
+from headrace.core.rules.publishing import PublishOptions
 from tests.embedded import Subscriber, receipts
 
 
@@ -155,7 +155,7 @@ def test_a_reader_that_is_slow_or_gone_is_reported(q):
 
 def test_a_cap_is_reported(q):
     q.configure(max_depth=2)
-    q.publish([b"x"] * 2, [Options({}, delay_ms=5000)] * 2)
+    q.publish([b"x"] * 2, [PublishOptions({}, delay_ms=5000)] * 2)
     assert "max_depth of 2" in q.causes()["full"]
 
 

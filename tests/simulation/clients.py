@@ -5,10 +5,10 @@ import itertools
 from contextlib import suppress
 
 from headrace.broker.session import Session
-from headrace.core.claiming import ClaimId, ClaimRequest
-from headrace.core.heap import NEVER
-from headrace.core.outcomes import Request
-from headrace.core.publishing import Options
+from headrace.core.index.keyed_heap import NEVER
+from headrace.core.request_outcomes import RequestId
+from headrace.core.rules.claiming import ClaimId, ClaimRequest
+from headrace.core.rules.publishing import PublishOptions
 from headrace.errors import DiskFull, HeadraceError, NotFound, OutcomeUnknown, QueueFull
 from headrace.journal.store import Unreadable
 from headrace.wire.tokens import format_ids
@@ -106,7 +106,7 @@ class Publisher(Client):
 
         async def send(retry):
             age_ms = retry and 1 + int(1000 * (self.world.clocks.seconds - first_sent))
-            request = Request(self.name, sequence, age_ms)
+            request = RequestId(self.name, sequence, age_ms)
             return format_ids(
                 await self.call(self.session.publish, queue, bodies, options, request)
             )
@@ -131,7 +131,7 @@ class Publisher(Client):
 
     def _options(self, staged):
         choice = self.random.choice
-        return Options(
+        return PublishOptions(
             headers=choice([{}, {}, {"é": "1", "b": ""}]),
             key=choice([None, None, "k"]),
             priority=choice([0, 0, 0, 4, 9]),

@@ -8,7 +8,7 @@ import itertools
 from dataclasses import dataclass, field
 from math import inf
 
-from headrace.core.publishing import Options
+from headrace.core.rules.publishing import PublishOptions
 
 
 class Violation(Exception):
@@ -26,7 +26,7 @@ class Fate:
 
     queue: str
     body: bytes = field(repr=False)
-    options: Options = field(repr=False)
+    options: PublishOptions = field(repr=False)
     name: bytes
     siblings: list = field(repr=False)  # Stored all or nothing with it.
     sent_at_wall: float

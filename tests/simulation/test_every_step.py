@@ -5,7 +5,7 @@ import itertools
 from contextlib import suppress
 
 from headrace.broker.session import Session
-from headrace.core.publishing import Options
+from headrace.core.rules.publishing import PublishOptions
 from headrace.wire.tokens import format_ids
 from tests.embedded import receipts, unpack
 from tests.simulation.drive import Halted
@@ -17,7 +17,7 @@ async def story(world, broker):
     session, model = Session(broker), world.model
     for round in range(4):
         bodies = [b"%08d" % (10 * round + n) + bytes(150) for n in range(5)]
-        fates = model.sending(["q"], bodies, options := [Options()] * 5)
+        fates = model.sending(["q"], bodies, options := [PublishOptions()] * 5)
         ids = format_ids(session.publish("q", bodies, options))
         await session.synced()
         model.confirmed(fates, ids)
@@ -74,7 +74,7 @@ def test_it_starts_unaided_with_every_confirmed_message_in_one_place():
 def test_the_first_confirm_in_a_new_segment_survives():
     async def publish_into_a_new_segment(world, broker):
         for body in (b"in the old segment" + bytes(600), b"in the new"):
-            fates = world.model.sending(["q"], [body], [Options()])
+            fates = world.model.sending(["q"], [body], [PublishOptions()])
             world.model.confirmed(fates, [await Session(broker).publish_one("q", body)])
         assert len(broker.engine.store.extents()) == 2
         raise Halted

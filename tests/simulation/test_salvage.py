@@ -5,10 +5,10 @@ import os
 import pytest
 
 from headrace.broker.session import Session
-from headrace.core.claiming import ClaimId, ClaimRequest
+from headrace.core.rules.claiming import ClaimId, ClaimRequest
 from headrace.errors import NotFound
 from headrace.journal import file_header, segment
-from headrace.journal.group import BLOCK_HEADER
+from headrace.journal.frame_builder import BLOCK_HEADER
 from headrace.journal.store import FRAME_HEADER_BYTES
 from tests.simulation.drive import SECTOR_BYTES, Drive
 from tests.simulation.world import World

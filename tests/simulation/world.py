@@ -19,7 +19,7 @@ from headrace.journal.file_store import FileStore
 from headrace.journal.space import RESERVE_NAME
 from headrace.journal.store import StoreError
 from headrace.maintenance import new_folder
-from headrace.maintenance.operations import Maintenance
+from headrace.maintenance.verify_backup_repair import Maintenance
 from tests.embedded import unpack
 from tests.simulation import clients
 from tests.simulation.drive import STEPS, Drive, Halted, os_error
@@ -117,8 +117,8 @@ class World:
         self.loop.set_exception_handler(self._unhandled)
         log = mock.Mock(warning=self._warned, error=self._warned)
         with (
-            mock.patch("headrace.core.table.PAGE_SLOTS", 16),
-            mock.patch("headrace.core.publishing.BLOCK_MESSAGES", 5),
+            mock.patch("headrace.core.index.queue_index.PAGE_SLOTS", 16),
+            mock.patch("headrace.core.rules.publishing.BLOCK_MESSAGES", 5),
             mock.patch("headrace.journal.snapshot_file.CHUNK_BYTES", 700),
             mock.patch("headrace.journal.space._RESERVE_BYTES", self._reserve_bytes),
             mock.patch("headrace.journal.file_store.log", log),

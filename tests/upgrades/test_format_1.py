@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from headrace.core.claiming import ClaimId, ClaimRequest
-from headrace.core.outcomes import Request
-from headrace.core.publishing import Options
+from headrace.core.request_outcomes import RequestId
+from headrace.core.rules.claiming import ClaimId, ClaimRequest
+from headrace.core.rules.publishing import PublishOptions
 from headrace.testing import Broker
 from headrace.wire.tokens import format_ids
 from tests.embedded import Subscriber, embed, receipts, unpack  # noqa: F401
@@ -114,7 +114,7 @@ def test_queues_keep_their_settings_and_counters(hr, q):
     assert hr.stats(q + "/é")["paused"]
     counters = {"published": 12, "acked": 1, "dead_lettered": 3, "moved_in": 2, "expired": 1}
     assert counters.items() <= hr.stats(q).items()
-    assert list(hr.call("publish_topic", q + ".x", b"new", Options())) == [q + "/é"]
+    assert list(hr.call("publish_topic", q + ".x", b"new", PublishOptions())) == [q + "/é"]
     assert bodies(hr.browse(q + "/copy")) == [b"copied", b"new"]
 
 
@@ -132,8 +132,8 @@ def test_leases_and_locks_run_on(hr, q):
 
 def test_repeats_are_still_known(hr, q):
     _, binary, empty, once, _ = hr.browse(q)
-    assert format_ids(hr.publish(q, [b"again"], [Options(dedup_id="d")])) == [binary.id]
-    retried = hr.call("publish", q, [b"", b"once"], (), Request(q.encode(), 1, 5))
+    assert format_ids(hr.publish(q, [b"again"], [PublishOptions(dedup_id="d")])) == [binary.id]
+    retried = hr.call("publish", q, [b"", b"once"], (), RequestId(q.encode(), 1, 5))
     assert format_ids(retried) == [empty.id, once.id]
     assert hr.call("commit_stages", [], q, 7) is None
     assert hr.call("commit_stages", [q + "-2"], q, 8) == 1

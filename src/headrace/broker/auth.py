@@ -7,8 +7,8 @@ from typing import TypeVar
 from headrace.broker.futures import MaybeFuture
 from headrace.broker.grants import UNRESTRICTED, Grants, Right, digest_of
 from headrace.broker.node import Node
-from headrace.core.consumers import Holder
-from headrace.core.names import check_queue_name
+from headrace.core.consumers import ConnectionState
+from headrace.core.name_checks import check_queue_name
 from headrace.errors import HeadraceError, InvalidArgument, LimitReached, Unauthenticated
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ class Identity:
         if len(host.sessions) >= (limit := host.limits.max_connections):
             raise LimitReached(f"the broker is at its max_connections of {limit:,}")
         self.limits = host.limits
-        self.holder = Holder(host.limits.max_unsent)
+        self.holder = ConnectionState(host.limits.max_unsent)
         self._host = host
         self._grants = grants
         host.sessions.add(self)

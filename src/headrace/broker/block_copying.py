@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from headrace.broker.message_loader import MessageLoader
 from headrace.core import records
 from headrace.core.entities import Queue
-from headrace.core.publishing import BLOCK_BYTES
-from headrace.core.run import Run
+from headrace.core.index.run import Run
+from headrace.core.rules.publishing import BLOCK_BYTES
 from headrace.core.state import Output
 from headrace.wire.block import Block
 

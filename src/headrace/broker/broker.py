@@ -20,10 +20,10 @@ from headrace.broker.one_time_tokens import OneTimeTokens
 from headrace.broker.scheduler import Scheduler
 from headrace.broker.session import Session
 from headrace.broker.snapshot_size import SnapshotSize
-from headrace.core import timers
+from headrace.core.rules import timers
 from headrace.core.settings import Limits, Settings
 from headrace.errors import Damaged, DiskFull, ShuttingDown
-from headrace.journal.blocks import BlockReader
+from headrace.journal.block_reader import BlockReader
 from headrace.journal.store import Store
 from headrace.wire.shards import Placement
 

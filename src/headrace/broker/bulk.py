@@ -7,12 +7,14 @@ from typing import Any, cast
 from headrace.broker.caller import Caller
 from headrace.broker.futures import MaybeFuture
 from headrace.broker.grants import Right
-from headrace.core import claiming, dead_letters, looks, ranges, staging, views
-from headrace.core.claiming import ClaimId, ClaimRequest
-from headrace.core.names import with_dead_letters
-from headrace.core.outcomes import Request
-from headrace.core.publishing import Options
+from headrace.core.index import ranges
+from headrace.core.name_checks import with_dead_letters
+from headrace.core.request_outcomes import RequestId
+from headrace.core.rules import claiming, dead_letters, frozen_views, staging
+from headrace.core.rules.claiming import ClaimId, ClaimRequest
+from headrace.core.rules.publishing import PublishOptions
 from headrace.core.state import State
+from headrace.core.views import queue_views
 from headrace.wire.batch import Batch
 
 
@@ -47,11 +49,11 @@ class BulkOperations(Caller):
         grants = self.grants()
         if queue is not None:
             grants.require(Right.LOOK, queue)
-        found = self._apply(views.readers, queue)
+        found = self._apply(queue_views.readers, queue)
         return [each for each in found if grants.allow(Right.LOOK, each["queue"])]
 
     def release_reader(
-        self, queue: str, reader: str, requeue: bool, request: Request | None = None
+        self, queue: str, reader: str, requeue: bool, request: RequestId | None = None
     ) -> int:
         def rule(state: State) -> int:
             return claiming.release_reader(state, queue, reader, requeue)
@@ -66,8 +68,8 @@ class BulkOperations(Caller):
         token: str,
         queue: str,
         bodies: Sequence[bytes],
-        options: Sequence[Options],
-        request: Request | None = None,
+        options: Sequence[PublishOptions],
+        request: RequestId | None = None,
     ) -> MaybeFuture[None]:
         self.grants().require(Right.PUBLISH, queue)
         self._require_stages([token])
@@ -75,7 +77,7 @@ class BulkOperations(Caller):
         return self._run_once(request, type(None), self._if_accepting(steps))
 
     def commit_stages(
-        self, tokens: list[str], writer: str, number: int, request: Request | None = None
+        self, tokens: list[str], writer: str, number: int, request: RequestId | None = None
     ) -> MaybeFuture[int | None]:
         self._require_stages(tokens)
         steps = staging.commit(self._state, tokens, writer, number)
@@ -94,15 +96,15 @@ class BulkOperations(Caller):
 
     def open_look(self, queue: str) -> dict[str, int]:
         self.grants().require(Right.CONSUME, queue)
-        return self._apply(looks.open_look, queue)
+        return self._apply(frozen_views.open_view, queue)
 
     def read_look(self, token: int, skip: int, count: int) -> Awaitable[Batch]:
         self._require_look(token)
-        return self._load(*self._apply(looks.read, token, skip, count))
+        return self._load(*self._apply(frozen_views.read, token, skip, count))
 
     def close_look(self, token: int) -> None:
         self._require_look(token)
-        self._apply(looks.close, token)
+        self._apply(frozen_views.close, token)
 
     def _require_look(self, token: int) -> None:
         grants = self.grants()
@@ -117,8 +119,8 @@ class BulkOperations(Caller):
         queue: str,
         ids: list[str],
         bodies: list[bytes],
-        options: list[Options],
-        request: Request | None = None,
+        options: list[PublishOptions],
+        request: RequestId | None = None,
     ) -> int:
         def rule(state: State) -> int:
             self._broker.check_accepting()

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from headrace.broker.auth import Identity
 from headrace.broker.futures import MaybeFuture, copy_outcome
 from headrace.broker.grants import Grants
-from headrace.core import retries
-from headrace.core.outcomes import Request
-from headrace.core.run import Run
+from headrace.core.index.run import Run
+from headrace.core.request_outcomes import RequestId
+from headrace.core.rules import idempotency
 from headrace.core.state import State
 from headrace.core.steps import Steps
 from headrace.wire.batch import Batch
@@ -44,13 +44,15 @@ class Caller(Identity):
         before = scheduler.work_done + publish_batcher.work_added
         return lambda: scheduler.work_done + publish_batcher.work_added - before
 
-    def _once(self, request: Request | None, result_type: type[T], rule: Callable[[State], T]) -> T:
-        return self._apply(retries.once, request, result_type, rule)
+    def _once(
+        self, request: RequestId | None, result_type: type[T], rule: Callable[[State], T]
+    ) -> T:
+        return self._apply(idempotency.once, request, result_type, rule)
 
     def _run_once(
-        self, request: Request | None, result_type: type[T], steps: Steps[T]
+        self, request: RequestId | None, result_type: type[T], steps: Steps[T]
     ) -> MaybeFuture[T]:
-        return self._run(retries.once_in_steps(self._state, request, result_type, steps))
+        return self._run(idempotency.once_in_steps(self._state, request, result_type, steps))
 
     def _if_accepting(self, steps: Steps[T]) -> Steps[T]:
         """For rules that store content. A retry is answered even while new content is refused."""

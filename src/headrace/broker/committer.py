@@ -8,13 +8,13 @@ from typing import NoReturn
 
 from headrace.broker.futures import try_set_result
 from headrace.broker.latency_histograms import Histogram
-from headrace.journal.group import Group
+from headrace.journal.frame_builder import FrameBuilder
 from headrace.journal.store import Store
 
 
 class Committer:
     def __init__(
-        self, store: Store, group: Group, prepare: Callable[[], None], syncs: Histogram
+        self, store: Store, group: FrameBuilder, prepare: Callable[[], None], syncs: Histogram
     ) -> None:
         """`prepare` runs just before each group is sealed, and may add to it."""
         self.postponed: asyncio.Future[None] | None = None  # While a rule is half done.

@@ -19,11 +19,13 @@ from headrace.broker.block_copying import Copy
 from headrace.broker.engine import Engine
 from headrace.broker.message_loader import MessageLoader
 from headrace.broker.pacer import TimeSlicer
-from headrace.core import looks, register, snapshot, staging
+from headrace.core import snapshot
 from headrace.core.entities import Queue
-from headrace.core.page import Page
-from headrace.core.publishing import BLOCK_BYTES
-from headrace.core.run import Run
+from headrace.core.index.page import IndexPage
+from headrace.core.index.run import Run
+from headrace.core.rules import frozen_views, staging
+from headrace.core.rules.publishing import BLOCK_BYTES
+from headrace.core.sharding import stage_registry
 from headrace.core.state import State
 from headrace.errors import Damaged
 from headrace.journal.store import Extent, StoreError, Unreadable
@@ -97,8 +99,8 @@ class Compactor:
 
     def _release_abandoned(self, urgently: bool) -> None:
         self._engine.apply(staging.expire)
-        self._engine.apply(register.expire)
-        self._engine.apply(looks.expire, urgently)
+        self._engine.apply(stage_registry.expire)
+        self._engine.apply(frozen_views.expire, urgently)
         if not self._pinning_looks <= self._engine.state.looks.keys():
             self._stubborn_bytes, self._pinning_looks = 0, set()
 
@@ -154,7 +156,9 @@ class Compactor:
         await self._store.drop([extent for extent in behind if extent not in usage])
         return {extent: usage[extent] for extent in behind if extent in usage}
 
-    async def _survey(self, frozen: snapshot.Frozen, extents: list[Extent]) -> dict[Extent, int]:
+    async def _survey(
+        self, frozen: snapshot.FrozenState, extents: list[Extent]
+    ) -> dict[Extent, int]:
         starts = [extent.start for extent in extents]
         usage: Counter[int] = Counter()
         note_bytes = _NOTE_BYTES if self._store.has_room() else _LONG_NOTE_BYTES
@@ -171,7 +175,7 @@ class Compactor:
             usage[bisect_right(starts, note)] += note_bytes
         return {extents[after - 1]: used for after, used in usage.items()}
 
-    async def _encode(self, frozen: snapshot.Frozen) -> AsyncIterator[bytes]:
+    async def _encode(self, frozen: snapshot.FrozenState) -> AsyncIterator[bytes]:
         for part in frozen.encode():
             yield part
             await self._pace()
@@ -220,7 +224,7 @@ class Compactor:
                     self._engine.apply(State.commit, copy.record)
             await self._pace()
 
-    async def _pages(self) -> AsyncIterator[tuple[Queue, Page]]:
+    async def _pages(self) -> AsyncIterator[tuple[Queue, IndexPage]]:
         """Every page that exists now and is still there when its turn comes."""
         for queue in list(self._engine.state.generations.values()):
             position, end = 0, queue.table.next_position

@@ -10,11 +10,11 @@ import structlog
 from headrace.broker.engine import Engine
 from headrace.broker.futures import try_set_result
 from headrace.broker.message_loader import MessageLoader, assemble, whole_pieces
-from headrace.core import delivery, settling
 from headrace.core.consumers import Consumer
-from headrace.core.delivery import Grant
-from headrace.core.names import is_dead_letter_queue
-from headrace.core.run import AVAILABLE, Origin, Run
+from headrace.core.index.run import AVAILABLE, Origin, Run
+from headrace.core.name_checks import is_dead_letter_queue
+from headrace.core.rules import delivery, settling
+from headrace.core.rules.delivery import LeasedBatch
 from headrace.errors import Damaged, HeadraceError, ShuttingDown
 from headrace.journal.store import StoreError, Unreadable
 from headrace.wire.batch import Batch
@@ -84,16 +84,16 @@ class Dispatcher:
     def _dispatch(self) -> None:
         state = self._engine.state
         if self.stopped:
-            state.consumers.stirred.clear()
+            state.consumers.dirty_queues.clear()
             return
-        for grant in delivery.dispatch(state) if state.consumers.stirred else ():
+        for grant in delivery.dispatch(state) if state.consumers.dirty_queues else ():
             self._send(grant, self._recipients[grant.consumer])
         for watcher, name in self._watchers.items():
             queue = state.queues.get(name)
             if queue and not queue.paused and queue.table.count(*AVAILABLE):
                 try_set_result(watcher, None)
 
-    def _send(self, grant: Grant, recipient: _Recipient) -> None:
+    def _send(self, grant: LeasedBatch, recipient: _Recipient) -> None:
         committer, earlier = self._engine.committer, recipient.last_delivery
         contents = self._contents_at_hand(grant.runs) if earlier is None or earlier.done() else None
         if contents is None:
@@ -121,7 +121,7 @@ class Dispatcher:
 
     async def _carry(
         self,
-        grant: Grant,
+        grant: LeasedBatch,
         recipient: _Recipient,
         synced: "asyncio.Future[None]",
         earlier: "asyncio.Task[None] | None",
@@ -163,20 +163,20 @@ class Dispatcher:
             return failure
 
     def _hand_over(
-        self, grant: Grant, handover: Handover, runs: list[Run], contents: list[Block]
+        self, grant: LeasedBatch, handover: Handover, runs: list[Run], contents: list[Block]
     ) -> None:
         batch = assemble(grant.consumer.queue, runs, contents, grant.lease, grant.lease_ms)
         if not handover(batch, grant.cost_bytes):
             self._engine.apply(settling.release, [Receipt(grant.lease, *run.range) for run in runs])
 
-    def _postpone(self, grant: Grant, runs: list[Run], cause: Unreadable) -> None:
+    def _postpone(self, grant: LeasedBatch, runs: list[Run], cause: Unreadable) -> None:
         """They may well be healthy, so they lose nothing but a moment, and others go ahead."""
         queue, count = grant.consumer.queue, sum(map(len, runs))
         log.error("postponed unreadable messages", queue=queue, count=count, cause=str(cause))
         receipts = [Receipt(grant.lease, *run.range) for run in runs]
         self._engine.apply(settling.postpone, receipts, _UNREADABLE_DELAY_MS)
 
-    def _quarantine(self, grant: Grant, runs: list[Run], damage: Damaged) -> None:
+    def _quarantine(self, grant: LeasedBatch, runs: list[Run], damage: Damaged) -> None:
         """Never deliver damaged content, and do not let it hold up the messages behind it."""
         queue = grant.consumer.queue
         count = sum(map(len, runs))

@@ -11,12 +11,13 @@ from headrace.broker.pacer import TimeSlicer
 from headrace.broker.publish_batcher import PublishBatcher
 from headrace.broker.scheduler import Scheduler
 from headrace.broker.step_runner import StepRunner
-from headrace.core import records, settling, snapshot, timers
+from headrace.core import records, snapshot
+from headrace.core.rules import settling, timers
 from headrace.core.settings import Limits, Settings
 from headrace.core.state import State
 from headrace.errors import HeadraceError
-from headrace.journal.group import Group, records_of
-from headrace.journal.store import Mark, Store
+from headrace.journal.frame_builder import FrameBuilder, records_of
+from headrace.journal.store import ReplayPoint, Store
 from headrace.wire.shards import Placement
 from headrace.wire.tokens import Receipt
 
@@ -41,14 +42,14 @@ class Engine:
     ) -> None:
         self.store = store
         self.clock = clock
-        self.group = Group()
+        self.group = FrameBuilder()
         self.state = State(self.group, clock(), seed, defaults, limits, placement)
         self.committer = Committer(store, self.group, self._prepare, syncs)
         self.publish_batcher = PublishBatcher(self.state)
         self.scheduler = scheduler
         self.step_runner = StepRunner(self)
         self.before_seal: list[Callable[[], None]] = []
-        self.snapshot_mark = Mark()
+        self.snapshot_mark = ReplayPoint()
         self.recovered_share = 0.0
         self._broken: Exception | None = None
         self._store_waits = 0
@@ -124,7 +125,9 @@ class Engine:
         self._set_alarm()
 
     def _set_alarm(self) -> None:
-        wait_ms = 0 if self.state.consumers.stirred else max(0, timers.next_alarm_ms(self.state))
+        wait_ms = (
+            0 if self.state.consumers.dirty_queues else max(0, timers.next_alarm_ms(self.state))
+        )
         wait_ms = min(wait_ms, _LONGEST_SLEEP_MS)
         at_ms = self.state.now.monotonic_ms + wait_ms
         if self._alarm is None or at_ms < self._alarm_at_ms:

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from headrace.broker.clock import Clock
 from headrace.broker.pacer import TimeSlicer
-from headrace.core.run import PRIORITY_OF, Origin, Run
-from headrace.journal.blocks import BlockReader
-from headrace.wire.batch import STRETCH, Batch, Extra
+from headrace.core.index.run import PRIORITY_OF, Origin, Run
+from headrace.journal.block_reader import BlockReader
+from headrace.wire.batch import STRETCH, Batch, Column
 from headrace.wire.block import Block
 
 T = TypeVar("T")
@@ -79,7 +79,7 @@ def assemble(
     return Batch(queue, lease, lease_ms, b"".join(stretches), priorities, extras, content)
 
 
-def _join_extras(runs: Sequence[Run]) -> "dict[Extra, array[int]]":
+def _join_extras(runs: Sequence[Run]) -> "dict[Column, array[int]]":
     if len(runs) == 1:
         return runs[0].public_extras
     columns = [run.public_extras for run in runs]

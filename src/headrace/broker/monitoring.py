@@ -7,17 +7,18 @@ from typing import Any
 from headrace.broker.caller import Caller
 from headrace.broker.grants import Right
 from headrace.broker.pacer import TimeSlicer
-from headrace.core import census, dead_letters, diagnosis, views
-from headrace.core.census import Census, Order, Survey
-from headrace.core.names import with_dead_letters
-from headrace.core.run import Run
+from headrace.core.index.run import Run
+from headrace.core.name_checks import with_dead_letters
+from headrace.core.rules import dead_letters
+from headrace.core.views import diagnosis, overview, queue_views
+from headrace.core.views.overview import Order, Overview, OverviewBuilder
 from headrace.errors import Damaged
 from headrace.wire.cluster import Cluster
 from headrace.wire.tokens import IdRun
 
 _QUEUES_PER_STEP = 250
 
-_Groups = list[tuple[dead_letters.Grounds, list[IdRun]]]
+_Groups = list[tuple[dead_letters.DeadLetterReason, list[IdRun]]]
 
 
 class Monitoring(Caller):
@@ -55,9 +56,11 @@ class Monitoring(Caller):
 
     async def survey(
         self, order: Order, skip: int, limit: int, match: str = "", folded: bool = False
-    ) -> Survey:
-        """A census of the queues that the caller may look at, and the rows of some of them."""
-        tally = Census(partial(self.grants().allow, Right.LOOK), order, skip + limit, match, folded)
+    ) -> Overview:
+        """A overview builder of the queues that the caller may look at, and the rows of some of them."""
+        tally = OverviewBuilder(
+            partial(self.grants().allow, Right.LOOK), order, skip + limit, match, folded
+        )
         scheduler, rows = self._engine.scheduler, []
         for names in _in_steps(list(self._engine.state.queues)):
             await scheduler.admit()
@@ -65,35 +68,35 @@ class Monitoring(Caller):
         ranks = {name: rank for rank, name in tally.leaders()[skip:]}
         for names in _in_steps(list(ranks)):
             await scheduler.admit()
-            rows += self._apply(census.rows, names)
+            rows += self._apply(overview.rows, names)
         await self.synced()
-        return Survey(dict(tally.totals), tally.matching, rows, ranks)
+        return Overview(dict(tally.totals), tally.matching, rows, ranks)
 
     def dead_letter_groups(
         self, queue: str, cursor: int, limit: int
     ) -> Awaitable[tuple[_Groups, int]]:
         """A page of the ids of a queue's dead letters, by why they died. No body is read."""
         self.grants().require(Right.CONSUME, dead := with_dead_letters(queue)[1])
-        runs, cursor = self._apply(views.browse, dead, "ready", cursor, limit, to_read=False)
+        runs, cursor = self._apply(queue_views.browse, dead, "ready", cursor, limit, to_read=False)
         return self._broker.loader.start(self._group(runs, cursor))
 
     async def _group(self, runs: list[Run], cursor: int) -> tuple[_Groups, int]:
         await self.synced()
         slicer = TimeSlicer(self._engine.clock)
-        groups: dict[dead_letters.Grounds, list[IdRun]] = {}
+        groups: dict[dead_letters.DeadLetterReason, list[IdRun]] = {}
         for run in runs:
             ids = IdRun(run.origin.serial, run.origin.writer, len(run))
             groups.setdefault(await self._grounds(run.origin.note), []).append(ids)
             await slicer.pace()
         return list(groups.items()), cursor
 
-    async def _grounds(self, note: int) -> dead_letters.Grounds:
+    async def _grounds(self, note: int) -> dead_letters.DeadLetterReason:
         if not note:  # It was published straight to the dead-letter queue.
-            return dead_letters.Grounds("", "")
+            return dead_letters.DeadLetterReason("", "")
         try:
-            return dead_letters.grounds_in(await self._broker.loader.blocks.get(note))
+            return dead_letters.reason_in(await self._broker.loader.blocks.get(note))
         except Damaged as damage:
-            return dead_letters.Grounds(damage.code, "")
+            return dead_letters.DeadLetterReason(damage.code, "")
 
 
 def _in_steps(names: Sequence[str]) -> list[Sequence[str]]:

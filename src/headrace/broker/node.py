@@ -8,7 +8,7 @@ from typing import Protocol
 
 from headrace.broker.grants import Keyring
 from headrace.broker.latency_histograms import Histogram, RequestTimings
-from headrace.core.consumers import Holder
+from headrace.core.consumers import ConnectionState
 from headrace.core.settings import Limits
 from headrace.errors import HeadraceError, ShuttingDown, Unavailable
 
@@ -16,7 +16,7 @@ from headrace.errors import HeadraceError, ShuttingDown, Unavailable
 class SessionHandle(Protocol):
     """What a host asks of its sessions."""
 
-    holder: Holder
+    holder: ConnectionState
 
     def review(self) -> None: ...
     def interrupt(self, cause: HeadraceError) -> None: ...

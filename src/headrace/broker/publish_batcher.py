@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from headrace.core import publishing
-from headrace.core.publishing import PLAIN, Options
+from headrace.core.rules import publishing
+from headrace.core.rules.publishing import PLAIN, PublishOptions
 from headrace.core.state import State
 from headrace.core.steps import RECORD_WORK, Steps
 from headrace.errors import HeadraceError, LimitReached, QueueFull
@@ -21,7 +21,7 @@ class PendingPublish(msgspec.Struct):
 
     bodies: list[bytes]
     refused: Refused
-    options: Options | None = None
+    options: PublishOptions | None = None
     serial: int = 0  # Of its last body, once stored.
 
 
@@ -77,7 +77,7 @@ class PublishBatcher:
             bodies: list[bytes] = []
             for parcel in parcels:
                 bodies += parcel.bodies
-            options: Sequence[Options] = ()
+            options: Sequence[PublishOptions] = ()
             if any(parcel.options for parcel in parcels):
                 options = [each.options or PLAIN for each in parcels for _ in each.bodies]
             try:

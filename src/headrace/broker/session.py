@@ -20,23 +20,23 @@ from headrace.broker.grants import UNRESTRICTED, Grants, Right
 from headrace.broker.monitoring import Monitoring
 from headrace.broker.one_time_tokens import new_token
 from headrace.broker.publish_batcher import PendingPublish, Refused
-from headrace.core import (
-    admin,
-    by_id,
+from headrace.core import listing
+from headrace.core.consumers import Consumer
+from headrace.core.name_checks import check_name, with_dead_letters
+from headrace.core.request_outcomes import RequestId
+from headrace.core.rules import (
     dead_letters,
     delivery,
-    listing,
+    idempotency,
+    message_locks,
     publishing,
-    retries,
+    queue_admin,
     settling,
-    views,
 )
-from headrace.core.consumers import Consumer
-from headrace.core.names import check_name, with_dead_letters
-from headrace.core.outcomes import Request
-from headrace.core.publishing import Options
+from headrace.core.rules.publishing import PublishOptions
 from headrace.core.state import State
 from headrace.core.steps import RECORD_WORK, Steps, chunks, finish, sort
+from headrace.core.views import queue_views
 from headrace.errors import (
     Damaged,
     HeadraceError,
@@ -117,8 +117,8 @@ class Session(BulkOperations, Monitoring):
         self,
         queue: str,
         bodies: Sequence[bytes],
-        options: Sequence[Options] = (),
-        request: Request | None = None,
+        options: Sequence[PublishOptions] = (),
+        request: RequestId | None = None,
     ) -> MaybeFuture[list[IdRun]]:
         self.grants().require(Right.PUBLISH, queue)
         steps = publishing.publish(self._state, queue, bodies, options)
@@ -134,7 +134,9 @@ class Session(BulkOperations, Monitoring):
         """The cheapest way to publish: no ids, and each body succeeds or fails alone."""
         self._hand_in(queue, PendingPublish(bodies, refused))
 
-    async def publish_one(self, queue: str, body: bytes, options: Options | None = None) -> str:
+    async def publish_one(
+        self, queue: str, body: bytes, options: PublishOptions | None = None
+    ) -> str:
         """Stored in one batch with whatever else arrives for the queue. Returns the id."""
         if self._engine.step_runner.paused:
             await self.scheduler.wait(used_ms=0)
@@ -149,7 +151,11 @@ class Session(BulkOperations, Monitoring):
         return format_id(parcel.serial, self._engine.state.writer)
 
     def publish_topic(
-        self, routing_key: str, body: bytes, options: Options, request: Request | None = None
+        self,
+        routing_key: str,
+        body: bytes,
+        options: PublishOptions,
+        request: RequestId | None = None,
     ) -> MaybeFuture[dict[str, IdRun]]:
         def store(bound: list[str]) -> Steps[dict[str, IdRun]]:
             yield from self._require_on_each(Right.PUBLISH, bound)
@@ -266,12 +272,12 @@ class Session(BulkOperations, Monitoring):
 
     def sent(self, cost_bytes: int) -> None:
         delivery.replenish(self._engine.state, self.holder, cost_bytes)
-        if self._engine.state.consumers.stirred:
+        if self._engine.state.consumers.dirty_queues:
             self._engine.committer.wake()
 
     # Settling. Each returns the receipts that were stale.
 
-    def ack(self, receipts: list[Receipt], request: Request | None = None) -> _Stale:
+    def ack(self, receipts: list[Receipt], request: RequestId | None = None) -> _Stale:
         return self._settle(request, settling.ack, receipts)
 
     def nack(
@@ -280,7 +286,7 @@ class Session(BulkOperations, Monitoring):
         error: str,
         delay_ms: int | None,
         to_back: bool,
-        request: Request | None = None,
+        request: RequestId | None = None,
     ) -> _Stale:
         return self._settle(request, settling.nack, receipts, error, delay_ms, to_back)
 
@@ -289,17 +295,17 @@ class Session(BulkOperations, Monitoring):
         receipts: list[Receipt],
         delay_ms: int | None,
         to_back: bool,
-        request: Request | None = None,
+        request: RequestId | None = None,
     ) -> _Stale:
         return self._settle(request, settling.release, receipts, delay_ms, to_back)
 
     def reject(
-        self, receipts: list[Receipt], reason: str, request: Request | None = None
+        self, receipts: list[Receipt], reason: str, request: RequestId | None = None
     ) -> _Stale:
         if len(receipts) > _RECEIPTS_PER_PART:  # No part may be refused once another has been done.
             for name in settling.queues_of(self._state, receipts):
                 self.grants().require(Right.CONSUME, name)
-                dead_letters.check_can_reject(admin.queue_or_blank(self._state, name))
+                dead_letters.check_can_reject(queue_admin.queue_or_blank(self._state, name))
         return self._settle(request, settling.reject, receipts, reason)
 
     def extend(self, receipts: list[Receipt], length_ms: int) -> _Stale:
@@ -314,7 +320,7 @@ class Session(BulkOperations, Monitoring):
 
     def _settle(
         self,
-        request: Request | None,
+        request: RequestId | None,
         rule: Callable[Concatenate[State, Sequence[Receipt], P], list[Receipt]],
         receipts: list[Receipt],
         *args: P.args,
@@ -325,7 +331,7 @@ class Session(BulkOperations, Monitoring):
             grants.require_somewhere(Right.CONSUME)
             grants.require(Right.CONSUME, *settling.queues_of(self._engine.state, receipts))
 
-        def settle(some: Sequence[Receipt], name: Request | None) -> list[Receipt]:
+        def settle(some: Sequence[Receipt], name: RequestId | None) -> list[Receipt]:
             return self._once(name, list[Receipt], lambda state: rule(state, some, *args, **kw))
 
         if len(receipts) <= _RECEIPTS_PER_PART:
@@ -340,36 +346,36 @@ class Session(BulkOperations, Monitoring):
 
     def offered_ids(self, queue: str, cursor: int, limit: int) -> tuple[list[str], int]:
         self.grants().require(Right.CONSUME, queue)
-        ids, cursor = self._apply(by_id.offered, queue, cursor, limit)
+        ids, cursor = self._apply(message_locks.offered, queue, cursor, limit)
         return format_ids(ids), cursor
 
     def lock(self, queue: str, id: str) -> None:
         self.grants().require(Right.CONSUME, queue)
         if self._broker.draining:
             raise ShuttingDown
-        self._apply(by_id.lock, queue, id)
+        self._apply(message_locks.lock, queue, id)
 
     def unlock(self, queue: str, id: str) -> None:
         self.grants().require(Right.CONSUME, queue)
-        self._apply(by_id.unlock, queue, id)
+        self._apply(message_locks.unlock, queue, id)
 
     def ack_id(self, queue: str, id: str) -> None:
         self.grants().require(Right.CONSUME, queue)
-        self._apply(by_id.ack, queue, id)
+        self._apply(message_locks.ack, queue, id)
 
     # Looking
 
     def stats(self, queue: str) -> dict[str, Any]:
         self.grants().require(Right.LOOK, queue)
-        return self._apply(views.stats, queue)
+        return self._apply(queue_views.stats, queue)
 
     def queues(self, after: str, limit: int) -> MaybeFuture[list[dict[str, Any]]]:
         def rows() -> Steps[list[dict[str, Any]]]:
             found = []
-            names = yield from self._names(after, min(limit, views.MAX_QUEUES))
+            names = yield from self._names(after, min(limit, queue_views.MAX_QUEUES))
             for name in names:
                 if name in self._state.queues:
-                    found.append(self._apply(views.stats, name))
+                    found.append(self._apply(queue_views.stats, name))
                 yield RECORD_WORK
             return found
 
@@ -385,18 +391,18 @@ class Session(BulkOperations, Monitoring):
 
     def settings(self, queue: str) -> dict[str, Any]:
         self.grants().require(Right.LOOK, queue)
-        return self._apply(views.settings, queue)
+        return self._apply(queue_views.settings, queue)
 
     def consumers(self, queue: str) -> list[dict[str, Any]]:
         self.grants().require(Right.LOOK, queue)
-        return self._apply(views.consumers, queue)
+        return self._apply(queue_views.consumers, queue)
 
     def browse(
         self, queue: str, state: str, cursor: int, limit: int
     ) -> Awaitable[tuple[Batch, int]]:
         """A page, and the cursor for the next or 0."""
         self.grants().require(Right.CONSUME, queue)
-        runs, next_cursor = self._apply(views.browse, queue, state, cursor, limit)
+        runs, next_cursor = self._apply(queue_views.browse, queue, state, cursor, limit)
         page = self._load(queue, runs)
 
         async def with_cursor() -> tuple[Batch, int]:
@@ -406,7 +412,7 @@ class Session(BulkOperations, Monitoring):
 
     def peek(self, queue: str, id: str) -> Awaitable[Batch]:
         self.grants().require(Right.CONSUME, queue)
-        return self._load(queue, self._apply(views.find, queue, id))
+        return self._load(queue, self._apply(queue_views.find, queue, id))
 
     # Administering
 
@@ -416,43 +422,43 @@ class Session(BulkOperations, Monitoring):
         # Publishers need no grant on the copies, so whoever orders them must have one.
         targets = [text for name, text in changes if name == "copy_to" and text]
         grants.require(Right.PUBLISH, *targets)
-        self._apply(admin.configure, queue, changes)
+        self._apply(queue_admin.configure, queue, changes)
 
     def set_paused(self, queue: str, paused: bool) -> None:
         self.grants().require(Right.ADMIN, queue)
-        self._apply(admin.set_paused, queue, paused)
+        self._apply(queue_admin.set_paused, queue, paused)
 
     def bind(self, queue: str, pattern: str) -> None:
         self.grants().require(Right.ADMIN, queue)
-        self._apply(admin.bind, queue, pattern)
+        self._apply(queue_admin.bind, queue, pattern)
 
-    def unbind(self, queue: str, pattern: str, request: Request | None = None) -> bool:
+    def unbind(self, queue: str, pattern: str, request: RequestId | None = None) -> bool:
         self.grants().require(Right.ADMIN, queue)
-        return self._once(request, bool, lambda state: admin.unbind(state, queue, pattern))
+        return self._once(request, bool, lambda state: queue_admin.unbind(state, queue, pattern))
 
-    def purge(self, queue: str, request: Request | None = None) -> int:
+    def purge(self, queue: str, request: RequestId | None = None) -> int:
         self.grants().require(Right.PURGE, queue)
-        return self._once(request, int, lambda state: admin.purge(state, queue))
+        return self._once(request, int, lambda state: queue_admin.purge(state, queue))
 
     def discard(self, queue: str, ids: list[str]) -> int:
         self.grants().require(Right.ADMIN, queue)
-        return self._apply(admin.discard, queue, ids)
+        return self._apply(queue_admin.discard, queue, ids)
 
     def disconnect(self, queue: str, consumer_id: str) -> None:
         """End a subscriber's connection, and with it any other subscriptions that it has."""
         (grants := self.grants()).require(Right.ADMIN, queue)
-        holder = self._apply(views.holder_of, queue, consumer_id)
+        holder = self._apply(queue_views.holder_of, queue, consumer_id)
         grants.require(Right.ADMIN, *(each.queue for each in holder.consumers))
         self._apply(settling.release_holder, holder)
         for session in [each for each in self._broker.sessions if each.holder is holder]:
             session.interrupt(Unavailable("an operator disconnected this consumer"))
 
-    def delete(self, queue: str, request: Request | None = None) -> MaybeFuture[int]:
+    def delete(self, queue: str, request: RequestId | None = None) -> MaybeFuture[int]:
         self.grants().require(Right.ADMIN, queue)
-        return self._run_once(request, int, admin.delete(self._state, queue))
+        return self._run_once(request, int, queue_admin.delete(self._state, queue))
 
     def redrive(
-        self, queue: str, limit: int, ids: list[str], before: int, request: Request | None = None
+        self, queue: str, limit: int, ids: list[str], before: int, request: RequestId | None = None
     ) -> MaybeFuture[int]:
         self.grants().require(Right.ADMIN, *with_dead_letters(queue))
         steps = dead_letters.redrive(self._state, queue, limit, ids, before)
@@ -470,9 +476,9 @@ class Session(BulkOperations, Monitoring):
 
 
 def _settle_in_parts(
-    settle: Callable[[Sequence[Receipt], Request | None], list[Receipt]],
+    settle: Callable[[Sequence[Receipt], RequestId | None], list[Receipt]],
     receipts: list[Receipt],
-    request: Request | None,
+    request: RequestId | None,
 ) -> Steps[list[Receipt]]:
     """A retry is cut in the same places, so it completes just the parts that are missing."""
     merged: list[Receipt] = []
@@ -481,7 +487,7 @@ def _settle_in_parts(
         yield len(some)
     stale: list[Receipt] = []
     for number, some in enumerate(chunks(merged, _RECEIPTS_PER_PART)):
-        name = retries.part_of(request, b"%d" % number) if request and number else request
+        name = idempotency.part_of(request, b"%d" % number) if request and number else request
         stale += settle(some, name)
         yield RECORD_WORK * len(some)
     return stale

@@ -2,7 +2,7 @@
 
 from headrace.broker.engine import Engine
 from headrace.broker.pacer import TimeSlicer
-from headrace.core.page import Page
+from headrace.core.index.page import IndexPage
 
 # What each takes in a snapshot, beside what is measured. They err on the high side.
 _QUEUE_BYTES = 150
@@ -43,7 +43,7 @@ class SnapshotSize:
         return total
 
 
-def _page_bytes(page: Page) -> int:
+def _page_bytes(page: IndexPage) -> int:
     columns = [page.sizes, page.run_starts, *page.extras.values()]
     if not isinstance(page.positions, range):
         columns.append(page.positions)

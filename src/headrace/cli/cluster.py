@@ -70,7 +70,7 @@ def import_(
     settings = load(config, {"store": store, "shards": shards})
     if (url := settings.store) is None:
         raise InvalidArgument("name the cluster's database with --store postgresql://...")
-    from headrace.maintenance.migration import migrate
+    from headrace.maintenance.cluster_import import migrate
 
     source = maintenance.source_folder(config, folder)
     maintenance.refuse_import_under_way(source)

@@ -119,7 +119,7 @@ def _path(config: Path | None, data_dir: Path | None, keys_file: Path | None) ->
 
 
 def _grant(**patterns: list[str] | None) -> "Grant":
-    from headrace.core.names import check_queue_name
+    from headrace.core.name_checks import check_queue_name
     from headrace.server.keys_file import Grant
 
     given = {right: each for right, each in patterns.items() if each}

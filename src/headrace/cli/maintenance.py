@@ -14,8 +14,8 @@ from headrace.wire.units import plural
 
 if TYPE_CHECKING:
     from headrace.journal.disk import Disk
-    from headrace.maintenance.operations import Maintenance
     from headrace.maintenance.report import Report
+    from headrace.maintenance.verify_backup_repair import Maintenance
 
 commands = typer.Typer()
 
@@ -101,7 +101,7 @@ def perform(
 
     from headrace.broker.clock import system_clock
     from headrace.journal.disk import Disk
-    from headrace.maintenance.operations import Maintenance
+    from headrace.maintenance.verify_backup_repair import Maintenance
     from headrace.protocols.compat.fsmq.ledger import FILE_NAME as LEDGER
     from headrace.server.config import KEYS_NAME
     from headrace.server.descriptors import allow_descriptors

@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from headrace.client.values import Duration, instant
-from headrace.wire.batch import Batch, Extra, Stretch
+from headrace.wire.batch import Batch, Column, IdSpan
 from headrace.wire.tokens import Receipt, format_id, format_receipt
 
 if TYPE_CHECKING:
@@ -43,9 +43,9 @@ class Delivery:
         self.client = self.async_client = client
         self.settled = bytearray(len(batch))
         self.refusals: dict[int, Refusal] = {}  # By index.
-        self._stretches: list[Stretch] | None = None  # Read when they are first needed.
+        self._stretches: list[IdSpan] | None = None  # Read when they are first needed.
 
-    def locate(self, index: int) -> tuple[Stretch, int]:
+    def locate(self, index: int) -> tuple[IdSpan, int]:
         """A message's stretch, and its place in that."""
         if self._stretches is None:
             stretches = list(self.batch.iter_stretches())
@@ -106,17 +106,17 @@ class StoredMessage:
     @property
     def attempt(self) -> int:
         """1 at first, and one more after each nack, expired lease or lost consumer."""
-        return self._delivery.batch.extra(Extra.ATTEMPTS_SPENT, self._index) + 1
+        return self._delivery.batch.extra(Column.ATTEMPTS_SPENT, self._index) + 1
 
     @property
     def deliveries(self) -> int:
         """How often it has been leased, this time included."""
-        return self._delivery.batch.extra(Extra.DELIVERIES, self._index)
+        return self._delivery.batch.extra(Column.DELIVERIES, self._index)
 
     @property
     def deferrals(self) -> int:
         """How often it has been released with a delay."""
-        return self._delivery.batch.extra(Extra.DEFERRALS, self._index)
+        return self._delivery.batch.extra(Column.DEFERRALS, self._index)
 
     @property
     def redrives(self) -> int:
@@ -129,11 +129,11 @@ class StoredMessage:
     @property
     def due_at(self) -> datetime | None:
         """When a delayed message becomes ready."""
-        return self._instant(Extra.DUE_AT)
+        return self._instant(Column.DUE_AT)
 
     @property
     def expires_at(self) -> datetime | None:
-        return self._instant(Extra.EXPIRES_AT)
+        return self._instant(Column.EXPIRES_AT)
 
     def json(self) -> Any:
         return json.loads(self.body)
@@ -141,7 +141,7 @@ class StoredMessage:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id} of {self.queue!r}, attempt {self.attempt}>"
 
-    def _instant(self, which: Extra) -> datetime | None:
+    def _instant(self, which: Column) -> datetime | None:
         wall_ms = self._delivery.batch.extra(which, self._index)
         return instant(wall_ms) if wall_ms else None
 

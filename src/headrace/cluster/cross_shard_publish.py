@@ -11,16 +11,21 @@ from hashlib import blake2b
 from headrace.cluster.request_ids import partly_done
 from headrace.cluster.shard_client import ShardClient, gather_all
 from headrace.cluster.shard_service import ShardService
-from headrace.core.fan_out import Load, Prospect
-from headrace.core.outcomes import Request
-from headrace.core.publishing import Draft, Options, Scattered, measure
-from headrace.core.retries import part_of
+from headrace.core.request_outcomes import RequestId
+from headrace.core.rules.idempotency import part_of
+from headrace.core.rules.publishing import (
+    CrossShardPublish,
+    PublishOptions,
+    ValidatedBatch,
+    validate,
+)
 from headrace.core.settings import Limits
+from headrace.core.sharding.fan_out import AdmissionResult, PublishSize
 from headrace.core.steps import sort
 from headrace.errors import Unroutable
 from headrace.wire.tokens import IdRun
 
-Prospects = dict[str, Prospect]
+Prospects = dict[str, AdmissionResult]
 
 
 async def publish(
@@ -28,8 +33,8 @@ async def publish(
     limits: Limits,
     queue: str,
     bodies: Sequence[bytes],
-    options: Sequence[Options],
-    request: Request | None,
+    options: Sequence[PublishOptions],
+    request: RequestId | None,
 ) -> list[IdRun]:
     home = shard_client.shard_of(queue)
     with shard_client.naming(request) as request:
@@ -37,10 +42,10 @@ async def publish(
             return await shard_client.call(
                 home, ShardService.publish, queue, bodies, options, request
             )
-        except Scattered:
-            draft = await shard_client.scheduler.complete(measure(limits, bodies, options))
+        except CrossShardPublish:
+            draft = await shard_client.scheduler.complete(validate(limits, bodies, options))
         sources = await shard_client.call(
-            home, ShardService.look_ahead, [queue], Load.of(draft), request
+            home, ShardService.look_ahead, [queue], PublishSize.of(draft), request
         )
         repeats = sources[queue].repeats
         if repeats:
@@ -57,10 +62,10 @@ async def publish(
 
 
 async def publish_topic(
-    shard_client: ShardClient, routing_key: str, draft: Draft, request: Request | None
+    shard_client: ShardClient, routing_key: str, draft: ValidatedBatch, request: RequestId | None
 ) -> dict[str, IdRun]:
     with shard_client.naming(request) as request:
-        load = Load.of(draft)
+        load = PublishSize.of(draft)
         sources = _merged(
             await gather_all(
                 shard_client.call(shard, ShardService.look_up_topic, routing_key, load, request)
@@ -105,9 +110,9 @@ async def trace(
 @dataclass(slots=True)
 class _Copies:
     names: list[str]
-    draft: Draft
+    draft: ValidatedBatch
     dedup_window_ms: int
-    request: Request
+    request: RequestId
 
     @classmethod
     async def admitted(
@@ -115,11 +120,11 @@ class _Copies:
         shard_client: ShardClient,
         sources: Prospects,
         fresh: list[str],
-        draft: Draft,
-        request: Request,
+        draft: ValidatedBatch,
+        request: RequestId,
     ) -> "_Copies":
         draft, request = _with_own_dedup_ids(draft, sources), part_of(request, b"copy")
-        load = Load.of(draft)
+        load = PublishSize.of(draft)
 
         def look(shard: int, names: list[str]) -> Awaitable[Prospects]:
             return shard_client.call(shard, ShardService.look_ahead, names, load, request)
@@ -137,7 +142,7 @@ class _Copies:
         )
 
 
-def _with_own_dedup_ids(draft: Draft, sources: Prospects) -> Draft:
+def _with_own_dedup_ids(draft: ValidatedBatch, sources: Prospects) -> ValidatedBatch:
     """So a caller's own retry repeats no copy, and the ids meet none from anywhere else."""
     if not any(each.dedup_id for each in draft.options):
         return draft

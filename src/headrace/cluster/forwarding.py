@@ -16,9 +16,9 @@ from headrace.cluster.operation import peer_method_named
 from headrace.cluster.request_order import RequestSequencer
 from headrace.cluster.shard_client import ShardClient, gather_all
 from headrace.cluster.shard_service import ShardService
-from headrace.core import views
-from headrace.core.census import Order, Survey
-from headrace.core.claiming import ClaimId
+from headrace.core.rules.claiming import ClaimId
+from headrace.core.views import queue_views
+from headrace.core.views.overview import Order, Overview
 from headrace.wire.cluster import Cluster
 from headrace.wire.shards import shard_of_token
 
@@ -114,7 +114,7 @@ class Forwarding(Identity):
     def queues(self, after: str, limit: int) -> asyncio.Future[list[Row]]:
         def join(pages: list[list[Row]]) -> list[Row]:
             in_order = merge(*pages, key=itemgetter("name"))
-            return list(islice(in_order, min(limit, views.MAX_QUEUES)))
+            return list(islice(in_order, min(limit, queue_views.MAX_QUEUES)))
 
         return self._of_all(join, ShardService.queues, after, limit)
 
@@ -148,9 +148,9 @@ class Forwarding(Identity):
 
     async def survey(
         self, order: Order, skip: int, limit: int, match: str = "", folded: bool = False
-    ) -> Survey:
-        def join(surveys: list[Survey]) -> Survey:
-            return Survey.join(surveys, skip, limit)
+    ) -> Overview:
+        def join(surveys: list[Overview]) -> Overview:
+            return Overview.join(surveys, skip, limit)
 
         return await self._of_all(join, ShardService.survey, order, 0, skip + limit, match, folded)
 

@@ -26,12 +26,12 @@ from headrace.cluster.session import ClusterSession
 from headrace.cluster.shard import Shard
 from headrace.cluster.shard_client import ShardClient
 from headrace.cluster.shard_manager import ShardManager
-from headrace.core.heap import NEVER
+from headrace.core.index.keyed_heap import NEVER
 from headrace.core.settings import Limits, Settings
 from headrace.errors import DiskFull, InvalidArgument, ShuttingDown
 from headrace.journal.postgres import schema
 from headrace.journal.postgres.database import Database
-from headrace.journal.postgres.store import Allowance, PostgresStore
+from headrace.journal.postgres.store import PostgresStore, StorageQuota
 from headrace.wire.shards import DEFAULT_SHARDS, Placement
 from headrace.wire.units import plural
 
@@ -79,7 +79,7 @@ class Member(Node):
         self._terms = terms
         self._presence = presence
         self._defaults = defaults
-        self._allowance = Allowance(terms.max_store_bytes)
+        self._quota = StorageQuota(terms.max_store_bytes)
 
     def open_session(self, grants: Grants | None = None) -> ClusterSession:
         return ClusterSession(self, grants)
@@ -91,8 +91,8 @@ class Member(Node):
             # The lease has a connection of its own, so that no amount of work can hold it up.
             heartbeats = Database(self._terms.url, self.id, self._terms.lease_ms / 1000 / 3)
             stack.callback(heartbeats.close)
-            self._charter = await self._find_cluster()
-            self._assemble(MemberRegistry(heartbeats, self._charter.id))
+            self._cluster_record = await self._find_cluster()
+            self._assemble(MemberRegistry(heartbeats, self._cluster_record.id))
             await stack.enter_async_context(self._listening())
             await stack.enter_async_context(self.shard_manager.joined())
             stack.callback(self.router.close)
@@ -139,7 +139,7 @@ class Member(Node):
             raise DiskFull(PostgresStore.advice_if_full)
 
     def room_bytes(self) -> int:
-        return max(0, self._allowance.max_bytes - self._allowance.used_bytes)
+        return max(0, self._quota.max_bytes - self._quota.used_bytes)
 
     def readiness_problem(self) -> dict[str, object] | None:
         if not self.ready:
@@ -165,24 +165,24 @@ class Member(Node):
         shard_manager = self.shard_manager
         cards = map(shard_manager.view.owner_of, self.shard_client.shards)
         owners = [card.address if card and shard_manager.has_lease else "" for card in cards]
-        return {"cluster": self._charter.id, "owners": owners}
+        return {"cluster": self._cluster_record.id, "owners": owners}
 
     def _own_sessions(self) -> list[ClusterSession]:
         return cast(list[ClusterSession], list(self.sessions))
 
-    async def _find_cluster(self) -> schema.Charter:
+    async def _find_cluster(self) -> schema.ClusterRecord:
         wanted, where = self._terms.shard_count, self.database.location
-        charter = await schema.find_or_create(self.database, wanted or DEFAULT_SHARDS)
-        if charter.importing:
+        cluster_record = await schema.find_or_create(self.database, wanted or DEFAULT_SHARDS)
+        if cluster_record.importing:
             raise InvalidArgument(
                 f"an import into {where} has not finished; wait for it, or run it again"
             )
-        if wanted not in (None, charter.shard_count):
+        if wanted not in (None, cluster_record.shard_count):
             raise InvalidArgument(
-                f"the cluster at {where} has {plural(charter.shard_count, 'shard')}, not {wanted}, "
+                f"the cluster at {where} has {plural(cluster_record.shard_count, 'shard')}, not {wanted}, "
                 "and that cannot change"
             )
-        return charter
+        return cluster_record
 
     def _assemble(self, member_registry: MemberRegistry) -> None:
         me, token = self._presence, secrets.token_urlsafe()
@@ -196,9 +196,9 @@ class Member(Node):
         self.publish_batcher = ClusterPublishBatcher(self.shard_client, self.limits)
 
     def _open_shard(self, number: int) -> Shard:
-        store = PostgresStore(self.database, number, self._allowance, self._terms.extent_bytes)
+        store = PostgresStore(self.database, number, self._quota, self._terms.extent_bytes)
         limits = replace(self.limits, max_connections=NEVER)  # Each member limits its own.
-        placement = Placement(number, self._charter.shard_count)
+        placement = Placement(number, self._cluster_record.shard_count)
         broker = Broker(
             store,
             limits,
@@ -212,7 +212,7 @@ class Member(Node):
     def _count_stored(self, view: ClusterView) -> None:
         others = [card.stored_bytes for id, card in view.cards.items() if id != self.id]
         own = [shard.stored_bytes for shard in self.shard_manager.shards.values()]
-        self._allowance.used_bytes = sum(others) + sum(own)
+        self._quota.used_bytes = sum(others) + sum(own)
 
     @asynccontextmanager
     async def _listening(self) -> AsyncIterator[None]:

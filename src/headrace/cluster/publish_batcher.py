@@ -13,7 +13,7 @@ from headrace.broker.futures import try_set_result
 from headrace.broker.publish_batcher import Refused
 from headrace.cluster import cross_shard_publish
 from headrace.cluster.shard_client import ShardClient
-from headrace.core.publishing import PLAIN, Options, measure
+from headrace.core.rules.publishing import PLAIN, PublishOptions, validate
 from headrace.core.settings import Limits
 from headrace.core.steps import finish
 from headrace.errors import HeadraceError, OutcomeUnknown, Unavailable
@@ -25,7 +25,7 @@ _BATCH_BYTES = 4 * 2**20
 @dataclass(slots=True)
 class _PendingPublish:
     bodies: list[bytes]
-    options: Options | None
+    options: PublishOptions | None
     refused: Refused
     stored: asyncio.Future[str]
 
@@ -38,7 +38,7 @@ class ClusterPublishBatcher:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def add(
-        self, queue: str, bodies: list[bytes], options: Options | None, refused: Refused
+        self, queue: str, bodies: list[bytes], options: PublishOptions | None, refused: Refused
     ) -> asyncio.Future[str]:
         """Done once each body is stored or refused, with the id of the last, if that was stored."""
         parcel = _PendingPublish(
@@ -67,7 +67,7 @@ class ClusterPublishBatcher:
     async def _send(self, queue: str, parcels: list[_PendingPublish]) -> bool:
         """Returns False if the queue was out of reach."""
         bodies = [body for parcel in parcels for body in parcel.bodies]
-        options: list[Options] = []
+        options: list[PublishOptions] = []
         if any(parcel.options for parcel in parcels):
             options = [each.options or PLAIN for each in parcels for _ in each.bodies]
         outcome = await self._try(queue, bodies, options)
@@ -83,7 +83,7 @@ class ClusterPublishBatcher:
         return not _is_outage(outcome)
 
     async def _sort_out(
-        self, queue: str, bodies: list[bytes], options: list[Options], refusal: HeadraceError
+        self, queue: str, bodies: list[bytes], options: list[PublishOptions], refusal: HeadraceError
     ) -> list[str | HeadraceError]:
         """A batch is all or nothing, but these were never one. Halving finds what still fits."""
         fates: list[str | HeadraceError] = [refusal] * len(bodies)
@@ -94,7 +94,7 @@ class ClusterPublishBatcher:
         for place, (body, own) in enumerate(zip(bodies, options, strict=True)):
             try:
                 await self._shard_client.scheduler.admit()
-                [sizes[place]] = finish(measure(self._limits, [body], [own])).sizes
+                [sizes[place]] = finish(validate(self._limits, [body], [own])).sizes
             except HeadraceError as flaw:
                 fates[place] = flaw
         places, step = list(sizes), len(sizes)
@@ -117,7 +117,7 @@ class ClusterPublishBatcher:
         return fates
 
     async def _try(
-        self, queue: str, bodies: Sequence[bytes], options: Sequence[Options]
+        self, queue: str, bodies: Sequence[bytes], options: Sequence[PublishOptions]
     ) -> list[str] | HeadraceError:
         try:
             ids = await cross_shard_publish.publish(

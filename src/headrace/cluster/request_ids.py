@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from headrace.core.outcomes import Request
+from headrace.core.request_outcomes import RequestId
 from headrace.errors import OutcomeUnknown, Unavailable
 
 
@@ -16,15 +16,15 @@ class Unfinished(Unavailable):
 
 class RequestIds:
     def __init__(self) -> None:
-        self._idle: list[Request] = []  # The latest of each. As many as were ever in use at once.
+        self._idle: list[RequestId] = []  # The latest of each. As many as were ever in use at once.
 
     @contextmanager
-    def naming(self, request: Request | None) -> Iterator[Request]:
+    def naming(self, request: RequestId | None) -> Iterator[RequestId]:
         """A caller that gave no name cannot retry safely, and is told so."""
         if request:
             yield request
             return
-        latest = self._idle.pop() if self._idle else Request(secrets.token_bytes(12), 0, 0)
+        latest = self._idle.pop() if self._idle else RequestId(secrets.token_bytes(12), 0, 0)
         borrowed = replace(latest, sequence=latest.sequence + 1)
         try:
             yield borrowed

@@ -19,11 +19,11 @@ from headrace.cluster.operation import peer_method_named
 from headrace.cluster.shard_client import gather_all, grouped
 from headrace.cluster.shard_service import ShardService
 from headrace.cluster.subscriptions import Subscription, Subscriptions
-from headrace.core import publishing, staging
-from headrace.core.claiming import ClaimRequest
-from headrace.core.names import check_name
-from headrace.core.outcomes import Request
-from headrace.core.publishing import Options
+from headrace.core.name_checks import check_name
+from headrace.core.request_outcomes import RequestId
+from headrace.core.rules import publishing, staging
+from headrace.core.rules.claiming import ClaimRequest
+from headrace.core.rules.publishing import PublishOptions
 from headrace.core.steps import finish
 from headrace.errors import HeadraceError, ShuttingDown
 from headrace.wire.batch import Batch
@@ -127,8 +127,8 @@ class ClusterSession(Forwarding):
         self,
         queue: str,
         bodies: Sequence[bytes],
-        options: Sequence[Options] = (),
-        request: Request | None = None,
+        options: Sequence[PublishOptions] = (),
+        request: RequestId | None = None,
     ) -> asyncio.Future[list[IdRun]]:
         self.grants().require(Right.PUBLISH, queue)
         work = partial(
@@ -149,7 +149,9 @@ class ClusterSession(Forwarding):
             for index in range(len(bodies)):
                 refused(index, error)
 
-    async def publish_one(self, queue: str, body: bytes, options: Options | None = None) -> str:
+    async def publish_one(
+        self, queue: str, body: bytes, options: PublishOptions | None = None
+    ) -> str:
         if options and options.dedup_id:
             return format_ids(await self.publish(queue, [body], [options]))[0]
         refusals: dict[int, HeadraceError] = {}
@@ -159,11 +161,15 @@ class ClusterSession(Forwarding):
         return id
 
     def publish_topic(
-        self, routing_key: str, body: bytes, options: Options, request: Request | None = None
+        self,
+        routing_key: str,
+        body: bytes,
+        options: PublishOptions,
+        request: RequestId | None = None,
     ) -> asyncio.Future[dict[str, IdRun]]:
         check_name(routing_key, "a routing key")
         self.grants().require_somewhere(Right.PUBLISH)
-        draft = finish(publishing.measure(self.limits, [body], [options]))
+        draft = finish(publishing.validate(self.limits, [body], [options]))
         work = partial(
             cross_shard_publish.publish_topic, self._shard_client, routing_key, draft, request
         )
@@ -174,11 +180,11 @@ class ClusterSession(Forwarding):
         token: str,
         queue: str,
         bodies: Sequence[bytes],
-        options: Sequence[Options],
-        request: Request | None = None,
+        options: Sequence[PublishOptions],
+        request: RequestId | None = None,
     ) -> asyncio.Future[None]:
         async def work() -> None:
-            measuring = staging.measure(self.limits, token, queue, bodies, options)
+            measuring = staging.validate(self.limits, token, queue, bodies, options)
             draft = await self.scheduler.complete(measuring)
             await staged_commit.stage(self._shard_client, token, queue, draft, request)
 
@@ -186,7 +192,7 @@ class ClusterSession(Forwarding):
         return self._turns.take(work, bodies)
 
     def commit_stages(
-        self, tokens: list[str], writer: str, number: int, request: Request | None = None
+        self, tokens: list[str], writer: str, number: int, request: RequestId | None = None
     ) -> asyncio.Future[int | None]:
         return self._turns.take(
             lambda: staged_commit.commit(self._shard_client, tokens, writer, number, request)
@@ -196,7 +202,7 @@ class ClusterSession(Forwarding):
         return self._turns.take(lambda: staged_commit.abort(self._shard_client, prefix))
 
     def _hand_in(
-        self, queue: str, bodies: list[bytes], options: Options | None, refused: Refused
+        self, queue: str, bodies: list[bytes], options: PublishOptions | None, refused: Refused
     ) -> asyncio.Future[str]:
         self.grants().require(Right.PUBLISH, queue)
         stored = self._member.publish_batcher.add(queue, bodies, options, refused)
@@ -286,7 +292,7 @@ class ClusterSession(Forwarding):
 
     # Settling
 
-    def ack(self, receipts: list[Receipt], request: Request | None = None) -> _Stale:
+    def ack(self, receipts: list[Receipt], request: RequestId | None = None) -> _Stale:
         return self._settle(ShardService.ack, receipts, request)
 
     def nack(
@@ -295,7 +301,7 @@ class ClusterSession(Forwarding):
         error: str,
         delay_ms: int | None,
         to_back: bool,
-        request: Request | None = None,
+        request: RequestId | None = None,
     ) -> _Stale:
         return self._settle(ShardService.nack, receipts, error, delay_ms, to_back, request)
 
@@ -304,12 +310,12 @@ class ClusterSession(Forwarding):
         receipts: list[Receipt],
         delay_ms: int | None,
         to_back: bool,
-        request: Request | None = None,
+        request: RequestId | None = None,
     ) -> _Stale:
         return self._settle(ShardService.release, receipts, delay_ms, to_back, request)
 
     def reject(
-        self, receipts: list[Receipt], reason: str, request: Request | None = None
+        self, receipts: list[Receipt], reason: str, request: RequestId | None = None
     ) -> _Stale:
         return self._settle(ShardService.reject, receipts, reason, request)
 

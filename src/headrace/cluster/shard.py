@@ -9,7 +9,7 @@ import structlog
 
 from headrace.broker.broker import Broker
 from headrace.errors import HeadraceError, Unavailable
-from headrace.journal.postgres.tenure import Deposed
+from headrace.journal.postgres.ownership import Fenced
 
 if TYPE_CHECKING:
     from headrace.cluster.local_line import LocalChannel
@@ -61,7 +61,7 @@ class Shard:
                 self.is_serving = has_served = True
                 on_serving()
                 await self._serve()
-        except Deposed:
+        except Fenced:
             log.warning("a shard was taken over")
         except Exception as error:
             expected = isinstance(error, HeadraceError)

@@ -13,11 +13,12 @@ from headrace.broker.broker import Broker
 from headrace.broker.futures import MaybeFuture
 from headrace.broker.grants import UNRESTRICTED, Grants, Right
 from headrace.broker.session import Session
-from headrace.core import fan_out, publishing, register, staging
-from headrace.core.fan_out import Load, Prospect
-from headrace.core.outcomes import Request
-from headrace.core.publishing import Options
-from headrace.core.register import Whereabouts
+from headrace.core.request_outcomes import RequestId
+from headrace.core.rules import publishing, staging
+from headrace.core.rules.publishing import PublishOptions
+from headrace.core.sharding import fan_out, stage_registry
+from headrace.core.sharding.fan_out import AdmissionResult, PublishSize
+from headrace.core.sharding.stage_registry import StageShards
 from headrace.core.state import State
 from headrace.core.steps import Steps
 from headrace.errors import HeadraceError
@@ -69,10 +70,10 @@ class ShardService(Session):
     # Fan-out. `step` is the request that will store, and a look never refuses what it has stored.
 
     def look_ahead(
-        self, names: list[str], load: Load, step: Request
-    ) -> MaybeFuture[dict[str, Prospect]]:
-        def look() -> Steps[dict[str, Prospect]]:
-            prospects = yield from fan_out.look_ahead(self._state, names, load)
+        self, names: list[str], load: PublishSize, step: RequestId
+    ) -> MaybeFuture[dict[str, AdmissionResult]]:
+        def look() -> Steps[dict[str, AdmissionResult]]:
+            prospects = yield from fan_out.precheck(self._state, names, load)
             if names and _outcome_of(self._state, step) is None:
                 yield from self._if_accepting(fan_out.admit(self._state, prospects, load))
             return prospects
@@ -80,9 +81,9 @@ class ShardService(Session):
         return self._run(look())
 
     def look_up_topic(
-        self, routing_key: str, load: Load, step: Request
-    ) -> MaybeFuture[dict[str, Prospect]]:
-        def route_and_look() -> Steps[MaybeFuture[dict[str, Prospect]]]:
+        self, routing_key: str, load: PublishSize, step: RequestId
+    ) -> MaybeFuture[dict[str, AdmissionResult]]:
+        def route_and_look() -> Steps[MaybeFuture[dict[str, AdmissionResult]]]:
             routed = yield from self._state.topics.route(routing_key)
             yield from self._require_on_each(Right.PUBLISH, routed)
             return self.look_ahead(list(filter(self._state.queues.get, routed)), load, step)
@@ -93,9 +94,9 @@ class ShardService(Session):
         self,
         names: list[str],
         bodies: Sequence[bytes],
-        options: Sequence[Options],
+        options: Sequence[PublishOptions],
         dedup_window_ms: int,
-        request: Request,
+        request: RequestId,
     ) -> MaybeFuture[None]:
         def store() -> Steps[None]:
             yield from fan_out.store(self._state, names, bodies, options, dedup_window_ms)
@@ -106,9 +107,9 @@ class ShardService(Session):
         self,
         queue: str,
         bodies: Sequence[bytes],
-        options: Sequence[Options],
+        options: Sequence[PublishOptions],
         repeats: dict[int, IdRun],
-        request: Request,
+        request: RequestId,
     ) -> MaybeFuture[list[IdRun]]:
         """Its outcome answers a retry of `publish`."""
 
@@ -119,7 +120,7 @@ class ShardService(Session):
         return self._run_once(request, list[IdRun], store())
 
     def store_bound(
-        self, names: list[str], body: bytes, options: Options, request: Request
+        self, names: list[str], body: bytes, options: PublishOptions, request: RequestId
     ) -> MaybeFuture[dict[str, IdRun]]:
         def store() -> Steps[dict[str, IdRun]]:
             stored = yield from fan_out.store(self._state, names, [body], [options])
@@ -130,23 +131,23 @@ class ShardService(Session):
     # The parts of stages
 
     def look_ahead_of_stage(
-        self, names: list[str], count: int, step: Request
-    ) -> MaybeFuture[dict[str, Prospect]]:
+        self, names: list[str], count: int, step: RequestId
+    ) -> MaybeFuture[dict[str, AdmissionResult]]:
         if not self._has_done(step):
             self._broker.check_accepting()
             self._apply(publishing.check_total, count * len(names))
-        return self._run(fan_out.look_ahead(self._state, names, Load()))
+        return self._run(fan_out.precheck(self._state, names, PublishSize()))
 
     def stage_part(
         self,
         token: str,
         names: list[str],
         bodies: Sequence[bytes],
-        options: Sequence[Options],
-        request: Request,
+        options: Sequence[PublishOptions],
+        request: RequestId,
     ) -> MaybeFuture[None]:
         def stage() -> Steps[None]:
-            draft = yield from publishing.measure(self.limits, bodies, options)
+            draft = yield from publishing.validate(self.limits, bodies, options)
             yield from staging.add(self._state, token, names, draft)
 
         return self._run_once(request, type(None), stage())
@@ -163,38 +164,38 @@ class ShardService(Session):
     # The register of stages
 
     def enlist(
-        self, token: str, queue: str, shards: list[int], count: int, request: Request
+        self, token: str, queue: str, shards: list[int], count: int, request: RequestId
     ) -> None:
         def rule(state: State) -> None:
-            register.enlist(state, token, queue, shards, count)
+            stage_registry.register_stage(state, token, queue, shards, count)
 
         self._require_listed([token])
         self._once(request, type(None), rule)
 
     def look_up_commit(
-        self, tokens: list[str], writer: str, number: int, step: Request
-    ) -> tuple[Whereabouts, bool]:
+        self, tokens: list[str], writer: str, number: int, step: RequestId
+    ) -> tuple[StageShards, bool]:
         """Where the stages are, and whether this commit would publish them."""
         self._require_listed(tokens)
         is_repeat = self._has_done(step) or self._apply(staging.is_repeat, writer, number)
-        return self._apply(register.undecided, tokens), not is_repeat
+        return self._apply(stage_registry.undecided, tokens), not is_repeat
 
-    def decide(self, tokens: list[str], writer: str, number: int, request: Request) -> int | None:
+    def decide(self, tokens: list[str], writer: str, number: int, request: RequestId) -> int | None:
         def rule(state: State) -> int | None:
-            return register.decide(state, tokens, writer, number)
+            return stage_registry.decide(state, tokens, writer, number)
 
         self._require_listed(tokens)
         return self._once(request, cast(type[int | None], int | None), rule)
 
-    def decided(self) -> Whereabouts:
-        return self._apply(register.decided)
+    def decided(self) -> StageShards:
+        return self._apply(stage_registry.decided)
 
     def unlist(self, tokens: list[str]) -> None:
-        self._apply(register.unlist, tokens)
+        self._apply(stage_registry.unlist, tokens)
 
-    def abort_listed(self, prefix: str) -> Whereabouts:
-        self._require_listed(register.tokens_like(self._engine.state, prefix))
-        return self._apply(register.abort, prefix)
+    def abort_listed(self, prefix: str) -> StageShards:
+        self._require_listed(stage_registry.tokens_like(self._engine.state, prefix))
+        return self._apply(stage_registry.abort, prefix)
 
     def unlisted(self, tokens: list[str]) -> list[str]:
         return [token for token in tokens if token not in self._engine.state.listings]
@@ -202,11 +203,11 @@ class ShardService(Session):
     def _require_listed(self, tokens: list[str]) -> None:
         grants = self.grants()
         grants.require_somewhere(Right.PUBLISH)
-        grants.require(Right.PUBLISH, *register.destinations(self._engine.state, tokens))
+        grants.require(Right.PUBLISH, *stage_registry.destinations(self._engine.state, tokens))
 
-    def _has_done(self, request: Request) -> bool:
+    def _has_done(self, request: RequestId) -> bool:
         return self._apply(_outcome_of, request) is not None
 
 
-def _outcome_of(state: State, request: Request) -> bytes | None:
+def _outcome_of(state: State, request: RequestId) -> bytes | None:
     return state.outcomes.find(request, state.now.monotonic_ms)

@@ -12,20 +12,25 @@ from headrace.cluster.shard import Shard
 from headrace.cluster.shard_client import ShardClient, gather_all
 from headrace.cluster.shard_manager import ShardManager
 from headrace.cluster.shard_service import ShardService
-from headrace.core import register, staging
-from headrace.core.outcomes import Request
-from headrace.core.publishing import Draft
-from headrace.core.register import Whereabouts
-from headrace.core.retries import part_of
+from headrace.core.request_outcomes import RequestId
+from headrace.core.rules import staging
+from headrace.core.rules.idempotency import part_of
+from headrace.core.rules.publishing import ValidatedBatch
+from headrace.core.sharding import stage_registry
+from headrace.core.sharding.stage_registry import StageShards
 from headrace.errors import Unavailable
 
 ORPHANED_MS = 60_000
 
-_REGISTER = register.SHARD
+_REGISTER = stage_registry.SHARD
 
 
 async def stage(
-    shard_client: ShardClient, token: str, queue: str, draft: Draft, request: Request | None
+    shard_client: ShardClient,
+    token: str,
+    queue: str,
+    draft: ValidatedBatch,
+    request: RequestId | None,
 ) -> None:
     """Copies are staged too, so that each shard can later publish its part alone."""
     count = len(draft.bodies)
@@ -48,7 +53,11 @@ async def stage(
 
 
 async def commit(
-    shard_client: ShardClient, tokens: list[str], writer: str, number: int, request: Request | None
+    shard_client: ShardClient,
+    tokens: list[str],
+    writer: str,
+    number: int,
+    request: RequestId | None,
 ) -> int | None:
     with shard_client.naming(request) as request:
         offer = tokens, writer, number, request
@@ -75,7 +84,7 @@ async def tidy(shard_client: ShardClient, shard_manager: ShardManager) -> NoRetu
         await asyncio.sleep(shard_manager.lease_seconds)
         for shard in filter(None, map(shard_manager.serving, shard_client.shards)):
             with suppress(Unavailable):
-                if register.decided(shard.broker.engine.state):
+                if stage_registry.decided(shard.broker.engine.state):
                     await _publish_decided(shard_client)
                 await _drop_orphans(shard_client, shard)
 
@@ -99,7 +108,7 @@ async def _drop_orphans(shard_client: ShardClient, shard: Shard) -> None:
 async def _on_each_shard(
     shard_client: ShardClient,
     step: Callable[[ShardService, list[str]], MaybeFuture[None]],
-    parts: Whereabouts,
+    parts: StageShards,
 ) -> None:
     by_shard: dict[int, list[str]] = {}
     for token, shards in parts.items():

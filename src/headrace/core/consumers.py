@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from headrace.core.heap import KeyedHeap
+from headrace.core.index.keyed_heap import KeyedHeap
 
 
 @dataclass(slots=True, eq=False)
-class Holder:
+class ConnectionState:
     """A connection. Its subscriptions, and their leases, end with it."""
 
     room_bytes: int  # Deliveries wait while this is not positive.
@@ -24,7 +24,7 @@ class Consumer(msgspec.Struct, eq=False):
 
     queue: str
     prefetch: int
-    holder: Holder | None = None
+    holder: ConnectionState | None = None
     lease_ms: int | None = None  # None for the queue's own setting; 0 for no deadline.
     loss_spends_attempt: bool = True
     id: int = 0  # Of a subscription.
@@ -45,7 +45,7 @@ class Consumers:
     def __init__(self) -> None:
         self.by_queue: dict[str, dict[Consumer, None]] = {}
         self.with_room: dict[str, KeyedHeap[Consumer]] = {}  # Ranked by messages in flight.
-        self.stirred: dict[str, None] = {}  # Queues where a delivery may have become possible.
+        self.dirty_queues: dict[str, None] = {}  # Queues where a delivery may have become possible.
 
     def add(self, consumer: Consumer) -> None:
         if consumer.queue not in self.by_queue:
@@ -68,18 +68,18 @@ class Consumers:
         """Call when a consumer's room may have changed."""
         if consumer.has_room:
             self.with_room[consumer.queue].set(consumer, consumer.in_flight)
-            self.stirred[consumer.queue] = None
+            self.dirty_queues[consumer.queue] = None
         elif consumer.active:
             self.with_room[consumer.queue].discard(consumer)
 
-    def relieve(self, consumer: Consumer, count: int) -> None:
+    def free_slots(self, consumer: Consumer, count: int) -> None:
         consumer.in_flight -= count
         consumer.isolating = False
         self.refresh(consumer)
 
-    def stir(self, queue: str) -> None:
+    def mark_dirty(self, queue: str) -> None:
         if queue in self.by_queue:
-            self.stirred[queue] = None
+            self.dirty_queues[queue] = None
 
 
 def share_out(count: int, consumers: list[Consumer]) -> list[int]:

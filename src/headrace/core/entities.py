@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from headrace.core.activity import Failure, Rates, Sample
-from headrace.core.consumers import Consumer, Holder
-from headrace.core.heap import NEVER
-from headrace.core.page import Page
-from headrace.core.ranges import RangeMap, Ranges
+from headrace.core.consumers import ConnectionState, Consumer
+from headrace.core.index.keyed_heap import NEVER
+from headrace.core.index.page import IndexPage
+from headrace.core.index.queue_index import QueueIndex
+from headrace.core.index.ranges import RangeMap, Ranges
+from headrace.core.queue_activity import Failure, Rates, Sample
 from headrace.core.settings import Overrides, Settings
-from headrace.core.table import Table
 
 
 class Now(msgspec.Struct, frozen=True, gc=False):
@@ -46,7 +46,7 @@ class Queue:
     overrides: Overrides = field(default_factory=dict)
     paused: bool = False
     patterns: list[str] = field(default_factory=list)
-    table: Table = field(default_factory=Table)
+    table: QueueIndex = field(default_factory=QueueIndex)
     counters: Counters = field(default_factory=Counters)
     leases: dict[int, "Lease"] = field(default_factory=dict)  # Oldest first.
     # Not journalled.
@@ -72,7 +72,7 @@ class Queue:
         self.samples = (sample := self.sample(now)), sample
 
 
-class Term(msgspec.Struct, frozen=True, gc=False):
+class LeaseDeadline(msgspec.Struct, frozen=True, gc=False):
     """How long messages are leased for. The deadline is stored; the monotonic end is obeyed.
 
     Without `gc`, the collector skips every span that holds one, and scattered acks make many.
@@ -83,7 +83,7 @@ class Term(msgspec.Struct, frozen=True, gc=False):
     ends_at_monotonic_ms: int
 
     @classmethod
-    def starting(cls, now: Now, deadline_ms: int, length_ms: int) -> "Term":
+    def starting(cls, now: Now, deadline_ms: int, length_ms: int) -> "LeaseDeadline":
         if not deadline_ms:
             return cls(0, 0, NEVER)
         # The cap matters after a restart, if the wall clock has stepped back.
@@ -96,7 +96,7 @@ class Lease(msgspec.Struct, eq=False):
 
     token: int
     queue: Queue
-    held: RangeMap[Term]
+    held: RangeMap[LeaseDeadline]
     ends_with_holder: bool
     loss_spends_attempt: bool
     since_ms: int  # Not stored: after a restart, it is the time of that.
@@ -128,7 +128,7 @@ class Stage:
     queues: dict[str, Queue] = field(default_factory=dict)  # By the queue that they are for.
 
 
-class Listing(msgspec.Struct, array_like=True, frozen=True):
+class StageEntry(msgspec.Struct, array_like=True, frozen=True):
     """A stage, in a cluster's register. It is stored: add fields only at the end."""
 
     queues: list[str]  # Those named by the writer, and not their copies.
@@ -139,11 +139,11 @@ class Listing(msgspec.Struct, array_like=True, frozen=True):
 
 
 @dataclass(slots=True, eq=False)
-class Look:
+class FrozenView:
     """A queue as it was at one instant. Not journalled."""
 
     queue_name: str
-    pages: list[Page]
+    pages: list[IndexPage]
     offsets: list[int]  # How many messages come before each page, and then how many there are.
     used_at_monotonic_ms: int
 
@@ -160,7 +160,7 @@ class Reader:
     claim: Claim | None = None
     # Who is reading now. Not journalled.
     instance: str = ""
-    holder: Holder | None = None
+    holder: ConnectionState | None = None
     seen_at_ms: int = 0
 
     @property

@@ -9,9 +9,9 @@ from enum import IntEnum
 
 import msgspec
 
-from headrace.core.entities import Listing
-from headrace.core.ranges import Ranges
-from headrace.core.run import Origin, Status
+from headrace.core.entities import StageEntry
+from headrace.core.index.ranges import Ranges
+from headrace.core.index.run import Origin, Status
 from headrace.core.settings import Overrides
 
 
@@ -196,7 +196,7 @@ class WriterAdvanced(_Record, frozen=True, tag=52):
 
 class StageListed(_Record, frozen=True, tag=53):
     token: str
-    listing: Listing
+    listing: StageEntry
 
 
 class StagesDecided(_Record, frozen=True, tag=54):

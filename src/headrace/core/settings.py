@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from headrace.core.names import check_queue_name, is_dead_letter_queue
+from headrace.core.name_checks import check_queue_name, is_dead_letter_queue
 from headrace.errors import InvalidArgument
 from headrace.wire.units import parse_count, parse_duration, parse_size
 

@@ -12,15 +12,24 @@ from dataclasses import dataclass
 
 import msgspec
 
-from headrace.core.entities import Claim, Counters, Lease, Listing, Look, Reader, Stage, Term
-from headrace.core.names import check_queue_name
-from headrace.core.outcomes import Outcome
-from headrace.core.page import Page
-from headrace.core.ranges import RangeMap, Ranges
+from headrace.core.entities import (
+    Claim,
+    Counters,
+    FrozenView,
+    Lease,
+    LeaseDeadline,
+    Reader,
+    Stage,
+    StageEntry,
+)
+from headrace.core.index.page import IndexPage
+from headrace.core.index.ranges import RangeMap, Ranges
+from headrace.core.name_checks import check_queue_name
+from headrace.core.request_outcomes import Outcome
 from headrace.core.settings import Overrides
 from headrace.core.state import State
 from headrace.errors import InvalidArgument
-from headrace.wire.batch import Extra
+from headrace.wire.batch import Column
 from headrace.wire.sections import Bytes, to_array
 
 
@@ -52,7 +61,7 @@ class _PagePart(_Part, tag=3):
     positions: bytes  # Empty if they are consecutive.
     codes: bytearray
     sizes: bytes
-    extras: dict[Extra, bytes]
+    extras: dict[Column, bytes]
     run_starts: bytes
     origins: bytearray
     serials: tuple[int, int]
@@ -98,9 +107,9 @@ class _WritersPart(_Part, tag=9):
     numbers: dict[str, int]
 
 
-class _ListingPart(_Part, tag=10):
+class _StageEntryPart(_Part, tag=10):
     token: str
-    listing: Listing
+    listing: StageEntry
 
 
 _AnyPart = (
@@ -113,7 +122,7 @@ _AnyPart = (
     | _OutcomePart
     | _StagePart
     | _WritersPart
-    | _ListingPart
+    | _StageEntryPart
 )
 _decoder: "msgspec.msgpack.Decoder[_AnyPart]" = msgspec.msgpack.Decoder(_AnyPart)
 # How a queue's part begins: nine fields, the tag, a generation, and the length of a name.
@@ -121,17 +130,17 @@ _QUEUE_PART = re.compile(rb"\x99\x02([\x01-\x7f]|\xcc.|\xcd..|\xce....)([\xa1-\x
 
 
 @dataclass(slots=True)
-class Frozen:
+class FrozenState:
     """The state at one instant. It can be encoded bit by bit while the state moves on."""
 
     small_parts: list[_AnyPart]
-    leases: list[tuple[Lease, list[tuple[int, int, Term]]]]  # With what each one held.
-    pages: list[tuple[int, int, Page]]  # With each one's queue and alarm.
+    leases: list[tuple[Lease, list[tuple[int, int, LeaseDeadline]]]]  # With what each one held.
+    pages: list[tuple[int, int, IndexPage]]  # With each one's queue and alarm.
     dedup_buckets: list[bytes]
     outcomes: dict[bytes, Outcome]
     # Not stored, but what they refer to must be kept.
     claim_notes: set[int]
-    looks: list[Look]
+    looks: list[FrozenView]
 
     def encode(self) -> Iterator[bytes]:
         encode = msgspec.msgpack.Encoder().encode
@@ -146,7 +155,7 @@ class Frozen:
             yield encode(_OutcomePart(producer, outcome.sequence, outcome.result))
 
 
-def freeze(state: State) -> Frozen:
+def freeze(state: State) -> FrozenState:
     crowded = state.outcomes.crowded_out_ms is not None
     parts: list[_AnyPart] = [_Head(state.next_serial, state.next_generation, crowded)]
     pages = []
@@ -172,13 +181,13 @@ def freeze(state: State) -> Frozen:
     for token, stage in state.stages.items():
         generations = [queue.generation for queue in stage.queues.values()]
         parts.append(_StagePart(token, stage.touched_at_ms, generations))
-    parts += [_ListingPart(*each) for each in state.listings.items()]
+    parts += [_StageEntryPart(*each) for each in state.listings.items()]
     parts.append(_WritersPart(dict(state.writers)))
     readers = [_reader_part(reader) for reader in state.readers.values()]
     notes = {note for reader in readers for _, _, note in reader.rejects}
     buckets = list(state.dedup_ids.buckets.values())
     outcomes = state.outcomes.latest.copy()
-    return Frozen(
+    return FrozenState(
         [*parts, *readers], leases, pages, buckets, outcomes, notes, [*state.looks.values()]
     )
 
@@ -200,10 +209,10 @@ def restore(state: State, data: Bytes) -> None:
             queue, page = state.generations[part.queue], _page(part)
             queue.table.adopt(page, part.alarm_ms)
             state.depth += page.live
-            state.notice(queue)
+            state.on_queue_changed(queue)
         case _LeasePart():
             held = RangeMap(
-                (start, stop, Term.starting(state.now, deadline_ms, length_ms))
+                (start, stop, LeaseDeadline.starting(state.now, deadline_ms, length_ms))
                 for start, stop, deadline_ms, length_ms in part.held
             )
             queue = state.generations[part.queue]
@@ -220,7 +229,7 @@ def restore(state: State, data: Bytes) -> None:
             state.stages[part.token] = Stage(
                 part.touched_at_ms, {each.name: each for each in queues}
             )
-        case _ListingPart():
+        case _StageEntryPart():
             state.listings[part.token] = part.listing
         case _WritersPart():
             state.writers = part.numbers
@@ -245,7 +254,7 @@ def guess_names(data: bytes) -> dict[int, str]:
     return names
 
 
-def _page_part(queue: int, alarm_ms: int, page: Page) -> _PagePart:
+def _page_part(queue: int, alarm_ms: int, page: IndexPage) -> _PagePart:
     return _PagePart(
         queue,
         alarm_ms,
@@ -261,9 +270,9 @@ def _page_part(queue: int, alarm_ms: int, page: Page) -> _PagePart:
     )
 
 
-def _page(part: _PagePart) -> Page:
+def _page(part: _PagePart) -> IndexPage:
     first = part.first_position
-    page = Page(first)
+    page = IndexPage(first)
     page.positions = to_array("q", part.positions) or range(first, first + len(part.codes))
     page.codes, page.origins, page.serials = part.codes, part.origins, part.serials
     page.sizes, page.run_starts = to_array("I", part.sizes), to_array("q", part.run_starts)
@@ -273,7 +282,7 @@ def _page(part: _PagePart) -> Page:
     return page
 
 
-def _lease_part(lease: Lease, spans: list[tuple[int, int, Term]]) -> _LeasePart:
+def _lease_part(lease: Lease, spans: list[tuple[int, int, LeaseDeadline]]) -> _LeasePart:
     held = [(start, stop, term.deadline_ms, term.length_ms) for start, stop, term in spans]
     return _LeasePart(
         lease.token, lease.queue.generation, held, lease.ends_with_holder, lease.loss_spends_attempt

@@ -5,18 +5,29 @@ from typing import Protocol, assert_never
 
 from msgspec.structs import replace
 
-from headrace.core import ranges, records
+from headrace.core import records
 from headrace.core.consumers import Consumers
-from headrace.core.dedup import DedupIds
-from headrace.core.entities import Claim, Lease, Listing, Look, Now, Queue, Reader, Stage, Term
-from headrace.core.heap import KeyedHeap
-from headrace.core.outcomes import Outcome, Outcomes
-from headrace.core.ranges import RangeMap, Ranges
+from headrace.core.entities import (
+    Claim,
+    FrozenView,
+    Lease,
+    LeaseDeadline,
+    Now,
+    Queue,
+    Reader,
+    Stage,
+    StageEntry,
+)
+from headrace.core.index import ranges
+from headrace.core.index.dedup import DedupIds
+from headrace.core.index.keyed_heap import KeyedHeap
+from headrace.core.index.ranges import RangeMap, Ranges
+from headrace.core.index.run import WITH_STATUS, Run, Status
+from headrace.core.index.topic_trie import TopicTrie
 from headrace.core.records import Ending, Move, Record
-from headrace.core.run import WITH_STATUS, Run, Status
+from headrace.core.request_outcomes import Outcome, Outcomes
 from headrace.core.settings import Limits, Overrides, Settings
-from headrace.core.topics import Topics
-from headrace.wire.batch import Extra
+from headrace.wire.batch import Column
 from headrace.wire.sections import to_array
 from headrace.wire.shards import MAX_SHARDS, Placement
 
@@ -56,7 +67,7 @@ class State:
         self.leases: dict[int, Lease] = {}
         self.readers: dict[tuple[str, str], Reader] = {}  # By queue name and reader name.
         self.stages: dict[str, Stage] = {}
-        self.listings: dict[str, Listing] = {}  # The register. Decided ones are in their order.
+        self.listings: dict[str, StageEntry] = {}  # The register. Decided ones are in their order.
         self.writers: dict[str, int] = {}  # The number of each one's last commit.
         self.dedup_ids = DedupIds()
         self.outcomes = Outcomes()
@@ -64,8 +75,8 @@ class State:
         # Derived from the above, or lost at a restart.
         self.depth = 0
         self.sweeps = 0
-        self.looks: dict[int, Look] = {}
-        self.topics = Topics()
+        self.looks: dict[int, FrozenView] = {}
+        self.topics = TopicTrie()
         self.consumers = Consumers()
         self.queue_alarms: KeyedHeap[Queue] = KeyedHeap()  # Wall clock.
         self.lease_alarms: KeyedHeap[Lease] = KeyedHeap()  # Monotonic clock.
@@ -99,7 +110,7 @@ class State:
             case records.Woken():
                 queue = self.generations[record.queue]
                 queue.table.change(record.positions, Status.READY)
-                self.notice(queue)
+                self.on_queue_changed(queue)
             case records.Extended():
                 self._extend(record)
             case records.Moved():
@@ -166,15 +177,15 @@ class State:
             self.topics.bind(queue.name, pattern)
         queue.overrides, queue.paused, queue.patterns = overrides, paused, patterns
         queue.settings = self.defaults.for_queue(queue.name, overrides)
-        self.notice(queue)
+        self.on_queue_changed(queue)
 
     def add_lease(self, lease: Lease) -> None:
         self.leases[lease.token] = lease.queue.leases[lease.token] = lease
         self.lease_alarms.set(lease, lease.first_end_ms)
 
-    def notice(self, queue: Queue) -> None:
+    def on_queue_changed(self, queue: Queue) -> None:
         """Messages may have become ready, or gained a deadline."""
-        self.consumers.stir(queue.name)
+        self.consumers.mark_dirty(queue.name)
         if queue.table.alarms and self.queues.get(queue.name) is queue:
             self.queue_alarms.lower(queue, queue.table.alarms.lowest())
 
@@ -186,26 +197,26 @@ class State:
         count = len(sizes)
         extras = {}
         if record.due_at_ms:
-            extras[Extra.DUE_AT] = array("q", (record.due_at_ms,)) * count
+            extras[Column.DUE_AT] = array("q", (record.due_at_ms,)) * count
         if record.expires_at_ms:
-            extras[Extra.EXPIRES_AT] = array("q", (record.expires_at_ms,)) * count
+            extras[Column.EXPIRES_AT] = array("q", (record.expires_at_ms,)) * count
         code = (Status.DELAYED if record.due_at_ms else Status.READY) | record.priority
         queue.table.append(Run(0, record.origin, bytes((code,)) * count, sizes, extras))
         queue.counters.published += count
         self.depth += count
         self.next_serial = record.origin.serial + count
-        self.notice(queue)
+        self.on_queue_changed(queue)
 
     def _return(self, record: records.Returned) -> None:
         queue = self.generations[record.queue]
         counting = []
         if record.attempt_spent:
-            counting.append(Extra.ATTEMPTS_SPENT)
+            counting.append(Column.ATTEMPTS_SPENT)
             queue.counters.retried += ranges.total(record.positions)
         if record.deferred:
-            counting.append(Extra.DEFERRALS)
+            counting.append(Column.DEFERRALS)
         queue.table.change(record.positions, record.status, counting, record.due_at_ms)
-        self.notice(queue)
+        self.on_queue_changed(queue)
 
     def _end(self, record: records.Ended) -> None:
         queue = self.generations[record.queue]
@@ -234,12 +245,12 @@ class State:
             source.counters.dead_lettered += count
         elif record.move is Move.REDRIVE:
             source.counters.redriven += count
-        self.notice(target)
+        self.on_queue_changed(target)
 
     def _purge(self, queue: Queue) -> None:
         for lease in list(queue.leases.values()):
             held, lease.held = lease.held, RangeMap()  # At once: it may be in very many pieces.
-            self._relieve(lease, held.total() if lease.consumer else 0)
+            self._free_slots(lease, held.total() if lease.consumer else 0)
         depth = queue.table.depth
         queue.table.remove_unclaimed()
         queue.counters.purged += depth - queue.table.depth
@@ -261,16 +272,16 @@ class State:
 
     def _lease(self, record: records.Leased) -> None:
         queue = self.generations[record.queue]
-        queue.table.change(record.positions, Status.LEASED, (Extra.DELIVERIES,))
+        queue.table.change(record.positions, Status.LEASED, (Column.DELIVERIES,))
         queue.counters.delivered += ranges.total(record.positions)
-        term = Term.starting(self.now, record.deadline_ms, record.length_ms)
+        term = LeaseDeadline.starting(self.now, record.deadline_ms, record.length_ms)
         held = RangeMap([(start, stop, term) for start, stop in record.positions])
         rules = record.ends_with_holder, record.loss_spends_attempt
         self.add_lease(Lease(record.lease, queue, held, *rules, self.now.wall_ms))
 
     def _extend(self, record: records.Extended) -> None:
         lease = self.leases[record.lease]
-        term = Term.starting(self.now, record.deadline_ms, record.length_ms)
+        term = LeaseDeadline.starting(self.now, record.deadline_ms, record.length_ms)
         for start, stop in record.positions:
             lease.held.put(start, stop, term)
         self.lease_alarms.lower(lease, term.ends_at_monotonic_ms)
@@ -278,11 +289,11 @@ class State:
     def _unlease(self, lease: Lease, positions: Ranges) -> None:
         for start, stop in positions:
             lease.held.remove(start, stop)
-        self._relieve(lease, ranges.total(positions))
+        self._free_slots(lease, ranges.total(positions))
 
-    def _relieve(self, lease: Lease, count: int) -> None:
+    def _free_slots(self, lease: Lease, count: int) -> None:
         if lease.consumer:
-            self.consumers.relieve(lease.consumer, count)
+            self.consumers.free_slots(lease.consumer, count)
         if not lease.held:
             del self.leases[lease.token], lease.queue.leases[lease.token]
             self.lease_alarms.discard(lease)
@@ -320,8 +331,8 @@ def _start_afresh(run: Run, record: records.Moved) -> None:
     run.codes = run.codes.translate(WITH_STATUS[Status.READY])
     redrives = run.origin.redrives + (record.move is Move.REDRIVE)
     run.origin = run.origin._replace(note=record.note, redrives=redrives)
-    run.extras.pop(Extra.ATTEMPTS_SPENT, None)
-    for extra, at_ms in ((Extra.DUE_AT, record.at_ms), (Extra.EXPIRES_AT, record.expires_at_ms)):
+    run.extras.pop(Column.ATTEMPTS_SPENT, None)
+    for extra, at_ms in ((Column.DUE_AT, record.at_ms), (Column.EXPIRES_AT, record.expires_at_ms)):
         run.extras.pop(extra, None)
         if at_ms:
             run.extras[extra] = array("q", (at_ms,)) * len(run)

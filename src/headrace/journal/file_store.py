@@ -17,7 +17,7 @@ from headrace.journal.disk import Disk, File
 from headrace.journal.scan import Scan
 from headrace.journal.shortage import NoRoom, Retrier, is_full, shortage_in
 from headrace.journal.space import Space
-from headrace.journal.store import Extent, Frame, Mark, Shortage, StoreError
+from headrace.journal.store import Extent, Frame, ReplayPoint, Shortage, StoreError
 from headrace.wire.sections import Bytes
 
 log = structlog.get_logger()
@@ -82,7 +82,7 @@ class FileStore:
 
     # Recovery
 
-    async def open(self) -> Mark:
+    async def open(self) -> ReplayPoint:
         with self._failing("use {} as the data folder", "choose another with --data-dir"):
             await self._retrier.run(self._take_folder)
             return await self._retrier.run(self._open)
@@ -92,7 +92,7 @@ class FileStore:
         self._lock = self._create(lock.NAME)
         lock.take(self._lock, self._disk.path, "stop it, or choose another folder with --data-dir")
 
-    def _open(self) -> Mark:
+    def _open(self) -> ReplayPoint:
         self._extents.clear()
         for name in self._disk.names():
             if (start := segment.start_of(name)) is not None:
@@ -109,7 +109,7 @@ class FileStore:
         if not self._has_snapshot:
             if not self._extents:
                 self._extents.append(self._begin_segment(0, 1))
-            return Mark()
+            return ReplayPoint()
         with closing(self._disk.open(snapshot_file.NAME)) as file:
             self._space.snapshot_bytes = file.size()
             return snapshot_file.read_mark(file, self._path(snapshot_file.NAME))
@@ -128,7 +128,7 @@ class FileStore:
             if start not in present:
                 raise Damaged(f"{self._path(segment.name(start))} is missing")
 
-    async def replay(self, mark: Mark) -> AsyncIterator[Frame]:
+    async def replay(self, mark: ReplayPoint) -> AsyncIterator[Frame]:
         first = self._index_of(mark.address)
         address, sequence = mark.address, mark.sequence
         window_bytes = self.extent_bytes // _WINDOWS_PER_SEGMENT
@@ -196,7 +196,7 @@ class FileStore:
             self._seal(self._extents[-2])
         self._close_segment()
         self._file = self._disk.open(name)
-        self._space.insist(partial(self._file.truncate, end))
+        self._space.retry_with_reserve(partial(self._file.truncate, end))
         # After a failed sync, Linux may show this frame from a cache that it will never write.
         self._put(self._file, end - len(scan.last_frame), scan.last_frame)
         self._file.sync()
@@ -243,7 +243,7 @@ class FileStore:
         assert file is not None
         began = self._disk.timer_seconds()
         data = segment.encode_frame(frame, self._salt)
-        self._space.insist(partial(file.write, offset, data), len(data))
+        self._space.retry_with_reserve(partial(file.write, offset, data), len(data))
         self._space.spend(len(data))
         end = offset + len(data)
         if end > self._file_bytes:
@@ -267,17 +267,17 @@ class FileStore:
         self._file_bytes += length
 
     def _create(self, name: str) -> File:
-        return self._space.insist(partial(self._disk.open, name, create=True))
+        return self._space.retry_with_reserve(partial(self._disk.open, name, create=True))
 
     def _put(self, file: File, offset: int, data: bytes | memoryview) -> None:
-        self._space.insist(partial(file.write, offset, data), len(data))
+        self._space.retry_with_reserve(partial(file.write, offset, data), len(data))
 
     def _begin_segment(self, start: int, sequence: int) -> Extent:
         name, salt = segment.name(start), self._random_bits(32)
         with closing(self._create(name + _UNFINISHED)) as file:
             self._put(file, 0, segment.encode_header(start, sequence, salt))
             file.sync()
-        self._space.insist(partial(self._disk.rename, name + _UNFINISHED, name))
+        self._space.retry_with_reserve(partial(self._disk.rename, name + _UNFINISHED, name))
         self._disk.sync_folder()
         if self._file:
             self._seal(self._extents[-1])
@@ -300,7 +300,7 @@ class FileStore:
         self._rotate = True
 
     async def write_snapshot(
-        self, mark: Mark, parts: AsyncIterable[bytes], needed: Iterable[Extent]
+        self, mark: ReplayPoint, parts: AsyncIterable[bytes], needed: Iterable[Extent]
     ) -> None:
         try:
             await self._replace_snapshot(mark, parts, needed)
@@ -309,7 +309,7 @@ class FileStore:
             raise
 
     async def _replace_snapshot(
-        self, mark: Mark, parts: AsyncIterable[bytes], needed: Iterable[Extent]
+        self, mark: ReplayPoint, parts: AsyncIterable[bytes], needed: Iterable[Extent]
     ) -> None:
         draft = snapshot_file.NAME + _UNFINISHED
         borrow = partial(self._space.borrow, keep_bytes=self._space.kept_from_snapshot())

@@ -9,7 +9,7 @@ from zlib_ng.zlib_ng import crc32
 from headrace.errors import Damaged
 from headrace.journal import file_header
 from headrace.journal.disk import Readable
-from headrace.journal.store import Extent, Mark
+from headrace.journal.store import Extent, ReplayPoint
 from headrace.wire import sections
 from headrace.wire.sections import Bytes
 
@@ -21,7 +21,7 @@ _CHUNK = struct.Struct("<III")  # Checksum of all that follows, length, number o
 _CLOSING = 0xFFFFFFFF  # In place of the number of parts. This chunk lists the extents needed.
 
 
-def encode_header(mark: Mark) -> bytes:
+def encode_header(mark: ReplayPoint) -> bytes:
     return file_header.encode(_MAGIC, *mark)
 
 
@@ -46,8 +46,8 @@ def encode_closing(needed: Iterable[Extent]) -> bytes:
     return _chunk(numbers.tobytes(), _CLOSING)
 
 
-def read_mark(file: Readable, path: str) -> Mark:
-    return Mark(*file_header.decode(_MAGIC, file.read(0, file_header.SIZE), path))
+def read_mark(file: Readable, path: str) -> ReplayPoint:
+    return ReplayPoint(*file_header.decode(_MAGIC, file.read(0, file_header.SIZE), path))
 
 
 def read_chunks(file: Readable, path: str, needed: list[Extent]) -> Iterator[list[Bytes]]:

@@ -63,7 +63,9 @@ class Space:
                     raise
             self._free_bytes = self._disk.free_bytes()
 
-    def insist(self, write: Callable[[], T], size_bytes: int = 0, keep_bytes: int = 0) -> T:
+    def retry_with_reserve(
+        self, write: Callable[[], T], size_bytes: int = 0, keep_bytes: int = 0
+    ) -> T:
         """Repeat a write, but never a sync, with more of the reserve until it fits.
 
         Raises `NoRoom` once only `keep_bytes` of the reserve are left.
@@ -84,9 +86,9 @@ class Space:
         return min(self._last_bytes, self._held_bytes // 4)
 
     def borrow(self, write: Callable[[], T], size_bytes: int = 0, keep_bytes: int = 0) -> T:
-        """Like `insist`, for a snapshot, which fails rather than waits."""
+        """Like `retry_with_reserve`, for a snapshot, which fails rather than waits."""
         try:
-            return self.insist(write, size_bytes, keep_bytes)
+            return self.retry_with_reserve(write, size_bytes, keep_bytes)
         except NoRoom as error:
             raise OSError(*error.args) from None
 

@@ -28,7 +28,7 @@ class Unreadable(Unavailable):
 Shortage = Literal["disk_full", "no_descriptors"]
 
 
-class Mark(NamedTuple):
+class ReplayPoint(NamedTuple):
     """Where replay begins: at a frame, of which a snapshot already has the first records."""
 
     address: int = 0
@@ -87,12 +87,12 @@ class Store(Source, Protocol):
     def stop_waiting(self) -> None:
         """From now on, a shortage that lasts raises `WaitAbandoned`."""
 
-    async def open(self) -> Mark:
+    async def open(self) -> ReplayPoint:
         """Take sole ownership. Returns the snapshot's mark."""
 
     def read_snapshot(self) -> AsyncIterator[Bytes]: ...
 
-    def replay(self, mark: Mark) -> AsyncIterator[Frame]:
+    def replay(self, mark: ReplayPoint) -> AsyncIterator[Frame]:
         """Every frame from the mark on, perhaps without its blocks, but with the same end.
 
         When it ends they are durable, and appends may begin.
@@ -111,7 +111,7 @@ class Store(Source, Protocol):
         """The event loop has other work, so the next append should not block it, even briefly."""
 
     async def write_snapshot(
-        self, mark: Mark, parts: AsyncIterable[bytes], needed: Iterable[Extent]
+        self, mark: ReplayPoint, parts: AsyncIterable[bytes], needed: Iterable[Extent]
     ) -> None:
         """Replace the snapshot, atomically, noting the extents it refers to."""
 

@@ -16,10 +16,10 @@ def keep(disk: Disk, space: Space, name: str, tail: bytes) -> str:
     names = (f"{name}.{number}" if number > 1 else name for number in count(1))
     kept_as = next(each for each in names if each not in others)
     try:
-        with closing(space.insist(lambda: disk.open(DRAFT_NAME, create=True))) as draft:
-            space.insist(lambda: draft.write(0, tail), len(tail))
+        with closing(space.retry_with_reserve(lambda: disk.open(DRAFT_NAME, create=True))) as draft:
+            space.retry_with_reserve(lambda: draft.write(0, tail), len(tail))
             draft.sync()
-        space.insist(lambda: disk.rename(DRAFT_NAME, kept_as))
+        space.retry_with_reserve(lambda: disk.rename(DRAFT_NAME, kept_as))
     except OSError:
         disk.remove(DRAFT_NAME)
         raise

@@ -8,32 +8,34 @@ from functools import partial
 
 from headrace.broker.clock import Clock
 from headrace.broker.message_loader import MessageLoader
-from headrace.core import admin, dead_letters, publishing, ranges, records, snapshot
-from headrace.core.dedup import DedupIds
+from headrace.core import records, snapshot
 from headrace.core.entities import Queue
-from headrace.core.run import Origin, Run
+from headrace.core.index import ranges
+from headrace.core.index.dedup import DedupIds
+from headrace.core.index.run import Origin, Run
+from headrace.core.rules import dead_letters, publishing, queue_admin
 from headrace.core.settings import Limits, Settings
 from headrace.core.state import State
 from headrace.errors import Damaged
-from headrace.journal import scavenging, segment, snapshot_file
-from headrace.journal.blocks import BlockReader
-from headrace.journal.group import Group, records_of
-from headrace.journal.image import Image
-from headrace.journal.scavenging import Flaw, TornTail
-from headrace.journal.store import Extent, Frame, Mark
+from headrace.journal import damage_scan, segment, snapshot_file
+from headrace.journal.block_reader import BlockReader
+from headrace.journal.damage_scan import Damage, TornTail
+from headrace.journal.folder_view import ReadOnlyFolder
+from headrace.journal.frame_builder import FrameBuilder, records_of
+from headrace.journal.store import Extent, Frame, ReplayPoint
+from headrace.maintenance.lossy_replay import LOST_AND_FOUND, Salvage, Whereabouts
 from headrace.maintenance.report import Loss, Report
-from headrace.maintenance.salvage import LOST_AND_FOUND, Salvage, Whereabouts
 from headrace.wire.block import Block
 from headrace.wire.tokens import format_id
 
 
 class Inspection:
-    def __init__(self, image: Image, clock: Clock, seed: int) -> None:
+    def __init__(self, image: ReadOnlyFolder, clock: Clock, seed: int) -> None:
         self.report = Report()
         self.loader = MessageLoader(BlockReader(image), clock)
         self.torn_tail: TornTail | None = None
         self.image = image
-        self._new_state = partial(State, Group(), clock(), seed, Settings(), Limits())
+        self._new_state = partial(State, FrameBuilder(), clock(), seed, Settings(), Limits())
         self._salvage = Salvage(self._new_state(), {})
         self._snapshot_is_lost = False  # Then segments that compaction dropped look like gaps.
         self._unexplained: set[int] = set()  # Blocks that no record has referred to yet.
@@ -57,14 +59,14 @@ class Inspection:
 
     # The index
 
-    def _load_snapshot(self) -> Mark:
+    def _load_snapshot(self) -> ReplayPoint:
         image, needed = self.image, list[Extent]()
         file, path = image.snapshot, image.path(snapshot_file.NAME)
         if file is None:
             if image.starts[0]:
                 self.report.add_damage(f"{path} is missing, or else {segment.name(0)} is")
                 self._snapshot_is_lost = True
-            return Mark()
+            return ReplayPoint()
         try:
             mark = snapshot_file.read_mark(file, path)
             for parts in snapshot_file.read_chunks(file, path, needed):
@@ -74,19 +76,19 @@ class Inspection:
             self.report.add_damage(str(damage))
             self._snapshot_is_lost = True
             self._salvage = Salvage(self._new_state(), snapshot.guess_names(file.read_all()))
-            return Mark()
+            return ReplayPoint()
         for start, _ in needed:
             if start not in image.starts:
                 self.report.add_damage(f"{image.path(segment.name(start))} is missing")
         return mark
 
-    async def _replay(self, mark: Mark) -> None:
+    async def _replay(self, mark: ReplayPoint) -> None:
         address, sequence, skip = mark
         explained = False  # A flaw has said why the next frame is not the one expected.
-        async for found in scavenging.scavenge(self.image):
+        async for found in damage_scan.scavenge(self.image):
             if isinstance(found, TornTail):
                 self.torn_tail = found
-            elif isinstance(found, Flaw):
+            elif isinstance(found, Damage):
                 self.report.add_damage(found.problem)
                 if found.lost.stop > address:
                     self._unexplained.update(each for each in found.blocks if each > address)
@@ -107,7 +109,7 @@ class Inspection:
             self._step_over_gap()
 
     def _apply(self, frame: Frame, skip: int) -> None:
-        self._unexplained.update(address for address, _, _ in scavenging.blocks_of(frame))
+        self._unexplained.update(address for address, _, _ in damage_scan.blocks_of(frame))
         for number, data in enumerate(records_of(frame)):
             record = records.decode(data)
             for address in _addresses_in(record):
@@ -177,7 +179,7 @@ class Inspection:
             with suppress(Damaged):
                 block = await self.loader.blocks.get(address)
                 if not dead_letters.is_note(block):
-                    queue = admin.ensure_queue(self.state, LOST_AND_FOUND)
+                    queue = queue_admin.ensure_queue(self.state, LOST_AND_FOUND)
                     self._publish(queue, address, block, range(len(block)))
 
     def _publish(self, queue: Queue, address: int, block: Block, slots: range) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from headrace.core.run import Run
+from headrace.core.index.run import Run
 from headrace.wire.tokens import format_id
 
 

@@ -5,7 +5,7 @@ from itertools import count
 from typing import NamedTuple
 
 from headrace.core.steps import Steps
-from headrace.wire.batch import Batch, Extra
+from headrace.wire.batch import Batch, Column
 from headrace.wire.tokens import Receipt, format_id
 
 UNPACK_WORK = 5  # For one message.
@@ -51,11 +51,11 @@ def iter_messages(batch: Batch) -> Iterator[Message]:
                 content.headers(index),
                 content.key(index),
                 batch.priorities[index],
-                batch.extra(Extra.ATTEMPTS_SPENT, index) + 1,
-                batch.extra(Extra.DELIVERIES, index),
-                batch.extra(Extra.DEFERRALS, index),
+                batch.extra(Column.ATTEMPTS_SPENT, index) + 1,
+                batch.extra(Column.DELIVERIES, index),
+                batch.extra(Column.DEFERRALS, index),
                 stretch.redrives,
                 stretch.published_at_ms,
-                batch.extra(Extra.DUE_AT, index) or None,
-                batch.extra(Extra.EXPIRES_AT, index) or None,
+                batch.extra(Column.DUE_AT, index) or None,
+                batch.extra(Column.EXPIRES_AT, index) or None,
             )

@@ -16,7 +16,7 @@ import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from headrace.broker.grants import Key, Patterns, Right, digest_of
-from headrace.core.names import check_name, check_queue_name
+from headrace.core.name_checks import check_name, check_queue_name
 from headrace.errors import InvalidArgument, NotFound
 from headrace.journal.disk import Disk
 from headrace.server.key_sources import Access

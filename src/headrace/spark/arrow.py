@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from headrace.wire.batch import Batch, Extra
+from headrace.wire.batch import Batch, Column
 from headrace.wire.block import Block, Part
 
 _INSTANT = pa.timestamp("us", "UTC")
@@ -31,7 +31,7 @@ def to_arrow(batch: Batch, claimed_at_ms: int | None) -> pa.RecordBatch:
     stretches = np.frombuffer(batch.stretches, np.int64).reshape(-1, 6)
     _, lengths, serials, writers, published_at_ms, redrives = stretches.T
     firsts = np.cumsum(lengths) - lengths
-    spent = batch.extras.get(Extra.ATTEMPTS_SPENT)
+    spent = batch.extras.get(Column.ATTEMPTS_SPENT)
     columns = [
         _ids(np.repeat(serials - firsts, lengths) + np.arange(count), np.repeat(writers, lengths)),
         pa.repeat(batch.queue, count),

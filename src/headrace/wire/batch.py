@@ -14,7 +14,7 @@ _LEASE = struct.Struct("<qq")
 STRETCH = struct.Struct("<6q")
 
 
-class Extra(IntEnum):
+class Column(IntEnum):
     """Numbers kept per message, in columns that exist only once some message needs them."""
 
     ATTEMPTS_SPENT = 0
@@ -25,16 +25,16 @@ class Extra(IntEnum):
 
     @property
     def typecode(self) -> str:
-        return "q" if self >= Extra.DUE_AT else "I"
+        return "q" if self >= Column.DUE_AT else "I"
 
     def zeros(self, count: int) -> "array[int]":
         return array(self.typecode, (0,)) * count
 
 
-_EXTRAS = tuple(Extra)
+_EXTRAS = tuple(Column)
 
 
-class Stretch(NamedTuple):
+class IdSpan(NamedTuple):
     """Neighbouring messages with consecutive ids, published together."""
 
     position: int
@@ -66,7 +66,7 @@ class Batch:
         lease_ms: int,
         stretches: Bytes,
         priorities: Bytes,
-        extras: dict[Extra, "array[int]"],
+        extras: dict[Column, "array[int]"],
         content: Block,
     ) -> None:
         self.queue = queue
@@ -83,10 +83,10 @@ class Batch:
     def __len__(self) -> int:
         return len(self.priorities)
 
-    def iter_stretches(self) -> Iterator[Stretch]:
-        return map(Stretch._make, STRETCH.iter_unpack(self.stretches))
+    def iter_stretches(self) -> Iterator[IdSpan]:
+        return map(IdSpan._make, STRETCH.iter_unpack(self.stretches))
 
-    def extra(self, which: Extra, index: int) -> int:
+    def extra(self, which: Column, index: int) -> int:
         column = self.extras.get(which)
         return column[index] if column else 0
 

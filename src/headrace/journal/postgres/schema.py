@@ -71,7 +71,7 @@ ALTER TABLE {table} ALTER parts SET STORAGE EXTERNAL
 """
 
 
-class Charter(NamedTuple):
+class ClusterRecord(NamedTuple):
     """What is settled when a cluster is made."""
 
     id: str
@@ -79,7 +79,7 @@ class Charter(NamedTuple):
     importing: bool
 
 
-async def find(database: Database) -> Charter | None:
+async def find(database: Database) -> ClusterRecord | None:
     [(exists,)] = await database.attempt("SELECT to_regclass('headrace.cluster') IS NOT NULL")
     if not exists:
         return None
@@ -90,23 +90,27 @@ async def find(database: Database) -> Charter | None:
             f"reads version {VERSION}; upgrade Headrace"
         )
     [row] = await database.attempt("SELECT id, shards, importing FROM headrace.cluster")
-    return Charter(*row)
+    return ClusterRecord(*row)
 
 
-async def find_or_create(database: Database, shard_count: int, importing: bool = False) -> Charter:
+async def find_or_create(
+    database: Database, shard_count: int, importing: bool = False
+) -> ClusterRecord:
     """Of several that start at once, one makes it."""
-    while (charter := await find(database)) is None:
+    while (cluster_record := await find(database)) is None:
         fields = {"id": secrets.token_hex(8), "shard_count": shard_count, "importing": importing}
         try:
             await database.attempt(_CREATE.format(deposed=DEPOSED, version=VERSION, **fields))
         except Refused as refusal:
             if refusal.sqlstate not in _ALREADY_THERE or await find(database) is None:
                 raise
-    return charter
+    return cluster_record
 
 
-async def finish_import(database: Database, charter: Charter) -> None:
-    await database.run("UPDATE headrace.cluster SET importing = false WHERE id = %s", [charter.id])
+async def finish_import(database: Database, cluster_record: ClusterRecord) -> None:
+    await database.run(
+        "UPDATE headrace.cluster SET importing = false WHERE id = %s", [cluster_record.id]
+    )
 
 
 async def tables_like(database: Database, prefix: str) -> list[str]:

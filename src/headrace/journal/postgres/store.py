@@ -5,12 +5,12 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from dataclasses import dataclass
 
 from headrace.errors import Damaged
-from headrace.journal.group import block_checksum
+from headrace.journal.frame_builder import block_checksum
 from headrace.journal.postgres import schema, snapshots
 from headrace.journal.postgres.database import Database
-from headrace.journal.postgres.tenure import Tenure
-from headrace.journal.postgres.windows import Windows
-from headrace.journal.store import FRAME_HEADER_BYTES, Extent, Frame, Mark
+from headrace.journal.postgres.ownership import ShardOwnership
+from headrace.journal.postgres.read_ahead import ReadAheadCache
+from headrace.journal.store import FRAME_HEADER_BYTES, Extent, Frame, ReplayPoint
 
 EXTENT_BYTES = 16 * 2**20
 
@@ -18,7 +18,7 @@ _FRAMES_PER_QUERY = 2000
 
 
 @dataclass(slots=True)
-class Allowance:
+class StorageQuota:
     """What all shards may store together. PostgreSQL does not tell how full its disk is."""
 
     max_bytes: int
@@ -34,12 +34,12 @@ class PostgresStore:
     waits = 0
 
     def __init__(
-        self, database: Database, shard: int, allowance: Allowance, extent_bytes: int = EXTENT_BYTES
+        self, database: Database, shard: int, quota: StorageQuota, extent_bytes: int = EXTENT_BYTES
     ) -> None:
         self.extent_bytes = extent_bytes
-        self.tenure = Tenure(database, shard)
-        self._allowance = allowance
-        self._windows = Windows(self.tenure)
+        self.ownership = ShardOwnership(database, shard)
+        self._quota = quota
+        self._windows = ReadAheadCache(self.ownership)
         self._snapshot = snapshots.Snapshot()
         self._extents: list[Extent] = []
         self._last_address: int | None = None  # Of the latest frame.
@@ -54,29 +54,29 @@ class PostgresStore:
 
     # Recovery
 
-    async def open(self) -> Mark:
-        tenure = self.tenure
-        await tenure.begin()
-        self._snapshot = await snapshots.find(tenure)
-        for table in await schema.tables_like(tenure.database, f"journal_{tenure.shard}_"):
+    async def open(self) -> ReplayPoint:
+        ownership = self.ownership
+        await ownership.begin()
+        self._snapshot = await snapshots.find(ownership)
+        for table in await schema.tables_like(ownership.database, f"journal_{ownership.shard}_"):
             start = int(table.rpartition("_")[2], 16)
-            last = await tenure.run(
+            last = await ownership.run(
                 f"SELECT address + {FRAME_HEADER_BYTES} + length(blocks) + length(records) "
                 f"FROM {table} ORDER BY address DESC LIMIT 1"
             )
             self._extents.append(Extent(start, last[0][0] if last else start))
         if not (self._extents or self._snapshot.table):
-            await tenure.alter(schema.EXTENT.format(table=self._table(0)))
+            await ownership.alter(schema.EXTENT.format(table=self._table(0)))
             self._extents.append(Extent(0, 0))
         return self._snapshot.mark
 
     async def read_snapshot(self) -> AsyncIterator[bytes]:
-        async for part in snapshots.read(self.tenure, self._snapshot):
+        async for part in snapshots.read(self.ownership, self._snapshot):
             yield part
         for start in set(self._snapshot.needed) - dict(self._extents).keys():
             raise Damaged(f"the table {self._table(start)} is missing")
 
-    async def replay(self, mark: Mark) -> AsyncIterator[Frame]:
+    async def replay(self, mark: ReplayPoint) -> AsyncIterator[Frame]:
         """Without the blocks, so a takeover does not wait for bodies."""
         address, sequence = mark.address, mark.sequence
         for start, stop in self._extents[max(0, self._index_of(address)) :]:
@@ -87,14 +87,14 @@ class PostgresStore:
                 f"FROM {self._table(start)} WHERE address >= %s ORDER BY address LIMIT %s"
             )
             while address < stop:
-                rows = await self.tenure.run(query, [address, _FRAMES_PER_QUERY])
+                rows = await self.ownership.run(query, [address, _FRAMES_PER_QUERY])
                 for at, number, blocks_bytes, records, checksum in rows or [(-1, 0, 0, b"", 0)]:
                     if (at, number, checksum) != (address, sequence, block_checksum(records, at)):
                         raise Damaged(f"the journal is damaged in {self.describe(address)}")
                     yield (frame := Frame(at + blocks_bytes, sequence, records, len(records)))
                     self._last_address, address, sequence = at, frame.end, sequence + 1
         if self._snapshot.table and sequence == mark.sequence:
-            raise Damaged(f"the journal of shard {self.tenure.shard} ends before its snapshot")
+            raise Damaged(f"the journal of shard {self.ownership.shard} ends before its snapshot")
 
     # Writing
 
@@ -103,14 +103,14 @@ class PostgresStore:
         if stop > start and (self._rotate or stop - start >= self.extent_bytes):
             start = frame.address
             create = schema.EXTENT.format(table=self._table(start))
-            await self.tenure.alter(create, self._has_frame(self._last_address))
+            await self.ownership.alter(create, self._has_frame(self._last_address))
         self._rotate = False
         await self._insert(self._table(start), frame)
         if start == self._extents[-1].start:
             self._extents.pop()
         self._extents.append(Extent(start, frame.end))
         self._last_address = frame.address
-        self._allowance.used_bytes += frame.end - frame.address
+        self._quota.used_bytes += frame.end - frame.address
 
     async def _insert(self, table: str, frame: Frame) -> None:
         """If an earlier try committed, the update is a new write, which waits for any standby."""
@@ -119,8 +119,8 @@ class PostgresStore:
         values = [frame.address, frame.sequence, payload[:cut], payload[cut:], checksum]
         if self._last_address is not None:
             values.append(self._last_address)  # As a value, so that the statement stays prepared.
-        fence = self.tenure.fence(self._has_frame(self._last_address, spelled="%s"))
-        await self.tenure.run(
+        fence = self.ownership.fence(self._has_frame(self._last_address, spelled="%s"))
+        await self.ownership.run(
             f"INSERT INTO {table} SELECT %s, %s, %b, %b, %s FROM {fence} "
             "ON CONFLICT (address) DO UPDATE SET sequence = excluded.sequence",
             values,
@@ -134,7 +134,7 @@ class PostgresStore:
         return f"EXISTS (SELECT FROM {table} WHERE address = {spelled or address})"
 
     async def check_owner(self) -> None:
-        await self.tenure.check()
+        await self.ownership.check()
 
     def keep_loop_free(self) -> None:
         """It always is."""
@@ -143,20 +143,20 @@ class PostgresStore:
         self._rotate = True
 
     async def write_snapshot(
-        self, mark: Mark, parts: AsyncIterable[bytes], needed: Iterable[Extent]
+        self, mark: ReplayPoint, parts: AsyncIterable[bytes], needed: Iterable[Extent]
     ) -> None:
         premise = self._has_frame(self._last_address)
-        self._snapshot = await snapshots.write(self.tenure, mark, parts, needed, premise)
+        self._snapshot = await snapshots.write(self.ownership, mark, parts, needed, premise)
 
     def expect_snapshot(self, size_bytes: int) -> None:
-        """The allowance never refuses one."""
+        """The quota never refuses one."""
 
     async def drop(self, extents: list[Extent]) -> None:
-        premise = snapshots.is_current(self.tenure, self._snapshot)
+        premise = snapshots.is_current(self.ownership, self._snapshot)
         for extent in extents:
             self._extents.remove(extent)
-            await self.tenure.alter(f"DROP TABLE IF EXISTS {self._table(extent.start)}", premise)
-            self._allowance.used_bytes -= extent.size_bytes
+            await self.ownership.alter(f"DROP TABLE IF EXISTS {self._table(extent.start)}", premise)
+            self._quota.used_bytes -= extent.size_bytes
 
     # Reading
 
@@ -175,13 +175,13 @@ class PostgresStore:
         return (self.compaction_room_bytes() if to_compact else self.room_bytes()) > 0
 
     def room_bytes(self) -> int:
-        return max(0, self._allowance.max_bytes - self._allowance.used_bytes)
+        return max(0, self._quota.max_bytes - self._quota.used_bytes)
 
     def compaction_room_bytes(self) -> int:
-        return max(0, self._allowance.max_bytes * 5 // 4 - self._allowance.used_bytes)
+        return max(0, self._quota.max_bytes * 5 // 4 - self._quota.used_bytes)
 
     async def check_room(self) -> None:
-        """Whoever has the allowance keeps it up to date."""
+        """Whoever has the quota keeps it up to date."""
 
     def close(self) -> None:
         """The connections are the database's."""
@@ -190,4 +190,4 @@ class PostgresStore:
         return bisect_right(self._extents, address, key=lambda extent: extent.start) - 1
 
     def _table(self, start: int) -> str:
-        return f"headrace.journal_{self.tenure.shard}_{start:016x}"
+        return f"headrace.journal_{self.ownership.shard}_{start:016x}"

@@ -15,7 +15,7 @@ from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
 from headrace.broker.latency_histograms import BOUNDS_SECONDS, Histogram
-from headrace.core.views import STATES
+from headrace.core.views.queue_views import STATES
 from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.version import VERSION
 from headrace.wire.cluster import Cluster

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import msgspec
 
 from headrace.broker.futures import MaybeFuture
-from headrace.core.outcomes import Request
+from headrace.core.request_outcomes import RequestId
 from headrace.errors import InvalidArgument
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber
 from headrace.protocols.hosts import AnySession
@@ -114,7 +114,7 @@ class Call:
     __slots__ = ("_next", "_usage", "_words", "peer", "request", "session")
 
     def __init__(
-        self, peer: Peer, words: list[bytes], usage: str, request: Request | None = None
+        self, peer: Peer, words: list[bytes], usage: str, request: RequestId | None = None
     ) -> None:
         self.peer = peer
         self.session = peer.session

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from headrace.core.claiming import MAX_CLAIM, ClaimId, ClaimRequest
-from headrace.core.heap import NEVER
+from headrace.core.index.keyed_heap import NEVER
+from headrace.core.rules.claiming import MAX_CLAIM, ClaimId, ClaimRequest
 from headrace.core.steps import Steps
 from headrace.protocols.resp.call import Call, Then, command, ok
 from headrace.protocols.resp.message_commands import messages_of

@@ -4,7 +4,7 @@ import re
 from typing import Any
 from urllib.parse import quote
 
-from headrace.core.names import check_name
+from headrace.core.name_checks import check_name
 from headrace.protocols.resp import replies
 from headrace.protocols.resp.call import COMMANDS, Call, command, reply
 from headrace.protocols.resp.replies import OK, Encoded

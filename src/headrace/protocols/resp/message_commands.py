@@ -4,7 +4,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 from headrace.broker.futures import MaybeFuture
-from headrace.core.outcomes import Request
+from headrace.core.request_outcomes import RequestId
 from headrace.core.settings import positive_duration
 from headrace.core.steps import Steps, chunks
 from headrace.errors import LeaseLost
@@ -27,7 +27,7 @@ _SETTLE_KEYWORDS = {b"ERROR", b"REASON", b"DELAY", b"BACK", b"LEASE"}
 @command("HR.ONCE producer sequence age_ms command...")
 def once(call: Call) -> Any:
     producer = call.blob()
-    request = Request(producer, call.number("the sequence"), call.number("the age"))
+    request = RequestId(producer, call.number("the sequence"), call.number("the age"))
     words = call.blobs()
     name = words[0].upper() if words else b""
     if (

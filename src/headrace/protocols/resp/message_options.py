@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from headrace.core.publishing import Options
-from headrace.core.run import MAX_PRIORITY
+from headrace.core.index.run import MAX_PRIORITY
+from headrace.core.rules.publishing import PublishOptions
 from headrace.core.settings import positive_duration
 from headrace.core.steps import Steps
 from headrace.errors import TooLarge
@@ -14,9 +14,9 @@ OPTIONS = "[KEY key] [PRIORITY 0-9] [DELAY time] [TTL time] [DEDUP_ID id] [HEADE
 _OPTION_KEYWORDS = ("KEY", "PRIORITY", "DELAY", "TTL", "DEDUP_ID", "HEADER")
 
 
-def read_batch(call: Call) -> Steps[tuple[list[bytes], list[Options]]]:
+def read_batch(call: Call) -> Steps[tuple[list[bytes], list[PublishOptions]]]:
     bodies = call.blobs(call.number("the count"))
-    options: list[Options] = []
+    options: list[PublishOptions] = []
     if call.more:
         shared = current = read_options(call, until=b"FOR")
         _check_multiplied(call, shared, len(bodies))
@@ -33,14 +33,14 @@ def read_batch(call: Call) -> Steps[tuple[list[bytes], list[Options]]]:
     return bodies, options
 
 
-def read_options(call: Call, until: bytes | None = None) -> Options:
-    options, keywords = Options(), call.options(*_OPTION_KEYWORDS)
+def read_options(call: Call, until: bytes | None = None) -> PublishOptions:
+    options, keywords = PublishOptions(), call.options(*_OPTION_KEYWORDS)
     while call.more and not (until and call.next_is(until)):
         _read_option(call, next(keywords), options)
     return options
 
 
-def _check_multiplied(call: Call, shared: Options, count: int) -> None:
+def _check_multiplied(call: Call, shared: PublishOptions, count: int) -> None:
     """Options that are sent once are stored with each message."""
     texts = [shared.key or "", *shared.headers, *shared.headers.values()]
     size_bytes = count * sum(4 + len(text.encode()) for text in texts)
@@ -51,7 +51,7 @@ def _check_multiplied(call: Call, shared: Options, count: int) -> None:
         )
 
 
-def _read_option(call: Call, keyword: str, options: Options) -> None:
+def _read_option(call: Call, keyword: str, options: PublishOptions) -> None:
     match keyword:
         case "KEY":
             options.key = call.text()

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from headrace.core.heap import NEVER
+from headrace.core.index.keyed_heap import NEVER
 from headrace.protocols.resp import replies
 from headrace.protocols.resp.call import Call, Then, command, ok, reply
 from headrace.protocols.resp.message_commands import messages_of

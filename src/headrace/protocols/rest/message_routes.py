@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 
 from headrace.broker.futures import MaybeFuture, outcome
-from headrace.core.publishing import Options
+from headrace.core.rules.publishing import PublishOptions
 from headrace.core.settings import positive_duration
 from headrace.core.steps import Steps
 from headrace.errors import InvalidArgument, LeaseLost
@@ -108,7 +108,7 @@ async def peek(exchange: Exchange, queue: str, id: str) -> shapes.Message:
     return (await _shown(exchange, await exchange.session.peek(queue, id)))[0]
 
 
-def _read_batch(batch: shapes.Batch) -> Steps[tuple[list[bytes], list[Options]]]:
+def _read_batch(batch: shapes.Batch) -> Steps[tuple[list[bytes], list[PublishOptions]]]:
     bodies, options = [], []
     for each in batch.messages:
         bodies.append(each.content())
@@ -117,9 +117,11 @@ def _read_batch(batch: shapes.Batch) -> Steps[tuple[list[bytes], list[Options]]]
     return bodies, options
 
 
-def _options(given: shapes.PublishOptions | shapes.Outgoing, headers: dict[str, str]) -> Options:
+def _options(
+    given: shapes.PublishOptions | shapes.Outgoing, headers: dict[str, str]
+) -> PublishOptions:
     delay_ms, ttl_ms = _delay(given.delay or None) or 0, _lifetime(given.ttl)
-    return Options(headers, given.key, given.priority, delay_ms, ttl_ms, given.dedup_id)
+    return PublishOptions(headers, given.key, given.priority, delay_ms, ttl_ms, given.dedup_id)
 
 
 def _headers(query: shapes.PublishOptions) -> dict[str, str]:

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from headrace.core.census import Order
-from headrace.core.diagnosis import Trend
+from headrace.core.views.diagnosis import Trend
+from headrace.core.views.overview import Order
 from headrace.protocols.rest.shapes import MAX_BATCH, Count, Input, Stats
 from headrace.wire.load_test import LoadClient, LoadPlan, LoadSample
 

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from headrace.core.heap import NEVER
-from headrace.core.names import with_dead_letters
+from headrace.core.index.keyed_heap import NEVER
+from headrace.core.name_checks import with_dead_letters
 from headrace.protocols.http.exchange import Exchange
 from headrace.protocols.rest import shapes
 from headrace.protocols.rest.operation import Operations

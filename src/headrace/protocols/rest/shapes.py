@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from headrace.core.run import MAX_PRIORITY
+from headrace.core.index.run import MAX_PRIORITY
 from headrace.errors import InvalidArgument
 from headrace.protocols import messages
 from headrace.wire.tokens import format_receipt

@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 import structlog
 
 from headrace.broker.session import Session
-from headrace.core.names import check_name
+from headrace.core.name_checks import check_name
 from headrace.errors import DiskFull, HeadraceError, InvalidArgument, NotFound, TooLarge
 from headrace.protocols.compat.fsmq.ledger import Ledger
 from headrace.wire.tokens import format_ids

@@ -6,9 +6,9 @@ from typing import NoReturn
 
 from headrace.broker.futures import outcome
 from headrace.broker.grants import Right
-from headrace.core.delivery import MAX_PREFETCH
-from headrace.core.names import is_dead_letter_queue
-from headrace.core.publishing import Options
+from headrace.core.name_checks import is_dead_letter_queue
+from headrace.core.rules.delivery import MAX_PREFETCH
+from headrace.core.rules.publishing import PublishOptions
 from headrace.errors import HeadraceError, InvalidArgument
 from headrace.protocols.compat.messager import messager_pb2 as pb
 from headrace.protocols.inbox import Inbox
@@ -23,7 +23,7 @@ _ACK_DELAY_SECONDS = 0.005
 async def _publish(call: Call) -> pb.PublishResponse:
     request = await call.request(pb.PublishRequest, Right.PUBLISH)
     headers = {each.key: each.value for each in request.headers}
-    options = Options(headers) if headers else None
+    options = PublishOptions(headers) if headers else None
     id = await call.session.publish_one(request.queue, request.payload, options)
     return pb.PublishResponse(message_id=id)
 

@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 import msgspec
 
-from headrace.core.publishing import Options
+from headrace.core.rules.publishing import PublishOptions
 from headrace.errors import InvalidArgument, NotFound
 from headrace.protocols.compat.vfmp import naming
 from headrace.protocols.http import forms
@@ -22,7 +22,7 @@ async def _publish(exchange: Exchange, topic: str) -> Response:
         if not (correlation_id := naming.parse_uuid(given)):
             raise InvalidArgument(f"X-Correlation-ID must be a UUID, not {given!r:.60}")
         headers[naming.CORRELATION_HEADER] = correlation_id
-    body, options = await exchange.read_message(), Options(headers) if headers else None
+    body, options = await exchange.read_message(), PublishOptions(headers) if headers else None
     id = await exchange.session.publish_one(naming.queue_of(topic), body, options)
     correlation_id = naming.correlation_id(id, headers)
     return Response(200, headers=[(b"x-correlation-id", correlation_id.encode())])

@@ -1,0 +1,199 @@
+"""Up to 1,024 messages of one queue, packed in arrays.
+
+A message takes a slot: one byte for its code and four for its size, plus whichever extra columns
+the page has. A run of messages published together shares one origin, which applies from the run's
+first position up to the next run's.
+"""
+
+import re
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from itertools import compress
+
+from headrace.core.index import ranges
+from headrace.core.index.keyed_heap import NEVER
+from headrace.core.index.ranges import Ranges
+from headrace.core.index.run import IS_DELAYED, ORIGIN, STATUS_BITS, WAITING, Origin, Run
+from headrace.wire.batch import Column
+
+PAGE_SLOTS = 1024
+
+_LIVE = re.compile(rb"[^\0]+")
+_TIMED = {  # Which messages each kind of deadline applies to, as tables for bytes.translate.
+    Column.DUE_AT: IS_DELAYED,
+    Column.EXPIRES_AT: bytes(code & STATUS_BITS in WAITING for code in range(256)),
+}
+
+
+class IndexPage:
+    __slots__ = (
+        "_shared",
+        "codes",
+        "extras",
+        "live",
+        "origins",
+        "positions",
+        "run_starts",
+        "serials",
+        "size_bytes",
+        "sizes",
+    )
+
+    def __init__(self, first_position: int) -> None:
+        # A range, which costs nothing, until repacking leaves gaps.
+        self.positions: range | array[int] = range(first_position, first_position)
+        self.codes = bytearray()
+        self.sizes = array("I")
+        self.extras: dict[Column, array[int]] = {}
+        self.run_starts = array("q")
+        self.origins = bytearray()
+        self.serials = (NEVER, 0)  # Bounds, so that a search by id skips most pages.
+        self.live = 0
+        self.size_bytes = 0
+        self._shared = False
+
+    def freeze(self) -> "IndexPage":
+        """A twin that never changes. The columns are copied only if this page changes."""
+        self._shared = True
+        twin = IndexPage.__new__(
+            IndexPage
+        )  # Several times faster than copy(), and every page pays it.
+        twin.positions, twin.codes, twin.sizes = self.positions, self.codes, self.sizes
+        twin.extras, twin.run_starts, twin.origins = self.extras, self.run_starts, self.origins
+        twin.serials, twin.live, twin.size_bytes = self.serials, self.live, self.size_bytes
+        twin._shared = True
+        return twin
+
+    def own(self) -> None:
+        """Call before changing a column."""
+        if self._shared:
+            self._shared = False
+            self.positions, self.codes = self.positions[:], self.codes[:]
+            self.sizes, self.origins = self.sizes[:], self.origins[:]
+            self.run_starts = self.run_starts[:]
+            self.extras = {extra: column[:] for extra, column in self.extras.items()}
+
+    def column(self, extra: Column) -> "array[int]":
+        if extra not in self.extras:
+            self.extras[extra] = extra.zeros(len(self.codes))
+        return self.extras[extra]
+
+    def append(self, run: Run) -> None:
+        self.own()
+        start, stop = run.range
+        if isinstance(self.positions, range) and self.positions.stop == start:
+            self.positions = range(self.positions.start, stop)
+        else:
+            if isinstance(self.positions, range):
+                self.positions = array("q", self.positions)
+            self.positions.extend(range(start, stop))
+        for extra in run.extras:
+            self.column(extra)
+        for extra, column in self.extras.items():
+            column += run.extras.get(extra) or extra.zeros(stop - start)
+        self.codes += run.codes
+        self.sizes += run.sizes
+        self.run_starts.append(start)
+        self.origins += ORIGIN.pack(*run.origin)
+        serial = run.origin.serial
+        self.serials = min(self.serials[0], serial), max(self.serials[1], serial + stop - start)
+        self.live += stop - start
+        self.size_bytes += sum(run.sizes)
+
+    def slot(self, position: int) -> int:
+        """The first slot at or after a position."""
+        positions = self.positions
+        if isinstance(positions, range):
+            if position >= positions.stop:
+                return len(positions)
+            return position - positions.start if position > positions.start else 0
+        return bisect_left(positions, position)
+
+    def ranges(self, first: int, last: int) -> Ranges:
+        """The positions in the slots from `first` up to `last`."""
+        start, stop = self.positions[first], self.positions[last - 1] + 1
+        if stop - start == last - first:
+            return [(start, stop)]
+        return ranges.coalesce(self.positions[first:last])
+
+    def live_ranges(self, first: int, last: int) -> Ranges:
+        stretches = _LIVE.finditer(self.codes, first, last)
+        return [each for stretch in stretches for each in self.ranges(*stretch.span())]
+
+    def runs(self, start: int, stop: int) -> Iterator[Run]:
+        """Copies of the messages at these positions, which must all be here."""
+        starts = self.run_starts
+        number = bisect_right(starts, start) - 1
+        first = self.slot(start)
+        while start < stop:
+            end = min(stop, starts[number + 1]) if number + 1 < len(starts) else stop
+            last = first + end - start
+            yield Run(
+                start,
+                self._origin(number).skip(start - starts[number]),
+                self.codes[first:last],
+                self.sizes[first:last],
+                {extra: column[first:last] for extra, column in self.extras.items()},
+            )
+            start, first, number = end, last, number + 1
+
+    def count_runs(self, start: int, stop: int) -> int:
+        return 1 + bisect_left(self.run_starts, stop) - bisect_right(self.run_starts, start)
+
+    def live_runs(self) -> Iterator[Run]:
+        for stretch in _LIVE.finditer(self.codes):
+            for start, stop in self.ranges(*stretch.span()):
+                yield from self.runs(start, stop)
+
+    def extents(self) -> Iterator[tuple[int, int, tuple[int, ...]]]:
+        """Each run's positions, gone ones included, and its origin. Cheaper than `runs`."""
+        stops = [*self.run_starts[1:], self.positions[-1] + 1]
+        return zip(self.run_starts, stops, ORIGIN.iter_unpack(self.origins), strict=True)
+
+    def footprint(self) -> Iterator[tuple[int, int, int]]:
+        """For each run with messages left: its block, its note and the bytes that they take."""
+        for start, stop, (_, _, _, address, _, note, _) in self.extents():
+            first, last = self.slot(start), self.slot(stop)
+            if live := last - first - self.codes.count(0, first, last):
+                yield address, note, sum(self.sizes[first:last]) + live * self.sizes.itemsize
+
+    def published_at_ms(self, slot: int) -> int:
+        return self._origin(bisect_right(self.run_starts, self.positions[slot]) - 1).published_at_ms
+
+    def holds(self, position: int) -> bool:
+        slot = self.slot(position)
+        return slot < len(self.codes) and self.positions[slot] == position and self.codes[slot] > 0
+
+    def repoint(self, start: int, stop: int, address: int, slot: int, note: int) -> None:
+        """Say that the content of these messages, all of one run, is now somewhere else."""
+        self.own()
+        number = self._begin_run(start)
+        if follower := _LIVE.search(self.codes, self.slot(stop)):
+            self._begin_run(self.positions[follower.start()])
+        origin = self._origin(number)._replace(address=address, slot=slot, note=note)
+        ORIGIN.pack_into(self.origins, number * ORIGIN.size, *origin)
+
+    def elapsed(self, extra: Column, now_ms: int) -> tuple[Ranges, int]:
+        """The positions whose deadline of this kind has come, and the next such deadline."""
+        times = self.extras.get(extra)
+        if times is None:
+            return [], NEVER
+        applies = self.codes.translate(_TIMED[extra])
+        pending = list(compress(times, applies))
+        positions = compress(self.positions, applies)
+        passed = compress(positions, [0 < time <= now_ms for time in pending])
+        return ranges.coalesce(passed), min(filter(now_ms.__lt__, pending), default=NEVER)
+
+    def _origin(self, number: int) -> Origin:
+        return Origin._make(ORIGIN.unpack_from(self.origins, number * ORIGIN.size))
+
+    def _begin_run(self, position: int) -> int:
+        """Split the run that holds a position, so that one begins there. Returns its number."""
+        number = bisect_right(self.run_starts, position) - 1
+        if skipped := position - self.run_starts[number]:
+            origin = ORIGIN.pack(*self._origin(number).skip(skipped))
+            number += 1
+            self.run_starts.insert(number, position)
+            self.origins[number * ORIGIN.size : number * ORIGIN.size] = origin
+        return number

@@ -1,0 +1,346 @@
+"""The index of one queue: every message's status, size and whereabouts, by position.
+
+Position is also the order of delivery within a priority, so there is no separate ready list: the
+next message is the first with the right code, found by scanning bytes from a cursor.
+"""
+
+import re
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import accumulate, groupby, takewhile
+
+from headrace.core.index import ranges
+from headrace.core.index.keyed_heap import NEVER, KeyedHeap
+from headrace.core.index.page import PAGE_SLOTS, IndexPage
+from headrace.core.index.ranges import Range, Ranges
+from headrace.core.index.run import AVAILABLE, STATUS_BITS, WAITING, WITH_STATUS, Run, Status
+from headrace.wire.batch import Column
+
+# These bound the work of one step, however fragmented the queue is.
+MAX_SELECTED_RANGES = 10_000
+MAX_RUNS_TO_READ = 1000
+_MAX_MESSAGES_FOR_AGE = 100
+
+_UNCLAIMED = re.compile(rb"[\x10-\x4f]+")
+
+
+class QueueIndex:
+    __slots__ = (
+        "_counts",
+        "_cursors",
+        "_firsts",
+        "alarms",
+        "depth",
+        "next_position",
+        "pages",
+        "size_bytes",
+    )
+
+    def __init__(self, next_position: int = 0) -> None:
+        self.next_position = next_position
+        self._clear()
+
+    def _clear(self) -> None:
+        self.pages: list[IndexPage] = []
+        self.depth = 0
+        self.size_bytes = 0
+        self.alarms: KeyedHeap[IndexPage] = KeyedHeap()  # No later than each page's next deadline.
+        self._firsts: list[int] = []  # The first position of each page.
+        self._counts: dict[int, int] = {}  # Messages by code.
+        self._cursors: dict[int, int] = {}  # No message with the code is before this position.
+
+    # Looking
+
+    def count(self, *statuses: Status) -> int:
+        total = 0
+        for code, count in self._counts.items():
+            if code & STATUS_BITS in statuses:
+                total += count
+        return total
+
+    def codes(self, *statuses: Status) -> list[int]:
+        """The codes in use with these statuses, in the order of delivery."""
+        return sorted([code for code in self._counts if code & STATUS_BITS in statuses])[::-1]
+
+    def select(
+        self,
+        codes: Iterable[int],
+        max_count: int,
+        max_bytes: int = NEVER,
+        within: Range = (0, NEVER),
+        max_runs: int = NEVER,
+    ) -> tuple[Ranges, int]:
+        """The first messages with these codes, and their size.
+
+        One message may exceed `max_bytes`, and one page `max_runs`.
+        """
+        found: Ranges = []
+        size_bytes = 0
+        for code in codes:
+            for page, first, last in self._scan(code, *within):
+                sizes = page.sizes[first : min(last, first + max_count)]
+                if size_bytes + sum(sizes) > max_bytes:
+                    fitting = bisect_right(list(accumulate(sizes)), max_bytes - size_bytes)
+                    sizes = sizes[: fitting if found else max(fitting, 1)]
+                if sizes:
+                    for start, stop in page.ranges(first, first + len(sizes)):
+                        ranges.extend(found, start, stop)
+                        max_runs -= page.count_runs(start, stop)
+                size_bytes += sum(sizes)
+                max_count -= len(sizes)
+                is_enough = min(max_count, max_runs, MAX_SELECTED_RANGES - len(found)) <= 0
+                if is_enough or first + len(sizes) < last:
+                    return found, size_bytes
+        return found, size_bytes
+
+    def runs(self, wanted: Iterable[Range]) -> Iterator[Run]:
+        for page, first, last in self._slots(wanted):
+            yield from page.runs(page.positions[first], page.positions[last - 1] + 1)
+
+    def present(self, wanted: Iterable[Range]) -> Ranges:
+        """Those of these positions that hold a message."""
+        return [each for page, *slots in self._slots(wanted) for each in page.live_ranges(*slots)]
+
+    def status(self, position: int) -> Status:
+        page, slot, _ = next(self._slots([(position, position + 1)]))
+        return Status(page.codes[slot] & STATUS_BITS)
+
+    def group_by(self, extra: Column, wanted: Iterable[Range]) -> dict[int, Ranges]:
+        """Sort positions by their value in a column."""
+        groups: dict[int, Ranges] = {}
+        for page, first, last in self._slots(wanted):
+            start = page.positions[first]
+            column = page.extras.get(extra)
+            values = column[first:last] if column else bytes(last - first)
+            for value, same in groupby(values):
+                stop = start + len(list(same))
+                ranges.extend(groups.setdefault(value, []), start, stop)
+                start = stop
+        return groups
+
+    def first_expiry(self, wanted: Iterable[Range]) -> int:
+        if not self.alarms:
+            return NEVER
+        return min([_first_expiry(*slots) for slots in self._slots(wanted)], default=NEVER)
+
+    def ready_since_ms(self) -> int:
+        """When the oldest message that is not delayed became ready, or NEVER if there is none.
+
+        Messages arrive in order of position, so the search ends at the first that was ready on
+        arrival. Where all were delayed or moved here, only the front of the queue is searched.
+        """
+        earliest = NEVER
+        for code in self.codes(*AVAILABLE, Status.LEASED, Status.CLAIMED):
+            room = _MAX_MESSAGES_FOR_AGE
+            for page, first, last in self._scan(code, 0, NEVER):
+                due = page.extras.get(Column.DUE_AT)
+                times = list(takewhile(bool, due[first : min(last, first + room)])) if due else []
+                earliest = min([earliest, *times])
+                if not (room := room - len(times)):
+                    break
+                if (slot := first + len(times)) < last:
+                    earliest = min(earliest, page.published_at_ms(slot))
+                    break
+        return earliest
+
+    def locate(self, ids: Iterable[tuple[int, int]]) -> dict[tuple[int, int], int]:
+        """The positions of those (serial, writer) pairs that are in the queue."""
+        wanted = sorted(ids)
+        found = {}
+
+        def between(low: int, high: int) -> list[tuple[int, int]]:
+            return wanted[bisect_left(wanted, (low,)) : bisect_left(wanted, (high,))]
+
+        for page in self.pages:
+            if not between(*page.serials):
+                continue
+            for start, stop, (serial, writer, *_) in page.extents():
+                for id in between(serial, serial + stop - start):
+                    position = start + id[0] - serial
+                    if id[1] == writer and page.holds(position):
+                        found[id] = position
+        return found
+
+    def page_from(self, position: int) -> IndexPage | None:
+        """The first page that begins at or after a position, for walks that pause."""
+        index = bisect_left(self._firsts, position)
+        return self.pages[index] if index < len(self.pages) else None
+
+    # Changing
+
+    def append(self, run: Run) -> None:
+        """Add messages at the back, whatever position the run had before."""
+        run.position = self.next_position
+        self._account(run.codes, run.position)
+        self.depth += len(run.codes)
+        self.size_bytes += sum(run.sizes)
+        self.next_position += len(run.codes)
+        while True:
+            if not self.pages or len(self.pages[-1].codes) == PAGE_SLOTS:
+                self.pages.append(IndexPage(run.position))
+                self._firsts.append(run.position)
+            page = self.pages[-1]
+            room = PAGE_SLOTS - len(page.codes)
+            fits = len(run.codes) <= room
+            page.append(run if fits else run.cut(0, room))
+            for extra, column in run.public_extras.items():
+                if extra in (Column.DUE_AT, Column.EXPIRES_AT):
+                    self.alarms.lower(page, min(filter(None, column), default=NEVER))
+            if fits:
+                return
+            run = run.cut(room, len(run))
+
+    def adopt(self, page: IndexPage, alarm_ms: int) -> None:
+        """Add a whole page from a snapshot."""
+        self.pages.append(page)
+        self._firsts.append(page.positions[0])
+        self._account(page.codes.replace(b"\0", b""), page.positions[0])
+        self.depth += page.live
+        self.size_bytes += page.size_bytes
+        self.alarms.set(page, alarm_ms)
+
+    def change(
+        self, wanted: Ranges, status: Status, counting: Sequence[Column] = (), due_at_ms: int = 0
+    ) -> None:
+        """Give messages a new status, and add one to each of their `counting` columns."""
+        for page, first, last in self._slots(wanted):
+            page.own()
+            self._discount(codes := page.codes[first:last])
+            codes = page.codes[first:last] = codes.translate(WITH_STATUS[status])
+            self._account(codes, page.positions[first])
+            for extra in counting:
+                column = page.column(extra)
+                column[first:last] = _one_more(column[first:last])
+            if due_at_ms:
+                page.column(Column.DUE_AT)[first:last] = array("q", (due_at_ms,)) * (last - first)
+            if status in WAITING:
+                self.alarms.lower(page, min(due_at_ms or NEVER, _first_expiry(page, first, last)))
+
+    def remove(self, wanted: Ranges) -> None:
+        for page, first, last in self._slots(wanted):
+            page.own()
+            self._discount(page.codes[first:last])
+            self.depth -= last - first
+            self._grow(page, -sum(page.sizes[first:last]))
+            page.live -= last - first
+            page.codes[first:last] = bytes(last - first)
+            page.sizes[first:last] = array("I", bytes(4 * (last - first)))
+            if not page.live:
+                index = bisect_left(self._firsts, page.positions[0])
+                del self.pages[index], self._firsts[index]
+                self.alarms.discard(page)
+
+    def remove_unclaimed(self) -> None:
+        """Rebuild from the pages that hold claimed messages, so the others cost nothing."""
+        claimed = self.codes(Status.CLAIMED)
+        kept = [page for page in self.pages if any(code in page.codes for code in claimed)]
+        self._clear()
+        for page in kept:
+            self.adopt(page, NEVER)
+            stretches = [each.span() for each in _UNCLAIMED.finditer(page.codes)]
+            self.remove([each for stretch in stretches for each in page.ranges(*stretch)])
+
+    def repoint(self, start: int, stop: int, address: int, slot: int, note: int) -> None:
+        """Point those messages of a run that are still here at a new copy of their content."""
+        for page, first, last in self._slots([(start, stop)]):
+            for low, high in page.live_ranges(first, last):
+                for run in list(page.runs(low, high)):
+                    page.repoint(*run.range, address, slot + run.position - start, note)
+
+    def rewrite(self, position: int, address: int, slot: int, size_bytes: int) -> None:
+        """Give one message other content."""
+        page, first, _ = next(self._slots([(position, position + 1)]))
+        page.repoint(position, position + 1, address, slot, 0)
+        self._grow(page, size_bytes - page.sizes[first])
+        page.sizes[first] = size_bytes
+
+    def repack(self, page: IndexPage) -> None:
+        """Free the slots of a mostly empty page, moving its survivors into the page before.
+
+        Otherwise one long-delayed message in a thousand would keep all thousand slots.
+        """
+        if page.live * 2 > len(page.codes):
+            return
+        index = bisect_left(self._firsts, page.positions[0])
+        runs = list(page.live_runs())
+        if index and len(self.pages[index - 1].codes) + page.live <= PAGE_SLOTS:
+            heir = self.pages[index - 1]
+            del self.pages[index], self._firsts[index]
+        else:
+            heir = self.pages[index] = IndexPage(runs[0].position)
+            self._firsts[index] = runs[0].position
+        for run in runs:
+            heir.append(run)
+        self.alarms.lower(heir, self.alarms.rank(page))
+        self.alarms.discard(page)
+
+    def _slots(self, wanted: Iterable[Range]) -> Iterator[tuple[IndexPage, int, int]]:
+        """Translate positions to slots. The caller may drop the page that it was just given."""
+        for start, stop in wanted:
+            index = (bisect_right(self._firsts, start) or 1) - 1
+            for page in self.pages[index : bisect_left(self._firsts, stop)]:
+                first, last = page.slot(start), page.slot(stop)
+                if first < last:
+                    yield page, first, last
+
+    def _scan(self, code: int, start: int, stop: int) -> Iterator[tuple[IndexPage, int, int]]:
+        """Stretches of slots with one code, in order."""
+        remaining = self._counts.get(code, 0)
+        cursor = self._cursors.get(code, 0)
+        from_cursor = start <= cursor
+        start = max(start, cursor)
+        for index in range(max(0, bisect_right(self._firsts, start) - 1), len(self.pages)):
+            page = self.pages[index]
+            if not remaining or self._firsts[index] >= stop:
+                return
+            if code not in page.codes:
+                continue
+            for stretch in _stretches(code).finditer(page.codes, page.slot(start), page.slot(stop)):
+                first, last = stretch.span()
+                if from_cursor:
+                    self._cursors[code], from_cursor = page.positions[first], False
+                remaining -= last - first
+                yield page, first, last
+
+    def _grow(self, page: IndexPage, size_bytes: int) -> None:
+        page.size_bytes += size_bytes
+        self.size_bytes += size_bytes
+
+    def _account(self, codes: bytes | bytearray, position: int) -> None:
+        for code, count in _tally(codes):
+            self._counts[code] = self._counts.get(code, 0) + count
+            self._cursors[code] = min(position, self._cursors.get(code, position))
+
+    def _discount(self, codes: bytearray) -> None:
+        for code, count in _tally(codes):
+            self._counts[code] -= count
+            if not self._counts[code]:
+                del self._counts[code], self._cursors[code]
+
+
+def _tally(codes: bytes | bytearray) -> list[tuple[int, int]]:
+    """How often each code occurs. A pass for each code beats a step for each message."""
+    tally = []
+    while codes:
+        tally.append((codes[0], count := codes.count(codes[0])))
+        codes = codes.replace(codes[:1], b"") if count < len(codes) else b""
+    return tally
+
+
+@cache
+def _stretches(code: int) -> re.Pattern[bytes]:
+    byte = re.escape(bytes([code]))
+    return re.compile(byte + byte + b"*")  # A literal first byte makes the search much faster.
+
+
+def _one_more(counts: "array[int]") -> "array[int]":
+    if counts == counts[:1] * len(counts):  # Usually they share one history.
+        return array("I", (counts[0] + 1 & 0xFFFFFFFF,)) * len(counts)
+    return array("I", [count + 1 & 0xFFFFFFFF for count in counts])
+
+
+def _first_expiry(page: IndexPage, first: int, last: int) -> int:
+    times = page.extras.get(Column.EXPIRES_AT)
+    return min(filter(None, times[first:last]), default=NEVER) if times else NEVER

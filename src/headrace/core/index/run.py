@@ -1,0 +1,101 @@
+"""What the index knows about messages, in the form in which they enter and leave it."""
+
+import struct
+from array import array
+from collections.abc import Iterable
+from enum import IntEnum
+from operator import mul
+from typing import NamedTuple
+
+import msgspec
+
+from headrace.wire.batch import Column
+
+
+class Status(IntEnum):
+    """A message's code is one byte: its status plus its priority. A code of 0 means gone."""
+
+    READY = 0x10
+    ISOLATED = 0x20  # Ready, but suspected of killing consumers: it is delivered on its own.
+    DELAYED = 0x30
+    LEASED = 0x40
+    CLAIMED = 0x50
+
+
+AVAILABLE = (Status.ISOLATED, Status.READY)
+WAITING = (*AVAILABLE, Status.DELAYED)
+STATUS_BITS = 0xF0
+MAX_PRIORITY = 9
+
+# Tables for bytes.translate, which changes a whole range of codes in one call.
+WITH_STATUS = {status: bytes(status | code & 0x0F for code in range(256)) for status in Status}
+PRIORITY_OF = bytes(code & 0x0F for code in range(256))
+IS_DELAYED = bytes(code & STATUS_BITS == Status.DELAYED for code in range(256))
+
+
+class Origin(NamedTuple):
+    """What the messages of one run share. Serial and slot count up from its first message."""
+
+    serial: int
+    writer: int
+    published_at_ms: int
+    address: int  # Of the block that holds the content.
+    slot: int  # Within that block.
+    note: int = 0  # Address of a block with a dead letter's added headers, or 0.
+    redrives: int = 0
+
+    def skip(self, count: int) -> "Origin":
+        if not count:
+            return self
+        serial, writer, published_at_ms, address, slot, note, redrives = self
+        return Origin(
+            serial + count, writer, published_at_ms, address, slot + count, note, redrives
+        )
+
+
+ORIGIN = struct.Struct("<qqqqHqI")
+
+
+class Run(msgspec.Struct):
+    """Messages that are neighbours in their queue, in their block and by id."""
+
+    position: int
+    origin: Origin
+    codes: bytes | bytearray
+    sizes: "array[int]"
+    extras: dict[Column, "array[int]"]
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    @property
+    def range(self) -> tuple[int, int]:
+        return self.position, self.position + len(self.codes)
+
+    @property
+    def public_extras(self) -> dict[Column, "array[int]"]:
+        """The index keeps a due time that has come, for the queue's age. Clients see none."""
+        if Column.DUE_AT not in self.extras:
+            return self.extras
+        due = array("q", map(mul, self.extras[Column.DUE_AT], self.codes.translate(IS_DELAYED)))
+        return self.extras | {Column.DUE_AT: due}
+
+    def cut(self, start: int, stop: int) -> "Run":
+        return Run(
+            self.position + start,
+            self.origin.skip(start),
+            self.codes[start:stop],
+            self.sizes[start:stop],
+            {extra: column[start:stop] for extra, column in self.extras.items()},
+        )
+
+
+def one_reply(runs: Iterable[Run]) -> list[Run]:
+    """As many runs as make a good reply to a bulk read. Larger ones fall out of the CPU's cache."""
+    taken, cost = [], 0
+    for run in runs:
+        taken.append(run)
+        cost += sum(run.sizes) + 50 * len(run) + 1000
+        if cost >= 2**20:
+            break
+    return taken

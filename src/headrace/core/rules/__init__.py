@@ -1,0 +1,1 @@
+"""What a request may do, and which records it commits."""

@@ -1,0 +1,188 @@
+"""Rules for claims: numbered, immutable sets of messages that Spark reads until it acks them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from headrace.core import records
+from headrace.core.consumers import ConnectionState
+from headrace.core.entities import Claim, Reader
+from headrace.core.index import ranges
+from headrace.core.index.keyed_heap import NEVER
+from headrace.core.index.ranges import RangeMap, Ranges
+from headrace.core.index.run import AVAILABLE, Run, Status, one_reply
+from headrace.core.name_checks import check_name
+from headrace.core.records import Ending, Move
+from headrace.core.rules import dead_letters, delivery, queue_admin
+from headrace.core.state import State
+from headrace.errors import CheckpointMismatch, NotFound, ReaderBusy
+from headrace.wire.batch import Column
+
+MAX_CLAIM = 1_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class ClaimId:
+    queue: str
+    reader: str
+    epoch: int  # 0, with number 0, for a reader that has no checkpoint yet.
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class ClaimRequest:
+    done: ClaimId  # The last claim whose output the reader has committed.
+    instance: str  # Tells one live query from another.
+    max_messages: int = MAX_CLAIM  # 0 to ack and claim no more.
+    max_bytes: int = NEVER
+    before: int = NEVER  # Leave messages from this position on.
+
+
+def advance(state: State, holder: ConnectionState, request: ClaimRequest) -> Reader | None:
+    """Ack what the reader has committed. Returns the reader if it then has an open claim.
+
+    Safe to repeat: until the next claim is acked in its turn, the answer stays the same.
+    """
+    done = request.done
+    check_name(done.reader, "a reader name")
+    reader = state.readers.get((done.queue, done.reader))
+    if reader and reader.holder and reader.holder.open and reader.instance != request.instance:
+        raise ReaderBusy(
+            f"another query is reading {done.queue!r} as {done.reader!r}; "
+            "stop it, or give this one another reader name"
+        )
+    _check_progress(reader, done)
+    if reader and reader.claim and reader.number == done.number:
+        _ack(state, reader, reader.claim)
+    if not (reader and reader.claim):
+        reader = _claim(state, reader, request) or reader
+    if reader is None:
+        return None
+    reader.holder, reader.instance, reader.seen_at_ms = holder, request.instance, state.now.wall_ms
+    return reader if reader.claim else None
+
+
+def read(state: State, id: ClaimId, skip: int, count: int) -> list[Run]:
+    """Messages of an open claim by their place in it: perhaps fewer than asked, but never none."""
+    claim = _open_claim(state, id)
+    return one_reply(claim.queue.table.runs(ranges.window(claim.positions, skip, count)))
+
+
+def note_rejects(state: State, id: ClaimId, reasons: Mapping[str, str], replace: bool) -> None:
+    """Mark messages, by id, to be dead-lettered when the claim is acked."""
+    claim = _open_claim(state, id)
+    if not reasons and not (replace and claim.rejects):
+        return
+    if reasons:
+        dead_letters.check_can_reject(claim.queue)
+    claimed = RangeMap((start, stop, None) for start, stop in claim.positions)
+    by_reason: dict[str, list[int]] = {}
+    for message_id, position in queue_admin.locate(claim.queue, reasons).items():
+        if not claimed.split(position, position + 1)[0]:
+            raise NotFound(f"message {message_id} is not in claim {id.number}")
+        by_reason.setdefault(reasons[message_id] or dead_letters.REJECTED, []).append(position)
+    rejects = []
+    for reason, positions in by_reason.items():
+        groups = claim.queue.table.group_by(
+            Column.ATTEMPTS_SPENT, ranges.coalesce(sorted(positions))
+        )
+        for spent, alike in groups.items():
+            note = dead_letters.write_note(state, claim.queue, reason, "", spent + 1)
+            rejects += [(start, stop, note) for start, stop in alike]
+    state.commit(records.RejectsNoted(id.queue, id.reader, rejects, replace))
+
+
+def release_reader(state: State, queue_name: str, name: str, requeue: bool) -> int:
+    """Forget a reader, acking or requeueing its open claim. Returns that claim's size."""
+    reader = state.readers.get((queue_name, name))
+    if reader is None:
+        raise NotFound(f"queue {queue_name!r} has no reader {name!r}")
+    if reader.holder and reader.holder.open:
+        raise ReaderBusy(f"reader {name!r} is running; stop its query first")
+    count = 0
+    if claim := reader.claim:
+        count = ranges.total(claim.positions)
+        (_requeue if requeue else _ack)(state, reader, claim)
+    state.commit(records.ReaderRemoved(queue_name, name))
+    return count
+
+
+def _check_progress(reader: Reader | None, done: ClaimId) -> None:
+    who = f"reader {done.reader!r} of {done.queue!r}"
+    if reader is None:
+        if done.epoch:
+            raise CheckpointMismatch(
+                f"the checkpoint is for a {who} that this broker does not have: it was released, "
+                "or this is another broker. Start with a new checkpoint"
+            )
+    elif done.epoch not in (0, reader.epoch):
+        raise CheckpointMismatch(
+            f"the checkpoint is from before {who} was released. Start with a new checkpoint"
+        )
+    elif done.number < reader.acked:
+        raise CheckpointMismatch(
+            f"{who} has acked claim {reader.acked}, but its checkpoint "
+            f"{f'ends at claim {done.number}' if done.epoch else 'is new'}: it was deleted or "
+            "rewound. Restore it, or release the reader and start with a new checkpoint"
+        )
+    elif done.number > reader.number:
+        raise CheckpointMismatch(
+            f"the checkpoint of {who} ends at claim {done.number}, but the broker has issued only "
+            f"{reader.number}: its data was restored from an older backup. Release the reader and "
+            "start with a new checkpoint"
+        )
+
+
+def _claim(state: State, reader: Reader | None, request: ClaimRequest) -> Reader | None:
+    done = request.done
+    queue = queue_admin.open_queue(state, done.queue)
+    if queue.paused or not request.max_messages:
+        return None
+    count = min(request.max_messages, MAX_CLAIM)
+    positions, _ = delivery.select_unexpired(
+        state, queue, AVAILABLE, count, request.max_bytes, (0, request.before)
+    )
+    if not positions:
+        return None
+    state.commit(
+        records.Claimed(
+            queue.generation,
+            positions,
+            done.reader,
+            epoch=reader.epoch if reader else state.new_token(),
+            number=done.number + 1,
+            # Watermarks rest on this time, so it never goes back.
+            claimed_at_ms=max(state.now.wall_ms, reader.claimed_at_ms if reader else 0),
+        )
+    )
+    return state.readers[done.queue, done.reader]
+
+
+def _open_claim(state: State, id: ClaimId) -> Claim:
+    reader = state.readers.get((id.queue, id.reader))
+    if reader and reader.claim and (reader.epoch, reader.number) == (id.epoch, id.number):
+        return reader.claim
+    raise CheckpointMismatch(
+        f"claim {id.number} of reader {id.reader!r} on {id.queue!r} is not open: it was acked or "
+        "released, so the checkpoint is out of date. Restore a newer one, or release the reader "
+        "and start with a new checkpoint"
+    )
+
+
+def _ack(state: State, reader: Reader, claim: Claim) -> None:
+    by_note: dict[int, Ranges] = {}
+    for start, stop, note in claim.rejects.spans:
+        ranges.extend(by_note.setdefault(note, []), start, stop)
+    for note, positions in by_note.items():
+        dead_letters.move_noted(state, claim.queue, positions, note)
+    passed = [each for span in claim.positions for each in claim.rejects.split(*span)[1]]
+    state.commit(records.Ended(claim.queue.generation, passed, Ending.ACKED))
+    state.commit(records.ClaimClosed(reader.queue_name, reader.name))
+
+
+def _requeue(state: State, reader: Reader, claim: Claim) -> None:
+    generation = claim.queue.generation
+    state.commit(records.Returned(generation, claim.positions, Status.READY, 0, False, False))
+    current = queue_admin.ensure_queue(state, reader.queue_name)
+    if current is not claim.queue:
+        queue_admin.move(state, claim.queue, claim.positions, current, Move.TO_BACK)
+    state.commit(records.ClaimClosed(reader.queue_name, reader.name))

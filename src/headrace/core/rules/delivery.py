@@ -1,0 +1,204 @@
+"""Rules for handing messages to consumers."""
+
+import msgspec
+
+from headrace.core import records
+from headrace.core.consumers import ConnectionState, Consumer, share_out
+from headrace.core.entities import Queue
+from headrace.core.index import ranges
+from headrace.core.index.keyed_heap import NEVER, KeyedHeap
+from headrace.core.index.queue_index import MAX_RUNS_TO_READ
+from headrace.core.index.ranges import Range, Ranges
+from headrace.core.index.run import AVAILABLE, Run, Status
+from headrace.core.rules import queue_admin, timers
+from headrace.core.state import State
+from headrace.errors import InvalidArgument
+
+MAX_PREFETCH = 100_000
+MAX_DELIVERY_BYTES = 4 * 2**20  # Of one push. A larger message goes on its own.
+_GRANTS_PER_STEP = 250  # The other queues stay dirty queues, for the next group.
+_WIRE_BYTES = 100  # Per message beyond its content, so that empty messages are not free.
+
+
+class LeasedBatch(msgspec.Struct):
+    """Messages just leased to a consumer, to be sent once the lease is synced."""
+
+    consumer: Consumer
+    lease: int
+    lease_ms: int
+    runs: list[Run]
+    cost_bytes: int  # Taken from the holder's room until `replenish`.
+
+
+def add_consumer(state: State, consumer: Consumer) -> None:
+    if not 1 <= consumer.prefetch <= MAX_PREFETCH:
+        raise InvalidArgument(f"ask for 1 to {MAX_PREFETCH:,} messages, not {consumer.prefetch}")
+    queue_admin.open_queue(state, consumer.queue)
+    if consumer.holder:
+        consumer.id = state.new_token()
+        consumer.holder.consumers.append(consumer)
+    state.consumers.add(consumer)
+
+
+def remove_consumer(state: State, consumer: Consumer) -> None:
+    """Deliver no more. What the consumer already holds stays leased."""
+    if consumer.active and consumer.holder:
+        consumer.holder.consumers.remove(consumer)
+    state.consumers.remove(consumer)
+
+
+def replenish(state: State, holder: ConnectionState, size_bytes: int) -> None:
+    """Deliveries of this size have left for the holder."""
+    was_blocked = holder.room_bytes <= 0
+    holder.room_bytes += size_bytes
+    if was_blocked:
+        _refresh_all(state, holder)
+
+
+def dispatch(state: State) -> list[LeasedBatch]:
+    """Lease what is ready to whoever has room, in every queue where something has changed."""
+    consumers = state.consumers
+    dirty_queues, consumers.dirty_queues = consumers.dirty_queues, {}
+    grants: list[LeasedBatch] = []
+    for name in (names := iter(dirty_queues)):
+        queue, with_room = state.queues.get(name), consumers.with_room.get(name)
+        if queue and with_room and not queue.paused and (ready := queue.table.count(*AVAILABLE)):
+            grants += _dispatch_queue(state, queue, with_room, ready)
+            if len(grants) >= _GRANTS_PER_STEP:
+                consumers.dirty_queues = dict.fromkeys(names) | consumers.dirty_queues
+                break
+    return grants
+
+
+def serve_at_once(state: State, poll: Consumer) -> LeasedBatch | None:
+    """What `dispatch` would give a poll that has no rival, and whose queue has all it asks for."""
+    queue = state.queues.get(poll.queue)
+    if queue is None or queue.paused or poll.queue in state.consumers.by_queue:
+        return None
+    table, wanted = queue.table, poll.prefetch
+    if not 1 <= wanted <= min(MAX_PREFETCH, table.count(Status.READY)):
+        return None
+    if table.count(Status.ISOLATED) or timers.next_alarm_ms(state) <= 0:
+        return None
+    positions, size_bytes = select_unexpired(
+        state, queue, (Status.READY,), wanted, state.limits.max_unsent, max_runs=MAX_RUNS_TO_READ
+    )
+    return _lease(state, queue, poll, positions, size_bytes) if positions else None
+
+
+def take(state: State, consumer: Consumer, id: str) -> LeasedBatch:
+    """Lease one message, out of turn."""
+    queue = queue_admin.queue_or_blank(state, consumer.queue)
+    positions = queue_admin.locate_waiting(queue, [id])
+    if queue.table.first_expiry(positions) <= state.now.wall_ms:
+        timers.expire(state, queue, positions)
+        return take(state, consumer, id)
+    return _lease(state, queue, consumer, positions, 0)
+
+
+def select_unexpired(
+    state: State,
+    queue: Queue,
+    statuses: tuple[Status, ...],
+    max_count: int,
+    max_bytes: int,
+    within: Range = (0, NEVER),
+    max_runs: int = NEVER,
+) -> tuple[Ranges, int]:
+    """The next messages in order. Timers can lag, so expiry is checked here too."""
+    table = queue.table
+    while True:
+        codes = table.codes(*statuses)
+        positions, size_bytes = table.select(codes, max_count, max_bytes, within, max_runs)
+        if table.first_expiry(positions) > state.now.wall_ms:
+            return positions, size_bytes
+        timers.expire(state, queue, positions)
+
+
+def _dispatch_queue(
+    state: State, queue: Queue, with_room: KeyedHeap[Consumer], ready: int
+) -> list[LeasedBatch]:
+    offers = _plan_offers(with_room, ready, queue.table.count(Status.ISOLATED))
+    grants = []
+    for consumer, status, count in offers:
+        if count and (grant := _offer(state, queue, consumer, status, count)):
+            grants.append(grant)
+        elif consumer.has_room:
+            with_room.set(consumer, consumer.in_flight)
+    if queue.table.count(*AVAILABLE) and with_room and any(count for _, _, count in offers):
+        state.consumers.mark_dirty(queue.name)  # A limit or an expiry cut some share short.
+    return grants
+
+
+def _plan_offers(
+    with_room: KeyedHeap[Consumer], ready: int, suspects: int
+) -> list[tuple[Consumer, Status, int]]:
+    """Takes consumers off the heap: no more than there are messages, so idle ones cost nothing."""
+    wanted = min(len(with_room), ready)
+    if wanted == 1 and not suspects:
+        only = with_room.pop()
+        return [(only, Status.READY, min(ready, only.prefetch - only.in_flight))]
+    chosen = [with_room.pop() for _ in range(wanted)]
+
+    # The least busy get a suspect each. One that is not yet idle gets nothing, until it is.
+    offers = [(each, Status.ISOLATED, int(not each.in_flight)) for each in chosen[:suspects]]
+    if others := chosen[suspects:]:
+        shares = share_out(ready - suspects, others)
+        offers += [(each, Status.READY, share) for each, share in zip(others, shares, strict=True)]
+    return offers
+
+
+def _offer(
+    state: State, queue: Queue, consumer: Consumer, status: Status, count: int
+) -> LeasedBatch | None:
+    if not consumer.has_room:
+        return None
+    holder = consumer.holder
+    max_bytes = min(holder.room_bytes, MAX_DELIVERY_BYTES) if holder else state.limits.max_unsent
+    positions, size_bytes = select_unexpired(
+        state, queue, (status,), count, max_bytes, max_runs=MAX_RUNS_TO_READ
+    )
+    if not positions:
+        return None
+    grant = _lease(state, queue, consumer, positions, size_bytes)
+    consumer.isolating = status is Status.ISOLATED
+    if holder is None:
+        state.consumers.remove(consumer)
+    else:
+        holder.room_bytes -= grant.cost_bytes
+        if holder.room_bytes <= 0:
+            _refresh_all(state, holder)
+        elif consumer.has_room:
+            state.consumers.with_room[queue.name].set(consumer, consumer.in_flight)
+    return grant
+
+
+def _lease(
+    state: State, queue: Queue, consumer: Consumer, positions: Ranges, size_bytes: int
+) -> LeasedBatch:
+    length_ms = queue.settings.lease_ms if consumer.lease_ms is None else consumer.lease_ms
+    token = state.new_token()
+    state.commit(
+        records.Leased(
+            queue.generation,
+            positions,
+            token,
+            deadline_ms=state.now.wall_ms + length_ms if length_ms else 0,
+            length_ms=length_ms,
+            ends_with_holder=consumer.holder is not None,
+            loss_spends_attempt=consumer.loss_spends_attempt,
+        )
+    )
+    count = ranges.total(positions)
+    if consumer.holder:
+        state.leases[token].consumer = consumer
+        consumer.holder.leases[token] = None
+        consumer.in_flight += count
+        consumer.delivered += count
+    runs = list(queue.table.runs(positions))
+    return LeasedBatch(consumer, token, length_ms, runs, size_bytes + count * _WIRE_BYTES)
+
+
+def _refresh_all(state: State, holder: ConnectionState) -> None:
+    for consumer in holder.consumers:
+        state.consumers.refresh(consumer)

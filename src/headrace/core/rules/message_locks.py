@@ -1,0 +1,59 @@
+"""Rules for consumers that name messages by id, and hold locks instead of receipts.
+
+A lock is a lease with no holder and no deadline, so only a request ends it.
+"""
+
+from headrace.core import records
+from headrace.core.consumers import Consumer
+from headrace.core.entities import Lease, Queue
+from headrace.core.index.run import Status
+from headrace.core.records import Ending
+from headrace.core.rules import delivery, queue_admin, settling
+from headrace.core.state import State
+from headrace.core.views import queue_views
+from headrace.errors import NotFound
+from headrace.wire.tokens import IdRun, Receipt
+
+
+def offered(state: State, name: str, cursor: int, limit: int) -> tuple[list[IdRun], int]:
+    """A page of the ids that would be delivered next, and the next cursor or 0."""
+    if queue_admin.queue_or_blank(state, name).paused:
+        return [], 0
+    runs, cursor = queue_views.browse(state, name, "ready", cursor, limit)
+    return [IdRun(run.origin.serial, run.origin.writer, len(run)) for run in runs], cursor
+
+
+def lock(state: State, name: str, id: str) -> None:
+    delivery.take(state, Consumer(name, 1, lease_ms=0, loss_spends_attempt=False), id)
+
+
+def unlock(state: State, name: str, id: str) -> None:
+    queue, position = _locate(state, name, id)
+    lease = _lease_on(queue, position)
+    if lease is None or lease.awaits_answer:
+        raise NotFound(f"message {id} of {name!r} is not locked")
+    settling.release(state, [Receipt(lease.token, position, position + 1)])
+
+
+def ack(state: State, name: str, id: str) -> None:
+    """Whether it waits or is leased. A claim is Spark's alone."""
+    queue, position = _locate(state, name, id)
+    if lease := _lease_on(queue, position):
+        settling.ack(state, [Receipt(lease.token, position, position + 1)])
+    else:
+        state.commit(
+            records.Ended(queue.generation, queue_admin.locate_waiting(queue, [id]), Ending.ACKED)
+        )
+
+
+def _locate(state: State, name: str, id: str) -> tuple[Queue, int]:
+    queue = queue_admin.queue_or_blank(state, name)
+    return queue, queue_admin.locate(queue, [id])[id]
+
+
+def _lease_on(queue: Queue, position: int) -> Lease | None:
+    if queue.table.status(position) is not Status.LEASED:
+        return None
+    return next(
+        each for each in queue.leases.values() if each.held.split(position, position + 1)[0]
+    )

@@ -1,0 +1,347 @@
+"""Rules for new messages: limits, dedup ids, copies and topics. A publish is all or nothing.
+
+They run in steps, and every check comes before the first write.
+"""
+
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, groupby, takewhile
+from operator import attrgetter
+from typing import NamedTuple
+
+from headrace.core import records
+from headrace.core.entities import Queue
+from headrace.core.index import dedup
+from headrace.core.index.run import MAX_PRIORITY, Origin
+from headrace.core.rules import queue_admin
+from headrace.core.settings import Limits
+from headrace.core.state import State
+from headrace.core.steps import RECORD_WORK, Steps, chunks
+from headrace.errors import HeadraceError, InvalidArgument, LimitReached, TooLarge, Unroutable
+from headrace.wire.block import Block
+from headrace.wire.tokens import IdRun
+
+# A block is read and checked whole, so these bound the cost of fetching one message.
+BLOCK_BYTES = 256 * 2**10
+BLOCK_MESSAGES = 1024
+MAX_KEY_BYTES = 1024
+
+LOOKUP_WORK = 3  # To check one queue, or one message's options.
+
+
+class CrossShardPublish(HeadraceError):
+    """Nothing was stored, since one shard cannot do it alone. No client is told this."""
+
+    code = "scattered"
+
+
+@dataclass(slots=True)
+class PublishOptions:
+    headers: dict[str, str] = field(default_factory=dict)
+    key: str | None = None
+    priority: int = 0
+    delay_ms: int = 0
+    ttl_ms: int | None = None
+    dedup_id: str | None = None
+
+
+PLAIN = PublishOptions()
+_key, _headers, _dedup_id = attrgetter("key"), attrgetter("headers"), attrgetter("dedup_id")
+_schedule = attrgetter("priority", "delay_ms", "ttl_ms")
+
+
+@dataclass(slots=True)
+class ValidatedBatch:
+    """Messages that have passed the size checks."""
+
+    bodies: Sequence[bytes]
+    options: Sequence[PublishOptions]  # Empty, or one for each body.
+    sizes: "array[int]"
+
+    def only(self, places: list[int]) -> "ValidatedBatch":
+        return ValidatedBatch(
+            [self.bodies[place] for place in places],
+            [self.options[place] for place in places],
+            array("I", [self.sizes[place] for place in places]),
+        )
+
+
+class Written(NamedTuple):
+    """Neighbours in one block that are scheduled alike."""
+
+    address: int
+    slot: int
+    sizes: "array[int]"
+    priority: int = 0
+    delay_ms: int = 0
+    ttl_ms: int | None = None
+
+
+def publish(
+    state: State, name: str, bodies: Sequence[bytes], options: Sequence[PublishOptions] = ()
+) -> Steps[list[IdRun]]:
+    """Store messages in a queue and in those it copies to. Returns their ids in that queue."""
+    queue = state.queues.get(name)
+    if queue and not (options or queue.settings.copy_to) and 0 < len(bodies) <= BLOCK_MESSAGES:
+        sizes = _body_sizes(state.limits, bodies)
+        if (size_bytes := sum(sizes)) <= BLOCK_BYTES:  # The commonest case is a single step.
+            queue_admin.check_room(queue, len(bodies), size_bytes)
+            check_total(state, len(bodies))
+            ids = [IdRun(state.next_serial, state.writer, len(bodies))]
+            index(state, queue, [_write_plain(state, bodies, sizes)])
+            yield indexing_work(len(bodies)) + size_bytes // 2000
+            return ids
+    draft = yield from validate(state.limits, bodies, options)
+    if options and any(map(_dedup_id, options)):
+        return (yield from _publish_unseen(state, name, draft))
+    if not bodies:
+        queue_admin.find_queue(state, name)
+        return []
+    targets = yield from with_copies(state, [name])
+    return [IdRun((yield from _store(state, targets, draft)), state.writer, len(bodies))]
+
+
+def publish_topic(
+    state: State, routing_key: str, routed: list[str], body: bytes, options: PublishOptions
+) -> Steps[dict[str, IdRun]]:
+    """Store one message in the queues that its key was routed to. Returns its id in each."""
+    draft = yield from validate(state.limits, [body], [options])
+    ids: dict[str, IdRun] = {}
+    fresh: dict[str, None] = {}
+    dedup_id = options.dedup_id
+    for name in filter(state.queues.__contains__, routed):  # Some may have been deleted since.
+        if dedup_id and (first := seen(state, name, dedup_id)):
+            ids[name] = first
+        else:
+            fresh[name] = None
+        yield LOOKUP_WORK if dedup_id else 1
+    if not (ids or fresh):
+        raise Unroutable(f"no queue is bound to the routing key {routing_key!r}")
+    if fresh:
+        if dedup_id:
+            check_dedup_room(state, len(fresh))
+        reached = yield from with_copies(state, list(fresh))
+        targets = [name for name in reached if name not in ids]
+        first_serial = yield from _store(state, targets, draft)
+        for serial, name in enumerate(fresh, first_serial):  # These come first among the targets.
+            ids[name] = IdRun(serial, state.writer, 1)
+            if dedup_id:
+                yield from remember(state, name, {dedup_id: serial})
+            yield 1
+    return ids
+
+
+def _publish_unseen(state: State, name: str, draft: ValidatedBatch) -> Steps[list[IdRun]]:
+    ids, fresh, serials = yield from split_duplicates(state, name, draft)
+    if fresh:
+        check_dedup_room(state, len(serials))
+        targets = yield from with_copies(state, [name])
+        yield from _store(state, targets, draft.only(fresh))
+        yield from remember(state, name, serials)
+    return ids
+
+
+def split_duplicates(
+    state: State, name: str, draft: ValidatedBatch
+) -> Steps[tuple[list[IdRun], list[int], dict[str, int]]]:
+    """If it is stored next: each message's id, the places of the new ones, and their dedup ids."""
+    ids: list[IdRun] = []
+    fresh: list[int] = []
+    serials: dict[str, int] = {}
+    for place, options in enumerate(draft.options):
+        dedup_id = options.dedup_id
+        if dedup_id in serials:
+            ids.append(IdRun(serials[dedup_id], state.writer, 1))
+        elif dedup_id and (first := seen(state, name, dedup_id)):
+            ids.append(first)
+        else:
+            serial = state.next_serial + len(fresh)
+            fresh.append(place)
+            ids.append(IdRun(serial, state.writer, 1))
+            if dedup_id:
+                serials[dedup_id] = serial
+        yield LOOKUP_WORK
+    return ids, fresh, serials
+
+
+def seen(state: State, name: str, dedup_id: str) -> IdRun | None:
+    queue = state.queues.get(name)
+    if queue is None:
+        return None
+    first = state.dedup_ids.find(dedup.digest(queue.generation, dedup_id), state.now.wall_ms)
+    return IdRun(*first, 1) if first else None
+
+
+def remember(
+    state: State, name: str, serials: dict[str, int], window_ms: int | None = None
+) -> Steps[None]:
+    queue = state.queues[name]
+    window_ms = queue.settings.dedup_window_ms if window_ms is None else window_ms
+    until_ms = state.now.wall_ms + window_ms
+    for some in chunks(list(serials) if window_ms else ()):
+        entries = [
+            dedup.entry(dedup.digest(queue.generation, id), until_ms, serials[id], state.writer)
+            for id in some
+        ]
+        state.commit(records.DedupIdsSeen(b"".join(entries)))
+        yield LOOKUP_WORK * (1 + len(entries))
+
+
+def check_dedup_room(state: State, count: int) -> None:
+    if state.dedup_ids.count + count > state.limits.max_dedup_ids:
+        raise LimitReached(
+            f"the broker is at its max_dedup_ids of {state.limits.max_dedup_ids:,}; "
+            "raise it or shorten the queue's dedup_window"
+        )
+
+
+def validate(
+    limits: Limits, bodies: Sequence[bytes], options: Sequence[PublishOptions]
+) -> Steps[ValidatedBatch]:
+    sizes = _body_sizes(limits, bodies)
+    previous, added_bytes = PLAIN, 0
+    for place, each in enumerate(options):
+        if each is not previous:
+            previous, added_bytes = each, _check_options(limits, each)
+            yield LOOKUP_WORK + len(each.headers)
+        sizes[place] += added_bytes
+    return ValidatedBatch(bodies, options, sizes)
+
+
+def _body_sizes(limits: Limits, bodies: Sequence[bytes]) -> "array[int]":
+    sizes = array("I", map(len, bodies))
+    if (largest := max(sizes, default=0)) > limits.max_body:
+        raise TooLarge(
+            f"a body of {largest:,} bytes is over the limit of {limits.max_body:,} (max_body)"
+        )
+    return sizes
+
+
+def _check_options(limits: Limits, options: PublishOptions) -> int:
+    """Returns the bytes that the key and the headers add to a message."""
+    if not 0 <= options.priority <= MAX_PRIORITY:
+        raise InvalidArgument(f"priority must be from 0 to {MAX_PRIORITY}, not {options.priority}")
+    if "" in options.headers:
+        raise InvalidArgument("a header needs a name")
+    key_bytes = len((options.key or "").encode())
+    if key_bytes > MAX_KEY_BYTES:
+        raise TooLarge(f"a key of {key_bytes:,} bytes is over the limit of {MAX_KEY_BYTES:,}")
+    header_bytes = sum(len((name + value).encode()) for name, value in options.headers.items())
+    if header_bytes > limits.max_headers:
+        raise TooLarge(
+            f"headers of {header_bytes:,} bytes are over the limit of "
+            f"{limits.max_headers:,} (max_headers)"
+        )
+    return key_bytes + header_bytes
+
+
+def with_copies(state: State, names: list[str]) -> Steps[list[str]]:
+    """These queues, then all that they copy to, directly or not. Each appears once."""
+    targets = list(names)
+    known = set(names)
+    for name in targets:
+        copies = queue_admin.queue_or_blank(state, name).settings.copy_to
+        for copy in copies:
+            if state.placement and not state.placement.holds(copy):
+                raise CrossShardPublish(f"{name!r} copies to a queue on another shard")
+            if copy not in known:
+                known.add(copy)
+                targets.append(copy)
+        yield LOOKUP_WORK + len(copies) // 8
+    return targets
+
+
+def admit(state: State, loads: Mapping[str, tuple[int, int]]) -> Steps[None]:
+    """Check that each queue can take so many messages, of so many bytes."""
+    missing = []
+    for name, (count, size_bytes) in loads.items():
+        queue_admin.check_room(queue_admin.queue_or_blank(state, name), count, size_bytes)
+        if name not in state.queues:
+            missing.append(name)
+        yield LOOKUP_WORK
+    if missing:
+        queue_admin.check_creatable(state, missing)
+
+
+def check_total(state: State, added: int) -> None:
+    if state.depth + added > state.limits.max_messages:
+        raise LimitReached(f"the broker is at its max_messages of {state.limits.max_messages:,}")
+
+
+def write(state: State, draft: ValidatedBatch) -> Iterator[Written]:
+    """Put the content in the journal. Nothing refers to it until it is indexed."""
+    for start, stop in _block_bounds(draft.sizes):
+        bodies, sizes = draft.bodies[start:stop], draft.sizes[start:stop]
+        if not (options := draft.options[start:stop]):
+            yield _write_plain(state, bodies, sizes)
+            continue
+        block = Block.build(bodies, list(map(_key, options)), list(map(_headers, options)))
+        address, slot = state.output.add_block(block.encode()), 0
+        for schedule, alike in groupby(options, _schedule):
+            length = len(list(alike))
+            yield Written(address, slot, sizes[slot : slot + length], *schedule)
+            slot += length
+
+
+def _write_plain(state: State, bodies: Sequence[bytes], sizes: "array[int]") -> Written:
+    return Written(state.output.add_block(Block.build(bodies).encode()), 0, sizes)
+
+
+def write_all(state: State, draft: ValidatedBatch) -> Steps[list[Written]]:
+    runs = []
+    for run in write(state, draft) if draft.bodies else ():
+        runs.append(run)
+        work_each = (1 if draft.options else 1 / 8) + run.sizes[0] / 2000  # Sizes tend to be alike.
+        yield 2 + int(work_each * len(run.sizes))
+    return runs
+
+
+def index(state: State, queue: Queue, runs: Iterable[Written]) -> None:
+    """Give written messages their ids and their places in a queue."""
+    now_ms = state.now.wall_ms
+    for run in runs:
+        state.commit(
+            records.Published(
+                queue.generation,
+                queue.table.next_position,
+                Origin(state.next_serial, state.writer, now_ms, run.address, run.slot),
+                run.sizes.tobytes(),
+                run.priority,
+                now_ms + run.delay_ms if run.delay_ms else 0,
+                queue_admin.expiry(state, queue, run.ttl_ms),
+            )
+        )
+
+
+def index_all(state: State, queue: Queue, runs: Iterable[Written]) -> Steps[None]:
+    for run in runs:
+        index(state, queue, [run])
+        yield indexing_work(len(run.sizes))
+
+
+def indexing_work(count: int) -> int:
+    """For a run of so many messages, in one queue."""
+    return RECORD_WORK + count // 16
+
+
+def _store(state: State, targets: list[str], draft: ValidatedBatch) -> Steps[int]:
+    """Write the content once and index it in each queue in turn. Returns the first serial."""
+    yield from admit(state, dict.fromkeys(targets, (len(draft.sizes), sum(draft.sizes))))
+    check_total(state, len(draft.sizes) * len(targets))
+    first_serial = state.next_serial
+    runs = yield from write_all(state, draft)
+    for name in targets:
+        yield from index_all(state, queue_admin.ensure_queue(state, name), runs)
+    return first_serial
+
+
+def _block_bounds(sizes: "array[int]") -> Iterator[tuple[int, int]]:
+    start = 0
+    while start < len(sizes):
+        window = sizes[start : start + BLOCK_MESSAGES]
+        count = len(window)
+        if sum(window) > BLOCK_BYTES:
+            count = max(1, sum(1 for _ in takewhile(BLOCK_BYTES.__ge__, accumulate(window))))
+        yield start, start + count
+        start += count

@@ -1,0 +1,167 @@
+"""Rules for queues as wholes: making, configuring and emptying them, and finding messages."""
+
+from collections.abc import Iterable
+
+from headrace.core import records, settings
+from headrace.core.entities import Queue
+from headrace.core.index import ranges
+from headrace.core.index.ranges import Ranges
+from headrace.core.index.run import WAITING, Status
+from headrace.core.index.topic_trie import check_pattern
+from headrace.core.name_checks import check_queue_name
+from headrace.core.records import Ending, Move
+from headrace.core.state import State
+from headrace.core.steps import Steps
+from headrace.errors import InvalidArgument, LimitReached, NotFound, QueueFull
+from headrace.wire.tokens import parse_id
+
+MAX_PATTERNS = 1000
+_UNBOUND_PER_STEP = 100
+
+
+def find_queue(state: State, name: str) -> Queue | None:
+    queue = state.queues.get(name)
+    if queue is None:
+        check_queue_name(name)
+    return queue
+
+
+def queue_or_blank(state: State, name: str) -> Queue:
+    """The queue, or what it would be if it were made now."""
+    return find_queue(state, name) or Queue(0, name, state.defaults.for_queue(name, {}))
+
+
+def open_queue(state: State, name: str) -> Queue:
+    """The queue of this name, which appears on first use."""
+    if find_queue(state, name) is None:
+        check_creatable(state, [name])
+    return ensure_queue(state, name)
+
+
+def ensure_queue(state: State, name: str) -> Queue:
+    """Like `open_queue`, but past any limit: for messages that must go somewhere."""
+    if name not in state.queues:
+        state.commit(records.QueueCreated(state.next_generation, name))
+    return state.queues[name]
+
+
+def check_creatable(state: State, names: list[str]) -> None:
+    if len(state.queues) + len(names) > state.limits.max_queues:
+        raise LimitReached(
+            f"cannot make the queue {names[0]!r}: the broker is at its max_queues of "
+            f"{state.limits.max_queues:,}"
+        )
+
+
+def check_room(queue: Queue, count: int, size_bytes: int) -> None:
+    caps, table = queue.settings, queue.table
+    if caps.max_depth is not None and table.depth + count > caps.max_depth:
+        raise QueueFull(
+            f"queue {queue.name!r} is full: it holds {table.depth:,} messages, and {count:,} more "
+            f"would pass its max_depth of {caps.max_depth:,}"
+        )
+    if caps.max_bytes is not None and table.size_bytes + size_bytes > caps.max_bytes:
+        raise QueueFull(
+            f"queue {queue.name!r} is full: it holds {table.size_bytes:,} bytes, and "
+            f"{size_bytes:,} more would pass its max_bytes of {caps.max_bytes:,}"
+        )
+
+
+def expiry(state: State, queue: Queue, ttl_ms: int | None = None) -> int:
+    """When a message that enters the queue now expires, or 0."""
+    ttl_ms = ttl_ms or queue.settings.ttl_ms
+    return state.now.wall_ms + ttl_ms if ttl_ms else 0
+
+
+def move(
+    state: State, source: Queue, positions: Ranges, target: Queue, how: Move, note: int = 0
+) -> None:
+    """To the back of the target. Entering or leaving a dead-letter queue replaces the TTL."""
+    expires_at_ms = 0 if how is Move.TO_BACK else expiry(state, target)
+    where = target.generation, target.table.next_position
+    times = expires_at_ms, state.now.wall_ms
+    state.commit(records.Moved(source.generation, positions, *where, how, note, *times))
+
+
+def configure(state: State, name: str, changes: Iterable[tuple[str, str]]) -> None:
+    overrides = settings.revise(queue_or_blank(state, name).overrides, changes)
+    if name in state.defaults.for_queue(name, overrides).copy_to:
+        raise InvalidArgument(f"copy_to: {name!r} cannot copy to itself")
+    queue = open_queue(state, name)
+    state.commit(records.QueueConfigured(queue.generation, overrides, queue.paused, queue.patterns))
+
+
+def set_paused(state: State, name: str, paused: bool) -> None:
+    queue = open_queue(state, name)
+    state.commit(records.QueueConfigured(queue.generation, queue.overrides, paused, queue.patterns))
+
+
+def bind(state: State, name: str, pattern: str) -> None:
+    check_pattern(pattern)
+    queue = open_queue(state, name)
+    if pattern in queue.patterns:
+        return
+    if len(queue.patterns) >= MAX_PATTERNS:
+        raise LimitReached(f"a queue can be bound by at most {MAX_PATTERNS:,} patterns")
+    _set_patterns(state, queue, [*queue.patterns, pattern])
+
+
+def unbind(state: State, name: str, pattern: str) -> bool:
+    queue = find_queue(state, name)
+    if queue is None or pattern not in queue.patterns:
+        return False
+    _set_patterns(state, queue, [each for each in queue.patterns if each != pattern])
+    return True
+
+
+def purge(state: State, name: str) -> int:
+    """Drop every message but the claimed ones. Returns how many."""
+    queue = find_queue(state, name)
+    if queue is None:
+        return 0
+    count = queue.table.depth - queue.table.count(Status.CLAIMED)
+    state.commit(records.QueuePurged(queue.generation))
+    return count
+
+
+def discard(state: State, name: str, ids: Iterable[str]) -> int:
+    """Purge these waiting messages: all of them, or none."""
+    queue = queue_or_blank(state, name)
+    if positions := locate_waiting(queue, ids):
+        state.commit(records.Ended(queue.generation, positions, Ending.PURGED))
+    return ranges.total(positions)
+
+
+def delete(state: State, name: str) -> Steps[int]:
+    count = purge(state, name)
+    if queue := state.queues.get(name):
+        while len(queue.patterns) > _UNBOUND_PER_STEP:
+            unbound = queue.patterns[-_UNBOUND_PER_STEP:]
+            _set_patterns(state, queue, queue.patterns[:-_UNBOUND_PER_STEP])
+            yield sum(map(len, unbound))
+        state.commit(records.QueueDeleted(queue.generation))
+    return count
+
+
+def locate(queue: Queue, ids: Iterable[str]) -> dict[str, int]:
+    """The position of each id. All must be in the queue."""
+    parsed = {id: parse_id(id) for id in ids}
+    found = queue.table.locate(filter(None, parsed.values()))
+    positions = {}
+    for id, pair in parsed.items():
+        if pair is None or pair not in found:
+            raise NotFound(f"queue {queue.name!r} has no message {id!r:.60}")
+        positions[id] = found[pair]
+    return positions
+
+
+def locate_waiting(queue: Queue, ids: Iterable[str]) -> Ranges:
+    positions = locate(queue, ids)
+    for id, position in positions.items():
+        if (status := queue.table.status(position)) not in WAITING:
+            raise NotFound(f"message {id} of {queue.name!r} is already {status.name.lower()}")
+    return ranges.coalesce(sorted(positions.values()))
+
+
+def _set_patterns(state: State, queue: Queue, patterns: list[str]) -> None:
+    state.commit(records.QueueConfigured(queue.generation, queue.overrides, queue.paused, patterns))

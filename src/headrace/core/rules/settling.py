@@ -1,0 +1,217 @@
+"""Rules for how a lease ends: ack, nack, release, reject, or loss.
+
+Each call that takes receipts acts on those still held and returns the others, untouched.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from headrace.core import queue_activity, records
+from headrace.core.consumers import ConnectionState
+from headrace.core.entities import Lease, Queue
+from headrace.core.index import ranges
+from headrace.core.index.ranges import Ranges
+from headrace.core.index.run import Status
+from headrace.core.name_checks import is_dead_letter_queue
+from headrace.core.records import Ending, Move
+from headrace.core.rules import dead_letters, queue_admin
+from headrace.core.settings import Settings
+from headrace.core.state import State
+from headrace.wire import tracebacks
+from headrace.wire.batch import Column
+from headrace.wire.tokens import Receipt, merge_receipts
+
+LEASE_EXPIRED = "the lease expired"
+CONSUMER_LOST = "the consumer was lost while it held the message"
+_ISOLATE_AFTER = 2  # Attempts spent, after which messages that are lost together are parted.
+
+
+def ack(state: State, receipts: Iterable[Receipt]) -> list[Receipt]:
+    held, lost = _verify(state, receipts)
+    acked: dict[Queue, Ranges] = {}  # Messages pushed one by one have a lease each.
+    for queue, positions in _unlease(state, held):
+        acked.setdefault(queue, []).extend(positions)
+    for queue, positions in acked.items():
+        state.commit(records.Ended(queue.generation, ranges.joined(positions), Ending.ACKED))
+    return lost
+
+
+def nack(
+    state: State,
+    receipts: Iterable[Receipt],
+    error: str = "",
+    delay_ms: int | None = None,
+    to_back: bool = False,
+) -> list[Receipt]:
+    """Spend an attempt. With no delay given, the queue's backoff applies."""
+    held, lost = _verify(state, receipts)
+    for queue, positions in _unlease(state, held):
+        _note_failure(state, queue, positions, error)
+        for spent, alike in queue.table.group_by(Column.ATTEMPTS_SPENT, positions).items():
+            if _attempts_left(queue, spent) == 0:
+                dead_letters.move(state, queue, alike, dead_letters.MAX_ATTEMPTS, error)
+                continue
+            wait_ms = backoff(state, queue.settings, spent) if delay_ms is None else delay_ms
+            _requeue(state, queue, alike, wait_ms, spent=True, to_back=to_back)
+    return lost
+
+
+def release(
+    state: State, receipts: Iterable[Receipt], delay_ms: int | None = None, to_back: bool = False
+) -> list[Receipt]:
+    """Spend no attempt. With a delay given, it counts as a deferral."""
+    held, lost = _verify(state, receipts)
+    deferred = delay_ms is not None
+    for queue, positions in _unlease(state, held):
+        _requeue(state, queue, positions, delay_ms or 0, deferred=deferred, to_back=to_back)
+    return lost
+
+
+def postpone(state: State, receipts: Iterable[Receipt], delay_ms: int) -> None:
+    """The broker could not deliver them. That spends no attempt, and is no deferral."""
+    for queue, positions in _unlease(state, _verify(state, receipts)[0]):
+        _requeue(state, queue, positions, delay_ms)
+
+
+def reject(state: State, receipts: Iterable[Receipt], reason: str) -> list[Receipt]:
+    held, lost = _verify(state, receipts)
+    for lease in held:
+        dead_letters.check_can_reject(lease.queue)
+    for queue, positions in _unlease(state, held):
+        _note_failure(state, queue, positions, reason)
+        dead_letters.move(state, queue, positions, reason or dead_letters.REJECTED)
+    return lost
+
+
+def extend(state: State, receipts: Iterable[Receipt], length_ms: int) -> list[Receipt]:
+    """Make the leases end `length_ms` from now."""
+    held, lost = _verify(state, receipts)
+    deadline_ms = state.now.wall_ms + length_ms
+    for lease, positions in held.items():
+        state.commit(records.Extended(lease.token, positions, deadline_ms, length_ms))
+    return lost
+
+
+def still_held(state: State, receipts: Iterable[Receipt]) -> list[Receipt]:
+    return [each for each in receipts if not _verify(state, [each])[1]]
+
+
+def queues_of(state: State, receipts: Iterable[Receipt]) -> set[str]:
+    tokens = {receipt.lease for receipt in receipts}
+    return {state.leases[token].queue.name for token in tokens if token in state.leases}
+
+
+def lose_holder(state: State, holder: ConnectionState) -> None:
+    """A connection has gone: its subscriptions end, and what they held is redelivered."""
+    holder.open = False
+    for consumer in holder.consumers:
+        state.consumers.remove(consumer)
+    holder.consumers.clear()
+    leases = [state.leases[token] for token in holder.leases]
+    in_flight = sum(lease.held.total() for lease in leases)
+    for lease in leases:
+        lose(state, lease, lease.held.ranges(), CONSUMER_LOST, in_flight == 1, backs_off=True)
+
+
+def release_orphans(state: State) -> None:
+    """After a restart no connection is left. That is not the messages' fault."""
+    _give_back(state, [each for each in state.leases.values() if each.ends_with_holder])
+
+
+def release_holder(state: State, holder: ConnectionState) -> None:
+    """A connection is being ended on purpose. That is not the messages' fault either."""
+    _give_back(state, [state.leases[token] for token in holder.leases])
+
+
+def lose(
+    state: State,
+    lease: Lease,
+    positions: Ranges,
+    error: str,
+    alone: bool = True,
+    backs_off: bool = False,
+) -> None:
+    """Redeliver what a consumer never answered for: at once, unless it backs off a repeated loss.
+
+    If its process died holding several messages, any one of them may have killed it. So each has
+    its last attempt on its own, and only a message that was held alone is dead-lettered. They are
+    parted sooner if it keeps happening, or the healthy ones would wait out every backoff too.
+    """
+    queue, holder = lease.queue, lease.consumer.holder if lease.consumer else None
+    alone = alone and not (holder and holder.shared)
+    state.commit(records.Unleased(lease.token, positions))
+    if not lease.loss_spends_attempt:
+        _requeue(state, queue, positions, 0)
+        return
+    _note_failure(state, queue, positions, error)
+    for spent, alike in queue.table.group_by(Column.ATTEMPTS_SPENT, positions).items():
+        left = _attempts_left(queue, spent)
+        if left == 0 and alone:
+            dead_letters.move(state, queue, alike, dead_letters.MAX_ATTEMPTS, error)
+        elif not alone and (left in (0, 1) or (backs_off and spent >= _ISOLATE_AFTER)):
+            isolated = Status.ISOLATED
+            state.commit(records.Returned(queue.generation, alike, isolated, 0, left != 0, False))
+        else:
+            wait_ms = backoff(state, queue.settings, spent - 1) if backs_off and spent else 0
+            _requeue(state, queue, alike, wait_ms, spent=True)
+
+
+def backoff(state: State, settings: Settings, spent: int) -> int:
+    """Doubles with each attempt, less up to a fifth, so that failures drift apart."""
+    full_ms = min(settings.backoff_ms << min(spent, 40), settings.max_backoff_ms)
+    return full_ms - full_ms * (state.new_token() >> 53) // (5 * 1024)
+
+
+def _attempts_left(queue: Queue, spent: int) -> int | None:
+    """Once the current attempt has failed too. None for unlimited."""
+    if not queue.settings.max_attempts or is_dead_letter_queue(queue.name):
+        return None
+    return max(0, queue.settings.max_attempts - spent - 1)
+
+
+def _note_failure(state: State, queue: Queue, positions: Ranges, error: str) -> None:
+    count, (error, _) = ranges.total(positions), tracebacks.split(error)
+    queue.failures = queue_activity.with_failure(queue.failures, error, count, state.now.wall_ms)
+
+
+def _give_back(state: State, leases: list[Lease]) -> None:
+    for queue, positions in _unlease(state, {each: each.held.ranges() for each in leases}):
+        _requeue(state, queue, positions, 0)
+
+
+def _requeue(
+    state: State,
+    queue: Queue,
+    positions: Ranges,
+    delay_ms: int,
+    *,
+    spent: bool = False,
+    deferred: bool = False,
+    to_back: bool = False,
+) -> None:
+    status = Status.DELAYED if delay_ms else Status.READY
+    due_at_ms = state.now.wall_ms + delay_ms if delay_ms else 0
+    state.commit(records.Returned(queue.generation, positions, status, due_at_ms, spent, deferred))
+    if to_back:
+        queue_admin.move(state, queue, positions, queue, Move.TO_BACK)
+
+
+def _verify(state: State, receipts: Iterable[Receipt]) -> tuple[dict[Lease, Ranges], list[Receipt]]:
+    held: dict[Lease, Ranges] = {}
+    lost: list[Receipt] = []
+    for receipt in merge_receipts(receipts):
+        lease = state.leases.get(receipt.lease)
+        if lease is None:
+            lost.append(receipt)
+            continue
+        inside, outside = lease.held.split(receipt.start, receipt.stop)
+        if inside:
+            held.setdefault(lease, []).extend(inside)
+        for start, stop in outside:
+            lost.append(Receipt(receipt.lease, start, stop))
+    return held, lost
+
+
+def _unlease(state: State, held: dict[Lease, Ranges]) -> Iterator[tuple[Queue, Ranges]]:
+    for lease, positions in held.items():
+        state.commit(records.Unleased(lease.token, positions))
+        yield lease.queue, positions

@@ -1,0 +1,83 @@
+"""Rules for the passing of time: delays end, messages expire, leases lapse."""
+
+from itertools import islice
+
+from headrace.core import records
+from headrace.core.entities import Lease, Queue
+from headrace.core.index.dedup import BUCKETS
+from headrace.core.index.ranges import Ranges
+from headrace.core.records import Ending
+from headrace.core.rules import settling
+from headrace.core.state import State
+from headrace.wire.batch import Column
+
+# One call does only so much, so that a mass expiry stalls nobody. The unit is a changed range.
+_BUDGET = 500
+_COST_OF_A_LOOK = 10  # At a lease or a page.
+_SWEEPS_PER_SAMPLE = 10  # So a queue's rates are those of the last 10 to 20 seconds.
+
+
+def next_alarm_ms(state: State) -> int:
+    """How long until `advance` has work."""
+    return min(
+        state.queue_alarms.lowest() - state.now.wall_ms,
+        state.lease_alarms.lowest() - state.now.monotonic_ms,
+    )
+
+
+def advance(state: State) -> None:
+    budget = _BUDGET
+    while budget > 0 and state.lease_alarms.lowest() <= state.now.monotonic_ms:
+        budget -= _COST_OF_A_LOOK + _check_lease(state, state.lease_alarms.pop())
+    budget = _BUDGET
+    while budget > 0 and state.queue_alarms.lowest() <= state.now.wall_ms:
+        budget -= _COST_OF_A_LOOK + _check_queue(state, state.queue_alarms.pop())
+
+
+def sweep(state: State) -> None:
+    """Free memory that time has made useless, and sample some queues. Call once a second."""
+    state.dedup_ids.sweep(state.now.wall_ms, BUCKETS // 128)
+    state.outcomes.sweep(state.now.monotonic_ms)
+    state.sweeps += 1
+    turn = state.sweeps % _SWEEPS_PER_SAMPLE
+    for queue in islice(state.queues.values(), turn, None, _SWEEPS_PER_SAMPLE):
+        queue.samples = queue.samples[1], queue.sample(state.now)
+
+
+def restart_rates(state: State) -> None:
+    """After a recovery, since what was replayed did not happen just now."""
+    for queue in state.queues.values():
+        queue.restart_rates(state.now)
+
+
+def expire(state: State, queue: Queue, candidates: Ranges) -> None:
+    """End those of these waiting messages whose time is up."""
+    groups = queue.table.group_by(Column.EXPIRES_AT, candidates).items()
+    expired = [each for at_ms, alike in groups if 0 < at_ms <= state.now.wall_ms for each in alike]
+    state.commit(records.Ended(queue.generation, expired, Ending.EXPIRED))
+
+
+def _check_lease(state: State, lease: Lease) -> int:
+    now_ms, spans = state.now.monotonic_ms, lease.held.spans
+    lapsed = [(start, stop) for start, stop, term in spans if term.ends_at_monotonic_ms <= now_ms]
+    if lapsed := lapsed[:_BUDGET]:
+        settling.lose(state, lease, lapsed, settling.LEASE_EXPIRED)
+    state.lease_alarms.set(lease, lease.first_end_ms)
+    return len(lapsed)
+
+
+def _check_queue(state: State, queue: Queue) -> int:
+    table, now_ms, changed = queue.table, state.now.wall_ms, 0
+    if table.alarms.lowest() <= now_ms:
+        page = table.alarms.pop()
+        expired, next_expiry_ms = page.elapsed(Column.EXPIRES_AT, now_ms)
+        if expired:
+            state.commit(records.Ended(queue.generation, expired, Ending.EXPIRED))
+        due, next_due_ms = page.elapsed(Column.DUE_AT, now_ms)
+        if due:
+            state.commit(records.Woken(queue.generation, due))
+        if page.live:
+            table.alarms.set(page, min(next_expiry_ms, next_due_ms))
+        changed = len(expired) + len(due)
+    state.queue_alarms.set(queue, table.alarms.lowest())
+    return changed

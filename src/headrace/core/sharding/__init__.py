@@ -1,0 +1,1 @@
+"""One shard's part in work that spans several."""

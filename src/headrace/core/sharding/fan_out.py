@@ -1,0 +1,102 @@
+"""One shard's part in a publish that reaches several.
+
+Every shard is asked first, and may refuse. After that none does, or some would have the messages
+and others not. So publishes that race can take a queue a little past its caps.
+"""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from headrace.core.rules import publishing, queue_admin
+from headrace.core.rules.publishing import LOOKUP_WORK, PublishOptions, ValidatedBatch
+from headrace.core.state import State
+from headrace.core.steps import Steps
+from headrace.wire.tokens import IdRun
+
+
+class PublishSize(msgspec.Struct):
+    """The measure of some messages."""
+
+    sizes: list[int] = []
+    dedup_ids: dict[int, str] = {}  # By place.
+
+    @classmethod
+    def of(cls, draft: ValidatedBatch) -> "PublishSize":
+        places = enumerate(draft.options)
+        return cls(
+            draft.sizes.tolist(), {at: each.dedup_id for at, each in places if each.dedup_id}
+        )
+
+
+class AdmissionResult(msgspec.Struct):
+    """What a load would do in one queue."""
+
+    copy_to: tuple[str, ...]
+    repeats: dict[int, IdRun]  # By place, the first ids of those whose dedup ids it has seen.
+    generation: int
+    dedup_window_ms: int
+
+
+def precheck(
+    state: State, names: list[str], load: PublishSize
+) -> Steps[dict[str, AdmissionResult]]:
+    prospects = {}
+    for name in names:
+        queue = queue_admin.queue_or_blank(state, name)
+        repeats = {}
+        for place, dedup_id in load.dedup_ids.items():
+            if first := publishing.seen(state, name, dedup_id):
+                repeats[place] = first
+            yield LOOKUP_WORK
+        copy_to, window_ms = queue.settings.copy_to, queue.settings.dedup_window_ms
+        prospects[name] = AdmissionResult(copy_to, repeats, queue.generation, window_ms)
+        yield LOOKUP_WORK
+    return prospects
+
+
+def admit(state: State, prospects: dict[str, AdmissionResult], load: PublishSize) -> Steps[None]:
+    count, size_bytes = len(load.sizes), sum(load.sizes)
+    loads = {
+        name: (count - len(repeats), size_bytes - sum(load.sizes[place] for place in repeats))
+        for name, each in prospects.items()
+        if len(repeats := each.repeats) < count
+    }
+    yield from publishing.admit(state, loads)
+    publishing.check_total(state, sum(count for count, _ in loads.values()))
+    publishing.check_dedup_room(state, len(load.dedup_ids) * len(loads))
+
+
+def store(
+    state: State,
+    names: list[str],
+    bodies: Sequence[bytes],
+    options: Sequence[PublishOptions],
+    dedup_window_ms: int | None = None,
+) -> Steps[dict[str, list[IdRun]]]:
+    """In just these queues, and past any cap. Each has its own dedup window unless one is given."""
+    draft = yield from publishing.validate(state.limits, bodies, options)
+    ids = {}
+    if not any(each.dedup_id for each in options):
+        runs = yield from publishing.write_all(state, draft)
+        for name in names:
+            ids[name] = [IdRun(state.next_serial, state.writer, len(bodies))]
+            yield from publishing.index_all(state, queue_admin.ensure_queue(state, name), runs)
+        return ids
+    for name in names:
+        ids[name], fresh, serials = yield from publishing.split_duplicates(state, name, draft)
+        if fresh:
+            queue = queue_admin.ensure_queue(state, name)
+            runs = yield from publishing.write_all(state, draft.only(fresh))
+            yield from publishing.index_all(state, queue, runs)
+            yield from publishing.remember(state, name, serials, dedup_window_ms)
+    return ids
+
+
+def with_repeats(fresh: list[IdRun], repeats: dict[int, IdRun]) -> list[IdRun]:
+    """The ids of a whole load, from those of the messages that were stored."""
+    if not repeats:
+        return fresh
+    ids = [IdRun(serial + at, writer, 1) for serial, writer, count in fresh for at in range(count)]
+    stored = iter(ids)
+    return [repeats.get(place) or next(stored) for place in range(len(ids) + len(repeats))]

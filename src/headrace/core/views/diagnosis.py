@@ -1,0 +1,188 @@
+"""Why a queue holds what it does, and when it will be empty, in words for an operator."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from headrace.core.entities import Queue
+from headrace.core.index.run import AVAILABLE, WAITING, Status
+from headrace.core.name_checks import is_dead_letter_queue
+from headrace.core.queue_activity import Failure, Rates
+from headrace.core.rules import queue_admin
+from headrace.core.state import State
+from headrace.core.views import queue_views
+from headrace.wire.units import format_age, format_size, plural
+
+Trend = Literal["empty", "growing", "steady", "draining"]
+Cause = tuple[str, str]  # A stable code, and a sentence or two.
+
+_NOISE = 0.02  # The share by which two rates may differ and still count as equal.
+_LONG_CLAIM_MS = 300_000
+_RECENT_MS = 60_000
+_SILENCE_MS = 10_000  # The least that rates cover.
+_NEARLY_FULL = 0.95
+
+
+def status(state: State, name: str, with_errors: bool) -> dict[str, Any]:
+    """An error may quote a message, so not everyone who may count messages may read errors."""
+    queue = queue_admin.queue_or_blank(state, name)
+    rates = queue.rates(state.now)
+    trend = _trend(queue, rates)
+    drain_ms = {"empty": 0, "draining": _time_for(queue, rates.left - rates.arrived)}.get(trend)
+    failures = _recent_failures(state, queue)
+    causes = [
+        *_standstill(state, queue, rates),
+        *_stalled_readers(state, queue),
+        *_retries(queue, rates, failures),
+        *_losses(rates),
+        *_long_lease(state, queue),
+        *_delays(queue),
+        *_caps(queue),
+    ]
+    if trend == "growing" and rates.left and not causes:
+        causes.append(("slow_consumers", "Messages arrive faster than consumers finish them."))
+    return {
+        "trend": trend,
+        "summary": _summary(queue, rates, trend, drain_ms),
+        "drain_ms": drain_ms,
+        "in_rate": rates.arrived,
+        "out_rate": rates.left,
+        "causes": [{"code": code, "text": text} for code, text in causes],
+        "errors": [
+            {"text": each.error, "count": each.count, "age_ms": state.now.since(each.at_ms)}
+            for each in (failures if with_errors else ())
+        ],
+    }
+
+
+def _trend(queue: Queue, rates: Rates) -> Trend:
+    if not queue.table.depth:
+        return "empty"
+    growth = rates.arrived - rates.left
+    is_work_in_hand = not queue.table.count(*WAITING) and rates.left > growth
+    if abs(growth) <= _NOISE * rates.arrived or is_work_in_hand:
+        return "steady"
+    if growth > 0:
+        return "growing"
+    return "steady" if queue.paused else "draining"
+
+
+def _time_for(queue: Queue, per_second: float) -> int | None:
+    return round(1000 * queue.table.depth / per_second) if per_second > 0 else None
+
+
+def _summary(queue: Queue, rates: Rates, trend: Trend, drain_ms: int | None) -> str:
+    held = plural(queue.table.depth, "message")
+    flow = f"{_rate(rates.arrived)} in, {_rate(rates.left)} out"
+    if 2 * (rates.dead_lettered + rates.expired) > rates.left and trend != "growing":
+        return f"Failing: {flow}, and most leave without being acked."
+    if trend == "empty":
+        return f"Keeping up: {flow}." if rates.left else "Empty."
+    if trend == "draining":
+        return f"Draining: {flow}. It will be empty in about {_age(drain_ms)}."
+    if trend == "growing":
+        alone_ms = None if queue.paused else _time_for(queue, rates.left)
+        outlook = f" With no more publishes it would be empty in about {_age(alone_ms)}."
+        return f"Growing: {flow}.{outlook if alone_ms else ' It will not drain by itself.'}"
+    if queue.paused or not (rates.left or rates.delivered):
+        return f"Standing still at {held}."
+    if not queue.table.count(*WAITING):
+        return f"Keeping up: {flow}, and no message is waiting."
+    return f"Level at {held}: {flow}. It will not drain at these rates."
+
+
+def _standstill(state: State, queue: Queue, rates: Rates) -> Iterator[Cause]:
+    """Why messages that are ready are not being delivered."""
+    consumers = state.consumers.by_queue.get(queue.name, ())
+    if queue.paused:
+        yield "paused", "The queue is paused, so nothing is delivered. Publishing goes on."
+    elif consumers and _is_stuck(state, queue, rates):
+        held = plural(queue.table.count(Status.LEASED), "message")
+        yield "stuck_consumers", f"Consumers hold {held} and have finished none lately."
+    elif not queue.table.count(*AVAILABLE):
+        return
+    elif consumers:
+        if not state.consumers.with_room[queue.name]:
+            held = plural(sum(each.in_flight for each in consumers), "message")
+            who = "Its one consumer is" if len(consumers) == 1 else "All of its consumers are"
+            yield "busy_consumers", f"{who} busy, with {held} in hand. More consumers would help."
+    elif is_dead_letter_queue(queue.name):
+        yield "dead_letters", "Dead letters stay until they are redriven, deleted or expire."
+    elif not (queue.leases and rates.delivered) and not queue_views.readers(state, queue.name):
+        lately = " The latest deliveries went to one that has left, or that polls."
+        yield "no_consumers", f"No consumer is connected.{lately if rates.delivered else ''}"
+
+
+def _is_stuck(state: State, queue: Queue, rates: Rates) -> bool:
+    lease, is_silent = queue.oldest_lease, not (rates.left or rates.retried)
+    return is_silent and lease is not None and state.now.since(lease.since_ms) > _SILENCE_MS
+
+
+def _stalled_readers(state: State, queue: Queue) -> Iterator[Cause]:
+    for reader in queue_views.readers(state, queue.name):
+        who, claim = f"The Spark reader {reader['name']!r}", plural(reader["claimed"], "message")
+        claimed_for_ms = state.now.since(reader["claimed_at_ms"])
+        if reader["lag"] and not reader["running"]:
+            seen = _age(state.now.since(reader["seen_at_ms"]))
+            holding = f" It holds a claim of {claim}." if reader["claimed"] else ""
+            yield "stalled_reader", f"{who} is not running, and was last seen {seen} ago.{holding}"
+        elif reader["claimed"] and claimed_for_ms > _LONG_CLAIM_MS:
+            yield "stalled_reader", f"{who} has held a claim of {claim} for {_age(claimed_for_ms)}."
+
+
+def _recent_failures(state: State, queue: Queue) -> list[Failure]:
+    """A message that is backing off last failed up to `max_backoff` ago."""
+    backoff_ms = queue.settings.max_backoff_ms if queue.table.count(Status.DELAYED) else 0
+    return [
+        each for each in queue.failures if state.now.since(each.at_ms) < _RECENT_MS + backoff_ms
+    ]
+
+
+def _retries(queue: Queue, rates: Rates, failures: list[Failure]) -> Iterator[Cause]:
+    if rates.retried and rates.delivered:
+        share = _share(rates.retried, rates.delivered)
+        yield "retries", f"{share} of deliveries fail, and are tried again."
+    elif failures and queue.table.count(Status.DELAYED):
+        yield "retries", "Attempts have failed, and their messages wait to be tried again."
+
+
+def _losses(rates: Rates) -> Iterator[Cause]:
+    if rates.dead_lettered:
+        yield "dying", f"{_share(rates.dead_lettered, rates.left)} of messages end as dead letters."
+    if rates.expired:
+        yield "expiring", f"{_share(rates.expired, rates.left)} of messages expire unconsumed."
+
+
+def _long_lease(state: State, queue: Queue) -> Iterator[Cause]:
+    lease = queue.oldest_lease
+    if lease and (held_ms := state.now.since(lease.since_ms)) > 2 * queue.settings.lease_ms:
+        holder = lease.consumer and lease.consumer.holder
+        who = f"The consumer {holder.label!r}" if holder else "A consumer"
+        held = plural(lease.held.total(), "message")
+        yield "long_lease", f"{who} has held {held} for {_age(held_ms)}, and may be stuck."
+
+
+def _delays(queue: Queue) -> Iterator[Cause]:
+    if 2 * (delayed := queue.table.count(Status.DELAYED)) > queue.table.depth:
+        verb = "is" if delayed == 1 else "are"
+        yield "delayed", f"{plural(delayed, 'message')} {verb} waiting out a delay or a backoff."
+
+
+def _caps(queue: Queue) -> Iterator[Cause]:
+    max_depth, max_bytes = queue.settings.max_depth, queue.settings.max_bytes
+    refusal = "The queue is at or near its {} of {}, beyond which publishes are refused."
+    if max_depth and queue.table.depth >= _NEARLY_FULL * max_depth:
+        yield "full", refusal.format("max_depth", f"{max_depth:,}")
+    elif max_bytes and queue.table.size_bytes >= _NEARLY_FULL * max_bytes:
+        yield "full", refusal.format("max_bytes", format_size(max_bytes))
+
+
+def _share(part: float, whole: float) -> str:
+    return f"{min(1, part / whole):.0%}" if part >= whole / 100 else "Under 1%"
+
+
+def _rate(per_second: float) -> str:
+    return f"{per_second:,.1f}/s" if 0 < per_second < 10 else f"{per_second:,.0f}/s"
+
+
+def _age(milliseconds: int | None) -> str:
+    return format_age(max(1, (milliseconds or 0) / 1000))

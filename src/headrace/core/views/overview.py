@@ -1,0 +1,114 @@
+"""Totals over many queues, and the few that stand out, gathered a slice at a time."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from heapq import nsmallest
+from typing import Any, Literal
+
+import msgspec
+
+from headrace.core.entities import Queue
+from headrace.core.name_checks import DEAD_LETTER_SUFFIX, is_dead_letter_queue
+from headrace.core.state import State
+from headrace.core.views import queue_views
+
+Order = Literal["depth", "dead", "oldest", "name"]
+
+_COUNTERS = ("published", "acked", "retried", "dead_lettered")
+_TOTALS = ("queues", *queue_views.STATES, "dead", "size_bytes", "consumers", *_COUNTERS)
+
+
+class Overview(msgspec.Struct):
+    """A finished overview builder, with the rows of some of its leaders."""
+
+    totals: dict[str, int]
+    matching: int
+    rows: list[dict[str, Any]]
+    ranks: dict[str, int]
+
+    @classmethod
+    def join(cls, surveys: Sequence["Overview"], skip: int, limit: int) -> "Overview":
+        """Each has its own first `skip + limit` rows."""
+        totals = {name: sum(each.totals[name] for each in surveys) for name in _TOTALS}
+        ranks = {name: rank for each in surveys for name, rank in each.ranks.items()}
+        rows = [row for each in surveys for row in each.rows]
+        rows = nsmallest(skip + limit, rows, key=lambda row: (ranks[row["name"]], row["name"]))
+        return cls(totals, sum(each.matching for each in surveys), rows[skip:], ranks)
+
+
+class OverviewBuilder:
+    """With `folded`, a dead-letter queue counts as the `dead` of its source, and not as a queue."""
+
+    def __init__(
+        self, wanted: Callable[[str], bool], order: Order, keep: int, match: str, folded: bool
+    ) -> None:
+        self.totals = Counter(dict.fromkeys(_TOTALS, 0))
+        self.matching = 0
+        self._wanted = wanted
+        self._rank = _RANKS[order]
+        self._keep = keep
+        self._match = match.casefold()
+        self._folded = folded
+        self._ranked: list[tuple[int, str]] = []
+
+    def count(self, state: State, names: Iterable[str]) -> None:
+        queues = [each for each in map(state.queues.get, filter(self._wanted, names)) if each]
+        if self._folded:
+            dead = [each for each in queues if is_dead_letter_queue(each.name)]
+            queues = [each for each in queues if not is_dead_letter_queue(each.name)]
+            listed = queues + [each for each in dead if self._stands_alone(state, each)]
+            self.totals["dead"] += sum([_count_dead(state, each) for each in listed])
+        else:
+            listed = queues
+        self._add_up(state, queues)
+        self.totals["queues"] += len(listed)
+        matches = [each for each in listed if self._match in each.name.casefold()]
+        self.matching += len(matches)
+        self._ranked += [(self._rank(state, each), each.name) for each in matches]
+        if len(self._ranked) > 4 * self._keep:
+            self._ranked = self.leaders()
+
+    def leaders(self) -> list[tuple[int, str]]:
+        return nsmallest(self._keep, self._ranked)
+
+    def _stands_alone(self, state: State, dead: Queue) -> bool:
+        """Its source was deleted, or is not for this caller to see."""
+        source = dead.name.removesuffix(DEAD_LETTER_SUFFIX)
+        return bool(dead.table.depth) and not (source in state.queues and self._wanted(source))
+
+    def _add_up(self, state: State, queues: list[Queue]) -> None:
+        totals, tables = self.totals, [each.table for each in queues if each.table.depth]
+        for label, statuses in queue_views.STATES.items():
+            totals[label] += sum([table.count(*statuses) for table in tables])
+        for name in _COUNTERS:
+            totals[name] += sum([getattr(each.counters, name) for each in queues])
+        totals["size_bytes"] += sum([table.size_bytes for table in tables])
+        by_queue = state.consumers.by_queue
+        totals["consumers"] += sum([len(by_queue.get(each.name, ())) for each in queues])
+
+
+def rows(state: State, names: Iterable[str]) -> list[dict[str, Any]]:
+    found = []
+    for queue in filter(None, map(state.queues.get, names)):
+        rates, lease = queue.rates(state.now), queue.oldest_lease
+        lately = {"in_rate": rates.arrived, "out_rate": rates.left}
+        held = {"oldest_lease_ms": state.now.since(lease.since_ms) if lease else 0}
+        found.append(queue_views.stats(state, queue.name) | lately | held)
+    return found
+
+
+def _count_dead(state: State, queue: Queue) -> int:
+    dead = (
+        queue
+        if is_dead_letter_queue(queue.name)
+        else queue_views.dead_letters_of(state, queue.name)
+    )
+    return dead.table.depth if dead else 0
+
+
+_RANKS: dict[Order, Callable[[State, Queue], int]] = {
+    "depth": lambda _, queue: -queue.table.depth,
+    "dead": lambda state, queue: -_count_dead(state, queue),
+    "oldest": lambda _, queue: queue.table.ready_since_ms(),
+    "name": lambda _, __: 0,
+}

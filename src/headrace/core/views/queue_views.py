@@ -1,0 +1,145 @@
+"""Looking at queues without changing them."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from heapq import nsmallest
+from typing import Any
+
+import msgspec
+
+from headrace.core.consumers import ConnectionState
+from headrace.core.entities import Queue, Reader
+from headrace.core.index import ranges
+from headrace.core.index.keyed_heap import NEVER
+from headrace.core.index.queue_index import MAX_RUNS_TO_READ
+from headrace.core.index.run import AVAILABLE, Run, Status
+from headrace.core.name_checks import DEAD_LETTER_SUFFIX
+from headrace.core.rules import queue_admin
+from headrace.core.rules.delivery import MAX_DELIVERY_BYTES
+from headrace.core.state import State
+from headrace.errors import InvalidArgument, NotFound
+
+MAX_PAGE = 10_000
+MAX_QUEUES = 1000
+_CURSOR_BITS = 52  # A cursor is a code above a position.
+STATES = {
+    "ready": AVAILABLE,
+    "delayed": (Status.DELAYED,),
+    "leased": (Status.LEASED,),
+    "claimed": (Status.CLAIMED,),
+}
+
+
+def stats(state: State, name: str) -> dict[str, Any]:
+    """A queue that does not exist yet counts as empty."""
+    queue = queue_admin.queue_or_blank(state, name)
+    table = queue.table
+    dead = dead_letters_of(state, name)
+    return {
+        "name": name,
+        "exists": name in state.queues,
+        "paused": queue.paused,
+        **{label: table.count(*statuses) for label, statuses in STATES.items()},
+        "dead": dead.table.depth if dead else 0,
+        "size_bytes": table.size_bytes,
+        "oldest_age_ms": state.now.since(table.ready_since_ms()),
+        "consumers": len(state.consumers.by_queue.get(name, ())),
+        "next_position": table.next_position,
+        **msgspec.structs.asdict(queue.counters),
+    }
+
+
+def dead_letters_of(state: State, name: str) -> Queue | None:
+    return state.queues.get(name + DEAD_LETTER_SUFFIX)
+
+
+def settings(state: State, name: str) -> dict[str, Any]:
+    queue = queue_admin.queue_or_blank(state, name)
+    chosen = asdict(queue.settings)
+    chosen.pop("dead_letter_ttl_ms", None)  # A dead-letter queue shows it as its ttl.
+    return {**chosen, "patterns": queue.patterns}
+
+
+def consumers(state: State, name: str) -> list[dict[str, Any]]:
+    return [
+        {
+            "label": each.holder.label,
+            "prefetch": each.prefetch,
+            "in_flight": each.in_flight,
+            "id": f"{each.id:x}",
+            "delivered": each.delivered,
+        }
+        for each in state.consumers.by_queue.get(name, ())
+        if each.holder
+    ]
+
+
+def holder_of(state: State, name: str, consumer_id: str) -> ConnectionState:
+    for each in state.consumers.by_queue.get(name, ()):
+        if each.holder and f"{each.id:x}" == consumer_id:
+            return each.holder
+    raise NotFound(f"queue {name!r} has no consumer {consumer_id!r:.60}; it may have left")
+
+
+def queues(
+    state: State, after: str, limit: int, wanted: Callable[[str], bool]
+) -> list[dict[str, Any]]:
+    """The stats of the wanted queues whose names follow `after`, in order."""
+    following = filter(wanted, filter(after.__lt__, state.queues))
+    return [stats(state, name) for name in nsmallest(min(limit, MAX_QUEUES), following)]
+
+
+def queue_names(state: State, wanted: Callable[[str], bool]) -> list[str]:
+    return sorted(filter(wanted, state.queues))
+
+
+def readers(state: State, name: str | None) -> list[dict[str, Any]]:
+    keys = sorted(key for key in state.readers if name in (None, key[0]))
+    return [_reader(state, state.readers[key]) for key in keys]
+
+
+def _reader(state: State, reader: Reader) -> dict[str, Any]:
+    queue = state.queues.get(reader.queue_name)
+    claimed = ranges.total(reader.claim.positions) if reader.claim else 0
+    return {
+        "queue": reader.queue_name,
+        "name": reader.name,
+        "epoch": reader.epoch,
+        "acked": reader.acked,
+        "claimed": claimed,
+        "lag": claimed + (queue.table.count(*AVAILABLE) if queue else 0),
+        "running": bool(reader.holder and reader.holder.open),
+        "claimed_at_ms": reader.claimed_at_ms,
+        "seen_at_ms": max(reader.seen_at_ms, reader.claimed_at_ms),
+    }
+
+
+def browse(
+    state: State, name: str, state_name: str, cursor: int, limit: int, to_read: bool = True
+) -> tuple[list[Run], int]:
+    """A page of the messages in one state, in order of delivery, and the next cursor or 0."""
+    if state_name not in STATES:
+        raise InvalidArgument(f"a state is one of {', '.join(STATES)}, not {state_name!r:.60}")
+    table = queue_admin.queue_or_blank(state, name).table
+    from_code, from_position = divmod(cursor, 2**_CURSOR_BITS)
+    runs: list[Run] = []
+    room, room_bytes = min(limit, MAX_PAGE), MAX_DELIVERY_BYTES if to_read else NEVER
+    for code in table.codes(*STATES[state_name]):
+        if cursor and code > from_code:
+            continue
+        start = from_position if code == from_code else 0
+        if min(room, room_bytes, max_runs := MAX_RUNS_TO_READ - len(runs)) > 0:
+            positions, size_bytes = table.select([code], room, room_bytes, (start, NEVER), max_runs)
+            runs += table.runs(positions)
+            room, room_bytes = room - ranges.total(positions), room_bytes - size_bytes
+            start = positions[-1][1] if positions else start
+        if table.select([code], 1, within=(start, NEVER))[0]:
+            return runs, code << _CURSOR_BITS | start
+    return runs, 0
+
+
+def find(state: State, name: str, id: str) -> list[Run]:
+    """One message, in whatever state."""
+    queue = queue_admin.queue_or_blank(state, name)
+    position = queue_admin.locate(queue, [id])[id]
+    return list(queue.table.runs([(position, position + 1)]))

@@ -1,0 +1,76 @@
+"""One broker's hold on one shard, from an epoch's start until it is found to be over."""
+
+from collections.abc import Sequence
+
+from psycopg import sql
+
+from headrace.journal.postgres import schema
+from headrace.journal.postgres.database import Database, Refused, Rows
+from headrace.journal.store import StoreError
+
+_IS_HELD = "SELECT true FROM headrace.shards WHERE number = %s AND owner = %s AND epoch = %s"
+
+
+class Fenced(StoreError):
+    def __init__(self, shard: int) -> None:
+        super().__init__(f"shard {shard} has been taken over")
+
+
+class CommitsLost(StoreError):
+    def __init__(self, shard: int) -> None:
+        super().__init__(
+            f"the database has lost commits of shard {shard} that it had confirmed: it was "
+            "restored, or a standby that lagged was promoted"
+        )
+
+
+class ShardOwnership:
+    def __init__(self, database: Database, shard: int) -> None:
+        self.database = database
+        self.shard = shard
+        self.epoch = 0
+        self._owner = sql.quote(database.client)
+        self._failure: StoreError | None = None
+
+    async def begin(self) -> None:
+        """Being a synchronous write, this also makes durable all that earlier owners wrote."""
+        rows = await self.run(
+            "UPDATE headrace.shards SET epoch = epoch + 1 WHERE number = %s AND owner = %s "
+            "RETURNING epoch",
+            [self.shard, self.database.client],
+        )
+        if not rows:
+            raise Fenced(self.shard)
+        [(self.epoch,)] = rows
+
+    def fence(self, premise: str = "true") -> str:
+        """An expression that fails once the epoch is over, or if the premise is false.
+
+        The premise is the earlier commit that a write builds on. If the database has lost that,
+        the write would leave a journal that no owner could recover.
+        """
+        epoch = f"CASE WHEN {premise} THEN {self.epoch} ELSE -1 END"
+        return f"headrace.fence({self.shard}, {self._owner}, {epoch})"
+
+    async def check(self) -> None:
+        if not await self.run(_IS_HELD, self._claim()):
+            raise Fenced(self.shard)
+
+    async def alter(self, statements: str, premise: str = "true") -> None:
+        await self.run(f"SELECT {self.fence(premise)}; {statements}")
+
+    async def run(self, statement: str, values: Sequence[object] | None = None) -> Rows:
+        """Once one is refused, all are: a read that fails must stop the next commit."""
+        if self._failure is None:
+            try:
+                return await self.database.run(statement, values)
+            except Refused as refusal:
+                self._failure = refusal
+                if refusal.sqlstate == schema.DEPOSED:
+                    self._failure = Fenced(self.shard)
+                    if await self.database.run(_IS_HELD, self._claim()):
+                        self._failure = CommitsLost(self.shard)
+        raise self._failure
+
+    def _claim(self) -> list[object]:
+        return [self.shard, self.database.client, self.epoch]
