@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.spelling import Names, suggestion
+from headrace.name_matching import Names, suggestion
 
 COMPOSED, DECOMPOSED = "caf\xe9", "cafe\u0301"
 

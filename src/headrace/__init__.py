@@ -9,7 +9,6 @@ from headrace.client.blocking_client import Client, connect
 from headrace.client.message import AsyncMessage, Message, StoredMessage
 from headrace.client.subscription import AsyncSubscription, Subscription
 from headrace.client.values import Outgoing, Settings, Stats
-from headrace.client.worker import Worker
 from headrace.errors import (
     CheckpointMismatch,
     Damaged,
@@ -29,6 +28,7 @@ from headrace.errors import (
     Unavailable,
     Unroutable,
 )
+from headrace.worker.worker import Worker
 
 __all__ = [
     "AsyncClient",

@@ -9,7 +9,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from headrace.errors import InvalidArgument
-from headrace.spelling import suggestion
+from headrace.name_matching import suggestion
 
 M = TypeVar("M", bound=BaseModel)
 Keys = Sequence[str | int]

@@ -15,7 +15,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from headrace import connect
-from headrace.protocols import catalogue
+from headrace.protocols import registry
 from headrace.protocols.compat.fsmq.routes import Fsmq
 from headrace.protocols.resp.connection import COMMANDS
 from tests.clients import Rpc, web, with_key
@@ -266,13 +266,13 @@ def list_services(rpc):
 
 
 def test_nothing_is_without_a_rule(broker):
-    routes = catalogue.routes(None, Fsmq(None, None).routes(""))
+    routes = registry.routes(None, Fsmq(None, None).routes(""))
     assert {f"{route.method} {route.path}" for route in routes} == set(HTTP)
     assert {name.decode() for name in COMMANDS} == {line.split()[0] for line in RESP}
-    methods = {method.name for each in catalogue.SERVICES for method in each.descriptor.methods}
+    methods = {method.name for each in registry.SERVICES for method in each.descriptor.methods}
     assert methods | {"Check", "ServerReflectionInfo"} == set(GRPC)
     with Rpc(broker, "root") as rpc:
-        assert len(list_services(rpc)) == len(catalogue.SERVICES) + 2
+        assert len(list_services(rpc)) == len(registry.SERVICES) + 2
 
 
 @pytest.mark.parametrize("route", [route for route in HTTP if route not in FSMQ])

@@ -16,7 +16,7 @@ from headrace.errors import QueueFull
 from headrace.protocols.http.gateway import Gateway
 from headrace.protocols.resp import replies
 from headrace.protocols.rest import api
-from headrace.protocols.rest.operation import refuse
+from headrace.protocols.rest.typed_route import refuse
 from tests.embedded import Peer, embed, hr, receipts  # noqa: F401
 from tests.raw import pack
 from tests.support import bodies

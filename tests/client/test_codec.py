@@ -2,7 +2,7 @@
 
 import gc
 
-from headrace.client.codec import Push, Reader
+from headrace.client.resp_codec import Push, Reader
 
 
 def test_a_pushed_message_leaves_nothing_in_memory():

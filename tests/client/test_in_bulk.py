@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace import InvalidArgument
-from headrace.client.codec import pack_plainly
-from headrace.wire.tokens import IdRun, format_id, format_ids
+from headrace.client.resp_codec import pack_plainly
+from headrace.wire.ids import IdRun, format_id, format_ids
 
 RUNS = st.builds(IdRun, st.integers(0, 2**47), st.integers(0, 2**48 - 1), st.integers(0, 600))
 

@@ -13,7 +13,7 @@ from headrace.core.index.keyed_heap import NEVER
 from headrace.core.rules.claiming import ClaimId, ClaimRequest
 from headrace.core.rules.publishing import PublishOptions
 from headrace.errors import InvalidArgument, QueueFull
-from headrace.wire.tokens import format_ids
+from headrace.wire.ids import format_ids
 from tests.core.model import Model
 from tests.embedded import Embedded, receipts, unpack
 

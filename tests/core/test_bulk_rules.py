@@ -4,7 +4,7 @@ import pytest
 
 from headrace.core.rules.publishing import PublishOptions
 from headrace.errors import CheckpointMismatch, InvalidArgument, NotFound, QueueFull
-from headrace.wire.tokens import format_ids
+from headrace.wire.ids import format_ids
 from tests.embedded import Embedded, receipts, unpack
 from tests.support import bodies
 

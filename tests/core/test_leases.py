@@ -3,7 +3,7 @@
 import pytest
 
 from headrace.core.entities import Now
-from headrace.wire.tokens import format_ids
+from headrace.wire.ids import format_ids
 from tests.embedded import Subscriber, receipts
 
 DAY = 86_400_000

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from headrace.core.index import ranges
 from headrace.core.index.keyed_heap import NEVER, KeyedHeap
 from headrace.core.index.ranges import RangeMap
-from headrace.wire import tokens, units
+from headrace.wire import ids, units
 from headrace.wire.block import Block
 
 SPANS = st.builds(lambda at, length: (at, at + length), st.integers(0, 30), st.integers(1, 10))
@@ -55,10 +55,10 @@ def test_a_window_on_ranges_is_a_slice(plain, skip, count):
 
 @given(st.lists(st.tuples(st.integers(0, 2), SPANS)))
 def test_merged_receipts_cover_each_position_once(given_receipts):
-    merged = tokens.merge_receipts([tokens.Receipt(lease, *span) for lease, span in given_receipts])
+    merged = ids.merge_receipts([ids.Receipt(lease, *span) for lease, span in given_receipts])
     wanted = {(lease, at) for lease, span in given_receipts for at in range(*span)}
     assert [(lease, at) for lease, *span in merged for at in range(*span)] == sorted(wanted)
-    assert [tokens.parse_receipt(tokens.format_receipt(*each)) for each in merged] == merged
+    assert [ids.parse_receipt(ids.format_receipt(*each)) for each in merged] == merged
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.sampled_from([1, 2, 3, NEVER]))))

@@ -11,7 +11,7 @@ from headrace.core.rules.claiming import ClaimId, ClaimRequest
 from headrace.core.rules.publishing import PublishOptions
 from headrace.errors import DiskFull, HeadraceError, NotFound, OutcomeUnknown, QueueFull
 from headrace.journal.store import Unreadable
-from headrace.wire.tokens import format_ids
+from headrace.wire.ids import format_ids
 from tests.embedded import receipts, unpack
 from tests.simulation.model import require
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from headrace.broker.session import Session
 from headrace.core.rules.publishing import PublishOptions
-from headrace.wire.tokens import format_ids
+from headrace.wire.ids import format_ids
 from tests.embedded import receipts, unpack
 from tests.simulation.drive import Halted
 from tests.simulation.world import World

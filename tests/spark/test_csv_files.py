@@ -9,7 +9,7 @@ import pytest
 from headrace.errors import InvalidArgument
 from headrace.pipeline.bulk.csv_files import CsvFile
 from headrace.pipeline.bulk.file_tasks import read_text_file, sample_text_file
-from headrace.pipeline.bulk.text_files import Reading, TextFile
+from headrace.pipeline.bulk.text_files import ReadOptions, TextFile
 
 CLEAN = 'code,name,n,price\n007,"Café, ""large""\nmug",6,1234.50\n12,,-1,0.85\n'
 SEMICOLONS = 'code;name;n;price\n007;"Café, ""large""\nmug";6;1234.50\n12;;-1;0.85\n'
@@ -21,7 +21,7 @@ MESSAGES = [
 
 def messages(content, name="in.csv", **settled):
     file = TextFile(name, content.encode() if isinstance(content, str) else content)
-    chunks = CsvFile.examine(file, Reading(**settled)).messages()
+    chunks = CsvFile.examine(file, ReadOptions(**settled)).messages()
     return [message for chunk in chunks for message in chunk.to_pylist()]
 
 
@@ -71,7 +71,7 @@ def test_an_executor_needs_no_detector_nor_a_path_in_utf8(monkeypatch):
     one_row = [pa.record_batch({"id": [0]})]
     [sampled] = sample_text_file(file, 0, one_row)
     assert sampled["sample"][0].as_py().endswith(file.content)
-    notes, rows = read_text_file(file, "csv", Reading(), one_row)
+    notes, rows = read_text_file(file, "csv", ReadOptions(), one_row)
     assert notes["note"][0].as_py().startswith("caf?.csv: read as Windows-1252")
     assert rows["value"].to_pylist() == MESSAGES
 
@@ -132,7 +132,7 @@ def test_what_only_looks_like_a_number_stays_text():
 
 
 def notes(content, **settled):
-    return CsvFile.examine(TextFile("in.csv", content.encode()), Reading(**settled)).notes()
+    return CsvFile.examine(TextFile("in.csv", content.encode()), ReadOptions(**settled)).notes()
 
 
 @pytest.mark.parametrize("row", ["Total,,5,1235.35", ",Grand total:,,1235.4", 'SUM,,,"1,235.35"'])

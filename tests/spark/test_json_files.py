@@ -6,11 +6,11 @@ import pytest
 
 from headrace.errors import InvalidArgument
 from headrace.pipeline.bulk.json_files import json_objects
-from headrace.pipeline.bulk.text_files import Reading, TextFile
+from headrace.pipeline.bulk.text_files import ReadOptions, TextFile
 
 
 def messages(content, encoding="utf-8"):
-    chunks = json_objects(TextFile("in.json", content.encode(encoding)), Reading())
+    chunks = json_objects(TextFile("in.json", content.encode(encoding)), ReadOptions())
     return [message for chunk in chunks for message in chunk.to_pylist()]
 
 

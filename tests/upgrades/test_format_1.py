@@ -15,7 +15,7 @@ from headrace.core.request_outcomes import RequestId
 from headrace.core.rules.claiming import ClaimId, ClaimRequest
 from headrace.core.rules.publishing import PublishOptions
 from headrace.testing import Broker
-from headrace.wire.tokens import format_ids
+from headrace.wire.ids import format_ids
 from tests.embedded import Subscriber, embed, receipts, unpack  # noqa: F401
 from tests.support import bodies, succeed
 

@@ -17,7 +17,7 @@ import headrace.pipeline
 import headrace.testing
 from headrace.cli import app
 from headrace.pipeline.spec import Spec
-from headrace.protocols import catalogue
+from headrace.protocols import registry
 from headrace.protocols.compat.fsmq.routes import Fsmq
 from headrace.protocols.resp.connection import COMMANDS
 from headrace.protocols.rest import api, openapi
@@ -77,7 +77,7 @@ def command_names(name, command):
 
 
 def http_names():
-    for route in catalogue.routes(None, Fsmq(None, None).routes("")):
+    for route in registry.routes(None, Fsmq(None, None).routes("")):
         yield f"http {route.method} {route.path}"
     document = openapi.document(api.operations(None))
     for path, operations in document["paths"].items():

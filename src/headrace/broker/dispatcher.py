@@ -19,7 +19,7 @@ from headrace.errors import Damaged, HeadraceError, ShuttingDown
 from headrace.journal.store import StoreError, Unreadable
 from headrace.wire.batch import Batch
 from headrace.wire.block import Block
-from headrace.wire.tokens import Receipt
+from headrace.wire.ids import Receipt
 
 log = structlog.get_logger()
 

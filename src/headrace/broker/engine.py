@@ -18,8 +18,8 @@ from headrace.core.state import State
 from headrace.errors import HeadraceError
 from headrace.journal.frame_builder import FrameBuilder, records_of
 from headrace.journal.store import ReplayPoint, Store
+from headrace.wire.ids import Receipt
 from headrace.wire.shards import Placement
-from headrace.wire.tokens import Receipt
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from headrace.core.views import diagnosis, overview, queue_views
 from headrace.core.views.overview import Order, Overview, OverviewBuilder
 from headrace.errors import Damaged
 from headrace.wire.cluster import Cluster
-from headrace.wire.tokens import IdRun
+from headrace.wire.ids import IdRun
 
 _QUEUES_PER_STEP = 250
 

@@ -44,7 +44,7 @@ from headrace.errors import (
     Unavailable,
 )
 from headrace.wire.batch import Batch
-from headrace.wire.tokens import IdRun, Receipt, format_id, format_ids, merge_receipts
+from headrace.wire.ids import IdRun, Receipt, format_id, format_ids, merge_receipts
 
 if TYPE_CHECKING:
     from headrace.broker.broker import Broker

@@ -10,11 +10,11 @@ import headrace
 from headrace.cli import output
 from headrace.cli.options import Conf, Json, Master, Queue, Url
 from headrace.cli.queues import existing
-from headrace.cli.sparking import Rows, note, spark_job
+from headrace.cli.spark_common import Rows, note, spark_job
 from headrace.errors import InvalidArgument
 from headrace.pipeline import locations
 from headrace.pipeline.bulk.formats import find_files, format_of
-from headrace.pipeline.bulk.text_files import Reading
+from headrace.pipeline.bulk.text_files import ReadOptions
 from headrace.wire.units import plural
 
 commands = typer.Typer()
@@ -65,7 +65,7 @@ def load(
     if delimiter is not None and len(delimiter) != 1:
         raise typer.BadParameter("it must be one character, or `tab`", param_hint="--delimiter")
     names = tuple(name.strip() for name in columns.split(",")) if columns else ()
-    reading = Reading(
+    reading = ReadOptions(
         format, encoding, delimiter, decimal, header_row, names, tuple(text or ()), totals
     )
     found = find_files(files, format)
@@ -98,7 +98,7 @@ def export(
     _check_exists(url, queue)
     with spark_job("export", "exporting", url, master, conf) as job:
         from headrace.pipeline.bulk import export as exporting
-        from headrace.pipeline.bulk.tables import queue_table
+        from headrace.pipeline.bulk.queue_tables import queue_table
 
         with queue_table(job.spark, job.client, queue, schema) as table:
             rows = table.where(where) if where else table
@@ -131,9 +131,9 @@ def sql(
     destination = _destination(path, format, overwrite) if path else None
     with spark_job("sql", "querying", url, master, conf) as job:
         from headrace.pipeline.bulk import export as exporting
-        from headrace.pipeline.bulk import tables
+        from headrace.pipeline.bulk import queue_tables
 
-        with tables.query(job.spark, job.client, query, schema) as result:
+        with queue_tables.query(job.spark, job.client, query, schema) as result:
             count = exporting.write(result, *destination, overwrite) if destination else None
             rows = Rows([], []) if destination else Rows.of(result.limit(limit + 1))
     if count is not None:
@@ -161,7 +161,7 @@ def dead_letters(
         return
     with spark_job("dead-letters", "counting", url, master, conf) as job:
         from headrace.pipeline.bulk.dead_letters import report
-        from headrace.pipeline.bulk.tables import queue_table
+        from headrace.pipeline.bulk.queue_tables import queue_table
 
         with queue_table(job.spark, job.client, dead) as table:
             groups = Rows.of(report(table).limit(limit)).as_dicts()
@@ -207,7 +207,7 @@ def redrive(
         if where or set_body or dry_run:
             job = stack.enter_context(spark_job("redrive", "redriving", url, master, conf))
             from headrace.pipeline.bulk import dead_letters as triage
-            from headrace.pipeline.bulk.tables import queue_table
+            from headrace.pipeline.bulk.queue_tables import queue_table
 
             dead = stack.enter_context(queue_table(job.spark, job.client, queue + ".dlq"))
             dead = dead.where(dead["id"].isin(id)) if id else dead

@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import headrace
-from headrace.cli import orders
+from headrace.cli import sample_orders
 from headrace.cli.options import Conf, Master
-from headrace.cli.sparking import spark_job, stop_on_signal
+from headrace.cli.spark_common import spark_job, stop_on_signal
 from headrace.errors import HeadraceError
 from headrace.spark.session import require_packages
 from headrace.testing import Broker
@@ -35,9 +35,11 @@ _PATIENCE_SECONDS = 300
 
 @commands.command(rich_help_panel="Run")
 def demo(
-    count: Annotated[int, typer.Option(min=1, max=1_000_000, help="How many orders.")] = 10_000,
+    count: Annotated[
+        int, typer.Option(min=1, max=1_000_000, help="How many sample_orders.")
+    ] = 10_000,
     keep_running: Annotated[
-        bool, typer.Option("--keep-running", help="Then keep orders flowing, until Ctrl-C.")
+        bool, typer.Option("--keep-running", help="Then keep sample_orders flowing, until Ctrl-C.")
     ] = False,
     master: Master = None,
     conf: Conf = None,
@@ -51,7 +53,7 @@ def demo(
         print(f"Started a broker at {broker.url}, with its dashboard at {broker.http_url}/")
 
         client.configure("orders", max_attempts=_ATTEMPTS, backoff=0.05, copy_to=["orders-lake"])
-        bodies = list(islice(orders.generate(seed=1), count))
+        bodies = list(islice(sample_orders.generate(seed=1), count))
         for start in range(0, count, 1000):
             client.publish_many("orders", bodies[start : start + 1000])
         print(f"Published {count:,} orders to `orders`, which copies each to `orders-lake`.")
@@ -84,7 +86,7 @@ def _pipeline(folder: Path) -> "Pipeline":
         "orders",
         source={"queue": "orders-lake"},
         every=5,
-        schema=orders.SCHEMA,
+        schema=sample_orders.SCHEMA,
         expect={"positive_quantity": "quantity > 0"},
         transform="SELECT *, quantity * price AS total FROM messages",
         sinks=[{"parquet": folder / "orders"}],
@@ -115,7 +117,7 @@ def _add_up(client: headrace.Client, bodies: list[bytes], table: Path) -> None:
 
 def _keep_publishing(client: headrace.Client, stop: threading.Event) -> None:
     """From 50 to 350 orders a second, in a wave, so that the charts have a shape."""
-    bodies = orders.generate()
+    bodies = sample_orders.generate()
     try:
         while not stop.wait(0.1):
             count = round(20 + 15 * math.sin(time.monotonic() / 8))

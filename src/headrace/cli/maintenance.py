@@ -104,7 +104,7 @@ def perform(
     from headrace.maintenance.verify_backup_repair import Maintenance
     from headrace.protocols.compat.fsmq.ledger import FILE_NAME as LEDGER
     from headrace.server.config import KEYS_NAME
-    from headrace.server.descriptors import allow_descriptors
+    from headrace.server.file_limit import allow_descriptors
 
     async def run() -> "Report":
         companions = [KEYS_NAME, LEDGER, f"{LEDGER}-journal"]

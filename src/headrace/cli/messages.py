@@ -16,7 +16,7 @@ from typing import Annotated, cast
 import typer
 
 import headrace
-from headrace.cli import options, orders, output
+from headrace.cli import options, output, sample_orders
 from headrace.cli.lines import batches_of_lines
 from headrace.cli.options import Json, Queue, Url, duration
 from headrace.errors import HeadraceError, LeaseLost
@@ -36,7 +36,9 @@ def publish(
     lines: Annotated[
         Path | None, typer.Option(metavar="FILE", help="One message a line; - is standard input.")
     ] = None,
-    generated: Annotated[bool, typer.Option("--orders", help="Made-up order events.")] = False,
+    generated: Annotated[
+        bool, typer.Option("--sample_orders", help="Made-up order events.")
+    ] = False,
     count: Annotated[
         int | None,
         typer.Option(min=1, help="This many. {n} in the body becomes each one's number."),
@@ -156,7 +158,7 @@ def _from_body(
 ) -> Iterator[list[bytes]]:
     bodies: Iterator[bytes]
     if generated:
-        bodies = islice(orders.generate(), count or 1)
+        bodies = islice(sample_orders.generate(), count or 1)
     else:
         template = _read_body(body, count)
         step = min(step, 1 + 2**20 // (len(template) + 1))

@@ -9,13 +9,13 @@ import typer
 
 from headrace.cli import output
 from headrace.cli.options import Conf, Json, Master, Url
-from headrace.cli.sparking import Job, Rows, note, spark_job, stop_on_signal
+from headrace.cli.spark_common import Job, Rows, note, spark_job, stop_on_signal
 from headrace.pipeline.summary import Summary, spelled_out, warnings_about
 from headrace.spark import session
 from headrace.wire.units import plural
 
 if TYPE_CHECKING:
-    from headrace.pipeline.deployment import Deployment
+    from headrace.pipeline.bound_pipeline import BoundPipeline
     from headrace.pipeline.spec import Spec
 
 commands = typer.Typer()
@@ -37,14 +37,14 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a pipeline until SIGTERM or Ctrl-C, which let the batch in hand finish."""
-    with _deployed(file, "waiting for messages", url, master, conf) as (job, deployment):
+    with _deployed(file, "waiting for messages", url, master, conf) as (job, bound):
         from headrace.pipeline import runner
 
         stop = stop_on_signal()
-        saved = runner.start(deployment, _warn)
+        saved = runner.start(bound, _warn)
         if address := session.ui_address(job.spark):
             note(f"Spark UI: {address}")
-            note(f"Spark log: {session.default_log_path(deployment.spec.name)}")
+            note(f"Spark log: {session.default_log_path(bound.spec.name)}")
         unknown: set[str] = set()
         time_columns: set[str] = set()
 
@@ -57,22 +57,22 @@ def run(
                 note(_units_taken(name, so_far.epoch_units[name]))
                 time_columns.add(name)
 
-        summary = runner.run(deployment, saved, until_empty, stop, show, _warn)
+        summary = runner.run(bound, saved, until_empty, stop, show, _warn)
     _print_summary(summary, as_json)
     if summary.rejected and not as_json:
-        queue = deployment.spec.source.queue
+        queue = bound.spec.source.queue
         print(output.printable(f"To see why they were rejected: headrace dead-letters {queue}"))
 
 
 @pipeline.command()
 def check(file: _File, master: Master = None, conf: Conf = None, url: Url = None) -> None:
     """Find what would stop a run, before anything is claimed."""
-    with _deployed(file, "checking", url, master, conf) as (_, deployment):
-        deployment.check()
-        for warning in deployment.warnings():
+    with _deployed(file, "checking", url, master, conf) as (_, bound):
+        bound.check()
+        for warning in bound.warnings():
             _warn(warning)
     columns = ", ".join(
-        each.simpleString().replace(":", " ", 1) for each in deployment.plan.output_schema
+        each.simpleString().replace(":", " ", 1) for each in bound.plan.output_schema
     )
     print(output.printable(f"{file} is fine. Its rows have: {columns}"))
 
@@ -128,10 +128,10 @@ def rebuild(
     as_json: Json = False,
 ) -> None:
     """Recompute the table sinks from the archive. Queue sinks are left alone."""
-    with _deployed(file, "rebuilding", url, master, conf) as (_, deployment):
-        from headrace.pipeline import upkeep
+    with _deployed(file, "rebuilding", url, master, conf) as (_, bound):
+        from headrace.pipeline import maintenance
 
-        summary = upkeep.rebuild(deployment, force)
+        summary = maintenance.rebuild(bound, force)
     for warning in warnings_about(summary):
         _warn(warning)
     _print_summary(summary, as_json)
@@ -142,10 +142,10 @@ def rebuild(
 @pipeline.command()
 def reset(file: _File, master: Master = None, conf: Conf = None, url: Url = None) -> None:
     """Replace a lost or outdated checkpoint with one that agrees with the broker."""
-    with _deployed(file, "resetting", url, master, conf) as (_, deployment):
-        from headrace.pipeline import upkeep
+    with _deployed(file, "resetting", url, master, conf) as (_, bound):
+        from headrace.pipeline import maintenance
 
-        progress = upkeep.reset(deployment)
+        progress = maintenance.reset(bound)
     print(f"The next run goes on with batch {progress.number + 1}.")
 
 
@@ -154,10 +154,10 @@ def compact(
     file: _File, master: Master = None, conf: Conf = None, url: Url = None, as_json: Json = False
 ) -> None:
     """Merge the small files of a stopped pipeline's tables."""
-    with _deployed(file, "compacting", url, master, conf) as (_, deployment):
-        from headrace.pipeline import upkeep
+    with _deployed(file, "compacting", url, master, conf) as (_, bound):
+        from headrace.pipeline import maintenance
 
-        counts = upkeep.compact(deployment)
+        counts = maintenance.compact(bound)
     rows = Rows(
         ["table", "files_before", "files_after"], [[name, *each] for name, each in counts.items()]
     )
@@ -173,14 +173,14 @@ def _read(file: Path) -> "Spec":
 @contextmanager
 def _deployed(
     file: Path, doing: str, url: str | None, master: str | None, conf: list[str] | None
-) -> Iterator[tuple[Job, "Deployment"]]:
+) -> Iterator[tuple[Job, "BoundPipeline"]]:
     spec = _read(file)
     with spark_job(spec.name, doing, url, master, conf) as job:
-        from headrace.pipeline.deployment import Deployment
+        from headrace.pipeline.bound_pipeline import BoundPipeline
         from headrace.pipeline.plan import planned
 
         with planned(spec, job.spark) as plan:
-            yield job, Deployment(plan, job.client)
+            yield job, BoundPipeline(plan, job.client)
 
 
 def _warn(warning: str) -> None:

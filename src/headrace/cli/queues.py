@@ -11,7 +11,7 @@ from headrace.cli import output
 from headrace.cli.options import Json, Queue, Url, Yes
 from headrace.client import admin_operations
 from headrace.errors import NotFound
-from headrace.spelling import composed, suggestion
+from headrace.name_matching import composed, suggestion
 from headrace.wire.units import format_age, format_duration, format_size, in_seconds, plural
 
 commands = typer.Typer()

@@ -15,8 +15,8 @@ from headrace.client.values import (
     Settings,
     Stats,
     decoded,
+    format_duration,
     from_reply,
-    spell,
 )
 
 _DURATIONS = ("lease", "backoff", "max_backoff", "ttl", "dedup_window")
@@ -41,7 +41,7 @@ def configure(queue: str, **changes: Unpack[SettingChanges]) -> Operation[Settin
         elif value is None:
             pairs.append((name, "none" if name in _REMOVABLE else "default"))
         else:
-            pairs.append((name, spell(value, name) if name in _DURATIONS else value))
+            pairs.append((name, format_duration(value, name) if name in _DURATIONS else value))
     return configure_by_text(queue, pairs)
 
 

@@ -7,12 +7,12 @@ from typing import Any, Self, TypeVar
 from weakref import WeakSet
 
 from headrace.client import admin_operations, operations
-from headrace.client.feed import Feed
+from headrace.client.connection_pool import AsyncPool
 from headrace.client.message import AsyncMessage
 from headrace.client.methods import awaited
-from headrace.client.pools import AsyncPool
 from headrace.client.protocol import Endpoint, Operation, unreachable
-from headrace.client.subscription import AsyncSubscription, await_parting_async
+from headrace.client.subscription import AsyncSubscription, wait_closed_async
+from headrace.client.subscription_stream import SubscriptionStream
 from headrace.client.values import Duration
 from headrace.errors import HeadraceError
 
@@ -32,7 +32,7 @@ class AsyncClient:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._pools: dict[asyncio.AbstractEventLoop, AsyncPool] = {}
-        self._feeds: WeakSet[Feed[AsyncMessage]] = WeakSet()
+        self._feeds: WeakSet[SubscriptionStream[AsyncMessage]] = WeakSet()
         self._closed = False
 
     @property
@@ -84,13 +84,13 @@ class AsyncClient:
         """Have messages pushed, with at most `prefetch` unsettled at a time."""
         self._check_open()
         unpack = partial(AsyncMessage._unpack, client=self)
-        feed = Feed(self._endpoint, queue, prefetch, lease, unpack)
+        feed = SubscriptionStream(self._endpoint, queue, prefetch, lease, unpack)
         self._feeds.add(feed)
         return AsyncSubscription(feed)
 
     async def close(self) -> None:
         for closing in [feed.close() for feed in list(self._feeds)]:
-            await await_parting_async(closing)
+            await wait_closed_async(closing)
         self._closed = True
         pools, self._pools = self._pools, {}
         for loop, pool in pools.items():

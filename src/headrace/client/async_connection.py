@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Self, cast
 
-from headrace.client import codec
-from headrace.client.directory import Search
+from headrace.client import resp_codec
 from headrace.client.protocol import Endpoint, Operation, Word, new_reader, not_a_broker, pack
+from headrace.client.routing import Search
 from headrace.errors import LeaseLost
 from headrace.wire.address import Address, keep_alive
 
@@ -107,11 +107,11 @@ class AsyncConnection(asyncio.Protocol):
         self._reader.feed(data)
         try:
             while (reply := self._reader.gets()) is not False:
-                if isinstance(reply, codec.Push):
+                if isinstance(reply, resp_codec.Push):
                     self.on_push(reply)
                 elif self._reply and not self._reply.done():
                     self._reply.set_result(reply)
-        except codec.ProtocolError:
+        except resp_codec.ProtocolError:
             self._fail(not_a_broker(self.address))
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -5,12 +5,12 @@ from typing import Any, Self
 from weakref import WeakSet
 
 from headrace.client import admin_operations, operations
-from headrace.client.feed import Feed
+from headrace.client.connection_pool import Pool
 from headrace.client.message import Message
 from headrace.client.methods import blocking
-from headrace.client.pools import Pool
 from headrace.client.protocol import Command, Endpoint, just, unreachable
-from headrace.client.subscription import Subscription, await_parting
+from headrace.client.subscription import Subscription, wait_closed
+from headrace.client.subscription_stream import SubscriptionStream
 from headrace.client.values import Duration
 
 
@@ -39,7 +39,7 @@ class Client:
     def __init__(self, endpoint: Endpoint) -> None:
         self._pool = Pool(endpoint)
         self._run = self._pool.run
-        self._feeds: WeakSet[Feed[Message]] = WeakSet()
+        self._feeds: WeakSet[SubscriptionStream[Message]] = WeakSet()
 
     @property
     def url(self) -> str:
@@ -94,7 +94,7 @@ class Client:
         """Have messages pushed, with at most `prefetch` unsettled at a time."""
         self._pool.check_open()
         unpack = partial(Message._unpack, client=self)
-        feed = Feed(self._pool.endpoint, queue, prefetch, lease, unpack)
+        feed = SubscriptionStream(self._pool.endpoint, queue, prefetch, lease, unpack)
         self._feeds.add(feed)
         return Subscription(feed)
 
@@ -103,7 +103,7 @@ class Client:
 
     def close(self) -> None:
         for closing in [feed.close() for feed in list(self._feeds)]:
-            await_parting(closing)
+            wait_closed(closing)
         self._pool.close()
 
     def __enter__(self) -> Self:

@@ -5,9 +5,9 @@ import select
 import socket
 from typing import Any, Self
 
-from headrace.client import codec
-from headrace.client.directory import Search
+from headrace.client import resp_codec
 from headrace.client.protocol import Endpoint, Word, new_reader, not_a_broker
+from headrace.client.routing import Search
 from headrace.wire.address import Address, keep_alive
 
 
@@ -71,7 +71,7 @@ class Connection:
                 self._reader.feed(self._buffer, 0, count)
         except BaseException as error:
             self.close()
-            if isinstance(error, codec.ProtocolError):
+            if isinstance(error, resp_codec.ProtocolError):
                 raise not_a_broker(self.address) from None
             raise
         return reply

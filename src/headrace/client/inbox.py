@@ -15,7 +15,7 @@ from headrace.client.message import LeasedMessage
 M = TypeVar("M", bound=LeasedMessage)
 
 
-class Inbox(Generic[M]):
+class PrefetchBuffer(Generic[M]):
     def __init__(self) -> None:
         self.closed = False
         self.on_take: Callable[[M], None] | None = None  # So that a message is never nowhere.

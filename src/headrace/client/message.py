@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from headrace.client.values import Duration, instant
 from headrace.wire.batch import Batch, Column, IdSpan
-from headrace.wire.tokens import Receipt, format_id, format_receipt
+from headrace.wire.ids import Receipt, format_id, format_receipt
 
 if TYPE_CHECKING:
     from headrace.client.async_client import AsyncClient

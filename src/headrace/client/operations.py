@@ -13,10 +13,10 @@ from headrace.client.message import (
     spans_of,
 )
 from headrace.client.protocol import Command, Operation, Word
-from headrace.client.values import Body, Duration, Outgoing, decoded, seconds, spell
+from headrace.client.values import Body, Duration, Outgoing, decoded, format_duration, seconds
 from headrace.errors import InvalidArgument, LeaseLost
 from headrace.wire import tracebacks
-from headrace.wire.tokens import format_receipt, merge_receipts, parse_receipt
+from headrace.wire.ids import format_receipt, merge_receipts, parse_receipt
 
 M = TypeVar("M", bound=StoredMessage)
 Held = LeasedMessage | str | Iterable[LeasedMessage | str]
@@ -79,7 +79,7 @@ def receive(
     while True:
         poll = min(remaining, _LONGEST_POLL_SECONDS)
         words: list[Word] = ["HR.RECEIVE", queue, "MAX", count]
-        words += ["WAIT", spell(poll, "wait")] if poll else []
+        words += ["WAIT", format_duration(poll, "wait")] if poll else []
         packed = yield Command([*words, *lease_option(lease), "PACKED"], wait=poll)
         remaining = deadline - time.monotonic()
         if packed or remaining <= 0:
@@ -137,7 +137,7 @@ def batch_words(bodies: Iterable[Body | Outgoing]) -> list[Word]:
 
 
 def lease_option(lease: Duration | None) -> list[Word]:
-    return [] if lease is None else ["LEASE", spell(lease, "lease")]
+    return [] if lease is None else ["LEASE", format_duration(lease, "lease")]
 
 
 def _settle(
@@ -192,7 +192,7 @@ def _name_the_lost(refusal: str, messages: Sequence[LeasedMessage]) -> LeaseLost
 
 
 def _requeue_options(delay: Duration | None, back: bool) -> list[Word]:
-    options: list[Word] = [] if delay is None else ["DELAY", spell(delay, "delay")]
+    options: list[Word] = [] if delay is None else ["DELAY", format_duration(delay, "delay")]
     return [*options, "BACK"] if back else options
 
 
@@ -214,9 +214,9 @@ def _options(
     if priority:
         words += ("PRIORITY", priority)
     if delay:
-        words += ("DELAY", spell(delay, "delay"))
+        words += ("DELAY", format_duration(delay, "delay"))
     if ttl is not None:
-        words += ("TTL", spell(ttl, "ttl"))
+        words += ("TTL", format_duration(ttl, "ttl"))
     if dedup_id is not None:
         words += ("DEDUP_ID", dedup_id)
     return words

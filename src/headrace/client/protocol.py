@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from headrace import errors
-from headrace.client import codec
-from headrace.client.directory import Directory
-from headrace.client.location import Location
+from headrace.client import resp_codec
+from headrace.client.broker_url import BrokerUrl
+from headrace.client.routing import RoutingTable
 from headrace.client.values import Duration, seconds
 from headrace.errors import InvalidArgument, OutcomeUnknown, ShuttingDown, TooLarge, Unavailable
 from headrace.wire.address import Address
@@ -43,18 +43,18 @@ def just(command: Command) -> Operation[Any]:
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
-    location: Location
+    location: BrokerUrl
     label: str
     timeout: float
     retry_for: float
-    directory: Directory
+    directory: RoutingTable
 
     @classmethod
     def of(cls, url: str | None, timeout: Duration, retry_for: Duration, label: str) -> "Endpoint":
         if not (patience := seconds(timeout, "timeout")):
             raise InvalidArgument("timeout must be more than 0")
-        location, retry_seconds = Location.parse(url), seconds(retry_for, "retry_for")
-        return cls(location, label, patience, retry_seconds, Directory(location.addresses))
+        location, retry_seconds = BrokerUrl.parse(url), seconds(retry_for, "retry_for")
+        return cls(location, label, patience, retry_seconds, RoutingTable(location.addresses))
 
     @property
     def connect_timeout(self) -> float:
@@ -83,9 +83,9 @@ def not_a_broker(address: Address) -> InvalidArgument:
 def pack(words: list[Word]) -> bytes:
     try:
         return (
-            codec.pack_plainly(words)
+            resp_codec.pack_plainly(words)
             if len(words) > _FEW_WORDS
-            else codec.pack_command(tuple(words))
+            else resp_codec.pack_command(tuple(words))
         )
     except (TypeError, UnicodeError) as error:
         raise InvalidArgument(f"cannot send an argument: {error}") from None
@@ -96,7 +96,7 @@ def new_reader() -> Any:
         code, _, text = line.partition(" ")
         return errors.from_code(code.lower(), text)
 
-    return codec.Reader(replyError=to_error)
+    return resp_codec.Reader(replyError=to_error)
 
 
 class Producer:

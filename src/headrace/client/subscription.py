@@ -7,8 +7,8 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Self
 
-from headrace.client.feed import Feed
 from headrace.client.message import AsyncMessage, Message
+from headrace.client.subscription_stream import SubscriptionStream
 from headrace.client.values import Duration, seconds
 
 PARTING_SECONDS = 5.0
@@ -17,7 +17,7 @@ PARTING_SECONDS = 5.0
 class Subscription:
     """Iterate over it. Leaving the loop gives back the messages that were prefetched."""
 
-    def __init__(self, feed: Feed[Message]) -> None:
+    def __init__(self, feed: SubscriptionStream[Message]) -> None:
         self._feed = feed
         feed.start().result()
         feed.inbox.check()
@@ -28,7 +28,7 @@ class Subscription:
 
     def close(self) -> None:
         """Messages that were taken and not settled are redelivered, with an attempt spent."""
-        await_parting(self._feed.close())
+        wait_closed(self._feed.close())
 
     def __next__(self) -> Message:
         if (message := self.get()) is None:
@@ -41,7 +41,7 @@ class Subscription:
                 yield message
         finally:
             if not sys.is_finalizing():
-                await_parting(self._feed.suspend())
+                wait_closed(self._feed.suspend())
 
     def __enter__(self) -> Self:
         return self
@@ -53,7 +53,7 @@ class Subscription:
 class AsyncSubscription:
     """A `Subscription` for `async for`. `async with` waits until the broker has accepted it."""
 
-    def __init__(self, feed: Feed[AsyncMessage]) -> None:
+    def __init__(self, feed: SubscriptionStream[AsyncMessage]) -> None:
         self._feed = feed
         self._started = feed.start()
 
@@ -61,7 +61,7 @@ class AsyncSubscription:
         return await self._feed.get_async(None if timeout is None else seconds(timeout, "timeout"))
 
     async def close(self) -> None:
-        await await_parting_async(self._feed.close())
+        await wait_closed_async(self._feed.close())
 
     async def __anext__(self) -> AsyncMessage:
         if (message := await self.get()) is None:
@@ -84,10 +84,10 @@ class AsyncSubscription:
         await self.close()
 
 
-def await_parting(done: Future[None]) -> None:
+def wait_closed(done: Future[None]) -> None:
     with suppress(TimeoutError):
         done.result(PARTING_SECONDS)
 
 
-async def await_parting_async(done: Future[None]) -> None:
+async def wait_closed_async(done: Future[None]) -> None:
     await asyncio.wait([asyncio.wrap_future(done)], timeout=PARTING_SECONDS)

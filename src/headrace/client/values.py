@@ -129,7 +129,7 @@ def seconds(duration: Duration, what: str) -> float:
     return value
 
 
-def spell(duration: Duration, what: str) -> str:
+def format_duration(duration: Duration, what: str) -> str:
     return f"{math.ceil(round(seconds(duration, what) * 1000, 6))}ms"
 
 

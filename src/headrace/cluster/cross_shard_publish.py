@@ -23,7 +23,7 @@ from headrace.core.settings import Limits
 from headrace.core.sharding.fan_out import AdmissionResult, PublishSize
 from headrace.core.steps import sort
 from headrace.errors import Unroutable
-from headrace.wire.tokens import IdRun
+from headrace.wire.ids import IdRun
 
 Prospects = dict[str, AdmissionResult]
 

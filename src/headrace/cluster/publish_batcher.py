@@ -17,7 +17,7 @@ from headrace.core.rules.publishing import PLAIN, PublishOptions, validate
 from headrace.core.settings import Limits
 from headrace.core.steps import finish
 from headrace.errors import HeadraceError, OutcomeUnknown, Unavailable
-from headrace.wire.tokens import format_ids
+from headrace.wire.ids import format_ids
 
 _BATCH_BYTES = 4 * 2**20
 

@@ -27,7 +27,7 @@ from headrace.core.rules.publishing import PublishOptions
 from headrace.core.steps import finish
 from headrace.errors import HeadraceError, ShuttingDown
 from headrace.wire.batch import Batch
-from headrace.wire.tokens import IdRun, Receipt, format_ids
+from headrace.wire.ids import IdRun, Receipt, format_ids
 
 if TYPE_CHECKING:
     from headrace.cluster.member import Member

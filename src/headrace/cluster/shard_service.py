@@ -23,7 +23,7 @@ from headrace.core.state import State
 from headrace.core.steps import Steps
 from headrace.errors import HeadraceError
 from headrace.wire.batch import Batch
-from headrace.wire.tokens import IdRun
+from headrace.wire.ids import IdRun
 
 _SETTLING_POLL_SECONDS = 0.02
 

@@ -26,7 +26,7 @@ from headrace.journal.store import Extent, Frame, ReplayPoint
 from headrace.maintenance.lossy_replay import LOST_AND_FOUND, Salvage, Whereabouts
 from headrace.maintenance.report import Loss, Report
 from headrace.wire.block import Block
-from headrace.wire.tokens import format_id
+from headrace.wire.ids import format_id
 
 
 class Inspection:

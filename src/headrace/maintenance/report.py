@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from headrace.core.index.run import Run
-from headrace.wire.tokens import format_id
+from headrace.wire.ids import format_id
 
 
 @dataclass(slots=True)

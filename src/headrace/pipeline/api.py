@@ -18,7 +18,7 @@ from headrace.spark.session import RETRY_SECONDS, require_packages, running_sess
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
-    from headrace.pipeline.deployment import Deployment
+    from headrace.pipeline.bound_pipeline import BoundPipeline
 
 _Path = str | os.PathLike[str]
 
@@ -57,9 +57,9 @@ class Pipeline:
 
     def check(self, url: str | None = None, *, spark: "SparkSession | None" = None) -> None:
         """Raise for whatever would stop a run before its first claim."""
-        with self._deployed(url, spark) as deployment:
-            deployment.check()
-            for warning in deployment.warnings():
+        with self._deployed(url, spark) as bound:
+            bound.check()
+            for warning in bound.warnings():
                 warnings.warn(warning, stacklevel=2)
 
     def run(
@@ -72,46 +72,46 @@ class Pipeline:
         on_batch: Callable[[Summary], None] = lambda so_far: None,
     ) -> Summary:
         """Run until `stop` is set, or with `until_empty` until no message is ready."""
-        with self._deployed(url, spark) as deployment:
+        with self._deployed(url, spark) as bound:
             from headrace.pipeline import runner
 
             warn = partial(warnings.warn, stacklevel=3)
-            saved = runner.start(deployment, warn)
+            saved = runner.start(bound, warn)
             stop = stop or threading.Event()
-            return runner.run(deployment, saved, until_empty, stop, on_batch, warn)
+            return runner.run(bound, saved, until_empty, stop, on_batch, warn)
 
     def rebuild(
         self, url: str | None = None, *, spark: "SparkSession | None" = None, force: bool = False
     ) -> Summary:
         """Recompute the table sinks from the archive."""
-        with self._deployed(url, spark) as deployment:
-            from headrace.pipeline import upkeep
+        with self._deployed(url, spark) as bound:
+            from headrace.pipeline import maintenance
 
-            return upkeep.rebuild(deployment, force)
+            return maintenance.rebuild(bound, force)
 
     def reset(self, url: str | None = None, *, spark: "SparkSession | None" = None) -> None:
         """Replace a lost or outdated checkpoint with one that agrees with the broker."""
-        with self._deployed(url, spark) as deployment:
-            from headrace.pipeline import upkeep
+        with self._deployed(url, spark) as bound:
+            from headrace.pipeline import maintenance
 
-            upkeep.reset(deployment)
+            maintenance.reset(bound)
 
     def compact(
         self, url: str | None = None, *, spark: "SparkSession | None" = None
     ) -> dict[str, tuple[int, int]]:
         """Merge the tables' small files. Returns each one's number of files before and after."""
-        with self._deployed(url, spark) as deployment:
-            from headrace.pipeline import upkeep
+        with self._deployed(url, spark) as bound:
+            from headrace.pipeline import maintenance
 
-            return upkeep.compact(deployment)
+            return maintenance.compact(bound)
 
     @contextmanager
-    def _deployed(self, url: str | None, spark: "SparkSession | None") -> Iterator["Deployment"]:
+    def _deployed(self, url: str | None, spark: "SparkSession | None") -> Iterator["BoundPipeline"]:
         require_packages()
-        from headrace.pipeline.deployment import Deployment
+        from headrace.pipeline.bound_pipeline import BoundPipeline
         from headrace.pipeline.plan import planned
 
         with ExitStack() as stack:
             client = stack.enter_context(connect(url, retry_for=RETRY_SECONDS))
             spark = spark or stack.enter_context(running_session(self._spec.name))
-            yield Deployment(stack.enter_context(planned(self._spec, spark)), client)
+            yield BoundPipeline(stack.enter_context(planned(self._spec, spark)), client)

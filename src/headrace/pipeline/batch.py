@@ -16,11 +16,11 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
 from headrace.errors import HeadraceError
+from headrace.pipeline.bound_pipeline import BoundPipeline
 from headrace.pipeline.decoding.decoder import ID, ORDER, REASON, UNITS, UNKNOWN, guessed_units
-from headrace.pipeline.deployment import Deployment
 from headrace.pipeline.expressions import column
+from headrace.pipeline.failing_rows import SPARK_ERRORS, Isolator, with_reasons
 from headrace.pipeline.file_set import Staged
-from headrace.pipeline.isolation import SPARK_ERRORS, Isolator, with_reasons
 from headrace.pipeline.summary import MAX_UNKNOWN_FIELDS, Summary
 from headrace.spark import arrow
 from headrace.spark.claims import Claim
@@ -39,34 +39,34 @@ class Prepared:
 
 
 class BatchProcessor:
-    def __init__(self, deployment: Deployment) -> None:
-        self._deployment = deployment
-        self._plan = deployment.plan
-        self._spark = deployment.plan.spark
-        self._isolator = Isolator(deployment.plan, deployment.limits)
+    def __init__(self, bound: BoundPipeline) -> None:
+        self._bound = bound
+        self._plan = bound.plan
+        self._spark = bound.plan.spark
+        self._isolator = Isolator(bound.plan, bound.limits)
         self._has_example = False
 
     def prepare(self, claim: Claim) -> Prepared:
         decoder = self._plan.decoder
-        read = partial(
-            decoder.decode_slice, partial(claim.fetch, self._deployment.client._url_with_key)
-        )
+        read = partial(decoder.decode_slice, partial(claim.fetch, self._bound.client._url_with_key))
         decoded = read_slices(
             self._spark, self._bounds(claim), read, decoder.output_schema
         ).persist()
         try:
-            earlier = self._deployment.checkpoint.load_rejects(claim.progress)
+            earlier = self._bound.checkpoint.load_rejects(claim.progress)
             try:
                 prepared = self._stage(claim, decoded, earlier)
             except SPARK_ERRORS:
                 # Nearly every batch has no row that throws, so none pays to look for one.
-                if not (culprits := self._isolator.culprits(decoded, self._known_good())):
+                if not (
+                    find_failing_rows := self._isolator.find_failing_rows(
+                        decoded, self._known_good()
+                    )
+                ):
                     raise
-                prepared = self._stage(claim, with_reasons(decoded, culprits), earlier)
+                prepared = self._stage(claim, with_reasons(decoded, find_failing_rows), earlier)
             if not self._has_example and prepared.summary.passed:
-                self._deployment.checkpoint.save_example(
-                    prepared.passed.drop(UNITS).limit(1).toArrow()
-                )
+                self._bound.checkpoint.save_example(prepared.passed.drop(UNITS).limit(1).toArrow())
                 self._has_example = True
         finally:
             with suppress(*SPARK_ERRORS):
@@ -74,32 +74,32 @@ class BatchProcessor:
         return prepared
 
     def commit(self, prepared: Prepared, claim: Claim, again: bool) -> None:
-        deployment = self._deployment
-        deployment.reader.reject(claim, prepared.rejects)
-        if not all(sink.parquet for sink in deployment.spec.sinks):
+        bound = self._bound
+        bound.reader.reject(claim, prepared.rejects)
+        if not all(sink.parquet for sink in bound.spec.sinks):
             # Such a sink cannot take a batch back. So a replay keeps these verdicts, even if the
             # rules have changed, or a row could end in neither that sink nor the dead letters.
-            deployment.checkpoint.save_rejects(claim.progress, prepared.rejects)
+            bound.checkpoint.save_rejects(claim.progress, prepared.rejects)
         # The archive goes first, so that no table ever holds a row that it cannot be rebuilt with.
-        if deployment.archive and prepared.archive:
-            deployment.archive.commit(prepared.archive, claim.progress, again)
-        for (label, _, target), staged in zip(deployment.sinks, prepared.sinks, strict=True):
+        if bound.archive and prepared.archive:
+            bound.archive.commit(prepared.archive, claim.progress, again)
+        for (label, _, target), staged in zip(bound.sinks, prepared.sinks, strict=True):
             try:
                 target.commit(staged, claim.progress, again)
             except (OSError, HeadraceError) as error:
                 raise HeadraceError(f"{label}: {error}; nothing is lost, run again") from error
         # The keys go last, so that no row is remembered unless every sink has it.
-        if deployment.seen and prepared.keys:
-            deployment.seen.commit(prepared.keys, claim, again)
+        if bound.seen and prepared.keys:
+            bound.seen.commit(prepared.keys, claim, again)
 
     def _stage(self, claim: Claim, decoded: DataFrame, earlier: dict[str, str] | None) -> Prepared:
-        deployment, plan = self._deployment, self._plan
+        bound, plan = self._bound, self._plan
         judged = plan.judge(decoded) if earlier is None else with_reasons(decoded, earlier)
         rejects, unknown_fields, epoch_units = _findings(judged)
         rows = passed = judged.where(judged[REASON].isNull())
         duplicates = 0
-        if deployment.seen:
-            repeats = deployment.seen.duplicates(passed, claim).toArrow()
+        if bound.seen:
+            repeats = bound.seen.duplicates(passed, claim).toArrow()
             if duplicates := len(repeats):
                 rows = passed.join(
                     sql.broadcast(self._spark.createDataFrame(repeats)), ORDER, "anti"
@@ -113,23 +113,23 @@ class BatchProcessor:
         )
         with ExitStack() as always, ExitStack() as on_failure:
             output = plan.transform(rows)
-            if plan.spec.transform and len(deployment.sinks) > 1:  # All must get the same rows.
+            if plan.spec.transform and len(bound.sinks) > 1:  # All must get the same rows.
                 always.callback(output.persist().unpersist)
-            for label, sink, target in deployment.sinks:
-                prepared.sinks.append(staged := target.stage(deployment.rows_for(sink, output)))
+            for label, sink, target in bound.sinks:
+                prepared.sinks.append(staged := target.stage(bound.rows_for(sink, output)))
                 on_failure.callback(target.discard, staged)
                 summary.written[label] = staged.rows
             summary.unmatched = plan.count_unmatched(output, summary.written.values())
-            if deployment.archive:
-                prepared.archive = deployment.archive.stage(self._originals(claim, rejects))
-                on_failure.callback(deployment.archive.discard, prepared.archive)
-            if deployment.seen:
-                prepared.keys = deployment.seen.stage(passed)
+            if bound.archive:
+                prepared.archive = bound.archive.stage(self._originals(claim, rejects))
+                on_failure.callback(bound.archive.discard, prepared.archive)
+            if bound.seen:
+                prepared.keys = bound.seen.stage(passed)
             on_failure.pop_all()
         return prepared
 
     def _originals(self, claim: Claim, rejects: list[tuple[str, str]]) -> DataFrame:
-        read = partial(claim.fetch_numbered, self._deployment.client._url_with_key)
+        read = partial(claim.fetch_numbered, self._bound.client._url_with_key)
         schema = arrow.SCHEMA.append(pa.field("place", pa.int64()))
         messages = read_slices(self._spark, self._bounds(claim), read, schema)
         if not rejects:
@@ -142,7 +142,7 @@ class BatchProcessor:
         return split(claim.size, None, cores(self._spark))
 
     def _known_good(self) -> DataFrame | None:
-        row = self._deployment.checkpoint.load_example()
+        row = self._bound.checkpoint.load_example()
         if row is None:
             return None
         row = row.append_column(UNITS, pa.nulls(len(row), pa.string()))  # It is stored without.

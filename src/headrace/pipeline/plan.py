@@ -18,18 +18,18 @@ from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import BooleanType
 
 from headrace.errors import HeadraceError, InvalidArgument
-from headrace.pipeline.aggregation import MESSAGES, operations_across_rows
+from headrace.name_matching import Names, suggestion
 from headrace.pipeline.bulk.inputs import as_lookup
+from headrace.pipeline.cross_row_check import MESSAGES, operations_across_rows
 from headrace.pipeline.decoding.decoder import ORDER, REASON, Decoder
 from headrace.pipeline.decoding.values import Unsupported
 from headrace.pipeline.dedupe import key_columns
 from headrace.pipeline.expressions import column
-from headrace.pipeline.sessions import BorrowedSession, ClonedSession, Session
 from headrace.pipeline.sinks.queue import as_messages
+from headrace.pipeline.spark_sessions import BorrowedSession, ClonedSession, Session
 from headrace.pipeline.spec import PythonTransform, Sink, Spec
 from headrace.pipeline.user_modules import load_function
 from headrace.spark.session import cause_of
-from headrace.spelling import Names, suggestion
 
 
 class TransformFailed(HeadraceError):

@@ -12,11 +12,11 @@ from headrace.client.blocking_client import Client
 from headrace.pipeline.decoding.decoder import ID, ORDER, REASON, UNKNOWN
 from headrace.pipeline.decoding.inference import SAMPLE, propose_schema
 from headrace.pipeline.dedupe import drop_duplicates
-from headrace.pipeline.isolation import Isolator, with_reasons
+from headrace.pipeline.failing_rows import Isolator, with_reasons
 from headrace.pipeline.plan import Plan, planned
 from headrace.pipeline.sinks.limits import SinkLimits
 from headrace.pipeline.spec import Spec
-from headrace.spark.looks import looking
+from headrace.spark.frozen_views import freezing
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Preview:
 
 
 def _first_messages(client: Client, queue: str, count: int) -> pa.Table:
-    with looking(client, queue) as look:
+    with freezing(client, queue) as look:
         return look.first(client._url_with_key, count, claimed_at_ms=time.time_ns() // 1_000_000)
 
 
@@ -58,8 +58,8 @@ def _preview(plan: Plan, client: Client, count: int, proposal: str | None) -> Pr
         list(plan.decoder.decode_all(messages.to_batches())), plan.decoder.output_schema
     )
     decoded = plan.spark.createDataFrame(table, plan.decoded_schema)
-    culprits = Isolator(plan, SinkLimits(plan, client)).culprits(decoded, None)
-    judged = plan.judge(with_reasons(decoded, culprits))
+    find_failing_rows = Isolator(plan, SinkLimits(plan, client)).find_failing_rows(decoded, None)
+    judged = plan.judge(with_reasons(decoded, find_failing_rows))
     passed = judged.where(judged[REASON].isNull())
     if spec.dedupe:
         passed = drop_duplicates(passed, plan.dedupe_keys(), spec.dedupe.within).orderBy(ORDER)

@@ -10,38 +10,38 @@ import time
 from collections.abc import Callable
 
 from headrace.pipeline.batch import BatchProcessor
+from headrace.pipeline.bound_pipeline import BoundPipeline
 from headrace.pipeline.checkpoint import Saved
-from headrace.pipeline.deployment import Deployment
 from headrace.pipeline.summary import Summary, warnings_about
 from headrace.spark.claims import Claim
 
 _POLL_SECONDS = 1.0  # Also the longest wait for an idle run to notice that it should stop.
 
 
-def start(deployment: Deployment, warn: Callable[[str], None]) -> Saved:
+def start(bound: BoundPipeline, warn: Callable[[str], None]) -> Saved:
     """Check everything, and take the reader. Nothing is claimed yet."""
-    deployment.check_access()
-    saved = deployment.check_progress()
-    warnings = deployment.warnings()  # Taking the reader makes the queue, even a mistyped one.
-    deployment.hold_reader(saved.progress)
-    deployment.check_tables()
+    bound.check_access()
+    saved = bound.check_progress()
+    warnings = bound.warnings()  # Taking the reader makes the queue, even a mistyped one.
+    bound.hold_reader(saved.progress)
+    bound.check_tables()
     for warning in warnings:
         warn(warning)
     return saved
 
 
 def run(
-    deployment: Deployment,
+    bound: BoundPipeline,
     saved: Saved,
     until_empty: bool,
     stop: threading.Event,
     on_batch: Callable[[Summary], None],
     warn: Callable[[str], None],
 ) -> Summary:
-    reader, source = deployment.reader, deployment.spec.source
-    processor = BatchProcessor(deployment)
+    reader, source = bound.reader, bound.spec.source
+    processor = BatchProcessor(bound)
     total = Summary()
-    total.written.update(dict.fromkeys([label for label, _, _ in deployment.sinks], 0))
+    total.written.update(dict.fromkeys([label for label, _, _ in bound.sinks], 0))
     wait = 0 if until_empty else _POLL_SECONDS
     while not stop.is_set():
         claim = reader.advance(saved.progress, source.max_messages, source.max_bytes, wait=wait)
@@ -51,32 +51,32 @@ def run(
             continue
         began = time.monotonic()
         warned = warnings_about(total)
-        with deployment.plan.session.in_use():
-            saved = _process(deployment, processor, saved, claim, total)
+        with bound.plan.session.in_use():
+            saved = _process(bound, processor, saved, claim, total)
         for warning in warnings_about(total):
             if warning not in warned:
                 warn(warning)
         on_batch(total)
-        backlog = deployment.client.stats(reader.queue)
+        backlog = bound.client.stats(reader.queue)
         batch_is_waiting = (
             backlog.ready >= source.max_messages or backlog.size_bytes >= source.max_bytes
         )
         if not (until_empty or (backlog.ready and batch_is_waiting)):
-            stop.wait(began + deployment.spec.every - time.monotonic())
+            stop.wait(began + bound.spec.every - time.monotonic())
     return total
 
 
 def _process(
-    deployment: Deployment, processor: BatchProcessor, saved: Saved, claim: Claim, total: Summary
+    bound: BoundPipeline, processor: BatchProcessor, saved: Saved, claim: Claim, total: Summary
 ) -> Saved:
     prepared = processor.prepare(claim)
     # If the broker has restarted meanwhile, another run may hold the reader now. This would raise.
-    deployment.reader.advance(saved.progress, max_messages=0)
+    bound.reader.advance(saved.progress, max_messages=0)
     processor.commit(prepared, claim, again=total.batches == 0)
-    if deployment.seen:
-        deployment.seen.tidy(claim)
-    saved = deployment.advanced(saved, claim.progress, claim.size)
-    deployment.checkpoint.save(saved)
-    deployment.reader.advance(saved.progress, max_messages=0)
+    if bound.seen:
+        bound.seen.tidy(claim)
+    saved = bound.advanced(saved, claim.progress, claim.size)
+    bound.checkpoint.save(saved)
+    bound.reader.advance(saved.progress, max_messages=0)
     total.add(prepared.summary)
     return saved

@@ -21,8 +21,8 @@ from pydantic import (
 )
 
 from headrace.errors import InvalidArgument
+from headrace.name_matching import composed
 from headrace.pipeline import locations
-from headrace.spelling import composed
 from headrace.wire.units import parse_duration, parse_size
 from headrace.yaml_file import Keys, YamlFile, explain
 

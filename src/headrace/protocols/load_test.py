@@ -22,7 +22,7 @@ from headrace.broker.client_errors import to_client_error
 from headrace.broker.grants import Grants, Right
 from headrace.errors import DiskFull, HeadraceError, InvalidArgument
 from headrace.protocols.hosts import AnyBroker, AnySession
-from headrace.protocols.resp.call import Manners
+from headrace.protocols.resp.call import ListenerOptions
 from headrace.protocols.resp.connection import Connection
 from headrace.wire.load_test import MAX_SECONDS, LoadClient, LoadPlan, LoadReport, LoadSample
 
@@ -130,7 +130,7 @@ class LoadTest:
         connections: set[Connection] = set()
 
         def accept() -> Connection:
-            return Connection(self._broker, connections, Manners(), self._grants)
+            return Connection(self._broker, connections, ListenerOptions(), self._grants)
 
         with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
             path = Path(folder, "socket")

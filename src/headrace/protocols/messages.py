@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from headrace.core.steps import Steps
 from headrace.wire.batch import Batch, Column
-from headrace.wire.tokens import Receipt, format_id
+from headrace.wire.ids import Receipt, format_id
 
 UNPACK_WORK = 5  # For one message.
 

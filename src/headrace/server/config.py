@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Validati
 from headrace.core.settings import DEAD_LETTER_TTL_MS, Limits, Settings, positive_duration
 from headrace.errors import InvalidArgument
 from headrace.protocols.tls import TlsFiles
-from headrace.server.layers import Given, Layer, layer_of
+from headrace.server.layers import ConfigValue, Layer, layer_of
 from headrace.server.profiles.profile import Profile
 from headrace.wire.address import DEFAULT_HOST, DEFAULT_PORT, Address
 from headrace.wire.shards import MAX_SHARDS
@@ -137,7 +137,7 @@ def load(path: Path | None, flags: Mapping[str, Any], profile: Profile | None = 
     """At each level, Headrace's own spelling of a setting beats that of the profile."""
     profile = profile or Profile()
     given = {
-        **{name: Given(value, "the profile") for name, value in profile.defaults.items()},
+        **{name: ConfigValue(value, "the profile") for name, value in profile.defaults.items()},
         **profile.file,
         **(layer_of(YamlFile(path), PATH_KEYS) if path else {}),
         **profile.variables,
@@ -159,9 +159,13 @@ def load(path: Path | None, flags: Mapping[str, Any], profile: Profile | None = 
 def _variables() -> Layer:
     found = {variable.upper(): value for variable, value in os.environ.items() if value}
     variables = {name: "HEADRACE_" + name.upper() for name in Config.model_fields}
-    return {name: Given(found[each], each) for name, each in variables.items() if each in found}
+    return {
+        name: ConfigValue(found[each], each) for name, each in variables.items() if each in found
+    }
 
 
 def _flags(flags: Mapping[str, Any]) -> Layer:
     given = {name: value for name, value in flags.items() if value is not None}
-    return {name: Given(value, "--" + name.replace("_", "-")) for name, value in given.items()}
+    return {
+        name: ConfigValue(value, "--" + name.replace("_", "-")) for name, value in given.items()
+    }

@@ -19,8 +19,8 @@ from headrace.broker.grants import Key, Patterns, Right, digest_of
 from headrace.core.name_checks import check_name, check_queue_name
 from headrace.errors import InvalidArgument, NotFound
 from headrace.journal.disk import Disk
+from headrace.name_matching import suggestion
 from headrace.server.key_sources import Access
-from headrace.spelling import suggestion
 from headrace.yaml_file import YamlFile
 
 _LOOK_FIELD = "look "

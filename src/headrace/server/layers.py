@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 from headrace.yaml_file import YamlFile
 
 
-class Given(NamedTuple):
+class ConfigValue(NamedTuple):
     value: Any
     source: str  # Like `--data-dir`, `HEADRACE_DATA_DIR` or `broker.yaml:3: data_dir`.
 
 
-Layer = dict[str, Given]
+Layer = dict[str, ConfigValue]
 
 
 def layer_of(file: YamlFile, paths: Iterable[str]) -> Layer:
     """The values of the keys in `paths` are taken as relative to the file."""
-    layer = {key: Given(value, file.locate([key])) for key, value in file.content.items()}
+    layer = {key: ConfigValue(value, file.locate([key])) for key, value in file.content.items()}
     for key in layer.keys() & paths:
         if isinstance(layer[key].value, str):
             layer[key] = layer[key]._replace(value=file.resolve(layer[key].value))

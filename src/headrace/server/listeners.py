@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from headrace.protocols import catalogue
+from headrace.protocols import registry
+from headrace.protocols.grpc import server as rpc
 from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.http import server as http
 from headrace.protocols.http.gateway import Gateway
 from headrace.protocols.http.routing import Route
 from headrace.protocols.resp import listener as resp
-from headrace.protocols.resp.call import Manners
-from headrace.protocols.rest.operation import refuse
-from headrace.protocols.rpc import server as rpc
+from headrace.protocols.resp.call import ListenerOptions
+from headrace.protocols.rest.typed_route import refuse
 from headrace.server.config import Config, Listener
 from headrace.server.sockets import Sockets, address_of, is_loopback
 
@@ -48,8 +48,8 @@ class Listeners:
         """These start before the recovery, so that health checks are answered during it."""
         broker, config = self._broker, self._config
         routes: dict[Listener, list[Route]] = {
-            "http": catalogue.routes(broker, fsmq),
-            "metrics": catalogue.monitoring_routes(broker),
+            "http": registry.routes(broker, fsmq),
+            "metrics": registry.monitoring_routes(broker),
         }
         async with AsyncExitStack() as stack:
             for name in routes.keys() & self._sockets.keys():
@@ -68,13 +68,13 @@ class Listeners:
         async with AsyncExitStack() as stack:
             if listening := self._sockets.get("resp"):
                 tls = config.tls("resp")
-                manners = Manners(config.read_timeout, pong, config.busy_poll)
+                manners = ListenerOptions(config.read_timeout, pong, config.busy_poll)
                 serving = resp.serving(broker, listening, manners, tls.context() if tls else None)
                 await stack.enter_async_context(serving)
             stack.push_async_callback(self._stop)
             if listening := self._sockets.get("grpc"):
                 listening.close()  # gRPC takes no socket, so this one has only held the port.
-                self._grpc = rpc.Server(broker, catalogue.SERVICES, config.read_timeout)
+                self._grpc = rpc.Server(broker, registry.SERVICES, config.read_timeout)
                 self._stops.append(self._grpc.stop)
                 await self._grpc.start(self._addresses["grpc"], config.tls("grpc"))
             yield

@@ -13,7 +13,6 @@ from pathlib import Path
 import structlog
 import uvloop
 
-from headrace.allocator import keep_freed_buffers
 from headrace.broker.broker import Broker
 from headrace.broker.session import Session
 from headrace.errors import DiskFull
@@ -21,6 +20,7 @@ from headrace.journal.disk import Disk
 from headrace.journal.file_store import FileStore
 from headrace.journal.store import WaitAbandoned
 from headrace.maintenance.new_folder import refuse_incomplete
+from headrace.malloc_tuning import keep_freed_buffers
 from headrace.protocols.compat.fsmq.ledger import Ledger
 from headrace.protocols.compat.fsmq.pool import import_pool
 from headrace.protocols.compat.fsmq.routes import Fsmq
@@ -29,7 +29,7 @@ from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.tls import TlsFiles
 from headrace.server import keys_file, sockets
 from headrace.server.config import Config
-from headrace.server.descriptors import fit_connections, guard_reserve
+from headrace.server.file_limit import fit_connections, guard_reserve
 from headrace.server.foreign_data import refuse_foreign_data
 from headrace.server.key_sources import KeySource, KeySources
 from headrace.server.listeners import Listeners
@@ -77,7 +77,7 @@ def _host(
     if config.store is None:
         store = FileStore(Disk(config.data_dir), config.segment_size, config.min_free_disk)
         return Broker(store, config.limits, config.queue_defaults)
-    from headrace.server.membership import member_of
+    from headrace.server.cluster_setup import member_of
 
     _start_collecting()  # Shards come and go, so none of them may be taken to be here to stay.
     return member_of(config, profile, claimed, stack)

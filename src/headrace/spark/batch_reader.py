@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pyspark.sql.datasource import DataSourceReader, InputPartition
 
 from headrace.client.blocking_client import connect
-from headrace.spark.looks import Look
+from headrace.spark.frozen_views import FrozenView
 from headrace.spark.options import Options
 from headrace.spark.shipping import Shipped
 from headrace.spark.slices import Batches, split
@@ -22,7 +22,7 @@ class BatchReader(Shipped, DataSourceReader):
 
     def partitions(self) -> Sequence[InputPartition]:
         with connect(self.url) as client:
-            looks = [Look.open(client, queue) for queue in self.queues]
+            looks = [FrozenView.open(client, queue) for queue in self.queues]
         return [
             InputPartition((tuple(look), *bounds))
             for look in looks
@@ -32,4 +32,4 @@ class BatchReader(Shipped, DataSourceReader):
     def read(self, partition: InputPartition) -> Batches:
         if partition and partition.value:  # Spark gives an empty read a blank partition.
             look, start, stop = partition.value
-            yield from Look(*look).fetch(self.url, start, stop)
+            yield from FrozenView(*look).fetch(self.url, start, stop)

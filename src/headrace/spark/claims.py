@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from headrace.client.blocking_client import Client
 from headrace.client.protocol import Command, Word
-from headrace.client.values import spell
+from headrace.client.values import format_duration
 from headrace.spark.slices import fetch
 
 _REJECTS_PER_CALL = 2000
@@ -65,7 +65,9 @@ class Reader:
         words: list[Word] = ["HR.CLAIM", self.queue, self.name, *done, self._instance]
         for option, value in (("MAX", max_messages), ("MAX_BYTES", max_bytes), ("BEFORE", before)):
             words += [] if value is None else [option, value]
-        reply = self._client._call(Command([*words, "WAIT", spell(wait, "wait")], wait=wait))
+        reply = self._client._call(
+            Command([*words, "WAIT", format_duration(wait, "wait")], wait=wait)
+        )
         if reply is None:
             return None
         fields = (reply[name] for name in (b"epoch", b"number", b"count", b"claimed_at_ms"))

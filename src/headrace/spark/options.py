@@ -3,9 +3,9 @@
 import json
 from collections.abc import Mapping
 
-from headrace.client.location import Location
+from headrace.client.broker_url import BrokerUrl
 from headrace.errors import InvalidArgument
-from headrace.spelling import suggestion
+from headrace.name_matching import suggestion
 from headrace.wire.units import parse_count, parse_size
 
 _SPARKS_OWN = {"checkpointlocation", "queryname"}
@@ -17,7 +17,7 @@ class Options:
         known = ("url", *known)
         for name in self._given.keys() - {each.lower() for each in known} - _SPARKS_OWN:
             raise InvalidArgument(f"unknown option {name!r}; {suggestion(name, known)}")
-        self.url = Location.parse(self.text("url")).url_with_key
+        self.url = BrokerUrl.parse(self.text("url")).url_with_key
 
     def text(self, name: str) -> str | None:
         return self._given.get(name.lower())

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from headrace.errors import HeadraceError
-from headrace.spelling import composed
+from headrace.name_matching import composed
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession

@@ -13,7 +13,7 @@ from typing import Any, SupportsIndex
 
 from pyspark import cloudpickle
 
-_PACKAGES = ("client", "wire", "spark", "pipeline")
+_PACKAGES = ("client", "worker", "wire", "spark", "pipeline")
 
 
 class Shipped:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from headrace.allocator import keep_freed_buffers
 from headrace.client.blocking_client import Client
 from headrace.client.protocol import Command, Endpoint, Word
+from headrace.malloc_tuning import keep_freed_buffers
 from headrace.spark.arrow import to_arrow
 from headrace.spark.session import RETRY_SECONDS
 from headrace.spark.shipping import Shipped

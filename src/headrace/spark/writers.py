@@ -13,7 +13,7 @@ from pyspark.sql.datasource import (
 
 from headrace.client.blocking_client import connect
 from headrace.errors import InvalidArgument
-from headrace.spark import stages
+from headrace.spark import staged_writes
 from headrace.spark.options import Options
 from headrace.spark.shipping import Shipped
 from headrace.spark.slices import Batches, patient_client
@@ -58,21 +58,21 @@ class _Writer(Shipped):
         if messages:
             tokens = [message.token for message in messages if message.token]
             with patient_client(self.url) as client:
-                stages.commit(client, messages[0].job, tokens, messages[0].writer, number)
+                staged_writes.commit(client, messages[0].job, tokens, messages[0].writer, number)
 
     def _abort(self, job: str) -> None:
         with connect(self.url) as client:
-            stages.abort(client, job)
+            staged_writes.abort(client, job)
 
 
 class BatchWriter(_Writer, DataSourceArrowWriter):
     def __init__(self, options: Options, schema: types.StructType, overwrite: bool) -> None:
         super().__init__(options, schema, overwrite)
-        self.job = stages.new_job()
+        self.job = staged_writes.new_job()
         connect(self.url).close()  # Tasks would wait patiently for a broker that was never there.
 
     def write(self, iterator: Batches) -> WriterCommitMessage:
-        return _Staged(self.job, stages.stage(self.url, self.job, self.queue, iterator))
+        return _Staged(self.job, staged_writes.stage(self.url, self.job, self.queue, iterator))
 
     def commit(self, messages: list[WriterCommitMessage | None]) -> None:
         self._commit(messages, 0)
@@ -88,7 +88,7 @@ class StreamWriter(_Writer, DataSourceStreamArrowWriter):
         assert context is not None
         writer = f"query:{context.getLocalProperty('sql.streaming.queryId')}"
         job = f"{writer}:{context.getLocalProperty('streaming.sql.batchId')}:"
-        return _Staged(job, stages.stage(self.url, job, self.queue, iterator), writer)
+        return _Staged(job, staged_writes.stage(self.url, job, self.queue, iterator), writer)
 
     def commit(self, messages: list[WriterCommitMessage | None], batchId: int) -> None:
         self._commit(messages, batchId)

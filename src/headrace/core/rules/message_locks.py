@@ -12,7 +12,7 @@ from headrace.core.rules import delivery, queue_admin, settling
 from headrace.core.state import State
 from headrace.core.views import queue_views
 from headrace.errors import NotFound
-from headrace.wire.tokens import IdRun, Receipt
+from headrace.wire.ids import IdRun, Receipt
 
 
 def offered(state: State, name: str, cursor: int, limit: int) -> tuple[list[IdRun], int]:

@@ -20,7 +20,7 @@ from headrace.core.state import State
 from headrace.core.steps import RECORD_WORK, Steps, chunks
 from headrace.errors import HeadraceError, InvalidArgument, LimitReached, TooLarge, Unroutable
 from headrace.wire.block import Block
-from headrace.wire.tokens import IdRun
+from headrace.wire.ids import IdRun
 
 # A block is read and checked whole, so these bound the cost of fetching one message.
 BLOCK_BYTES = 256 * 2**10

@@ -13,7 +13,7 @@ from headrace.core.records import Ending, Move
 from headrace.core.state import State
 from headrace.core.steps import Steps
 from headrace.errors import InvalidArgument, LimitReached, NotFound, QueueFull
-from headrace.wire.tokens import parse_id
+from headrace.wire.ids import parse_id
 
 MAX_PATTERNS = 1000
 _UNBOUND_PER_STEP = 100

@@ -18,7 +18,7 @@ from headrace.core.settings import Settings
 from headrace.core.state import State
 from headrace.wire import tracebacks
 from headrace.wire.batch import Column
-from headrace.wire.tokens import Receipt, merge_receipts
+from headrace.wire.ids import Receipt, merge_receipts
 
 LEASE_EXPIRED = "the lease expired"
 CONSUMER_LOST = "the consumer was lost while it held the message"

@@ -12,7 +12,7 @@ from headrace.core.rules import publishing, queue_admin
 from headrace.core.rules.publishing import LOOKUP_WORK, PublishOptions, ValidatedBatch
 from headrace.core.state import State
 from headrace.core.steps import Steps
-from headrace.wire.tokens import IdRun
+from headrace.wire.ids import IdRun
 
 
 class PublishSize(msgspec.Struct):

@@ -8,11 +8,11 @@ from itertools import islice
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace.name_matching import Names, suggestion
 from headrace.pipeline.bulk.csv_layout import Layout, Record, find_layout, records
-from headrace.pipeline.bulk.csv_numbers import Evidence, as_plain_numbers, decimal_marks
+from headrace.pipeline.bulk.csv_numbers import ColumnStats, as_plain_numbers, decimal_marks
 from headrace.pipeline.bulk.csv_totals import Totals, labelled_total
-from headrace.pipeline.bulk.text_files import Reading, TextFile
-from headrace.spelling import Names, suggestion
+from headrace.pipeline.bulk.text_files import ReadOptions, TextFile
 from headrace.wire.units import plural
 
 _CHUNK_ROWS = 5000
@@ -29,7 +29,7 @@ class CsvFile:
     skips_totals: bool
 
     @classmethod
-    def examine(cls, file: TextFile, reading: Reading) -> "CsvFile":
+    def examine(cls, file: TextFile, reading: ReadOptions) -> "CsvFile":
         layout = find_layout(file, reading)
         table = cls._scan(file, layout, reading, skips_totals=reading.totals != "keep")
         totals = table.totals
@@ -45,13 +45,13 @@ class CsvFile:
 
     @classmethod
     def _scan(
-        cls, file: TextFile, layout: Layout, reading: Reading, skips_totals: bool
+        cls, file: TextFile, layout: Layout, reading: ReadOptions, skips_totals: bool
     ) -> "CsvFile":
         names = {index: name for index, name in enumerate(layout.names) if name}
         as_text = {Names(names.values()).find(name): name for name in reading.text}
         if (name := as_text.get(None)) is not None:
             raise file.error(f"--text: there is no column {name}; {suggestion(name, layout.names)}")
-        evidence, totals = [Evidence() for _ in layout.names], Totals()
+        evidence, totals = [ColumnStats() for _ in layout.names], Totals()
         for lines, columns in _chunks(file, layout):
             data = totals.set_aside(lines, columns) if skips_totals else columns
             for index, cells in enumerate(data):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from headrace.pipeline.bulk.text_files import Reading, TextFile
+from headrace.pipeline.bulk.text_files import ReadOptions, TextFile
 
 _DELIMITERS = ",;\t|"
 _BLANKS = " \t\xa0\x1a"  # The last is how DOS ended a file.
@@ -53,7 +53,7 @@ def records(
             raise file.error(f"a quote is misplaced or never closed ({error})", began) from None
 
 
-def find_layout(file: TextFile, reading: Reading) -> Layout:
+def find_layout(file: TextFile, reading: ReadOptions) -> Layout:
     encoding = file.encoding(reading.encoding)
     with file.open(encoding) as text:
         head = list(islice(text, _SAMPLE_LINES + (reading.header_row or 0)))

@@ -30,7 +30,7 @@ def _grouped(mark: str) -> str:
 
 
 @dataclass
-class Evidence:
+class ColumnStats:
     """What one column's values have shown so far."""
 
     fits: set[str] = field(default_factory=lambda: set(MARKS))  # Decimal marks that all suit.
@@ -70,7 +70,7 @@ class Evidence:
 
 
 def decimal_marks(
-    file: TextFile, columns: dict[str, Evidence], delimiter: str, chosen: str | None
+    file: TextFile, columns: dict[str, ColumnStats], delimiter: str, chosen: str | None
 ) -> dict[str, str]:
     """The decimal mark of each column that is numbers."""
     proofs = {mark: name for name, each in columns.items() for mark in each.proves}

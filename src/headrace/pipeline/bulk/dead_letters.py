@@ -14,7 +14,7 @@ from headrace.client.operations import batch_words
 from headrace.client.protocol import Command
 from headrace.errors import HeadraceError, InvalidArgument
 from headrace.pipeline.expressions import JSON_OPTIONS
-from headrace.spark import stages
+from headrace.spark import staged_writes
 
 _NOTE_HEADERS = [f"headrace-{name}" for name in ("reason", "error", "attempts", "queue")]
 _PARTICULARS = r"(?s) \((got|at|it has|.*, at character) .*\)$|(?<=The value )'.*'(?= of the type)"
@@ -86,12 +86,12 @@ def _as_body(rows: DataFrame, expression: str) -> Any:
 def _batches(rows: DataFrame) -> Iterator[pa.RecordBatch]:
     schema, remaining = to_arrow_schema(rows.schema), rows.toLocalIterator()
     while some := [row.asDict() for row in islice(remaining, _STEP)]:
-        yield from stages.pieces(pa.RecordBatch.from_pylist(some, schema))
+        yield from staged_writes.pieces(pa.RecordBatch.from_pylist(some, schema))
 
 
 def _move(client: Client, queue: str, rows: pa.RecordBatch) -> int:
     ids = rows["id"].to_pylist()
     if "value" not in rows.schema.names:
         return client.redrive(queue, ids=ids)
-    repaired = batch_words(stages.outgoing(rows))
+    repaired = batch_words(staged_writes.outgoing(rows))
     return int(client._call(Command(["HR.REPAIR", queue, len(ids), *ids, *repaired], once=True)))

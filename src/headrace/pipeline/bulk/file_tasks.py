@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from headrace.pipeline.bulk.csv_files import CsvFile
 from headrace.pipeline.bulk.json_files import json_objects
-from headrace.pipeline.bulk.text_files import Reading, TextFile
+from headrace.pipeline.bulk.text_files import ReadOptions, TextFile
 from headrace.spark.slices import Batches
 
 SCHEMA = pa.schema([("value", pa.string()), ("note", pa.string())])
@@ -21,7 +21,7 @@ def sample_text_file(file: TextFile, number: int, batches: Batches) -> Batches:
         yield pa.record_batch({"number": [number], "sample": [given.sample()]})
 
 
-def read_text_file(file: TextFile, format: str, reading: Reading, batches: Batches) -> Batches:
+def read_text_file(file: TextFile, format: str, reading: ReadOptions, batches: Batches) -> Batches:
     for given in _with_content(file, batches):
         if format == "jsonl":
             chunks = json_objects(given, reading)

@@ -5,8 +5,8 @@ import unicodedata
 from pathlib import Path
 
 from headrace.errors import InvalidArgument
+from headrace.name_matching import composed
 from headrace.pipeline.locations import is_local, resolve
-from headrace.spelling import composed
 
 DELTA_LOG = "_delta_log"
 

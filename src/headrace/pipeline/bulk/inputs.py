@@ -20,7 +20,7 @@ from headrace.pipeline.bulk import delta_tables, file_tasks
 from headrace.pipeline.bulk.csv_files import CsvFile
 from headrace.pipeline.bulk.formats import as_on_disk, format_of
 from headrace.pipeline.bulk.json_files import json_objects
-from headrace.pipeline.bulk.text_files import Reading, TextFile
+from headrace.pipeline.bulk.text_files import ReadOptions, TextFile
 from headrace.pipeline.expressions import row_as_json
 from headrace.pipeline.locations import is_local, to_read
 from headrace.pipeline.storage import storage_for
@@ -29,7 +29,7 @@ from headrace.spark.slices import Batches, Task
 _TABLES = ("parquet", "delta")
 
 
-def as_messages(spark: SparkSession, locations: list[str], reading: Reading) -> DataFrame:
+def as_messages(spark: SparkSession, locations: list[str], reading: ReadOptions) -> DataFrame:
     """A `value` for each row, in order. A few rows have a `note` on their file instead."""
     formats = _formats(spark, _with_remote_globs(spark, locations), reading.format)
     texts = [TextFile(path) for path, format in formats.items() if format not in _TABLES]
@@ -55,9 +55,9 @@ def as_lookup(spark: SparkSession, location: str) -> DataFrame:
     content = None if is_local(location) else storage_for(spark, location).read(location)
     file = TextFile(location, content)
     if format == "jsonl":
-        lines = [line for chunk in json_objects(file, Reading()) for line in chunk.to_pylist()]
+        lines = [line for chunk in json_objects(file, ReadOptions()) for line in chunk.to_pylist()]
         return spark.createDataFrame(arrow_json.read_json(io.BytesIO("\n".join(lines).encode())))
-    table = CsvFile.examine(file, Reading(delimiter="\t" if format == "tsv" else None))
+    table = CsvFile.examine(file, ReadOptions(delimiter="\t" if format == "tsv" else None))
     chunks = list(table.chunks())
     columns = {
         name: pa.chunked_array([each[name] for each in chunks], pa.string())
@@ -128,7 +128,9 @@ def _detected(spark: SparkSession, files: list[TextFile]) -> list[TextFile]:
     ]
 
 
-def _text_messages(spark: SparkSession, file: TextFile, format: str, reading: Reading) -> DataFrame:
+def _text_messages(
+    spark: SparkSession, file: TextFile, format: str, reading: ReadOptions
+) -> DataFrame:
     if format == "tsv":
         reading = replace(reading, delimiter=reading.delimiter or "\t")
     schema = "value string, note string"

@@ -8,7 +8,7 @@ from typing import IO
 
 import pyarrow as pa
 
-from headrace.pipeline.bulk.text_files import Reading, TextFile
+from headrace.pipeline.bulk.text_files import ReadOptions, TextFile
 from headrace.pipeline.decoding import bodies
 
 _CHUNK_OBJECTS = 5000
@@ -23,7 +23,7 @@ Numbered = Iterator[tuple[int, str]]
 """Pieces of JSON, each after the number of the line on which it begins."""
 
 
-def json_objects(file: TextFile, reading: Reading) -> Iterator[pa.Array]:
+def json_objects(file: TextFile, reading: ReadOptions) -> Iterator[pa.Array]:
     """Each line or item as it is written, once it is known to be one JSON object."""
     encoding = file.encoding(reading.encoding)
     with file.open(encoding) as text:

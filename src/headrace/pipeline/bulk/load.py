@@ -4,14 +4,14 @@ from pyspark.sql import SparkSession
 
 from headrace.client.blocking_client import Client
 from headrace.pipeline.bulk import inputs
-from headrace.pipeline.bulk.text_files import Reading
-from headrace.spark import stages
+from headrace.pipeline.bulk.text_files import ReadOptions
+from headrace.spark import staged_writes
 
 
 def load(
-    spark: SparkSession, client: Client, queue: str, locations: list[str], reading: Reading
-) -> stages.Staged:
+    spark: SparkSession, client: Client, queue: str, locations: list[str], reading: ReadOptions
+) -> staged_writes.Staged:
     messages = inputs.as_messages(spark, locations, reading)
-    staged = stages.stage_all(messages, client, stages.new_job(), queue)
-    stages.commit(client, staged.job, staged.tokens)
+    staged = staged_writes.stage_all(messages, client, staged_writes.new_job(), queue)
+    staged_writes.commit(client, staged.job, staged.tokens)
     return staged

@@ -19,7 +19,7 @@ _UTF8_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe1-\xef][\x80-\xbf]{2}
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """What the user has settled. None leaves it to be worked out from the file."""
 
     format: str | None = None

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from headrace.pipeline.decoding.values import Misfit
+from headrace.pipeline.decoding.values import ConversionError
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ def each(
     for row, body in enumerate(bodies.to_numpy(zero_copy_only=False)):
         try:
             values.append(read(body))
-        except Misfit as misfit:
+        except ConversionError as misfit:
             values.append(blank)
             reasons[row] = str(misfit)
     return values
@@ -40,9 +40,9 @@ def text(body: bytes) -> str:
     try:
         decoded = body.decode().removeprefix("\ufeff")
     except UnicodeDecodeError as error:
-        raise Misfit(f"the body is not UTF-8 (at byte {error.start})") from None
+        raise ConversionError(f"the body is not UTF-8 (at byte {error.start})") from None
     if not decoded:
-        raise Misfit("the body is empty")
+        raise ConversionError("the body is empty")
     return decoded
 
 
@@ -61,14 +61,16 @@ def json_value(body: bytes, parse_float: Callable[[str], Any] = str) -> Any:
         )
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":
-            raise Misfit(
+            raise ConversionError(
                 f"the body has trailing junk after its JSON (at character {error.pos})"
             ) from None
-        raise Misfit(
+        raise ConversionError(
             f"the body is not valid JSON ({error.msg}, at character {error.pos})"
         ) from None
     except (RecursionError, ValueError):
-        raise Misfit("the body's JSON is nested too deeply, or has an enormous number") from None
+        raise ConversionError(
+            "the body's JSON is nested too deeply, or has an enormous number"
+        ) from None
 
 
 def json_objects(bodies: pa.Array, reasons: dict[int, str]) -> list[dict[str, Any]]:
@@ -87,8 +89,8 @@ def json_objects(bodies: pa.Array, reasons: dict[int, str]) -> list[dict[str, An
         try:
             records[row] = json_value(raw[row])
             if not isinstance(records[row], dict):
-                raise Misfit("the body is not a JSON object", records[row])
-        except Misfit as misfit:
+                raise ConversionError("the body is not a JSON object", records[row])
+        except ConversionError as misfit:
             records[row], reasons[row] = {}, str(misfit)
     return records
 
@@ -99,11 +101,11 @@ def csv_record(delimiter: str, width: int, body: bytes) -> list[str | None]:
         lines = csv.reader(io.StringIO(text(body), newline=""), delimiter=delimiter, strict=True)
         records = [record for record in lines if record]
     except csv.Error as error:
-        raise Misfit(f"the body is not valid CSV ({error})") from None
+        raise ConversionError(f"the body is not valid CSV ({error})") from None
     if len(records) != 1:
-        raise Misfit(f"the body is not one CSV record (it has {len(records)})")
+        raise ConversionError(f"the body is not one CSV record (it has {len(records)})")
     if len(records[0]) != width:
-        raise Misfit(
+        raise ConversionError(
             f"the body does not have the schema's {width} fields (it has {len(records[0])})"
         )
     return [cell or None for cell in records[0]]
@@ -115,7 +117,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         seen = set()
         for key, _ in pairs:
             if key in seen:
-                raise Misfit("appears twice").within(ascii(key[:60])[1:-1])
+                raise ConversionError("appears twice").within(ascii(key[:60])[1:-1])
             seen.add(key)
     return record
 

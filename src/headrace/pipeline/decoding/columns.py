@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from headrace.pipeline.decoding.values import Converters, Misfit
+from headrace.pipeline.decoding.values import ConversionError, Converters
 
 _DATE = r"[12][0-9]{3}-[0-9]{2}-[0-9]{2}"
 _LOCAL_TIME = _DATE + r"[T ][0-9]{2}:[0-9]{2}:[0-5][0-9](\.[0-9]{1,6})?"
@@ -81,7 +81,7 @@ class Column:
         for value in places:
             try:
                 converted.append(self._convert(value))
-            except Misfit as misfit:
+            except ConversionError as misfit:
                 converted.append(None)
                 misfits[value] = str(misfit.within(self.name))
         for row, value in enumerate(values if misfits else ()):
@@ -96,7 +96,7 @@ class Column:
         for row, value in enumerate(values):
             try:
                 converted.append(self._convert(value))
-            except Misfit as misfit:
+            except ConversionError as misfit:
                 converted.append(None)
                 reasons.setdefault(row, str(misfit.within(self.name)))
             if met:

@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace.name_matching import Names
 from headrace.pipeline.decoding import bodies, times
 from headrace.pipeline.decoding.columns import Column
 from headrace.pipeline.decoding.values import Converters, repeated
 from headrace.spark import arrow
 from headrace.spark.shipping import Shipped
 from headrace.spark.slices import Batches
-from headrace.spelling import Names
 
 ID = "_headrace_id"
 ORDER = "_headrace_order"  # Its place in the batch.

@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from headrace.pipeline.decoding import bodies, times
-from headrace.pipeline.decoding.values import Misfit
+from headrace.pipeline.decoding.values import ConversionError
 
 SAMPLE = 1000  # Messages that a proposal is fitted to.
 
@@ -18,7 +18,7 @@ _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?")
 def propose_schema(samples: list[bytes], format: str, delimiter: str) -> str | None:
     records: list[Any] = []
     for body in samples:
-        with suppress(Misfit, csv.Error):
+        with suppress(ConversionError, csv.Error):
             if format == "json":
                 records.append(bodies.json_value(body, Decimal))
             else:

@@ -18,8 +18,8 @@ from zoneinfo import ZoneInfo
 
 import pyarrow as pa
 
+from headrace.name_matching import Names
 from headrace.pipeline.decoding import times
-from headrace.spelling import Names
 
 Convert = Callable[[Any], Any]
 
@@ -30,7 +30,7 @@ _TRUTH |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
 _FLOAT32_MAX = 3.4028235e38
 
 
-class Misfit(Exception):
+class ConversionError(Exception):
     """Reads like `price: has more than 2 decimal places (got 1.005)`."""
 
     def __init__(self, cause: str, *values: Any) -> None:
@@ -48,14 +48,14 @@ class Misfit(Exception):
     def __str__(self) -> str:
         return f"{self.path}: {self.cause}" if self.path else self.cause
 
-    def within(self, name: str) -> "Misfit":
+    def within(self, name: str) -> "ConversionError":
         self.path = name + ("." if self.path[:1] not in ("", "[") else "") + self.path
         return self
 
 
-def repeated(name: str, spelling: str) -> Misfit:
+def repeated(name: str, spelling: str) -> ConversionError:
     ways = "letter cases" if spelling.lower() == name.lower() else "spellings"
-    return Misfit(f"appears twice, in different {ways}").within(name)
+    return ConversionError(f"appears twice, in different {ways}").within(name)
 
 
 class Unsupported(Exception):
@@ -124,7 +124,7 @@ class Converters:
             result[member.name] = _inside(member.name, convert, item)
         for member, _ in members.values():
             if not member.nullable and result.get(member.name) is None:
-                raise Misfit("is required").within(member.name)
+                raise ConversionError("is required").within(member.name)
         return result
 
     def _parse(self, path: str, value: Any, what: str) -> datetime:
@@ -136,11 +136,11 @@ class Converters:
             return times.parse(text, self.timestamp_format, self.epoch_unit, note)
         except times.Ambiguous:
             cause = "could be day first or month first; set source.timestamp_format"
-            raise Misfit(cause, value) from None
+            raise ConversionError(cause, value) from None
         except OverflowError:
-            raise Misfit("is out of range", value) from None
+            raise ConversionError("is out of range", value) from None
         except ValueError:
-            raise Misfit(f"is not a {what}", value) from None
+            raise ConversionError(f"is not a {what}", value) from None
 
     def _instant(self, path: str, value: Any) -> datetime:
         moment = self._parse(path, value, "timestamp")
@@ -149,24 +149,24 @@ class Converters:
                 tzinfo=UTC if self.timezone == "UTC" else ZoneInfo(self.timezone)
             )
             if moment.utcoffset() != moment.replace(fold=1).utcoffset():
-                raise Misfit(f"falls in a clock change in {self.timezone}", value)
+                raise ConversionError(f"falls in a clock change in {self.timezone}", value)
         try:
             return moment.astimezone(UTC)
         except OverflowError:
-            raise Misfit("is out of range", value) from None
+            raise ConversionError("is out of range", value) from None
 
     def _local_time(self, path: str, value: Any) -> datetime:
         moment = self._parse(path, value, "timestamp")
         if self.epoch_unit and times.is_number(str(value)):
             return moment.replace(tzinfo=None)  # It counts from midnight on the same clock.
         if moment.tzinfo:
-            raise Misfit("has a time zone, which timestamp_ntz would lose", value)
+            raise ConversionError("has a time zone, which timestamp_ntz would lose", value)
         return moment
 
     def _date(self, path: str, value: Any) -> date:
         moment = self._parse(path, value, "date")
         if moment.time() != time():
-            raise Misfit("has a time of day, which a date would lose", value)
+            raise ConversionError("has a time of day, which a date would lose", value)
         return moment.date()
 
 
@@ -190,12 +190,12 @@ def _is_blank(value: Any) -> bool:
 
 def _string(value: Any) -> str:
     if isinstance(value, list | dict):
-        raise Misfit("is not text", value)
+        raise ConversionError("is not text", value)
     text = value if isinstance(value, str) else json.dumps(value)
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise Misfit("has half of a surrogate pair", value) from None
+        raise ConversionError("has half of a surrogate pair", value) from None
     return text
 
 
@@ -203,15 +203,15 @@ def _number(value: Any) -> Decimal:
     text = str(value).strip().replace("\N{MINUS SIGN}", "-") if type(value) in (str, int) else ""
     if _NUMBER.fullmatch(text):
         return Decimal(text)
-    raise Misfit("is not a number", value)
+    raise ConversionError("is not a number", value)
 
 
 def _integer(bound: int, value: Any) -> int:
     number = _number(value)
     if not -bound <= number < bound:
-        raise Misfit(f"is too large for a {bound.bit_length()}-bit integer", value)
+        raise ConversionError(f"is too large for a {bound.bit_length()}-bit integer", value)
     if number != int(number):
-        raise Misfit("is not a whole number", value)
+        raise ConversionError("is not a whole number", value)
     return int(number)
 
 
@@ -221,9 +221,9 @@ def _decimal(precision: int, scale: int, value: Any) -> Decimal:
         exact = Context(prec=precision, traps=[Inexact, InvalidOperation])
         return number.quantize(Decimal(1).scaleb(-scale), context=exact)
     except Inexact:
-        raise Misfit(f"has more than {scale} decimal places", value) from None
+        raise ConversionError(f"has more than {scale} decimal places", value) from None
     except DecimalException:
-        raise Misfit(f"is too large for decimal({precision},{scale})", value) from None
+        raise ConversionError(f"is too large for decimal({precision},{scale})", value) from None
 
 
 def _float(largest: float, value: Any) -> float:
@@ -231,14 +231,14 @@ def _float(largest: float, value: Any) -> float:
         return float(value.strip())
     number = float(_number(value))
     if math.isinf(number) or abs(number) > largest:
-        raise Misfit("is too large for its floating-point column", value)
+        raise ConversionError("is too large for its floating-point column", value)
     return number
 
 
 def _boolean(value: Any) -> bool:
     truth = None if isinstance(value, list | dict) else _TRUTH.get(str(value).strip().lower())
     if truth is None:
-        raise Misfit("is not true or false", value)
+        raise ConversionError("is not true or false", value)
     return truth
 
 
@@ -246,30 +246,30 @@ def _binary(value: Any) -> bytes:
     try:
         return base64.b64decode(value, validate=True)
     except (TypeError, ValueError):
-        raise Misfit("is not base64", value) from None
+        raise ConversionError("is not base64", value) from None
 
 
 def _object(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise Misfit("is not an object", value)
+        raise ConversionError("is not an object", value)
     return value
 
 
 def _map(convert_key: Convert, convert: Convert, value: Any) -> list[tuple[Any, Any]]:
     pairs = {convert_key(key): convert(item) for key, item in _object(value).items()}
     if len(pairs) < len(value) or None in pairs:
-        raise Misfit("has a blank key, or two that are the same", value)
+        raise ConversionError("has a blank key, or two that are the same", value)
     return list(pairs.items())
 
 
 def _array(convert: Convert, value: Any) -> list[Any]:
     if not isinstance(value, list):
-        raise Misfit("is not an array", value)
+        raise ConversionError("is not an array", value)
     return [_inside("[]", convert, item) for item in value]
 
 
 def _inside(name: str, convert: Convert, value: Any) -> Any:
     try:
         return convert(value)
-    except Misfit as misfit:
+    except ConversionError as misfit:
         raise misfit.within(name) from None

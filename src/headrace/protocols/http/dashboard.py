@@ -4,8 +4,8 @@ import asyncio
 from functools import cache
 from importlib.resources import files
 
-from headrace.protocols.http.exchange import Exchange, Response
-from headrace.protocols.http.routing import Entry, Route
+from headrace.protocols.http.request import HttpRequest, Response
+from headrace.protocols.http.routing import AuthMode, Route
 
 _PREFIX = "/dashboard/"
 _TYPES = {
@@ -40,9 +40,9 @@ def _responses() -> dict[bytes, Response]:
     return found
 
 
-async def _serve(exchange: Exchange) -> Response:
+async def _serve(exchange: HttpRequest) -> Response:
     responses = await asyncio.to_thread(_responses)
     return responses.get(exchange.path) or Response(404, b"the dashboard has no such file\n")
 
 
-ROUTES = [Route("GET", path, _serve, entry=Entry.OPEN) for path in ("/", _PREFIX + "{file}")]
+ROUTES = [Route("GET", path, _serve, entry=AuthMode.OPEN) for path in ("/", _PREFIX + "{file}")]

@@ -6,13 +6,13 @@ from time import perf_counter
 
 from headrace.broker.client_errors import to_client_error
 from headrace.errors import HeadraceError, InvalidArgument, NotFound, Unavailable
-from headrace.protocols.bearer import secret_of
+from headrace.protocols.bearer_token import secret_of
 from headrace.protocols.hosts import AnyBroker
-from headrace.protocols.http import browsers, express
-from headrace.protocols.http.exchange import ClientGone, Event, Exchange, Receive, Response, Send
-from headrace.protocols.http.routing import Entry, Found, Route, Router
-from headrace.protocols.patience import Patience
-from headrace.protocols.strangers import Strangers
+from headrace.protocols.http import origin_checks, publish_fast_path
+from headrace.protocols.http.request import ClientGone, Event, HttpRequest, Receive, Response, Send
+from headrace.protocols.http.routing import AuthMode, Route, RouteMatch, Router
+from headrace.protocols.read_timeout import ReadTimeout
+from headrace.protocols.unauthenticated_limit import UnauthenticatedLimit
 
 _HEADERS_BY_STATUS = {
     401: [(b"www-authenticate", b"Bearer")],
@@ -34,31 +34,33 @@ class Gateway:
         self._broker = broker
         self._router = Router(routes)
         self._refuse = refuse
-        self._patience = Patience(read_timeout_ms)
+        self._patience = ReadTimeout(read_timeout_ms)
         self._hosts = hosts
-        self._refused = Strangers()  # Anyone can be refused, and then go on sending.
-        self._express = express.Express(broker, self._patience)
-        self._express_route = next((each for each in routes if each[:2] == express.ROUTE), None)
+        self._refused = UnauthenticatedLimit()  # Anyone can be refused, and then go on sending.
+        self._fast_path = publish_fast_path.PublishFastPath(broker, self._patience)
+        self._fast_path_route = next(
+            (each for each in routes if each[:2] == publish_fast_path.ROUTE), None
+        )
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
         found = self._router.find(scope["method"], scope["raw_path"])
-        if found and found.route is self._express_route and not scope["query_string"]:
+        if found and found.route is self._fast_path_route and not scope["query_string"]:
             try:
-                if not (unread := await self._express.serve(found, scope, receive, send)):
+                if not (unread := await self._fast_path.serve(found, scope, receive, send)):
                     return None
             except Exception as error:
-                exchange = Exchange(scope, receive, send, self._patience)
+                exchange = HttpRequest(scope, receive, send, self._patience)
                 return await exchange.respond(
                     _with_advice(found.route.refuse(to_client_error(error)))
                 )
             receive = unread
-        return await self._serve(Exchange(scope, receive, send, self._patience), found)
+        return await self._serve(HttpRequest(scope, receive, send, self._patience), found)
 
-    async def _serve(self, exchange: Exchange, found: Found | None) -> None:
+    async def _serve(self, exchange: HttpRequest, found: RouteMatch | None) -> None:
         if found is None:
             return await self._turn_away(exchange, self._no_route(exchange))
         route = found.route
-        if route.entry is Entry.OPEN:
+        if route.entry is AuthMode.OPEN:
             return await exchange.respond(await route.handler(exchange))
         try:
             self._broker.check_open()
@@ -67,11 +69,11 @@ class Gateway:
             return await self._turn_away(exchange, route.refuse(error))
         began = perf_counter()
         try:
-            browsers.check_origin(exchange.headers)
-            if route.entry is Entry.KEY:
+            origin_checks.check_origin(exchange.headers)
+            if route.entry is AuthMode.KEY:
                 self._admit(exchange)
-            if route is self._express_route:
-                self._express.remember(exchange.headers, exchange.session)
+            if route is self._fast_path_route:
+                self._fast_path.remember(exchange.headers, exchange.session)
             await self._broker.scheduler.admit()
             response = await route.handler(exchange, **found.names)
         except Exception as error:
@@ -87,13 +89,13 @@ class Gateway:
             if not exchange.session.has_waited:
                 self._broker.timings.http.observe_since(began)
 
-    def _admit(self, exchange: Exchange) -> None:
+    def _admit(self, exchange: HttpRequest) -> None:
         if secret := secret_of(exchange.headers.get(b"authorization")):
             exchange.session.sign_in(secret)
         if exchange.session.grants().name is None and self._hosts is not None:
-            browsers.check_host(exchange.headers, self._hosts)
+            origin_checks.check_host(exchange.headers, self._hosts)
 
-    def _no_route(self, exchange: Exchange) -> Response:
+    def _no_route(self, exchange: HttpRequest) -> Response:
         shown = exchange.path.decode(errors="replace")
         methods = self._router.methods_for(exchange.path)
         # miniqueue's DELETE fits any single segment, which does not make that a known path.
@@ -103,7 +105,7 @@ class Gateway:
             return refusal._replace(status=405, headers=[(b"allow", allowed.encode())])
         return self._refuse(NotFound(f"there is no route {shown!r:.100}; see /openapi.json"))
 
-    async def _turn_away(self, exchange: Exchange, refusal: Response) -> None:
+    async def _turn_away(self, exchange: HttpRequest, refusal: Response) -> None:
         with suppress(ClientGone, Unavailable):
             await exchange.respond(_with_advice(refusal))
             await self._refused.read(exchange.linger())

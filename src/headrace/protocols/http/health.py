@@ -3,15 +3,15 @@
 import msgspec
 
 from headrace.protocols.hosts import AnyBroker
-from headrace.protocols.http.exchange import JSON, Exchange, Response
-from headrace.protocols.http.routing import Entry, Route
+from headrace.protocols.http.request import JSON, HttpRequest, Response
+from headrace.protocols.http.routing import AuthMode, Route
 
 
 def routes(broker: AnyBroker) -> list[Route]:
-    async def alive(_: Exchange) -> Response:
+    async def alive(_: HttpRequest) -> Response:
         return _report(200, status="alive")
 
-    async def ready(_: Exchange) -> Response:
+    async def ready(_: HttpRequest) -> Response:
         if broker.draining:
             return _report(503, status="shutting_down")
         if readiness_problem := broker.readiness_problem():
@@ -19,7 +19,7 @@ def routes(broker: AnyBroker) -> list[Route]:
         return _report(200, status="ready")
 
     return [
-        Route(method, path, handler, entry=Entry.OPEN)
+        Route(method, path, handler, entry=AuthMode.OPEN)
         for path, handler in (("/healthz", alive), ("/readyz", ready))
         for method in ("GET", "HEAD")
     ]

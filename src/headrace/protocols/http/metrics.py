@@ -5,7 +5,7 @@ from heapq import nlargest
 
 from headrace.broker.futures import outcome
 from headrace.protocols.hosts import AnyBroker
-from headrace.protocols.http.exchange import Exchange, Response
+from headrace.protocols.http.request import HttpRequest, Response
 from headrace.protocols.http.routing import Route
 
 # So the number of series is bounded. Those that are kept are the likeliest to need an alert.
@@ -16,8 +16,8 @@ _CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
 
 def routes(broker: AnyBroker) -> list[Route]:
-    async def metrics(exchange: Exchange) -> Response:
-        from headrace.protocols.http.scrape import Scrape  # Only now, to start sooner.
+    async def metrics(exchange: HttpRequest) -> Response:
+        from headrace.protocols.http.prometheus_format import Scrape  # Only now, to start sooner.
 
         session = exchange.session
         session.look_locally()  # Each broker of a cluster is scraped, so none counts another's.

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from headrace import errors
 from headrace.errors import HeadraceError
-from headrace.protocols.http import forms
-from headrace.protocols.http.exchange import Response
+from headrace.protocols.http import percent_encoding
+from headrace.protocols.http.request import Response
 
 ANY_METHOD = "*"
 
@@ -45,7 +45,7 @@ def refuse_in_text(error: HeadraceError) -> Response:
     return Response(status_of(error), f"{error}\n".encode(errors="replace"))
 
 
-class Entry(Enum):
+class AuthMode(Enum):
     """How a caller gets in."""
 
     KEY = auto()
@@ -58,10 +58,10 @@ class Route(NamedTuple):
     path: str  # `{name}` is one segment, and `{name...}` all that follow.
     handler: Callable[..., Awaitable[Response]]  # Given the exchange, and the names by keyword.
     refuse: Callable[[HeadraceError], Response] = refuse_in_text
-    entry: Entry = Entry.KEY
+    entry: AuthMode = AuthMode.KEY
 
 
-class Found:
+class RouteMatch:
     def __init__(self, route: Route, escaped: dict[str, bytes]) -> None:
         self.route = route
         self._escaped = escaped
@@ -70,7 +70,10 @@ class Found:
     def names(self) -> dict[str, str]:
         """Raises if one is malformed."""
         escaped = self._escaped.items()
-        return {name: forms.text(forms.unescape(value), "the path") for name, value in escaped}
+        return {
+            name: percent_encoding.text(percent_encoding.unescape(value), "the path")
+            for name, value in escaped
+        }
 
 
 class Router:
@@ -84,13 +87,13 @@ class Router:
         }
         self._recall = lru_cache(_REMEMBERED_PATHS)(self._search)
 
-    def find(self, method: str, path: bytes) -> Found | None:
+    def find(self, method: str, path: bytes) -> RouteMatch | None:
         return (self._recall if len(method) + len(path) < 1024 else self._search)(method, path)
 
-    def _search(self, method: str, path: bytes) -> Found | None:
+    def _search(self, method: str, path: bytes) -> RouteMatch | None:
         for pattern, route in self._by_method.get(method) or self._by_method[ANY_METHOD]:
             if match := pattern.fullmatch(path):
-                return Found(route, match.groupdict())
+                return RouteMatch(route, match.groupdict())
         return None
 
     def methods_for(self, path: bytes) -> list[str]:

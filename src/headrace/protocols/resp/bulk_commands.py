@@ -3,7 +3,7 @@
 from typing import Any
 
 from headrace.core.steps import Steps
-from headrace.protocols.resp.call import Call, Then, command, ok
+from headrace.protocols.resp.call import Call, DeferredReply, command, ok
 from headrace.protocols.resp.message_commands import messages_of
 from headrace.protocols.resp.message_options import BATCH, read_batch
 
@@ -34,7 +34,7 @@ def open_look(call: Call) -> Any:
 
 
 @command("HR.READ_LOOK token skip count [PACKED]")
-def read_look(call: Call) -> Then:
+def read_look(call: Call) -> DeferredReply:
     token, skip, count = _token(call), call.number("skip"), call.number("the count")
     packed = "PACKED" in call.read_options(PACKED=None)
     return messages_of(call.session.read_look(token, skip, count), packed)

@@ -20,7 +20,7 @@ from headrace.wire.units import parse_count, parse_duration
 T = TypeVar("T")
 
 
-class Identity(msgspec.Struct):
+class ClientInfo(msgspec.Struct):
     """What CLIENT tells of a connection."""
 
     id: int
@@ -35,8 +35,8 @@ class Peer(Protocol):
 
     session: AnySession
     protocol: int
-    manners: "Manners"
-    identity: Identity
+    listener_options: "ListenerOptions"
+    identity: ClientInfo
     subscriber: Subscriber | None
     transaction: Transaction | None  # From MULTI until EXEC.
 
@@ -51,7 +51,7 @@ class Peer(Protocol):
     def close(self) -> None: ...
 
 
-class Manners(NamedTuple):
+class ListenerOptions(NamedTuple):
     """How one listener treats its connections."""
 
     read_timeout_ms: int = 10_000
@@ -59,7 +59,7 @@ class Manners(NamedTuple):
     busy_poll_ms: int = 0
 
 
-class Then(msgspec.Struct):
+class DeferredReply(msgspec.Struct):
     """A reply that comes later. The connection's next command waits for it."""
 
     result: Awaitable[Any]
@@ -72,7 +72,7 @@ class Then(msgspec.Struct):
 def reply(result: MaybeFuture[T], to_reply: Callable[[T], Any]) -> Any:
     """`to_reply` may do whatever a command's handler may."""
     if isinstance(result, asyncio.Future):
-        return Then(result, to_reply, is_brief=True)
+        return DeferredReply(result, to_reply, is_brief=True)
     return to_reply(result)
 
 
@@ -81,7 +81,7 @@ def ok(result: MaybeFuture[object]) -> Any:
 
 
 Handler = Callable[["Call"], Any]
-"""Returns a value, a future or a `Then`. One with many arguments to read may do that in steps."""
+"""Returns a value, a future or a `DeferredReply`. One with many arguments to read may do that in steps."""
 
 COMMANDS: dict[bytes, tuple[Handler, str]] = {}
 

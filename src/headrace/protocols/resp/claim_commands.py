@@ -5,14 +5,14 @@ from typing import Any
 from headrace.core.index.keyed_heap import NEVER
 from headrace.core.rules.claiming import MAX_CLAIM, ClaimId, ClaimRequest
 from headrace.core.steps import Steps
-from headrace.protocols.resp.call import Call, Then, command, ok
+from headrace.protocols.resp.call import Call, DeferredReply, command, ok
 from headrace.protocols.resp.message_commands import messages_of
 
 _CLAIM = "queue reader epoch number"
 
 
 @command(f"HR.CLAIM {_CLAIM} instance [MAX count] [MAX_BYTES size] [BEFORE position] [WAIT time]")
-def claim(call: Call) -> Then:
+def claim(call: Call) -> DeferredReply:
     done, instance = _claim_id(call), call.text()
     found = call.read_options(MAX=_number, MAX_BYTES=_number, BEFORE=_number, WAIT=Call.wait)
     request = ClaimRequest(
@@ -22,11 +22,11 @@ def claim(call: Call) -> Then:
         found.get("MAX_BYTES", NEVER),
         found.get("BEFORE", NEVER),
     )
-    return Then(call.session.claim(request, found.get("WAIT", 0)))
+    return DeferredReply(call.session.claim(request, found.get("WAIT", 0)))
 
 
 @command(f"HR.READ_CLAIM {_CLAIM} skip count [PACKED]")
-def read_claim(call: Call) -> Then:
+def read_claim(call: Call) -> DeferredReply:
     id, skip, count = _claim_id(call), _number(call), _number(call)
     packed = "PACKED" in call.read_options(PACKED=None)
     return messages_of(call.session.read_claim(id, skip, count), packed)

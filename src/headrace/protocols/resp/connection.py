@@ -26,12 +26,12 @@ from headrace.protocols.resp import (  # noqa: F401  (importing them registers t
     replies,
     transaction_commands,
 )
-from headrace.protocols.resp.call import COMMANDS, Call, Identity, Manners, Then
-from headrace.protocols.resp.outbox import Outbox
+from headrace.protocols.resp.busy_poll import BusyPoller
+from headrace.protocols.resp.call import COMMANDS, Call, ClientInfo, DeferredReply, ListenerOptions
 from headrace.protocols.resp.parser import Parser
-from headrace.protocols.resp.plain_publishes import is_plain_publish
+from headrace.protocols.resp.publish_fast_path import is_plain_publish
+from headrace.protocols.resp.reply_writer import ReplyWriter
 from headrace.protocols.resp.transaction import Transaction
-from headrace.protocols.resp.vigil import Vigil
 
 log = structlog.get_logger()
 
@@ -54,26 +54,26 @@ _ids = count(1)
 
 class Connection(asyncio.Protocol):
     session: AnySession
-    identity: Identity
+    identity: ClientInfo
 
     def __init__(
         self,
         broker: AnyBroker,
         everyone: set["Connection"],
-        manners: Manners,
+        listener_options: ListenerOptions,
         grants: Grants | None = None,
-        vigil: Vigil | None = None,
+        busy_poller: BusyPoller | None = None,
     ) -> None:
         self.protocol = 2
-        self.manners = manners
+        self.listener_options = listener_options
         self.subscriber: Subscriber | None = None
         self.transaction: Transaction | None = None
         self._broker = broker
         self._scheduler = broker.scheduler
-        self._outbox = Outbox(self._write)
+        self._outbox = ReplyWriter(self._write)
         self._everyone = everyone
         self._grants = grants
-        self._vigil = vigil
+        self._busy_poller = busy_poller
         self._timing = broker.timings.resp
         self._parser = Parser(broker.limits.max_request)
         self._commands: deque[list[bytes] | HeadraceError] = deque()
@@ -88,7 +88,7 @@ class Connection(asyncio.Protocol):
         self._yielding = False
         self._reading = True
         self._writable = True
-        self._deaf = False  # No more commands will be accepted.
+        self._input_closed = False  # No more commands will be accepted.
         self._input_ended = False
         self._held_cost_bytes = 0
         self._heard = True
@@ -106,21 +106,21 @@ class Connection(asyncio.Protocol):
         try:
             self.session = self._broker.open_session(self._grants)
         except HeadraceError as error:
-            self._deaf = True
+            self._input_closed = True
             self._transport.write(replies.error(error))
             self._linger()
             return
         self._everyone.add(self)
         ends = (transport.get_extra_info(end) or "??" for end in ("peername", "sockname"))
         address, local_address = ("{}:{}".format(*end) for end in ends)
-        self.identity = Identity(next(_ids), address, local_address, self._scheduler.now_ms())
+        self.identity = ClientInfo(next(_ids), address, local_address, self._scheduler.now_ms())
         self.session.holder.label = address
 
     def data_received(self, data: bytes) -> None:
         self._heard = self._progressed = True
-        if self._vigil:
-            self._vigil.heard()
-        if self._deaf:
+        if self._busy_poller:
+            self._busy_poller.heard()
+        if self._input_closed:
             return
         plain = self._parser.short_cut
         is_busy = self._commands or self._unparsed or self._awaited or self.transaction
@@ -140,9 +140,9 @@ class Connection(asyncio.Protocol):
         """A client may stop sending and still want its replies, but not wait for messages."""
         if self not in self._everyone or not self._transport.can_write_eof():  # TLS cannot.
             return False
-        if not self._deaf:
+        if not self._input_closed:
             self._unparsed.append(b"")
-        self._deaf = self._input_ended = True
+        self._input_closed = self._input_ended = True
         self._take_turn()
         return True
 
@@ -158,7 +158,7 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         if self not in self._everyone:
             return
-        self._deaf = self._is_lost = self._writable = True
+        self._input_closed = self._is_lost = self._writable = True
         self._drop_input()
         if self._executing:  # A transaction that has begun runs to its end, which comes back here.
             self._take_turn()
@@ -177,7 +177,7 @@ class Connection(asyncio.Protocol):
             if self._parser.pending_bytes:
                 self._end_with(Stalled("the rest of the command did not arrive (read_timeout)"))
             else:
-                self._refuse_if_stranger()
+                self._require_auth()
         self._progressed = not self._reading
 
     # What commands may ask for
@@ -201,7 +201,7 @@ class Connection(asyncio.Protocol):
             self._watchdog = loop.call_later(timeout_ms / 1000, self._check_pulse, timeout_ms)
 
     def hang_up(self) -> None:
-        self._deaf = True
+        self._input_closed = True
         self._drop_input()
         self._commands.append([])
 
@@ -220,7 +220,7 @@ class Connection(asyncio.Protocol):
         kept = self._executing - bool(self._executing and self._awaited)
         self._commands = deque(islice(self._commands, kept))
 
-    def _refuse_if_stranger(self) -> None:
+    def _require_auth(self) -> None:
         try:
             self.session.grants()
         except Unauthenticated as refusal:
@@ -236,11 +236,11 @@ class Connection(asyncio.Protocol):
             if not self._executing:
                 self._drop_input()
                 self._commands.append(refusal)
-                self._parser, self._deaf, self._backlog_bytes = Parser(0), True, 0
+                self._parser, self._input_closed, self._backlog_bytes = Parser(0), True, 0
 
     def _end_with(self, error: HeadraceError) -> None:
-        if not self._deaf:
-            self._deaf = True
+        if not self._input_closed:
+            self._input_closed = True
             self._commands.append(error)
             self._take_turn()
 
@@ -296,7 +296,7 @@ class Connection(asyncio.Protocol):
         except HeadraceError as error:
             self._commands += [*commands, error]
             self._unparsed.clear()
-            self._deaf = True
+            self._input_closed = True
 
     def _yield_until_sync(self) -> None:
         self._yielding = True
@@ -420,8 +420,8 @@ class Connection(asyncio.Protocol):
                 return self._encode_soon(self._scheduler.run(steps))
             return self._encode_soon(self._scheduler.run_when_admitted(steps))
         if isinstance(result, asyncio.Future):
-            result = Then(result, is_brief=True)
-        elif not isinstance(result, Then):
+            result = DeferredReply(result, is_brief=True)
+        elif not isinstance(result, DeferredReply):
             return replies.encode(result, self.protocol)
         self._awaited = asyncio.ensure_future(result.result)
         self._awaits_briefly = result.is_brief or self._executing > 0
@@ -431,10 +431,10 @@ class Connection(asyncio.Protocol):
     def _encode_soon(self, result: MaybeFuture[Any]) -> bytes:
         """What steps end with may rest on a rule that their last one applied."""
         if isinstance(result, asyncio.Future):
-            result = Then(result, is_brief=True, is_durable=False)
+            result = DeferredReply(result, is_brief=True, is_durable=False)
         return self._encode(result)
 
-    def _finish(self, then: Then, done: "asyncio.Future[Any]") -> None:
+    def _finish(self, then: DeferredReply, done: "asyncio.Future[Any]") -> None:
         if done.cancelled():
             return
         self._awaited, is_durable = None, then.is_durable and not self._unsynced_turns
@@ -458,8 +458,8 @@ class Connection(asyncio.Protocol):
     def _write(self, data: bytes) -> None:
         if data and not self._transport.is_closing():
             self._transport.write(data)
-            if self._vigil:
-                self._vigil.replied()
+            if self._busy_poller:
+                self._busy_poller.replied()
 
     def _end_after_replies(self) -> None:
         self._outbox.send(b"", self._linger)

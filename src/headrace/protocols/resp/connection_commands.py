@@ -8,7 +8,7 @@ from headrace.core.name_checks import check_name
 from headrace.protocols.resp import replies
 from headrace.protocols.resp.call import COMMANDS, Call, command, reply
 from headrace.protocols.resp.replies import OK, Encoded
-from headrace.protocols.version import VERSION
+from headrace.version import VERSION
 
 _REDIS_VERSION = "7.0.0"  # Clients choose features by it.
 _CONFIG = {"appendonly": "yes", "appendfsync": "always", "save": "", "databases": "1"}
@@ -53,7 +53,7 @@ def help_(call: Call) -> list[str]:
 
 @command("PING [text]")
 def ping(call: Call) -> bytes:
-    return call.blob() if call.more else replies.simple(call.peer.manners.pong)
+    return call.blob() if call.more else replies.simple(call.peer.listener_options.pong)
 
 
 @command("ECHO text")

@@ -8,20 +8,25 @@ from contextlib import asynccontextmanager
 from typing import NoReturn
 
 from headrace.protocols.hosts import AnyBroker
-from headrace.protocols.resp.call import Manners
+from headrace.protocols.resp.busy_poll import BusyPoller
+from headrace.protocols.resp.call import ListenerOptions
 from headrace.protocols.resp.connection import Connection
-from headrace.protocols.resp.vigil import Vigil
 
 
 @asynccontextmanager
 async def serving(
-    broker: AnyBroker, listening: socket.socket, manners: Manners, tls: ssl.SSLContext | None
+    broker: AnyBroker,
+    listening: socket.socket,
+    listener_options: ListenerOptions,
+    tls: ssl.SSLContext | None,
 ) -> AsyncIterator[None]:
     connections: set[Connection] = set()
-    timeout_seconds = manners.read_timeout_ms / 1000
-    vigil = Vigil(manners.busy_poll_ms) if manners.busy_poll_ms else None
+    timeout_seconds = listener_options.read_timeout_ms / 1000
+    busy_poller = (
+        BusyPoller(listener_options.busy_poll_ms) if listener_options.busy_poll_ms else None
+    )
     server = await asyncio.get_running_loop().create_server(
-        lambda: Connection(broker, connections, manners, vigil=vigil),
+        lambda: Connection(broker, connections, listener_options, busy_poller=busy_poller),
         sock=listening,
         backlog=4096,
         ssl=tls,

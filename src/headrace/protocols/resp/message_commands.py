@@ -9,11 +9,11 @@ from headrace.core.settings import positive_duration
 from headrace.core.steps import Steps, chunks
 from headrace.errors import LeaseLost
 from headrace.protocols.resp import replies
-from headrace.protocols.resp.call import COMMANDS, Call, Then, command, ok, reply
+from headrace.protocols.resp.call import COMMANDS, Call, DeferredReply, command, ok, reply
 from headrace.protocols.resp.message_options import BATCH, OPTIONS, read_batch, read_options
 from headrace.protocols.resp.replies import OK
 from headrace.wire.batch import Batch
-from headrace.wire.tokens import (
+from headrace.wire.ids import (
     IdRun,
     Receipt,
     format_id,
@@ -69,7 +69,7 @@ def publish_topic(call: Call) -> Any:
 
 
 @command("HR.RECEIVE queue [MAX count] [WAIT time] [LEASE time] [PACKED]")
-def receive(call: Call) -> Then:
+def receive(call: Call) -> DeferredReply:
     queue = call.text()
     found = call.read_options(MAX=_count, WAIT=Call.wait, LEASE=_lease, PACKED=None)
     batch = call.session.receive(
@@ -79,7 +79,7 @@ def receive(call: Call) -> Then:
 
 
 @command("HR.TAKE queue id [LEASE time] [PACKED]")
-def take(call: Call) -> Then:
+def take(call: Call) -> DeferredReply:
     queue, id = call.text(), call.text()
     found = call.read_options(LEASE=_lease, PACKED=None)
     return messages_of(call.session.take(queue, id, found.get("LEASE")), "PACKED" in found)
@@ -152,8 +152,10 @@ def extend(call: Call) -> Steps[Any]:
     return _settled(call.session.extend(receipts, found["LEASE"]), invented)
 
 
-def messages_of(batch: Awaitable[Batch | None], packed: bool, is_brief: bool = True) -> Then:
-    return Then(batch, lambda loaded: replies.messages(loaded, packed), is_brief=is_brief)
+def messages_of(
+    batch: Awaitable[Batch | None], packed: bool, is_brief: bool = True
+) -> DeferredReply:
+    return DeferredReply(batch, lambda loaded: replies.messages(loaded, packed), is_brief=is_brief)
 
 
 def _first_id(runs: list[IdRun]) -> str:

@@ -7,7 +7,7 @@ from headrace.broker.futures import MaybeFuture
 from headrace.errors import InvalidArgument
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber, parse_seconds
 from headrace.protocols.resp import replies
-from headrace.protocols.resp.call import Call, Then, command, reply
+from headrace.protocols.resp.call import Call, DeferredReply, command, reply
 from headrace.protocols.resp.replies import OK
 
 
@@ -18,7 +18,7 @@ def topics(call: Call) -> Any:
 
 
 @command("SUBSCRIBE topic")
-def subscribe(call: Call) -> Then:
+def subscribe(call: Call) -> DeferredReply:
     topic = call.last_text()
     if call.peer.subscriber:
         raise InvalidArgument("this connection has a subscription already; open another")
@@ -59,12 +59,12 @@ def _subscriber(call: Call) -> Subscriber:
 
 
 def _go_on(subscriber: Subscriber, settled: MaybeFuture[object]) -> Any:
-    def confirm(_: object) -> Then:
+    def confirm(_: object) -> DeferredReply:
         subscriber.check()
         return _next_message(subscriber, OK)
 
     return reply(settled, confirm)
 
 
-def _next_message(subscriber: Subscriber, meanwhile: bytes) -> Then:
-    return Then(subscriber.next(), attrgetter("body"), meanwhile)
+def _next_message(subscriber: Subscriber, meanwhile: bytes) -> DeferredReply:
+    return DeferredReply(subscriber.next(), attrgetter("body"), meanwhile)

@@ -8,7 +8,7 @@ from typing import Any
 import hiredis
 
 from headrace.errors import InvalidArgument, TooLarge
-from headrace.protocols.resp.plain_publishes import PlainPublishes, is_plain_publish
+from headrace.protocols.resp.publish_fast_path import PlainPublishes, is_plain_publish
 
 MAX_ARGUMENTS = 1_000_000
 _MAX_INLINE_BYTES = 64 * 2**10

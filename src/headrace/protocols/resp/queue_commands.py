@@ -6,7 +6,7 @@ import msgspec
 
 from headrace.core.index.keyed_heap import NEVER
 from headrace.protocols.resp import replies
-from headrace.protocols.resp.call import Call, Then, command, ok, reply
+from headrace.protocols.resp.call import Call, DeferredReply, command, ok, reply
 from headrace.protocols.resp.message_commands import messages_of
 
 
@@ -34,17 +34,19 @@ def consumers(call: Call) -> Any:
 @command(
     "HR.BROWSE queue [STATE ready|delayed|leased|claimed] [CURSOR cursor] [LIMIT count] [PACKED]"
 )
-def browse(call: Call) -> Then:
+def browse(call: Call) -> DeferredReply:
     queue = call.text()
     found = call.read_options(STATE=Call.text, CURSOR=_position, LIMIT=_limit, PACKED=None)
     state = found.get("STATE", "ready").lower()
     page = call.session.browse(queue, state, found.get("CURSOR", 0), found.get("LIMIT", 10))
     packed = "PACKED" in found
-    return Then(page, lambda got: [str(got[1]), replies.messages(got[0], packed)], is_brief=True)
+    return DeferredReply(
+        page, lambda got: [str(got[1]), replies.messages(got[0], packed)], is_brief=True
+    )
 
 
 @command("HR.PEEK queue id [PACKED]")
-def peek(call: Call) -> Then:
+def peek(call: Call) -> DeferredReply:
     queue, id = call.text(), call.text()
     packed = "PACKED" in call.read_options(PACKED=None)
     return messages_of(call.session.peek(queue, id), packed)
@@ -102,9 +104,9 @@ def redrive(call: Call) -> Any:
 
 
 @command("HR.COMPACT")
-def compact(call: Call) -> Then:
+def compact(call: Call) -> DeferredReply:
     call.end()
-    return Then(call.session.compact())
+    return DeferredReply(call.session.compact())
 
 
 @command("HR.CLUSTER")

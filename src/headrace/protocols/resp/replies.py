@@ -8,7 +8,7 @@ from headrace.core.steps import Steps
 from headrace.errors import HeadraceError
 from headrace.protocols.messages import iter_messages
 from headrace.wire.batch import Batch
-from headrace.wire.tokens import IdRun, format_ids, format_receipt
+from headrace.wire.ids import IdRun, format_ids, format_receipt
 
 
 class Encoded(bytes):

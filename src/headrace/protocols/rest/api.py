@@ -5,7 +5,7 @@ from functools import cache
 import msgspec
 
 from headrace.protocols.hosts import AnyBroker
-from headrace.protocols.http.exchange import JSON, Exchange, Response
+from headrace.protocols.http.request import JSON, HttpRequest, Response
 from headrace.protocols.http.routing import Route
 from headrace.protocols.rest import (
     load_test_routes,
@@ -14,7 +14,7 @@ from headrace.protocols.rest import (
     operator_routes,
     queue_routes,
 )
-from headrace.protocols.rest.operation import Operation, refuse
+from headrace.protocols.rest.typed_route import Operation, refuse
 
 
 def operations(broker: AnyBroker) -> list[Operation]:
@@ -26,7 +26,7 @@ def routes(broker: AnyBroker) -> list[Route]:
     served = operations(broker)
     document = cache(lambda: msgspec.json.encode(openapi.document(served)))
 
-    async def describe(_: Exchange) -> Response:
+    async def describe(_: HttpRequest) -> Response:
         return Response(200, document(), JSON)
 
     return [*(each.route for each in served), Route("GET", "/openapi.json", describe, refuse)]

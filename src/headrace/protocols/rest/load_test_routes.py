@@ -2,10 +2,10 @@
 
 from headrace.broker.grants import Right
 from headrace.protocols.hosts import AnyBroker
-from headrace.protocols.http.exchange import Exchange
+from headrace.protocols.http.request import HttpRequest
 from headrace.protocols.load_test import LoadTest
 from headrace.protocols.rest import operator_shapes as shapes
-from headrace.protocols.rest.operation import Operations
+from headrace.protocols.rest.typed_route import Operations
 from headrace.wire.load_test import LoadPlan
 
 
@@ -14,13 +14,13 @@ def operations(broker: AnyBroker) -> Operations:
     latest: LoadTest | None = None
 
     @operation("GET", "/load-test")
-    async def load_test(exchange: Exchange) -> shapes.LoadTest:
+    async def load_test(exchange: HttpRequest) -> shapes.LoadTest:
         """Show the load test that is running, or else the last one."""
         _require_admin(exchange)
         return _show(latest)
 
     @operation("PUT", "/load-test")
-    async def plan_load_test(exchange: Exchange, body: LoadPlan) -> shapes.LoadTest:
+    async def plan_load_test(exchange: HttpRequest, body: LoadPlan) -> shapes.LoadTest:
         """Start a load test on a scratch queue, or change the clients of the running one."""
         nonlocal latest
         _require_admin(exchange)
@@ -31,7 +31,7 @@ def operations(broker: AnyBroker) -> Operations:
         return _show(latest)
 
     @operation("DELETE", "/load-test")
-    async def stop_load_test(exchange: Exchange) -> shapes.LoadTest:
+    async def stop_load_test(exchange: HttpRequest) -> shapes.LoadTest:
         """Stop the load test, and delete its queue."""
         _require_admin(exchange)
         if latest:
@@ -41,7 +41,7 @@ def operations(broker: AnyBroker) -> Operations:
     return operation
 
 
-def _require_admin(exchange: Exchange) -> None:
+def _require_admin(exchange: HttpRequest) -> None:
     exchange.session.grants().require_everywhere(Right.ADMIN)
 
 

@@ -8,12 +8,12 @@ from headrace.core.rules.publishing import PublishOptions
 from headrace.core.settings import positive_duration
 from headrace.core.steps import Steps
 from headrace.errors import InvalidArgument, LeaseLost
-from headrace.protocols.http.exchange import Exchange
+from headrace.protocols.http.request import HttpRequest
 from headrace.protocols.messages import UNPACK_WORK, iter_messages
-from headrace.protocols.rest import shapes
-from headrace.protocols.rest.operation import Operations
+from headrace.protocols.rest import schemas
+from headrace.protocols.rest.typed_route import Operations
 from headrace.wire.batch import Batch
-from headrace.wire.tokens import Receipt, format_id, format_ids, parse_receipt
+from headrace.wire.ids import Receipt, format_id, format_ids, parse_receipt
 from headrace.wire.units import parse_count, parse_duration
 
 operation = Operations()
@@ -21,94 +21,98 @@ operation = Operations()
 
 @operation("POST", "/queues/{queue}/messages", 201)
 async def publish(
-    exchange: Exchange, queue: str, query: shapes.PublishOptions, body: bytes
-) -> shapes.Published:
+    exchange: HttpRequest, queue: str, query: schemas.PublishOptions, body: bytes
+) -> schemas.Published:
     """Publish the request's body as it is."""
     options = _options(query, _headers(query)) if exchange.query else None
-    return shapes.Published(await exchange.session.publish_one(queue, body, options))
+    return schemas.Published(await exchange.session.publish_one(queue, body, options))
 
 
 @operation("POST", "/queues/{queue}/batch", 201)
-async def publish_many(exchange: Exchange, queue: str, body: shapes.Batch) -> shapes.PublishedBatch:
+async def publish_many(
+    exchange: HttpRequest, queue: str, body: schemas.Batch
+) -> schemas.PublishedBatch:
     """Publish several messages, all or none."""
     bodies, options = await exchange.session.scheduler.complete(_read_batch(body))
     ids = await exchange.durable(exchange.session.publish(queue, bodies, options))
-    return shapes.PublishedBatch(format_ids(ids))
+    return schemas.PublishedBatch(format_ids(ids))
 
 
 @operation("POST", "/topics/{routing_key}/messages", 201)
 async def publish_topic(
-    exchange: Exchange, routing_key: str, query: shapes.PublishOptions, body: bytes
-) -> shapes.Routed:
+    exchange: HttpRequest, routing_key: str, query: schemas.PublishOptions, body: bytes
+) -> schemas.Routed:
     """Publish the request's body to every queue that is bound by a matching pattern."""
     options = _options(query, _headers(query))
     ids = await exchange.durable(exchange.session.publish_topic(routing_key, body, options))
-    return shapes.Routed({queue: format_id(id.serial, id.writer) for queue, id in ids.items()})
+    return schemas.Routed({queue: format_id(id.serial, id.writer) for queue, id in ids.items()})
 
 
 @operation("POST", "/queues/{queue}/receive")
-async def receive(exchange: Exchange, queue: str, query: shapes.ReceiveOptions) -> shapes.Messages:
+async def receive(
+    exchange: HttpRequest, queue: str, query: schemas.ReceiveOptions
+) -> schemas.Messages:
     """Lease messages, as soon as there are any, or none once `wait` has passed."""
     wait_ms = parse_duration(query.wait)
     poll = exchange.session.receive(queue, query.max_messages, wait_ms, _lifetime(query.lease))
     batch = await (exchange.while_present(poll) if wait_ms else poll)
-    return shapes.Messages(await _shown(exchange, batch))
+    return schemas.Messages(await _shown(exchange, batch))
 
 
 @operation("POST", "/queues/{queue}/messages/{id}/take")
 async def take(
-    exchange: Exchange, queue: str, id: str, query: shapes.TakeOptions
-) -> shapes.Message:
+    exchange: HttpRequest, queue: str, id: str, query: schemas.TakeOptions
+) -> schemas.Message:
     """Lease one waiting message, out of turn."""
     batch = await exchange.session.take(queue, id, _lifetime(query.lease))
     return (await _shown(exchange, batch))[0]
 
 
 @operation("POST", "/ack")
-async def ack(exchange: Exchange, body: shapes.Ack) -> None:
+async def ack(exchange: HttpRequest, body: schemas.Ack) -> None:
     """Finish with messages. In this and the next four, stale receipts do not stop the others."""
     await _settle(exchange, body, exchange.session.ack)
 
 
 @operation("POST", "/nack")
-async def nack(exchange: Exchange, body: shapes.Nack) -> None:
+async def nack(exchange: HttpRequest, body: schemas.Nack) -> None:
     """Spend an attempt, and have the messages retried or dead-lettered."""
     await _settle(exchange, body, exchange.session.nack, body.error, _delay(body.delay), body.back)
 
 
 @operation("POST", "/release")
-async def release(exchange: Exchange, body: shapes.Release) -> None:
+async def release(exchange: HttpRequest, body: schemas.Release) -> None:
     """Give messages back, with no attempt spent."""
     await _settle(exchange, body, exchange.session.release, _delay(body.delay), body.back)
 
 
 @operation("POST", "/reject")
-async def reject(exchange: Exchange, body: shapes.Reject) -> None:
+async def reject(exchange: HttpRequest, body: schemas.Reject) -> None:
     """Move messages to the dead-letter queue."""
     await _settle(exchange, body, exchange.session.reject, body.reason)
 
 
 @operation("POST", "/extend")
-async def extend(exchange: Exchange, body: shapes.Extend) -> None:
+async def extend(exchange: HttpRequest, body: schemas.Extend) -> None:
     """Make leases end this long from now."""
     await _settle(exchange, body, exchange.session.extend, _lifetime(body.lease))
 
 
 @operation("GET", "/queues/{queue}/messages")
-async def browse(exchange: Exchange, queue: str, query: shapes.BrowseOptions) -> shapes.Page:
+async def browse(exchange: HttpRequest, queue: str, query: schemas.BrowseOptions) -> schemas.Page:
     """Look at messages in order of delivery, without leasing them."""
     cursor = parse_count(query.cursor, "the cursor")
     page, cursor = await exchange.session.browse(queue, query.state, cursor, query.limit)
-    return shapes.Page(await _shown(exchange, page), str(cursor) if cursor else None)
+    return schemas.Page(await _shown(exchange, page), str(cursor) if cursor else None)
 
 
 @operation("GET", "/queues/{queue}/messages/{id}")
-async def peek(exchange: Exchange, queue: str, id: str) -> shapes.Message:
+async def peek(exchange: HttpRequest, queue: str, id: str) -> schemas.Message:
     """Look at one message, in whatever state."""
     return (await _shown(exchange, await exchange.session.peek(queue, id)))[0]
 
 
-def _read_batch(batch: shapes.Batch) -> Steps[tuple[list[bytes], list[PublishOptions]]]:
+def _read_batch(batch: schemas.Batch) -> Steps[tuple[list[bytes], list[PublishOptions]]]:
     bodies, options = [], []
     for each in batch.messages:
         bodies.append(each.content())
@@ -118,13 +122,13 @@ def _read_batch(batch: shapes.Batch) -> Steps[tuple[list[bytes], list[PublishOpt
 
 
 def _options(
-    given: shapes.PublishOptions | shapes.Outgoing, headers: dict[str, str]
+    given: schemas.PublishOptions | schemas.Outgoing, headers: dict[str, str]
 ) -> PublishOptions:
     delay_ms, ttl_ms = _delay(given.delay or None) or 0, _lifetime(given.ttl)
     return PublishOptions(headers, given.key, given.priority, delay_ms, ttl_ms, given.dedup_id)
 
 
-def _headers(query: shapes.PublishOptions) -> dict[str, str]:
+def _headers(query: schemas.PublishOptions) -> dict[str, str]:
     split = [each.partition("=") for each in query.header]
     if not all(equals for _, equals, _ in split):
         raise InvalidArgument("write a header like header=name=value")
@@ -132,18 +136,18 @@ def _headers(query: shapes.PublishOptions) -> dict[str, str]:
 
 
 def _delay(given: float | str | None) -> int | None:
-    return None if given is None else parse_duration(shapes.spell(given))
+    return None if given is None else parse_duration(schemas.spell(given))
 
 
 def _lifetime(given: float | str | None) -> int | None:
-    return None if given is None else positive_duration(shapes.spell(given))
+    return None if given is None else positive_duration(schemas.spell(given))
 
 
-async def _shown(exchange: Exchange, batch: Batch | None) -> list[shapes.Message]:
-    def show(batch: Batch) -> Steps[list[shapes.Message]]:
+async def _shown(exchange: HttpRequest, batch: Batch | None) -> list[schemas.Message]:
+    def show(batch: Batch) -> Steps[list[schemas.Message]]:
         shown = []
         for each in iter_messages(batch):
-            shown.append(shapes.Message.of(batch.queue, each))
+            shown.append(schemas.Message.of(batch.queue, each))
             yield 3 * UNPACK_WORK
         return shown
 
@@ -151,8 +155,8 @@ async def _shown(exchange: Exchange, batch: Batch | None) -> list[shapes.Message
 
 
 async def _settle(
-    exchange: Exchange,
-    body: shapes.Ack,
+    exchange: HttpRequest,
+    body: schemas.Ack,
     how: Callable[..., MaybeFuture[list[Receipt]]],
     *details: object,
 ) -> None:

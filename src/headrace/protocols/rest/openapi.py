@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from headrace.protocols.rest import shapes
-from headrace.protocols.rest.operation import Operation
+from headrace.protocols.rest import schemas
+from headrace.protocols.rest.typed_route import Operation
 
 Json = dict[str, Any]
 
@@ -31,7 +31,7 @@ _RAW = {"application/octet-stream": {"schema": {"type": "string", "format": "bin
 
 def document(operations: Sequence[Operation]) -> Json:
     used = {shape for each in operations for shape in (each.body, each.result)} - {None, bytes}
-    ordered = sorted({*used, shapes.Error}, key=lambda shape: shape.__name__)
+    ordered = sorted({*used, schemas.Error}, key=lambda shape: shape.__name__)
     references, schemas = msgspec.json.schema_components(ordered, ref_template=_REFERENCE)
 
     def content(shape: Any) -> Json:
@@ -41,7 +41,7 @@ def document(operations: Sequence[Operation]) -> Json:
     for each in operations:
         paths.setdefault(each.path, {})[each.method.lower()] = _describe(each, content)
     failures = {
-        str(status): {"description": meaning, "content": content(shapes.Error)}
+        str(status): {"description": meaning, "content": content(schemas.Error)}
         for status, meaning in _FAILURES.items()
     }
     return {

@@ -3,20 +3,20 @@
 import msgspec
 
 from headrace.broker.grants import Right
-from headrace.protocols.http.exchange import Exchange
+from headrace.protocols.http.request import HttpRequest
 from headrace.protocols.rest import operator_shapes as shapes
-from headrace.protocols.rest.operation import Operations
-from headrace.protocols.rest.shapes import Affected, from_view
-from headrace.protocols.version import VERSION
+from headrace.protocols.rest.schemas import Affected, from_view
+from headrace.protocols.rest.typed_route import Operations
+from headrace.version import VERSION
 from headrace.wire.cluster import Cluster
-from headrace.wire.tokens import format_ids
+from headrace.wire.ids import format_ids
 from headrace.wire.units import parse_count
 
 operation = Operations()
 
 
 @operation("GET", "/broker")
-async def broker(exchange: Exchange) -> shapes.BrokerInfo:
+async def broker(exchange: HttpRequest) -> shapes.BrokerInfo:
     """Show the broker's version and use of its disk, and who is calling."""
     grants = exchange.session.grants()
     caller = {"key": grants.name, "admin": grants.allow_everywhere(Right.ADMIN)}
@@ -25,13 +25,13 @@ async def broker(exchange: Exchange) -> shapes.BrokerInfo:
 
 
 @operation("GET", "/cluster")
-async def cluster(exchange: Exchange) -> Cluster:
+async def cluster(exchange: HttpRequest) -> Cluster:
     """List a cluster's brokers and shards. It answers even while the database does not."""
     return exchange.session.cluster()
 
 
 @operation("GET", "/overview")
-async def overview(exchange: Exchange, query: shapes.OverviewOptions) -> shapes.Overview:
+async def overview(exchange: HttpRequest, query: shapes.OverviewOptions) -> shapes.Overview:
     """Add up all queues, and list a page of them in some order."""
     page = query.sort, query.skip, query.limit, query.match
     survey = await exchange.session.survey(*page, folded=True)
@@ -40,20 +40,20 @@ async def overview(exchange: Exchange, query: shapes.OverviewOptions) -> shapes.
 
 
 @operation("GET", "/queues/{queue}/status")
-async def status(exchange: Exchange, queue: str) -> shapes.Status:
+async def status(exchange: HttpRequest, queue: str) -> shapes.Status:
     """Say why a queue is growing, and when it will be empty."""
     return from_view(shapes.Status, await exchange.durable(exchange.session.status(queue)))
 
 
 @operation("DELETE", "/queues/{queue}/consumers/{consumer}")
-async def disconnect(exchange: Exchange, queue: str, consumer: str) -> None:
+async def disconnect(exchange: HttpRequest, queue: str, consumer: str) -> None:
     """End a subscriber's connection. What it holds is redelivered, with no attempt spent."""
     await exchange.durable(exchange.session.disconnect(queue, consumer))
 
 
 @operation("GET", "/queues/{queue}/dead-letters")
 async def dead_letters(
-    exchange: Exchange, queue: str, query: shapes.DeadLetterOptions
+    exchange: HttpRequest, queue: str, query: shapes.DeadLetterOptions
 ) -> shapes.DeadLetters:
     """Group a page of a queue's dead letters by why they died."""
     cursor = parse_count(query.cursor, "the cursor")
@@ -63,6 +63,6 @@ async def dead_letters(
 
 
 @operation("POST", "/queues/{queue}/discard")
-async def discard(exchange: Exchange, queue: str, body: shapes.Discard) -> Affected:
+async def discard(exchange: HttpRequest, queue: str, body: shapes.Discard) -> Affected:
     """Purge these waiting messages: all of them, or none."""
     return Affected(await exchange.durable(exchange.session.discard(queue, body.ids)))

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from headrace.core.views.diagnosis import Trend
 from headrace.core.views.overview import Order
-from headrace.protocols.rest.shapes import MAX_BATCH, Count, Input, Stats
+from headrace.protocols.rest.schemas import MAX_BATCH, Count, Input, Stats
 from headrace.wire.load_test import LoadClient, LoadPlan, LoadSample
 
 

@@ -4,9 +4,9 @@ import msgspec
 
 from headrace.core.index.keyed_heap import NEVER
 from headrace.core.name_checks import with_dead_letters
-from headrace.protocols.http.exchange import Exchange
-from headrace.protocols.rest import shapes
-from headrace.protocols.rest.operation import Operations
+from headrace.protocols.http.request import HttpRequest
+from headrace.protocols.rest import schemas
+from headrace.protocols.rest.typed_route import Operations
 
 operation = Operations()
 
@@ -14,44 +14,46 @@ _REMOVABLE = ("ttl", "max_depth", "max_bytes")
 
 
 @operation("GET", "/queues")
-async def queues(exchange: Exchange, query: shapes.ListOptions) -> shapes.Queues:
+async def queues(exchange: HttpRequest, query: schemas.ListOptions) -> schemas.Queues:
     """List queues by name, with their stats."""
     page = [
-        shapes.from_view(shapes.Stats, each)
+        schemas.from_view(schemas.Stats, each)
         for each in await exchange.durable(exchange.session.queues(query.after, query.limit))
     ]
-    return shapes.Queues(page, page[-1].name if len(page) == query.limit else None)
+    return schemas.Queues(page, page[-1].name if len(page) == query.limit else None)
 
 
 @operation("GET", "/queues/{queue}")
-async def stats(exchange: Exchange, queue: str) -> shapes.Stats:
+async def stats(exchange: HttpRequest, queue: str) -> schemas.Stats:
     """Count a queue's messages."""
-    return shapes.from_view(shapes.Stats, await exchange.durable(exchange.session.stats(queue)))
+    return schemas.from_view(schemas.Stats, await exchange.durable(exchange.session.stats(queue)))
 
 
 @operation("DELETE", "/queues/{queue}")
-async def delete(exchange: Exchange, queue: str) -> shapes.Affected:
+async def delete(exchange: HttpRequest, queue: str) -> schemas.Affected:
     """Purge a queue and forget its settings. Its dead-letter queue stays."""
-    return shapes.Affected(await exchange.durable(exchange.session.delete(queue)))
+    return schemas.Affected(await exchange.durable(exchange.session.delete(queue)))
 
 
 @operation("GET", "/queues/{queue}/consumers")
-async def consumers(exchange: Exchange, queue: str) -> shapes.Consumers:
+async def consumers(exchange: HttpRequest, queue: str) -> schemas.Consumers:
     """List a queue's subscribers."""
     found = await exchange.durable(exchange.session.consumers(queue))
-    return shapes.Consumers([shapes.from_view(shapes.Consumer, each) for each in found])
+    return schemas.Consumers([schemas.from_view(schemas.Consumer, each) for each in found])
 
 
 @operation("GET", "/queues/{queue}/settings")
-async def settings(exchange: Exchange, queue: str) -> shapes.Settings:
+async def settings(exchange: HttpRequest, queue: str) -> schemas.Settings:
     """Show a queue's settings."""
-    return shapes.from_view(
-        shapes.Settings, await exchange.durable(exchange.session.settings(queue))
+    return schemas.from_view(
+        schemas.Settings, await exchange.durable(exchange.session.settings(queue))
     )
 
 
 @operation("PATCH", "/queues/{queue}/settings")
-async def configure(exchange: Exchange, queue: str, body: shapes.SettingChanges) -> shapes.Settings:
+async def configure(
+    exchange: HttpRequest, queue: str, body: schemas.SettingChanges
+) -> schemas.Settings:
     """Change the settings that are named, and leave the others."""
     changes: list[tuple[str, str]] = []
     for name, value in msgspec.to_builtins(body).items():
@@ -60,78 +62,78 @@ async def configure(exchange: Exchange, queue: str, body: shapes.SettingChanges)
         elif value is None:
             changes.append((name, "none" if name in _REMOVABLE else "default"))
         else:
-            changes.append((name, shapes.spell(value)))
+            changes.append((name, schemas.spell(value)))
     await exchange.durable(exchange.session.configure(queue, changes))
     return await settings(exchange, queue)
 
 
 @operation("PUT", "/queues/{queue}/bindings/{pattern}")
-async def bind(exchange: Exchange, queue: str, pattern: str) -> None:
+async def bind(exchange: HttpRequest, queue: str, pattern: str) -> None:
     """Copy matching topic messages to a queue. `*` is one word, and `#` (`%23`) any number."""
     await exchange.durable(exchange.session.bind(queue, pattern))
 
 
 @operation("DELETE", "/queues/{queue}/bindings/{pattern}")
-async def unbind(exchange: Exchange, queue: str, pattern: str) -> shapes.Unbound:
+async def unbind(exchange: HttpRequest, queue: str, pattern: str) -> schemas.Unbound:
     """Remove a binding."""
-    return shapes.Unbound(await exchange.durable(exchange.session.unbind(queue, pattern)))
+    return schemas.Unbound(await exchange.durable(exchange.session.unbind(queue, pattern)))
 
 
 @operation("POST", "/queues/{queue}/pause")
-async def pause(exchange: Exchange, queue: str) -> None:
+async def pause(exchange: HttpRequest, queue: str) -> None:
     """Stop deliveries and claims. Publishing goes on."""
     await exchange.durable(exchange.session.set_paused(queue, True))
 
 
 @operation("POST", "/queues/{queue}/resume")
-async def resume(exchange: Exchange, queue: str) -> None:
+async def resume(exchange: HttpRequest, queue: str) -> None:
     """Deliver again."""
     await exchange.durable(exchange.session.set_paused(queue, False))
 
 
 @operation("POST", "/queues/{queue}/purge")
-async def purge(exchange: Exchange, queue: str) -> shapes.Affected:
+async def purge(exchange: HttpRequest, queue: str) -> schemas.Affected:
     """Drop every message that Spark has not claimed."""
-    return shapes.Affected(await exchange.durable(exchange.session.purge(queue)))
+    return schemas.Affected(await exchange.durable(exchange.session.purge(queue)))
 
 
 @operation("POST", "/queues/{queue}/redrive")
-async def redrive(exchange: Exchange, queue: str, body: shapes.Redrive) -> shapes.Affected:
+async def redrive(exchange: HttpRequest, queue: str, body: schemas.Redrive) -> schemas.Affected:
     """Move dead letters back to their queue. Any that die again meanwhile are not moved twice."""
     session, limit = exchange.session, body.limit or NEVER
     if body.ids is not None:
         ids = body.ids[:limit]
-        return shapes.Affected(await session.durable(session.redrive(queue, len(ids), ids, NEVER)))
+        return schemas.Affected(await session.durable(session.redrive(queue, len(ids), ids, NEVER)))
     dead = await session.durable(session.stats(with_dead_letters(queue)[1]))
     moved, before = 0, dead["next_position"]
     while moved < limit:
         if not (step := await session.durable(session.redrive(queue, limit - moved, [], before))):
             break
         moved += step
-    return shapes.Affected(moved)
+    return schemas.Affected(moved)
 
 
 @operation("POST", "/compact")
-async def compact(exchange: Exchange) -> shapes.Compaction:
+async def compact(exchange: HttpRequest) -> schemas.Compaction:
     """Free now the disk space of messages that are gone."""
-    return shapes.Compaction(**await exchange.session.compact())
+    return schemas.Compaction(**await exchange.session.compact())
 
 
 @operation("GET", "/readers")
-async def readers(exchange: Exchange, query: shapes.ReaderFilter) -> shapes.Readers:
+async def readers(exchange: HttpRequest, query: schemas.ReaderFilter) -> schemas.Readers:
     """List the Spark queries and pipelines that have read a queue, or any queue."""
     found = [
-        each | {"epoch": str(each["epoch"]), "seen_at": shapes.instant(each.pop("seen_at_ms"))}
+        each | {"epoch": str(each["epoch"]), "seen_at": schemas.instant(each.pop("seen_at_ms"))}
         for each in await exchange.durable(exchange.session.readers(query.queue))
     ]
-    return shapes.Readers(msgspec.convert(found, list[shapes.Reader]))
+    return schemas.Readers(msgspec.convert(found, list[schemas.Reader]))
 
 
 @operation("DELETE", "/queues/{queue}/readers/{reader}")
 async def release_reader(
-    exchange: Exchange, queue: str, reader: str, query: shapes.ReaderFate
-) -> shapes.Affected:
+    exchange: HttpRequest, queue: str, reader: str, query: schemas.ReaderFate
+) -> schemas.Affected:
     """Forget a reader that has stopped. The count is that of its open claim."""
-    return shapes.Affected(
+    return schemas.Affected(
         await exchange.durable(exchange.session.release_reader(queue, reader, query.requeue))
     )

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from headrace.errors import InvalidArgument
+from headrace.name_matching import suggestion
 from headrace.server.profiles import fsmq, messager, miniqueue, vfmp
 from headrace.server.profiles.profile import Profile
-from headrace.spelling import suggestion
 
 _WITHOUT_FILE = {"miniqueue": miniqueue.read, "fsmq": fsmq.read, "messager": messager.read}
 

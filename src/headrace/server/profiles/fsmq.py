@@ -5,7 +5,7 @@ from pathlib import Path
 
 from headrace.errors import InvalidArgument
 from headrace.server.key_sources import KeySource
-from headrace.server.layers import Given, Layer
+from headrace.server.layers import ConfigValue, Layer
 from headrace.server.profiles import fsmq_files
 from headrace.server.profiles.profile import Profile, is_missing, read_flags, read_variables
 
@@ -43,7 +43,7 @@ def _read_file(profile: Profile, path: Path) -> Layer:
     if "acl" in content.model_fields_set:
         profile.key_sources = [KeySource(path, fsmq_files.keys_in_config)]
     return {
-        variable: Given(value, file.locate([section, key]))
+        variable: ConfigValue(value, file.locate([section, key]))
         for variable, (section, key) in _IN_FILE.items()
         if (value := getattr(getattr(content, section), key))
     }

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from headrace.errors import InvalidArgument
+from headrace.name_matching import suggestion
 from headrace.protocols.compat.fsmq.webhooks import Hook
 from headrace.server.key_sources import KeySource
-from headrace.server.layers import Given, Layer
-from headrace.spelling import suggestion
+from headrace.server.layers import ConfigValue, Layer
 
 
 @dataclass
@@ -44,7 +44,7 @@ def is_missing(path: Path) -> bool:
 
 
 def read_variables(names: Collection[str]) -> Layer:
-    return {name: Given(os.environ[name], name) for name in names if os.environ.get(name)}
+    return {name: ConfigValue(os.environ[name], name) for name in names if os.environ.get(name)}
 
 
 def read_flags(
@@ -63,11 +63,11 @@ def read_flags(
         following = value if equals else "true" if name in switches else next(words, None)
         if following is None:
             raise InvalidArgument(f"{spelled} needs a value")
-        flags[name] = Given(following, spelled)
+        flags[name] = ConfigValue(following, spelled)
     return {name: each for name, each in flags.items() if each.value}
 
 
-def parse_switch(given: Given) -> bool:
+def parse_switch(given: ConfigValue) -> bool:
     text = str(given.value).lower()
     if text not in ("1", "t", "true", "0", "f", "false"):
         raise InvalidArgument(f"{given.source}: must be true or false")

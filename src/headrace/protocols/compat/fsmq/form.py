@@ -7,9 +7,9 @@ from headrace.broker.futures import outcome
 from headrace.errors import InvalidArgument, Unauthenticated
 from headrace.protocols.compat.fsmq.budget import Budget
 from headrace.protocols.compat.fsmq.refusals import Refusal
-from headrace.protocols.http import forms
-from headrace.protocols.http.exchange import Exchange
-from headrace.protocols.strangers import Strangers
+from headrace.protocols.http import percent_encoding
+from headrace.protocols.http.request import HttpRequest
+from headrace.protocols.unauthenticated_limit import UnauthenticatedLimit
 
 _FORM_TYPE = b"application/x-www-form-urlencoded"
 _SMALL_BYTES = 2**16  # So much is read of anyone's form.
@@ -25,8 +25,10 @@ _MISSING = {
 class Form(dict[str, bytes]):
     """The first value of each field, and the body's before the query's."""
 
-    def __init__(self, exchange: Exchange, body: bytes) -> None:
-        super().__init__(reversed(forms.fields(body) + forms.fields(exchange.query)))
+    def __init__(self, exchange: HttpRequest, body: bytes) -> None:
+        super().__init__(
+            reversed(percent_encoding.fields(body) + percent_encoding.fields(exchange.query))
+        )
 
     def required(self, name: str) -> bytes:
         if not self.get(name):
@@ -34,7 +36,7 @@ class Form(dict[str, bytes]):
         return self[name]
 
     def text(self, name: str) -> str:
-        return forms.text(self.required(name), f"the field {name}")
+        return percent_encoding.text(self.required(name), f"the field {name}")
 
 
 class FormReader:
@@ -42,9 +44,9 @@ class FormReader:
 
     def __init__(self) -> None:
         self.budget = Budget()
-        self._strangers = Strangers()
+        self._strangers = UnauthenticatedLimit()
 
-    async def read_small(self, exchange: Exchange) -> Form:
+    async def read_small(self, exchange: HttpRequest) -> Form:
         if _has_form(exchange):
             await exchange.wait_out_congestion()
             body = _Body(exchange, _limit(exchange, 0))
@@ -54,12 +56,12 @@ class FormReader:
             raise InvalidArgument(f"send the fields as {_FORM_TYPE.decode()}")
         return Form(exchange, b"")
 
-    async def read_and_sign_in(self, exchange: Exchange) -> Form:
+    async def read_and_sign_in(self, exchange: HttpRequest) -> Form:
         form = await self.read_small(exchange)
         await _sign_in(exchange, form.get("token", b""))
         return form
 
-    async def read_job_and_sign_in(self, exchange: Exchange) -> Form:
+    async def read_job_and_sign_in(self, exchange: HttpRequest) -> Form:
         """A large form is not decoded until its token proves good."""
         if not _has_form(exchange) or 0 <= exchange.length <= _SMALL_BYTES:
             return await self.read_and_sign_in(exchange)
@@ -72,7 +74,7 @@ class FormReader:
         finally:
             body.pieces.clear()  # An error's traceback would keep them while its refusal lingers.
 
-    async def _sign_in_by_body(self, exchange: Exchange, body: "_Body") -> None:
+    async def _sign_in_by_body(self, exchange: HttpRequest, body: "_Body") -> None:
         await exchange.wait_out_congestion()
         await self._strangers.read(body.read_start())
         if body.token is not None:
@@ -88,7 +90,7 @@ class FormReader:
 class _Body:
     """What has come of a form, and its token once that is whole: empty if it has none."""
 
-    def __init__(self, exchange: Exchange, limit: int) -> None:
+    def __init__(self, exchange: HttpRequest, limit: int) -> None:
         self.limit = limit
         self.pieces: list[bytes] = []
         self.token: bytes | None = None
@@ -115,13 +117,13 @@ class _Body:
             searched = self._tail + (piece or b"&")
             self._tail = searched[-_OVERLAP_BYTES:]
             if found := _TOKEN.search(searched):
-                self.token = forms.unescape(found[1])
+                self.token = percent_encoding.unescape(found[1])
             elif not piece:
                 self.token = b""
         return len(piece)
 
 
-async def _sign_in_by_query(exchange: Exchange) -> bool:
+async def _sign_in_by_query(exchange: HttpRequest) -> bool:
     if token := Form(exchange, b"").get("token"):
         with suppress(Unauthenticated):  # The body may have a better one.
             await _sign_in(exchange, token)
@@ -129,13 +131,13 @@ async def _sign_in_by_query(exchange: Exchange) -> bool:
     return False
 
 
-async def _sign_in(exchange: Exchange, token: bytes) -> None:
+async def _sign_in(exchange: HttpRequest, token: bytes) -> None:
     await outcome(exchange.session.sign_in_by_token(token))
 
 
-def _has_form(exchange: Exchange) -> bool:
+def _has_form(exchange: HttpRequest) -> bool:
     return exchange.headers.get(b"content-type", _FORM_TYPE).lower().startswith(_FORM_TYPE)
 
 
-def _limit(exchange: Exchange, payload_bytes: int) -> int:
+def _limit(exchange: HttpRequest, payload_bytes: int) -> int:
     return min(payload_bytes + _SMALL_BYTES, exchange.session.limits.max_request)

@@ -16,7 +16,7 @@ from headrace.broker.session import Session
 from headrace.core.name_checks import check_name
 from headrace.errors import DiskFull, HeadraceError, InvalidArgument, NotFound, TooLarge
 from headrace.protocols.compat.fsmq.ledger import Ledger
-from headrace.wire.tokens import format_ids
+from headrace.wire.ids import format_ids
 
 log = structlog.get_logger()
 

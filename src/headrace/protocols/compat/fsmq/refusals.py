@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from headrace.errors import HeadraceError
-from headrace.protocols.http.exchange import Response
+from headrace.protocols.http.request import Response
 from headrace.protocols.http.routing import refuse_in_text, status_of
 
 _STATUSES = {401: 403, 404: 503}  # FSMQ's, where they are not ours.

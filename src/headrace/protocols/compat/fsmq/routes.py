@@ -21,9 +21,9 @@ from headrace.protocols.compat.fsmq.pool import LOCKED
 from headrace.protocols.compat.fsmq.refusals import refuse, worded
 from headrace.protocols.compat.fsmq.webhooks import Webhooks
 from headrace.protocols.hosts import AnySession
-from headrace.protocols.http import forms
-from headrace.protocols.http.exchange import BINARY, Exchange, Response
-from headrace.protocols.http.routing import ANY_METHOD, Entry, Route
+from headrace.protocols.http import percent_encoding
+from headrace.protocols.http.request import BINARY, HttpRequest, Response
+from headrace.protocols.http.routing import ANY_METHOD, AuthMode, Route
 from headrace.protocols.messages import unpack
 
 _IDS_PER_PAGE = 10_000
@@ -54,21 +54,21 @@ class Fsmq:
             "/queue/ack-job": partial(self._change, "acknowledge", lambda session: session.ack_id),
             "/queue/discard-all-jobs": self._discard,
         }
-        handlers: dict[str, Callable[[Exchange], Awaitable[Response]]] = {
+        handlers: dict[str, Callable[[HttpRequest], Awaitable[Response]]] = {
             "/token/get": self._get_token,
             **{path: partial(self._serve, action) for path, action in actions.items()},
         }
         checks = [
-            Route(method, f"{start}/healthcheck", _healthcheck, entry=Entry.OPEN)
+            Route(method, f"{start}/healthcheck", _healthcheck, entry=AuthMode.OPEN)
             for start in {prefix, ""}
             for method in ("GET", "HEAD", "POST")  # With DELETE, it is a topic of miniqueue's.
         ]
         return checks + [
-            Route(ANY_METHOD, prefix + path, handler, refuse, Entry.TOKEN)
+            Route(ANY_METHOD, prefix + path, handler, refuse, AuthMode.TOKEN)
             for path, handler in handlers.items()
         ]
 
-    async def _get_token(self, exchange: Exchange) -> Response:
+    async def _get_token(self, exchange: HttpRequest) -> Response:
         if exchange.method != "POST":
             return Response(503, _POST_ONLY)
         form = await self._reader.read_small(exchange)
@@ -78,10 +78,10 @@ class Fsmq:
         self._reader.budget.trust(exchange.client)
         return Response(200, token + b"\n")
 
-    async def _serve(self, action: _Action, exchange: Exchange) -> Response:
+    async def _serve(self, action: _Action, exchange: HttpRequest) -> Response:
         if exchange.method != "POST":
             return Response(503, _POST_ONLY + b"\n")
-        path = forms.unescape(exchange.path).decode()
+        path = percent_encoding.unescape(exchange.path).decode()
         with worded(f"Authentication failed at {path}\n", Unauthenticated):
             if action == self._put_job:
                 form = await self._reader.read_job_and_sign_in(exchange)
@@ -152,5 +152,5 @@ def _lines(ids: list[str]) -> bytes:
     return "".join([f"{id}\n" for id in ids]).encode()
 
 
-async def _healthcheck(_: Exchange) -> Response:
+async def _healthcheck(_: HttpRequest) -> Response:
     return Response(200, b"Ok\n")

@@ -11,10 +11,10 @@ from headrace.core.rules.delivery import MAX_PREFETCH
 from headrace.core.rules.publishing import PublishOptions
 from headrace.errors import HeadraceError, InvalidArgument
 from headrace.protocols.compat.messager import messager_pb2 as pb
+from headrace.protocols.grpc.call import Call, Service
 from headrace.protocols.inbox import Inbox
 from headrace.protocols.messages import Message
-from headrace.protocols.rpc.call import Call, Service
-from headrace.wire.tokens import Receipt
+from headrace.wire.ids import Receipt
 from headrace.wire.units import parse_count
 
 _ACK_DELAY_SECONDS = 0.005

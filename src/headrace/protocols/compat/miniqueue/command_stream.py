@@ -7,7 +7,7 @@ from contextlib import nullcontext, suppress
 import msgspec
 
 from headrace.errors import InvalidArgument
-from headrace.protocols.http.exchange import ClientGone, Exchange
+from headrace.protocols.http.request import ClientGone, HttpRequest
 
 _MAX_COMMAND_BYTES = 1024
 _READ_AHEAD_BYTES = 2**16
@@ -19,7 +19,7 @@ _UNDECODABLE = "error decoding command"
 class CommandStream:
     """It reads ahead, because that is how a client's departure is noticed during a wait."""
 
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: HttpRequest) -> None:
         self._exchange = exchange
         self._buffer = bytearray()
         self._ended = False

@@ -9,9 +9,9 @@ from headrace.broker.futures import MaybeFuture, outcome
 from headrace.errors import HeadraceError, InvalidArgument
 from headrace.protocols.compat.miniqueue.command_stream import CommandStream
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber
-from headrace.protocols.http.exchange import JSON, Exchange, Response, until
+from headrace.protocols.http.request import JSON, HttpRequest, Response, until
 from headrace.protocols.http.routing import Route, status_of
-from headrace.wire.tokens import Receipt
+from headrace.wire.ids import Receipt
 from headrace.wire.units import MAX_DURATION_MS
 
 _COMMANDS = {"INIT", "ACK", "NACK", "BACK", "DACK"}
@@ -27,23 +27,23 @@ class _Reply(msgspec.Struct, omit_defaults=True, rename="camel"):
         return msgspec.json.encode(self) + b"\n"
 
 
-async def _publish(exchange: Exchange, topic: str) -> Response:
+async def _publish(exchange: HttpRequest, topic: str) -> Response:
     await exchange.session.publish_one(topic, await exchange.read_message())
     return Response(201)
 
 
-async def _delete(exchange: Exchange, topic: str) -> Response:
+async def _delete(exchange: HttpRequest, topic: str) -> Response:
     await exchange.session.durable(exchange.session.delete(topic))
     return Response(200)
 
 
-async def _subscribe(exchange: Exchange, topic: str) -> Response:
+async def _subscribe(exchange: HttpRequest, topic: str) -> Response:
     exchange.session.check_can_consume(topic)  # While a status can still say so.
     exchange.session.holder.label = "{}:{}".format(*exchange.client)
     return Response(200, _converse(exchange, topic), JSON)
 
 
-async def _converse(exchange: Exchange, topic: str) -> AsyncGenerator[bytes, None]:
+async def _converse(exchange: HttpRequest, topic: str) -> AsyncGenerator[bytes, None]:
     commands = CommandStream(exchange)
     subscriber: Subscriber | None = None
     last_words = b""

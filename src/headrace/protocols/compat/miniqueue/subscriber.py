@@ -4,7 +4,7 @@ from headrace.broker.futures import MaybeFuture, outcome
 from headrace.protocols.hosts import AnySession
 from headrace.protocols.inbox import Inbox
 from headrace.protocols.messages import Message
-from headrace.wire.tokens import Receipt
+from headrace.wire.ids import Receipt
 from headrace.wire.units import MAX_DURATION_MS, parse_count
 
 

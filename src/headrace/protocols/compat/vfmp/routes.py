@@ -7,16 +7,16 @@ import msgspec
 from headrace.core.rules.publishing import PublishOptions
 from headrace.errors import InvalidArgument, NotFound
 from headrace.protocols.compat.vfmp import naming
-from headrace.protocols.http import forms
-from headrace.protocols.http.exchange import JSON, Exchange, Response
-from headrace.protocols.http.routing import Entry, Route
+from headrace.protocols.http import percent_encoding
+from headrace.protocols.http.request import JSON, HttpRequest, Response
+from headrace.protocols.http.routing import AuthMode, Route
 from headrace.protocols.messages import unpack
 
 _VERSION = version("headrace").encode()
 _PROBES = "GET", "HEAD", "POST"  # The methods that monitors use.
 
 
-async def _publish(exchange: Exchange, topic: str) -> Response:
+async def _publish(exchange: HttpRequest, topic: str) -> Response:
     headers = {}
     if given := exchange.headers.get(b"x-correlation-id", b"").decode(errors="replace"):
         if not (correlation_id := naming.parse_uuid(given)):
@@ -28,9 +28,9 @@ async def _publish(exchange: Exchange, topic: str) -> Response:
     return Response(200, headers=[(b"x-correlation-id", correlation_id.encode())])
 
 
-async def _look(exchange: Exchange, topic: str) -> Response:
+async def _look(exchange: HttpRequest, topic: str) -> Response:
     session, queue = exchange.session, naming.queue_of(topic)
-    match dict(forms.fields(exchange.query)).get("data"):
+    match dict(percent_encoding.fields(exchange.query)).get("data"):
         case b"count":
             reply = {"count": (await session.durable(session.stats(queue)))["ready"]}
         case b"peek":
@@ -49,11 +49,11 @@ async def _look(exchange: Exchange, topic: str) -> Response:
     return Response(200, msgspec.json.encode(reply), JSON)
 
 
-async def _healthcheck(_: Exchange) -> Response:
+async def _healthcheck(_: HttpRequest) -> Response:
     return Response(200)
 
 
-async def _version(_: Exchange) -> Response:
+async def _version(_: HttpRequest) -> Response:
     return Response(200, _VERSION)
 
 
@@ -61,6 +61,6 @@ ROUTES = [
     Route("POST", "/messages/{topic...}", _publish),
     Route("GET", "/messages/{topic...}", _look),
     Route("HEAD", "/messages/{topic...}", _look),
-    *(Route(each, "/control/healthcheck", _healthcheck, entry=Entry.OPEN) for each in _PROBES),
+    *(Route(each, "/control/healthcheck", _healthcheck, entry=AuthMode.OPEN) for each in _PROBES),
     *(Route(each, "/control/version", _version) for each in _PROBES),
 ]

@@ -1,0 +1,169 @@
+"""Running operations: each borrows a slot, which is a producer and its connections."""
+
+import asyncio
+import os
+import time
+from collections import deque
+from contextlib import nullcontext
+from typing import Any, Generic, TypeVar
+
+from headrace.client.async_connection import AsyncConnection
+from headrace.client.connection import Connection
+from headrace.client.protocol import Attempts, Command, Endpoint, Operation, Producer
+from headrace.client.routing import RoutingTable
+from headrace.errors import HeadraceError, Unavailable
+from headrace.wire.address import Address
+
+T = TypeVar("T")
+C = TypeVar("C", Connection, AsyncConnection)
+
+_MAX_ASYNC_CALLS = 64  # In flight at once, long polls aside. The rest wait their turn.
+
+
+class _PoolSlot(Producer, Generic[C]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.connections: dict[Address, C] = {}
+
+    def at_hand(self, directory: RoutingTable, command: Command) -> C | None:
+        address = directory.best(command.words)
+        connection = self.connections.get(address) if address else None
+        return connection if connection and connection.usable and not directory.is_stale else None
+
+
+class _PoolSlots(Generic[C]):
+    """Needs no lock, which a fork could leave held: a deque's ends are atomic."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self._idle: deque[_PoolSlot[C]] = deque()
+        self._closed = False
+
+    def close(self) -> None:
+        self._closed = True
+        self._drop_idle()
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise HeadraceError("this client is closed")
+
+    def _borrow(self) -> _PoolSlot[C]:
+        self.check_open()
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return _PoolSlot()
+
+    def _give_back(self, slot: _PoolSlot[C]) -> None:
+        self._idle.append(slot)
+        if self._closed:
+            self._drop_idle()
+
+    def _drop_idle(self) -> None:
+        slots, self._idle = self._idle, deque()
+        for slot in list(slots):
+            for connection in slot.connections.values():
+                connection.close()
+
+    def _pause_after(
+        self, failure: OSError | HeadraceError, connection: C | None, attempts: Attempts
+    ) -> float:
+        if connection and isinstance(failure, OSError | Unavailable):
+            self.endpoint.directory.mark_down(connection.address)
+        return attempts.pause_after(failure)
+
+
+class Pool(_PoolSlots[Connection]):
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        self._pid = os.getpid()
+
+    def connect(self) -> None:
+        slot = self._borrow()
+        try:
+            Connection.reach(self.endpoint, [], slot.connections)
+        finally:
+            self._give_back(slot)
+
+    def run(self, operation: Operation[T]) -> T:
+        try:
+            command = next(operation)
+            while True:
+                command = _resume(operation, self._execute(command))
+        except StopIteration as finished:
+            result: T = finished.value
+            return result
+
+    def _execute(self, command: Command) -> Any:
+        if self._pid != os.getpid():  # A fork shares neither sockets nor producers.
+            self._drop_idle()
+            self._pid = os.getpid()
+        slot = self._borrow()
+        attempts = Attempts(self.endpoint, slot, command)
+        try:
+            while True:
+                connection = slot.at_hand(self.endpoint.directory, command)
+                try:
+                    if connection is None:
+                        connection = Connection.reach(
+                            self.endpoint, command.words, slot.connections
+                        )
+                    request = attempts.request(connection.max_request)
+                    return _unless_unavailable(connection.call(request, command.wait))
+                except (OSError, HeadraceError) as failure:
+                    time.sleep(self._pause_after(failure, connection, attempts))
+        finally:
+            self._give_back(slot)
+
+
+class AsyncPool(_PoolSlots[AsyncConnection]):
+    """For one event loop."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        self._turns = asyncio.Semaphore(_MAX_ASYNC_CALLS)
+
+    async def connect(self) -> None:
+        slot = self._borrow()
+        try:
+            await AsyncConnection.reach(self.endpoint, [], slot.connections)
+        finally:
+            self._give_back(slot)
+
+    async def run(self, operation: Operation[T]) -> T:
+        try:
+            command = next(operation)
+            while True:
+                async with nullcontext() if command.wait else self._turns:
+                    reply = await self._execute(command)
+                command = _resume(operation, reply)
+        except StopIteration as finished:
+            result: T = finished.value
+            return result
+
+    async def _execute(self, command: Command) -> Any:
+        slot = self._borrow()
+        attempts = Attempts(self.endpoint, slot, command)
+        try:
+            while True:
+                connection = slot.at_hand(self.endpoint.directory, command)
+                try:
+                    if connection is None:
+                        where = self.endpoint, command.words, slot.connections
+                        connection = await AsyncConnection.reach(*where)
+                    request = attempts.request(connection.max_request)
+                    return _unless_unavailable(await connection.call(request, command.wait))
+                except (OSError, HeadraceError) as failure:
+                    await asyncio.sleep(self._pause_after(failure, connection, attempts))
+        finally:
+            self._give_back(slot)
+
+
+def _unless_unavailable(reply: Any) -> Any:
+    if isinstance(reply, Unavailable):
+        raise reply
+    return reply
+
+
+def _resume(operation: Operation[T], reply: Any) -> Command:
+    return operation.throw(reply) if isinstance(reply, Exception) else operation.send(reply)

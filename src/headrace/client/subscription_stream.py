@@ -1,0 +1,277 @@
+"""A subscription's connection, run in the background.
+
+It resubscribes after any failure, exchanges heartbeats, and renews the leases of messages that
+are still waiting for the app. If the app stops coming for them, it gives them back and steps
+aside until the app returns, so that a stuck consumer hoards nothing.
+"""
+
+import asyncio
+import atexit
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from typing import Any, Generic
+from weakref import WeakSet
+
+from headrace.client import background_loop, operations
+from headrace.client.async_connection import AsyncConnection
+from headrace.client.inbox import M, PrefetchBuffer
+from headrace.client.message import Delivery
+from headrace.client.protocol import Endpoint, Word, pack, unreachable
+from headrace.client.values import Duration, format_duration
+from headrace.errors import HeadraceError, LimitReached, Unavailable
+from headrace.wire.address import Address
+
+log = logging.getLogger("headrace")
+
+_feeds: "WeakSet[SubscriptionStream[Any]]" = WeakSet()
+
+
+class SubscriptionStream(Generic[M]):
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        queue: str,
+        prefetch: int,
+        lease: Duration | None,
+        unpack: Callable[[bytes], list[M]],
+    ) -> None:
+        self.inbox: PrefetchBuffer[M] = PrefetchBuffer()
+        self.also_renew: Callable[[], list[M]] = list
+        # With this set, the broker is told that the process has other subscriptions. A message
+        # that it suspects of a crash then waits in `suspect`, until `admit_suspect`.
+        self.on_suspect: Callable[[], None] | None = None
+        self.suspect: M | None = None
+        self._endpoint = endpoint
+        self._queue = queue
+        self._subscribe: list[Word] = ["HR.SUBSCRIBE", queue, "PREFETCH", prefetch, "PACKED"]
+        self._subscribe += operations.lease_option(lease)
+        self._unpack = unpack
+        self._pid = os.getpid()
+        self._wanted = False
+        self._paused = False
+        self._admitting = False
+        self._closed = False
+        # The rest belongs to the background thread.
+        self._task: asyncio.Task[None] | None = None
+        self._changed = asyncio.Event()
+        self._requests: list[Future[None]] = []
+        self._deliveries: WeakSet[Delivery] = WeakSet()
+        self._lease_seconds = 0.0
+        self._ever_subscribed = False
+        _feeds.add(self)
+
+    # For any thread. Each future is done once the broker has agreed, or cannot be reached.
+
+    def start(self) -> Future[None]:
+        self.inbox.visit()
+        return self._request(wanted=True)
+
+    def suspend(self) -> Future[None]:
+        """Take no more, and give back what is waiting. What the app holds stays leased."""
+        return self._request(wanted=False)
+
+    def pause(self) -> Future[None]:
+        """Like `suspend`, but a wait for a message does not undo it."""
+        self._paused = True
+        return self._request(self._wanted)
+
+    def resume(self) -> Future[None]:
+        self._paused = False
+        return self._request(self._wanted)
+
+    def admit_suspect(self) -> Future[None]:
+        """Call while paused, once the process holds no other message."""
+        self._admitting = self.suspect is not None
+        return self._request(self._wanted)
+
+    def close(self) -> Future[None]:
+        self._closed = True
+        if self._pid == os.getpid():
+            self.inbox.close()
+        return self._request(wanted=False)
+
+    def get(self, timeout: float | None) -> M | None:
+        self._ensure_started()
+        return self.inbox.get(timeout, self._ensure_started)
+
+    async def get_async(self, timeout: float | None) -> M | None:
+        self._ensure_started()
+        return await self.inbox.get_async(timeout, self._ensure_started)
+
+    def _ensure_started(self) -> None:
+        if self._pid != os.getpid():
+            raise HeadraceError("a subscription does not survive a fork; subscribe in the child")
+        if not (self._wanted or self.inbox.closed):
+            self.start()
+
+    def _request(self, wanted: bool) -> Future[None]:
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()  # Whoever waits for it cannot call it off.
+        if self._pid == os.getpid():
+            self._wanted = wanted
+            background_loop.loop().call_soon_threadsafe(self._enqueue, done)
+        else:
+            done.set_result(None)
+        return done
+
+    # In the background
+
+    def _enqueue(self, done: Future[None]) -> None:
+        self._requests.append(done)
+        self._changed.set()
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._run())
+
+    def _is_wanted(self) -> bool:
+        """Whoever is waiting overrules a suspension. Whoever comes later undoes it."""
+        return (self._wanted or self.inbox.awaited) and not (self._closed or self._paused)
+
+    async def _run(self) -> None:
+        give_up_at, pause = time.monotonic() + self._endpoint.retry_for, 0.0
+        while self._is_wanted() and not self.inbox.closed:
+            try:
+                connection = await self._connect()
+                pause = 0.0 if self._ever_subscribed else pause
+                with self._shunning(connection):
+                    await self._serve(connection)
+                continue
+            except (OSError, LimitReached, Unavailable) as failure:
+                cause = (
+                    unreachable(self._endpoint, failure)
+                    if isinstance(failure, OSError)
+                    else failure
+                )
+                if not self._ever_subscribed and time.monotonic() >= give_up_at:
+                    self.inbox.close(cause)
+                elif not pause:
+                    log.warning("resubscribing to %r: %s", self._queue, cause)
+            except Exception as error:
+                self.inbox.close(error)
+            if not self.inbox.closed:
+                pause = min(max(2 * pause, 0.02), 1.0)
+                await self._sleep(pause)
+        self._answer(self._requests[:])
+
+    async def _connect(self) -> AsyncConnection:
+        endpoint, known = self._endpoint, dict[Address, AsyncConnection]()
+        try:
+            connection = await AsyncConnection.reach(endpoint, self._subscribe, known)
+            if endpoint.directory.owners:
+                # This is answered once the queue has an owner, which may then be another broker.
+                with self._shunning(connection):
+                    await connection.ask(["HR.SETTINGS", self._queue])
+                    await connection.greet()
+                connection = await AsyncConnection.reach(endpoint, self._subscribe, known)
+            return known.pop(connection.address)
+        finally:
+            for other in known.values():
+                other.close()
+
+    @contextmanager
+    def _shunning(self, connection: AsyncConnection) -> Iterator[None]:
+        """A broker that only hangs up may have handed this queue over, and be well."""
+        try:
+            yield
+        except (TimeoutError, Unavailable):
+            self._endpoint.directory.mark_down(connection.address)
+            raise
+
+    async def _serve(self, connection: AsyncConnection) -> None:
+        """Returns once the connection is no longer needed."""
+        connection.on_push, connection.on_lost = self._accept, self._changed.set
+        background_loop.connections.add(connection)
+        subscribed = False
+        try:
+            await connection.ask(
+                ["HR.HEARTBEAT", format_duration(2 * self._endpoint.timeout, "timeout")]
+            )
+            while True:
+                self._changed.clear()
+                if self.inbox and self.inbox.neglected_for > self._lease_seconds:
+                    self._wanted = False
+                requests, wanted = self._requests[:], self._is_wanted()
+                if wanted and not subscribed:
+                    await self._say_shared(connection)
+                    await connection.ask(self._subscribe)
+                    self._ever_subscribed = True
+                elif subscribed and not wanted:
+                    await connection.ask(["HR.UNSUBSCRIBE", self._queue])
+                    await connection.settle(operations.release(self.inbox.remove()))
+                subscribed = wanted
+                if self.on_suspect:
+                    await self._pass_on_suspect(connection)
+                if not wanted and (self._closed or not self._deliveries):
+                    await connection.ask(["QUIT"])
+                    return
+                self._answer(requests)
+                await self._keep_alive(connection)
+        finally:
+            background_loop.connections.discard(connection)
+            connection.close()
+            self.inbox.remove()  # Their leases end with the connection.
+            self._remove_suspect()
+
+    async def _say_shared(self, connection: AsyncConnection, *options: Word) -> None:
+        """A refusal is ignored: an older broker does not know the command, and works without."""
+        if self.on_suspect:
+            await connection.call(pack(["HR.SHARED", self._queue, *options]), 0)
+
+    async def _pass_on_suspect(self, connection: AsyncConnection) -> None:
+        if self._admitting:
+            await self._say_shared(connection, "OFF")
+            self.inbox.put(self._remove_suspect())
+        if self.inbox.closed:
+            unused = [*self._remove_suspect(), *self.inbox.remove()]
+            await connection.settle(operations.release(unused))
+
+    def _remove_suspect(self) -> list[M]:
+        suspect, self.suspect, self._admitting = self.suspect, None, False
+        return [suspect] if suspect else []
+
+    async def _keep_alive(self, connection: AsyncConnection) -> None:
+        if held := [*self.inbox.waiting(), *self.also_renew(), *filter(None, [self.suspect])]:
+            if lost := await connection.settle(operations.extend(held, self._lease_seconds)):
+                self.inbox.remove(set(lost))
+                if self.suspect and self.suspect.receipt in lost:
+                    self._remove_suspect()
+        else:
+            await connection.ask(["PING"])
+        del held  # Or these messages would keep the connection open.
+        if not self._changed.is_set():
+            await self._sleep(min(self._endpoint.timeout, self._lease_seconds or 30) / 3)
+
+    def _accept(self, items: list[Any]) -> None:
+        messages = self._unpack(items[2])
+        delivery = messages[0]._delivery
+        self._deliveries.add(delivery)
+        if self._lease_seconds != delivery.batch.lease_ms / 1000:
+            self._lease_seconds = delivery.batch.lease_ms / 1000
+            self._changed.set()
+        if delivery.batch.suspect and self.on_suspect:
+            [self.suspect] = messages
+            self.on_suspect()
+        else:
+            self.inbox.put(messages)
+
+    def _answer(self, requests: list[Future[None]]) -> None:
+        for done in requests:
+            self._requests.remove(done)
+            done.set_result(None)
+
+    async def _sleep(self, seconds: float) -> None:
+        self._changed.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._changed.wait()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Give back what is waiting, so that a normal exit spends nobody's attempts."""
+    for closing in [feed.close() for feed in list(_feeds) if not feed._closed]:
+        with suppress(TimeoutError):
+            closing.result(timeout=1)

@@ -1,0 +1,92 @@
+"""Queues as tables, for SQL. Nothing is consumed."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from unicodedata import normalize
+
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as sql
+from pyspark.sql.pandas.types import to_arrow_schema
+
+from headrace.client.blocking_client import Client
+from headrace.errors import InvalidArgument
+from headrace.pipeline.decoding.decoder import OWN_FIELDS, REASON, Decoder
+from headrace.pipeline.decoding.inference import SAMPLE, propose_schema
+from headrace.pipeline.decoding.values import Unsupported
+from headrace.pipeline.expressions import quoted
+from headrace.spark.frozen_views import FrozenView, freezing
+from headrace.spark.session import cores
+from headrace.spark.slices import read_slices, split
+
+_METADATA = ("id", "key", "headers", "published_at")
+_STRING_OR_TABLE = re.compile(
+    r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|(?P<before>\b(?:from|join)\s+)"""
+    r"(?P<name>[\w./:\u0300-\u036f-]+|`[^`]+`(?!`))",
+    re.IGNORECASE,
+)
+
+
+@contextmanager
+def queue_table(
+    spark: SparkSession, client: Client, queue: str, schema: str | None = None
+) -> Iterator[DataFrame]:
+    """The messages as they are or, given a schema, their JSON bodies decoded."""
+    with freezing(client, queue) as look:
+        if schema:
+            yield _decoded(spark, client, look, schema)
+            return
+        text = sql.try_validate_utf8(sql.col("value").cast("string"))
+        columns = {"body": text, "json": sql.try_parse_json(text)}
+        if queue.endswith(".dlq"):
+            columns |= {
+                name: sql.col("headers")[f"headrace-{name}"] for name in ("reason", "error")
+            }
+        yield look.table(spark, client._url_with_key).drop("claimed_at").withColumns(columns)
+
+
+@contextmanager
+def query(
+    spark: SparkSession, client: Client, text: str, schema: str | None
+) -> Iterator[DataFrame]:
+    existing = {each.name for each in client.queues()}
+    names = existing | {name + ".dlq" for name in existing if not name.endswith(".dlq")}
+
+    # Where two queues differ only in how they store an accent, each keeps its own spelling.
+    spellings = {normalize(form, name): name for name in sorted(names) for form in ("NFC", "NFD")}
+    spellings |= {name: name for name in names}
+
+    def quote_if_queue(match: re.Match[str]) -> str:
+        name = spellings.get((match["name"] or "").strip("`"))
+        return match["before"] + quoted(name) if name else match[0]
+
+    text = _STRING_OR_TABLE.sub(quote_if_queue, text)
+    mentioned = [
+        name
+        for name in sorted(names)
+        if name in text and re.search(rf"(?<![\w.-]){re.escape(quoted(name)[1:-1])}(?![\w-])", text)
+    ]
+    if len({name.lower() for name in mentioned}) < len(mentioned):
+        raise InvalidArgument("SQL ignores letter case, so it cannot tell these queues apart")
+    with ExitStack() as stack:
+        for name in mentioned:
+            table = stack.enter_context(queue_table(spark, client, name, schema))
+            table.createOrReplaceTempView(quoted(name))
+        yield spark.sql(text)
+
+
+def _decoded(spark: SparkSession, client: Client, look: FrozenView, schema: str) -> DataFrame:
+    if schema == "auto":
+        bodies = look.first(client._url_with_key, SAMPLE)["value"].to_pylist()
+        if not (schema := propose_schema(bodies, "json", ",") or ""):
+            raise InvalidArgument("--schema auto needs a queue with JSON objects in it")
+    columns = to_arrow_schema(spark.createDataFrame([], schema).schema, timezone="UTC")
+    decoder = Decoder("json", columns, _METADATA)
+    try:
+        decoder.check()
+    except Unsupported as error:
+        raise InvalidArgument(f"--schema: {error}") from None
+    read = partial(decoder.decode_slice, partial(look.fetch, client._url_with_key))
+    rows = read_slices(spark, split(look.size, None, cores(spark)), read, decoder.output_schema)
+    return rows.withColumn("_error", rows[REASON]).drop(*(field.name for field in OWN_FIELDS))

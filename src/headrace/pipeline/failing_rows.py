@@ -1,0 +1,126 @@
+"""Finding the rows that make SQL or Python throw, or that a sink refuses, so the rest can pass."""
+
+import re
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from py4j.protocol import Py4JError
+from pyspark.errors import PySparkException
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as sql
+
+from headrace.pipeline.decoding.decoder import ID, REASON, mark_rejected
+from headrace.pipeline.plan import Plan, TransformFailed
+from headrace.pipeline.sinks.limits import SinkLimits
+from headrace.spark.session import SparkFailed, cause_of
+from headrace.spark.slices import Task
+
+SPARK_ERRORS = (PySparkException, Py4JError, TransformFailed)
+
+_SAMPLES = 16
+_FEW = 2  # So few rows prove nothing against a transform by all failing.
+# Matched at the start only, since the rest of a message may quote the row.
+_NOT_A_ROWS_FAULT = re.compile(
+    r"\[(FAILED_READ_FILE|SPARK_JOB_CANCELLED|UNABLE_TO_ACQUIRE_MEMORY)|ModuleNotFoundError|"
+    r"Job (aborted|\d+ cancelled)|Java heap space|No space left|Cannot call methods on a stopped"
+)
+
+
+class Isolator:
+    def __init__(self, plan: Plan, limits: SinkLimits) -> None:
+        self._plan = plan
+        self._limits = limits
+
+    def find_failing_rows(self, decoded: DataFrame, known_good: DataFrame | None) -> dict[str, str]:
+        """The reason for each row, by its id, that fails on its own.
+
+        Raises if the fault is not that of some rows. `known_good` has passed before.
+        """
+        found = self._unwritable(decoded)
+        rows = decoded.where(decoded[REASON].isNull()).toArrow()
+        rows = rows.filter(pc.invert(pc.is_in(rows[ID], pa.array(found.keys(), pa.string()))))
+        if len(rows) == 0 or (cause := self._failure(rows)) is None:
+            return found
+        if not self._works_on_something(rows, known_good):
+            raise SparkFailed(
+                f"it fails on every row, so the run has stopped with nothing lost: {cause}"
+            )
+        self._search(rows, cause, found)
+        return found
+
+    def _unwritable(self, decoded: DataFrame) -> dict[str, str]:
+        """Without a transform each row keeps its id, so one job finds all that the sinks refuse."""
+        plan = self._plan
+        if plan.spec.transform:
+            return {}
+        judged, output = plan.judge(decoded), plan.transform(decoded)
+        refusals = [
+            sql.when(
+                judged[REASON].isNull() & sql.expr(sink.where or "true"),
+                sql.concat(sql.lit(f"sink {number}: "), self._limits.refusal(sink, output)),
+            )
+            for number, sink in enumerate(plan.spec.sinks, 1)
+        ]
+        try:
+            refused = judged.select(ID, sql.coalesce(*refusals).alias(REASON)).dropna().collect()
+        except SPARK_ERRORS:
+            return {}  # Some row throws. The search finds that one and these alike.
+        return {row[ID]: row[REASON] for row in refused}
+
+    def _works_on_something(self, rows: pa.Table, known_good: DataFrame | None) -> bool:
+        count = min(len(rows), _SAMPLES)
+        samples = [rows.slice(len(rows) * each // count, 1) for each in range(count)]
+        if any(self._failure(sample, judging=False) is None for sample in samples):
+            return True
+        if known_good is not None:
+            return self._failure_of(known_good, judging=False) is None
+        nulls = pa.table([pa.nulls(1, each.type) for each in rows.schema], rows.schema.names)
+        return len(rows) <= _FEW and self._failure(nulls, judging=False) is None
+
+    def _search(self, rows: pa.Table, cause: str, found: dict[str, str]) -> None:
+        """These rows fail together. Halve them until each culprit stands alone."""
+        if len(rows) == 1:
+            found[rows[ID][0].as_py()] = cause
+            return
+        for half in (rows.slice(0, len(rows) // 2), rows.slice(len(rows) // 2)):
+            if (its_cause := self._failure(half)) is not None:
+                self._search(half, its_cause, found)
+
+    def _failure(self, rows: pa.Table, judging: bool = True) -> str | None:
+        local = self._plan.spark.createDataFrame(rows, self._plan.decoded_schema)
+        return self._failure_of(local, judging)
+
+    def _failure_of(self, rows: DataFrame, judging: bool) -> str | None:
+        """Unless `judging`, only what throws counts: no rule or sink's limit holds a row back."""
+        plan, step = self._plan, "expect"
+        try:
+            if plan.spec.expect:
+                judged = plan.judge(rows)
+                judged.agg({REASON: "count"}).collect()
+                rows = judged.where(judged[REASON].isNull()) if judging else rows
+            step = "transform"
+            output = plan.transform(rows)
+            _evaluate(output)
+            for number, sink in enumerate(plan.spec.sinks, 1):
+                step = f"sink {number}"
+                taken = plan.for_sink(sink, output)
+                refusals = sql.min(self._limits.refusal(sink, taken))
+                [(_, refusal)] = taken.agg(sql.count("*"), refusals).collect()
+                if refusal and judging:
+                    return f"{step}: {refusal}"
+        except SPARK_ERRORS as error:
+            if _NOT_A_ROWS_FAULT.match(cause_of(error)):
+                raise
+            return f"{step}: {cause_of(error)}"
+        return None
+
+
+def with_reasons(decoded: DataFrame, reasons: dict[str, str]) -> DataFrame:
+    """Reject these ids. In Python, so that Spark can move no filter of the user's ahead of it."""
+    mark: Any = Task(mark_rejected, reasons)
+    return decoded.mapInArrow(mark, decoded.schema) if reasons else decoded
+
+
+def _evaluate(rows: DataFrame) -> None:
+    rows.write.format("noop").mode("overwrite").save()

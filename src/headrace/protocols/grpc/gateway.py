@@ -1,0 +1,94 @@
+"""Running a handler: letting the caller in, and wording any refusal."""
+
+from functools import partial
+from time import perf_counter
+from typing import NoReturn
+
+import grpc
+
+from headrace import errors
+from headrace.broker.client_errors import to_client_error
+from headrace.errors import HeadraceError, PermissionDenied
+from headrace.protocols.bearer_token import secret_of
+from headrace.protocols.grpc.call import Call, Context, Handler, Service
+from headrace.protocols.hosts import AnyBroker, AnySession
+from headrace.protocols.read_timeout import ReadTimeout
+
+_Status = grpc.StatusCode
+_STATUSES = {
+    errors.InvalidArgument.code: _Status.INVALID_ARGUMENT,
+    errors.Unauthenticated.code: _Status.UNAUTHENTICATED,
+    errors.PermissionDenied.code: _Status.PERMISSION_DENIED,
+    errors.Stalled.code: _Status.DEADLINE_EXCEEDED,
+    errors.TooLarge.code: _Status.RESOURCE_EXHAUSTED,
+    errors.QueueFull.code: _Status.RESOURCE_EXHAUSTED,
+    errors.LimitReached.code: _Status.RESOURCE_EXHAUSTED,
+    errors.DiskFull.code: _Status.RESOURCE_EXHAUSTED,
+    errors.Unavailable.code: _Status.UNAVAILABLE,
+    errors.OutcomeUnknown.code: _Status.UNAVAILABLE,
+    errors.ShuttingDown.code: _Status.UNAVAILABLE,
+}
+
+
+class Gateway:
+    def __init__(self, broker: AnyBroker, read_timeout_ms: int) -> None:
+        self._broker = broker
+        self._unary_calls = 0
+        self._patience = ReadTimeout(read_timeout_ms)
+
+    def expose(self, service: Service) -> grpc.GenericRpcHandler:
+        """Every request is taken as a stream, so that it is read only once its caller is in."""
+        methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {}
+        for method in service.descriptor.methods:
+            handler = service.handlers[method.name]
+            serve = partial(self._serve if method.server_streaming else self._serve_unary, handler)
+            methods[method.name] = (
+                grpc.stream_stream_rpc_method_handler(serve)
+                if method.server_streaming
+                else grpc.stream_unary_rpc_method_handler(serve)
+            )
+        return grpc.method_handlers_generic_handler(service.descriptor.full_name, methods)
+
+    async def _serve_unary(self, handler: Handler, _: object, context: Context) -> bytes | None:
+        # grpcio hands calls over one by one, and none while the loop is syncing. So with syncs on
+        # the loop, each call would pay for one of its own.
+        if self._unary_calls:
+            self._broker.keep_loop_free()
+        self._unary_calls += 1
+        try:
+            return await self._serve(handler, _, context)
+        finally:
+            self._unary_calls -= 1
+
+    async def _serve(self, handler: Handler, _: object, context: Context) -> bytes | None:
+        try:
+            self._broker.check_open()
+            session, began = self._broker.open_session(), perf_counter()
+            try:
+                _admit(session, context)
+                reply = await handler(Call(session, context, self._patience))
+            finally:
+                session.close()
+                if not session.has_waited:
+                    self._broker.timings.grpc.observe_since(began)
+        except grpc.aio.BaseError:  # The client has gone.
+            return None
+        except Exception as error:
+            refusal = to_client_error(error)
+            await self._broker.synced()
+            await abort(context, refusal)
+        return None if reply is None else reply.SerializeToString()
+
+
+async def abort(context: Context, refusal: HeadraceError) -> NoReturn:
+    status = _STATUSES.get(refusal.code, _Status.INTERNAL)
+    await context.abort(status, str(refusal), (("headrace-code", refusal.code),))
+
+
+def _admit(session: AnySession, context: Context) -> None:
+    metadata = dict(context.invocation_metadata() or ())
+    if "origin" in metadata:
+        raise PermissionDenied("this call comes from a page in a browser (see its origin)")
+    if secret := secret_of(str(metadata.get("authorization", "")).encode()):
+        session.sign_in(secret)
+    session.grants()

@@ -1,0 +1,318 @@
+"""What the REST API takes and gives. The OpenAPI file is made from these, docstrings included."""
+
+import base64
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from headrace.core.index.run import MAX_PRIORITY
+from headrace.errors import InvalidArgument
+from headrace.protocols import messages
+from headrace.wire.ids import format_receipt
+from headrace.wire.units import in_seconds
+
+T = TypeVar("T")
+
+MAX_BATCH = 10_000  # JSON is made and read message by message, on the event loop.
+
+_SPELLED = Meta(description="Like `500ms`, `30s` or `1h30m`, or seconds.", examples=["30s"])
+Time = Annotated[str, _SPELLED]
+Duration = Annotated[float, Meta(ge=0, description="Seconds.")] | Time
+Count = Annotated[int, Meta(ge=1, le=MAX_BATCH)]
+Priority = Annotated[int, Meta(ge=0, le=MAX_PRIORITY, description="The highest goes first.")]
+_Positive = Annotated[int, Meta(ge=1, le=2**53)]
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+class Input(Struct, forbid_unknown_fields=True, gc=False):
+    pass
+
+
+# Query strings
+
+
+class PublishOptions(Input):
+    key: str | None = None
+    priority: Priority = 0
+    delay: Time | None = None
+    ttl: Time | None = None
+    dedup_id: str | None = None
+    header: Annotated[list[str], Meta(description="`name=value`. Repeat it for more.")] = []
+
+
+class ReceiveOptions(Input):
+    max_messages: Count = 1
+    wait: Time = "0s"
+    lease: Time | None = None
+
+
+class TakeOptions(Input):
+    lease: Time | None = None
+
+
+class BrowseOptions(Input):
+    state: Literal["ready", "delayed", "leased", "claimed"] = "ready"
+    cursor: str = "0"
+    limit: Count = 100
+
+
+class ListOptions(Input):
+    after: str = ""
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 1000
+
+
+class ReaderFilter(Input):
+    queue: str | None = None
+
+
+class ReaderFate(Input):
+    requeue: Annotated[bool, Meta(description="Requeue its open claim, or else ack it.")]
+
+
+# Bodies
+
+
+class Outgoing(Input):
+    """A message to publish. Give its body as text or in base64."""
+
+    body: str | None = None
+    body_base64: bytes | None = None
+    headers: dict[str, str] = {}
+    key: str | None = None
+    priority: Priority = 0
+    delay: Duration = 0
+    ttl: Duration | None = None
+    dedup_id: str | None = None
+
+    def content(self) -> bytes:
+        if self.body is not None and self.body_base64 is None:
+            return self.body.encode()
+        if self.body is None and self.body_base64 is not None:
+            return self.body_base64
+        raise InvalidArgument("a message needs either body or body_base64")
+
+
+class Batch(Input):
+    messages: Annotated[list[Outgoing], Meta(max_length=MAX_BATCH)]
+
+
+class Ack(Input):
+    receipts: Annotated[list[str], Meta(min_length=1, max_length=MAX_BATCH)]
+
+
+class Release(Ack):
+    delay: Duration | None = None
+    back: Annotated[bool, Meta(description="To the back of the queue, not its front.")] = False
+
+
+class Nack(Release):
+    """Without a delay, the queue's backoff applies."""
+
+    error: str = ""
+
+
+class Reject(Ack):
+    reason: str = ""
+
+
+class Extend(Ack):
+    lease: Duration
+
+
+class SettingChanges(Input):
+    """Null removes a TTL, a cap or the copies, and restores any other setting's default."""
+
+    lease: Duration | UnsetType | None = UNSET
+    max_attempts: Annotated[int, Meta(ge=0, le=2**31)] | UnsetType | None = UNSET
+    backoff: Duration | UnsetType | None = UNSET
+    max_backoff: Duration | UnsetType | None = UNSET
+    ttl: Duration | UnsetType | None = UNSET
+    dedup_window: Duration | UnsetType | None = UNSET
+    max_depth: _Positive | UnsetType | None = UNSET
+    max_bytes: _Positive | str | UnsetType | None = UNSET
+    copy_to: list[str] | UnsetType | None = UNSET
+
+
+class Redrive(Input):
+    """These dead letters, or else the first so many, or else all."""
+
+    ids: Annotated[list[str], Meta(max_length=MAX_BATCH)] | None = None
+    limit: _Positive | None = None
+
+
+# Replies
+
+
+class Problem(Struct, omit_defaults=True):
+    code: Annotated[str, Meta(description="Stable, and the same in every protocol.")]
+    message: str
+    receipts: Annotated[list[str], Meta(description="With `lease_lost`: the stale ones.")] = []
+
+
+class Error(Struct):
+    error: Problem
+
+
+class Published(Struct):
+    id: str
+
+
+class PublishedBatch(Struct):
+    ids: list[str]
+
+
+class Routed(Struct):
+    ids: Annotated[dict[str, str], Meta(description="The id in each queue that it reached.")]
+
+
+class Message(Struct, gc=False):
+    """`body` is there if the body is UTF-8, and `body_base64` if it is not."""
+
+    id: str
+    queue: str
+    receipt: str | None
+    headers: dict[str, str]
+    key: str | None
+    priority: int
+    attempt: int
+    deliveries: int
+    deferrals: int
+    redrives: int
+    published_at: datetime
+    due_at: datetime | None
+    expires_at: datetime | None
+    body: str | UnsetType = UNSET
+    body_base64: str | UnsetType = UNSET
+
+    @classmethod
+    def of(cls, queue: str, message: messages.Message) -> "Message":
+        shown = cls(
+            message.id,
+            queue,
+            format_receipt(*message.receipt) if message.receipt.lease else None,
+            message.headers,
+            message.key,
+            message.priority,
+            message.attempt,
+            message.deliveries,
+            message.deferrals,
+            message.redrives,
+            instant(message.published_at_ms),
+            instant(message.due_at_ms) if message.due_at_ms else None,
+            instant(message.expires_at_ms) if message.expires_at_ms else None,
+        )
+        try:
+            shown.body = message.body.decode()
+        except UnicodeDecodeError:
+            shown.body_base64 = base64.b64encode(message.body).decode()
+        return shown
+
+
+class Messages(Struct):
+    messages: list[Message]
+
+
+class Page(Messages):
+    cursor: Annotated[str, Meta(description="Pass it on for the next page.")] | None
+
+
+class Stats(Struct):
+    """A queue now, and its totals since it was made. One that does not exist counts as empty."""
+
+    name: str
+    exists: bool
+    paused: bool
+    ready: int
+    leased: int
+    delayed: int
+    claimed: int
+    dead: int
+    size_bytes: int
+    oldest_age: Annotated[float, Meta(description="Seconds.")]
+    consumers: int
+    published: int
+    moved_in: int
+    acked: int
+    dead_lettered: int
+    redriven: int
+    expired: int
+    purged: int
+    delivered: int
+    retried: int
+
+
+class Queues(Struct):
+    queues: list[Stats]
+    after: Annotated[str, Meta(description="Pass it on for the next page.")] | None
+
+
+class Settings(Struct):
+    """Durations are seconds. `patterns` are those that the queue is bound by."""
+
+    lease: float
+    max_attempts: int
+    backoff: float
+    max_backoff: float
+    ttl: float | None
+    dedup_window: float
+    max_depth: int | None
+    max_bytes: int | None
+    copy_to: list[str]
+    patterns: list[str]
+
+
+class Consumer(Struct):
+    label: str
+    prefetch: int
+    in_flight: int
+    id: str
+    delivered: Annotated[int, Meta(description="Messages, since it subscribed.")]
+
+
+class Consumers(Struct):
+    consumers: list[Consumer]
+
+
+class Reader(Struct):
+    """A Spark query or pipeline."""
+
+    queue: str
+    name: str
+    epoch: Annotated[str, Meta(description="A number too long for JavaScript.")]
+    acked: int
+    claimed: int
+    lag: int
+    running: bool
+    seen_at: datetime
+
+
+class Readers(Struct):
+    readers: list[Reader]
+
+
+class Affected(Struct):
+    count: Annotated[int, Meta(description="Of messages.")]
+
+
+class Unbound(Struct):
+    was_bound: bool
+
+
+class Compaction(Struct):
+    before_bytes: int
+    after_bytes: int
+
+
+def from_view(shape: type[T], view: dict[str, Any]) -> T:
+    return msgspec.convert(in_seconds(view), shape)
+
+
+def instant(wall_ms: int) -> datetime:
+    return _EPOCH + timedelta(milliseconds=wall_ms)
+
+
+def spell(value: float | str) -> str:
+    """As the core reads a setting or a duration."""
+    return f"{value:.6f}" if isinstance(value, float) else str(value)

@@ -1,0 +1,106 @@
+"""A typed coroutine as a route. Its annotations say what is read, checked, written and documented.
+
+It takes the exchange, the names in its path, and perhaps `query` and `body`. What it returns is
+sent at once, so it must be durable.
+"""
+
+import codecs
+from collections.abc import Awaitable, Callable
+from functools import cached_property
+from typing import Any, TypeVar, get_type_hints
+
+import msgspec
+
+from headrace.broker.grants import Right
+from headrace.errors import HeadraceError, InvalidArgument, LeaseLost
+from headrace.name_matching import suggestion
+from headrace.protocols.http import percent_encoding
+from headrace.protocols.http.request import JSON, HttpRequest, Response
+from headrace.protocols.http.routing import Route, status_of
+from headrace.protocols.rest import schemas
+
+F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
+
+_MAX_JSON_BYTES = 2**20  # Of a body that holds no messages.
+_encode = msgspec.json.Encoder().encode
+
+
+def refuse(error: HeadraceError) -> Response:
+    problem = schemas.Problem(error.code, str(error))
+    if isinstance(error, LeaseLost):
+        problem.receipts = error.receipts
+    return Response(status_of(error), _encode(schemas.Error(problem)), JSON)
+
+
+class Operation:
+    def __init__(self, method: str, path: str, status: int, function: Callable[..., Any]) -> None:
+        hints = get_type_hints(function)
+        self.method = method
+        self.path = path
+        self.function = function
+        self.query: Any = hints.get("query")
+        self.body: Any = hints.get("body")
+        self.result: Any = None if hints["return"] is type(None) else hints["return"]
+        self.status = status if self.result else 204
+
+    @property
+    def route(self) -> Route:
+        return Route(self.method, self.path, self._answer, refuse)
+
+    @cached_property
+    def _default_query(self) -> Any:
+        return _read_query(b"", self.query)
+
+    async def _answer(self, exchange: HttpRequest, **arguments: Any) -> Response:
+        if self.query:
+            given = exchange.query
+            arguments["query"] = _read_query(given, self.query) if given else self._default_query
+        elif exchange.query:
+            raise InvalidArgument("this route takes no query parameters")
+        if self.body is bytes:
+            arguments["body"] = await exchange.read_message()
+        elif self.body:
+            arguments["body"] = await _read_json(exchange, self.body)
+        elif (await exchange.read(_MAX_JSON_BYTES)).strip() not in (b"", b"{}", b"null"):
+            raise InvalidArgument("this route takes no body; any options go in the query")
+        result = await self.function(exchange, **arguments)
+        return Response(self.status, _encode(result) if self.result else b"", JSON)
+
+
+class Operations(list[Operation]):
+    def __call__(self, method: str, path: str, status: int = 200) -> Callable[[F], F]:
+        def add(function: F) -> F:
+            self.append(Operation(method, "/v1" + path, status, function))
+            return function
+
+        return add
+
+
+def _read_query(data: bytes, shape: Any) -> Any:
+    given: dict[str, Any] = {}
+    for name, raw in percent_encoding.fields(data):
+        if name not in shape.__struct_fields__:
+            hint = suggestion(name, shape.__struct_fields__)
+            raise InvalidArgument(f"unknown query parameter {name!r:.60}; {hint}")
+        value = percent_encoding.text(raw, f"the parameter {name}")
+        if name == "header":
+            given.setdefault(name, []).append(value)
+        elif given.setdefault(name, value) != value:
+            raise InvalidArgument(f"the query parameter {name} is given twice")
+    try:
+        return msgspec.convert(given, shape, strict=False)
+    except msgspec.ValidationError as error:
+        raise InvalidArgument(f"in the query: {error}") from None
+
+
+async def _read_json(exchange: HttpRequest, shape: Any) -> Any:
+    """Whatever its Content-Type, since `curl -d` calls everything a form."""
+    if shape is schemas.Batch:
+        exchange.session.require_if_anonymous(Right.PUBLISH)
+        data = await exchange.read(exchange.session.limits.max_request, "max_request")
+    else:
+        data = await exchange.read(_MAX_JSON_BYTES)
+    try:
+        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8) or b"{}", type=shape)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InvalidArgument(f"in the body: {error!s:.300}") from None

@@ -1,0 +1,47 @@
+"""A queue frozen at one instant, which tasks can read without consuming anything."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import pyarrow as pa
+
+from headrace.client.blocking_client import Client
+from headrace.client.protocol import Command
+from headrace.spark import arrow
+from headrace.spark.session import cores
+from headrace.spark.slices import Batches, fetch, read_slices, split
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
+
+
+class FrozenView(NamedTuple):
+    token: int
+    size: int
+
+    @classmethod
+    def open(cls, client: Client, queue: str) -> "FrozenView":
+        reply = client._call(Command(["HR.OPEN_LOOK", queue]))
+        return cls(reply[b"token"], reply[b"count"])
+
+    def fetch(self, url: str, start: int, stop: int, claimed_at_ms: int | None = None) -> Batches:
+        return fetch(url, ["HR.READ_LOOK", self.token], start, stop, claimed_at_ms)
+
+    def first(self, url: str, count: int, claimed_at_ms: int | None = None) -> pa.Table:
+        batches = self.fetch(url, 0, min(count, self.size), claimed_at_ms)
+        return pa.Table.from_batches(list(batches), arrow.SCHEMA)
+
+    def table(self, spark: "SparkSession", url: str) -> "DataFrame":
+        bounds = split(self.size, None, cores(spark))
+        return read_slices(spark, bounds, partial(self.fetch, url), arrow.SCHEMA)
+
+
+@contextmanager
+def freezing(client: Client, queue: str) -> Iterator[FrozenView]:
+    look = FrozenView.open(client, queue)
+    try:
+        yield look
+    finally:
+        client._call(Command(["HR.CLOSE_LOOK", look.token]))

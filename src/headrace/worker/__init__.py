@@ -1,0 +1,1 @@
+"""Running an application's handlers on the messages of its queues."""

@@ -1,0 +1,96 @@
+"""A handler, and how it is called: plain, async, or async under a plain decorator."""
+
+import asyncio
+import inspect
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+from headrace.client.async_client import AsyncClient
+from headrace.client.values import Duration
+from headrace.worker.attempt import Attempt
+from headrace.worker.stuck_handlers import StuckHandlers
+
+
+@dataclass(frozen=True, slots=True)
+class Handler:
+    """A function that was registered for a queue, and its options."""
+
+    queue: str
+    function: Callable[[Any], Any]
+    concurrency: int | None
+    prefetch: int | None
+    timeout: float | None
+    lease: Duration | None
+
+    @property
+    def is_async(self) -> bool:
+        candidates = (self.function, type(self.function).__call__)
+        return any(map(inspect.iscoroutinefunction, candidates))
+
+
+class Invoker:
+    """Calls a handler. It is made on the worker's event loop, which is where coroutines run."""
+
+    def __init__(self, handler: Handler, async_client: AsyncClient, health: StuckHandlers) -> None:
+        self.uses_loop = handler.is_async
+        self._handler = handler
+        self._async_client = async_client
+        self._health = health
+        self._loop = asyncio.get_running_loop()
+
+    def call(self, attempt: Attempt) -> None:
+        try:
+            result = self._handler.function(attempt.message)
+        except asyncio.CancelledError as error:  # From a loop of its own: a thread has no other.
+            raise RuntimeError("the handler was cancelled") from error
+        if result is None:
+            return
+        if isinstance(result, Coroutine):
+            self._run_on_loop(attempt, result)
+        elif inspect.isgenerator(result) or inspect.isasyncgen(result):
+            raise TypeError("the handler returned a generator; a handler must not yield")
+
+    def call_async(self, attempt: Attempt) -> Awaitable[None]:
+        return self._await(attempt, self._handler.function(attempt.message))
+
+    def timeout_error(self) -> TimeoutError:
+        return TimeoutError(f"the handler ran past its timeout of {self._handler.timeout:g} s")
+
+    def _run_on_loop(self, attempt: Attempt, coroutine: Awaitable[object]) -> None:
+        """The handler is an async function under a plain decorator."""
+
+        async def run() -> BaseException | None:
+            attempt.move_to_current_task()
+            try:
+                await self._await(attempt, coroutine)
+            except BaseException as error:
+                return error  # A future would not pass on every kind as it is.
+            return None
+
+        self.uses_loop = True
+        attempt.message._become_async(self._async_client)
+        if (error := asyncio.run_coroutine_threadsafe(run(), self._loop).result()) is not None:
+            raise error
+
+    async def _await(self, attempt: Attempt, coroutine: Awaitable[object]) -> None:
+        timeout = self._handler.timeout
+        left = None if timeout is None else attempt.began + timeout - time.monotonic()
+        try:
+            async with asyncio.timeout(left) as limit:
+                result = await coroutine
+                while result is not None and isinstance(result, Coroutine):
+                    result = await result
+        except TimeoutError as error:
+            if not limit.expired():
+                raise
+            self._health.check_loop(attempt)
+            cancelled = error.__context__ or error
+            raise self.timeout_error().with_traceback(cancelled.__traceback__) from None
+        except asyncio.CancelledError as error:
+            if attempt.has_ended:
+                raise
+            while attempt.task and attempt.task.uncancel():
+                pass  # Or a task group in the next handler would think that it was cancelled.
+            raise RuntimeError("the handler was cancelled") from error

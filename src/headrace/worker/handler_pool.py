@@ -1,0 +1,253 @@
+"""The threads or tasks that run one handler.
+
+Each takes a message, calls the handler and settles the message. They are started, watched and
+drained from the background loop, which no handler can block. One that runs past the timeout and
+cannot be cancelled is abandoned: its message is nacked, and a new thread or task takes its place.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import nullcontext, suppress
+from contextvars import Context
+from functools import partial
+from typing import Any
+
+from headrace.client import background_loop
+from headrace.client.async_client import AsyncClient
+from headrace.client.blocking_client import Client
+from headrace.client.message import AsyncMessage, LeasedMessage, Message
+from headrace.client.subscription import wait_closed_async
+from headrace.client.subscription_stream import SubscriptionStream
+from headrace.errors import InvalidArgument
+from headrace.worker import children
+from headrace.worker.ack_batcher import AckBatcher
+from headrace.worker.attempt import Attempt
+from headrace.worker.failure_log import Failure, FailureLog, log_safely
+from headrace.worker.handler import Handler, Invoker
+from headrace.worker.middleware import Around, Middleware
+from headrace.worker.stuck_handlers import StuckHandlers
+
+_NO_MIDDLEWARE = nullcontext()
+_POLL_SECONDS = 0.01
+_CANCEL_SECONDS = 1.0  # For a cancelled task to end, before it is abandoned.
+_REPORT_SECONDS = 3.0  # For middleware and logs to see a timeout, before the nack goes anyway.
+
+
+class HandlerPool:
+    """Serves one queue. It is made on the worker's event loop, where its tasks run."""
+
+    def __init__(
+        self,
+        handler: Handler,
+        default_concurrency: int,
+        arounds: list[Around],
+        client: Client,
+        async_client: AsyncClient,
+        health: StuckHandlers,
+    ) -> None:
+        self._size = default_concurrency if handler.concurrency is None else handler.concurrency
+        prefetch = self._size if handler.prefetch is None else handler.prefetch
+        if not 1 <= self._size <= prefetch:
+            raise InvalidArgument("concurrency must be at least 1, and prefetch at least that")
+        self._handler = handler
+        self._arounds = arounds
+        self._health = health
+        self._loop = asyncio.get_running_loop()
+        self.invoker = Invoker(handler, async_client, health)
+        self._pid = background_loop.pid
+        unpack: Callable[[bytes], list[Any]] = partial(Message._unpack, client=client)
+        if handler.is_async:
+            unpack = partial(AsyncMessage._unpack, client=async_client)
+        self.feed = SubscriptionStream(
+            async_client._endpoint, handler.queue, prefetch, handler.lease, unpack
+        )
+        self.feed.also_renew = lambda: list(self._running)
+        self.feed.inbox.on_take = self._begin
+        self._ack_batcher = AckBatcher(async_client)
+        self._failures = FailureLog(handler.queue, async_client)
+        self._running: dict[LeasedMessage, Attempt] = {}
+        self._workers: set[asyncio.Future[None]] = set()  # Abandoned ones too, until they return.
+        self._watchers: set[asyncio.Task[None]] = set()
+
+    # For any thread
+
+    def begin_no_more(self) -> None:
+        self.feed.inbox.close()
+
+    def attempts(self) -> list[Attempt]:
+        return list(self._running.values())
+
+    # On the background loop
+
+    async def start(self, context: Context) -> None:
+        """Async handlers see the variables of this context."""
+        self._context = context
+        await asyncio.wrap_future(self.feed.start())
+        self.feed.inbox.check()
+        fields = {"queue": self._handler.queue, "concurrency": self._size}
+        await _log(logging.INFO, "working", **fields)
+        for _ in range(self._size):
+            self._add_hand()
+        if self._handler.timeout is not None:
+            self._watch(self._enforce_timeout(self._handler.timeout))
+
+    async def until_idle(self) -> None:
+        """Until no message is in hand, and the broker has heard how each one ended."""
+        while self.feed.inbox.has_more or self._running:
+            await asyncio.sleep(_POLL_SECONDS)
+        await wait_closed_async(self._ack_batcher.flush())
+
+    async def drain(self, timeout: float) -> None:
+        self.begin_no_more()
+        self.feed.suspend()
+        deadline = time.monotonic() + timeout
+        while self._running and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+        if unfinished := self.attempts():
+            await _log(logging.WARNING, "left messages unfinished", count=len(unfinished))
+        for attempt in self.attempts():
+            attempt.end()
+            self._cancel(attempt)
+        self._running.clear()
+        for watcher in self._watchers:
+            watcher.cancel()
+        await wait_closed_async(self._ack_batcher.flush())
+        await wait_closed_async(self.feed.close())
+
+    def _add_hand(self) -> None:
+        def start_task() -> None:
+            self._keep(asyncio.create_task(self._work_async(), context=self._context.copy()))
+
+        if self.feed.inbox.closed:
+            return
+        if self._handler.is_async:
+            self._loop.call_soon_threadsafe(start_task)
+        else:
+            self._keep(asyncio.wrap_future(background_loop.start_thread(self._work)))
+
+    def _keep(self, hand: asyncio.Future[None]) -> None:
+        def ended(_: object) -> None:
+            self._workers.discard(hand)
+            if hand.cancelled():  # By a handler, which was not waiting at the time.
+                self._add_hand()
+            elif error := hand.exception():
+                self._health.fail(error)
+
+        self._workers.add(hand)
+        hand.add_done_callback(ended)
+
+    def _watch(self, work: Coroutine[Any, Any, None]) -> None:
+        self._watchers.add(watcher := asyncio.create_task(work))
+        watcher.add_done_callback(self._watchers.discard)
+
+    async def _enforce_timeout(self, timeout: float) -> None:
+        while True:
+            now = time.monotonic()
+            next_look = now + timeout
+            for attempt in self.attempts():
+                due = attempt.began + timeout + (_CANCEL_SECONDS if attempt.task else 0)
+                if due > now:
+                    next_look = min(next_look, due)
+                elif attempt.end():
+                    self._watch(self._abandon(attempt))
+            await asyncio.sleep(max(_POLL_SECONDS, next_look - now))
+
+    async def _abandon(self, attempt: Attempt) -> None:
+        error = self.invoker.timeout_error().with_traceback(attempt.whereabouts())
+        failure = Failure(error)
+
+        def report() -> None:
+            self._failures.raised(attempt.message, failure)
+            if attempt.middleware:
+                try:
+                    attempt.middleware.abort(error)
+                except BaseException as other:
+                    log_safely(logging.WARNING, "around_message failed at a timeout", other)
+
+        await asyncio.wait([background_loop.in_thread(report)], timeout=_REPORT_SECONDS)
+        self._settle(attempt, failure)
+        if attempt.task:
+            self._cancel(attempt)
+            self._health.check_loop(attempt)
+        self._health.check_stuck(
+            self._handler.queue, len(self._workers) + 1 - self._size, self._size
+        )
+        try:
+            self._add_hand()
+        except RuntimeError as no_thread:
+            self._health.fail(no_thread)
+
+    def _cancel(self, attempt: Attempt) -> None:
+        if attempt.task:
+            with suppress(RuntimeError):  # Its loop has closed.
+                self._loop.call_soon_threadsafe(attempt.task.cancel)
+
+    # On a hand. Each returns if its attempt was ended for it, since it has then been replaced.
+
+    def _work(self) -> None:
+        while attempt := self._attempt_at(self.feed.get(None)):
+            error = None
+            try:
+                with attempt.middleware or _NO_MIDDLEWARE:
+                    self.invoker.call(attempt)
+            except BaseException as raised:
+                error = raised
+            if background_loop.pid != self._pid:
+                children.exit_with(error)
+            if not self._finish(attempt, error):
+                return
+
+    async def _work_async(self) -> None:
+        while attempt := self._attempt_at(await self.feed.get_async(None)):
+            attempt.move_to_current_task()
+            error = None
+            try:
+                with attempt.middleware or _NO_MIDDLEWARE:
+                    await self.invoker.call_async(attempt)
+            except BaseException as raised:
+                error = raised
+            if background_loop.pid != self._pid:
+                children.exit_with(error)
+            if attempt.has_ended:
+                return
+            if error is None and attempt.message._refusal is None:
+                in_time = self._finish(attempt, None)
+            else:  # Logging may block.
+                in_time = await background_loop.in_thread(self._finish, attempt, error)
+            if not in_time:
+                return
+            await asyncio.sleep(0)  # A handler that never waits must not starve the others.
+
+    def _begin(self, message: LeasedMessage) -> None:
+        middleware = Middleware(self._arounds, message) if self._arounds else None
+        self._running[message] = Attempt(message, middleware)
+
+    def _attempt_at(self, message: LeasedMessage | None) -> Attempt | None:
+        return None if message is None else self._running.get(message)
+
+    def _finish(self, attempt: Attempt, error: BaseException | None) -> bool:
+        """The timeout still applies, since an exception's text and the log are the app's code."""
+        message, failure = attempt.message, None
+        if error is not None and not attempt.has_ended:
+            self._failures.raised(message, failure := Failure(error))
+        elif message._refusal is not None:
+            self._failures.refused(message, message._refusal)
+        if in_time := attempt.end():
+            self._settle(attempt, failure)
+        return in_time
+
+    def _settle(self, attempt: Attempt, failure: Failure | None) -> None:
+        message = attempt.message
+        if not message._settled:
+            if failure:
+                self._ack_batcher.nack(message, failure.nack_text)
+            else:
+                self._ack_batcher.ack(message)
+        self._running.pop(message, None)
+
+
+async def _log(level: int, event: str, **fields: object) -> None:
+    """The application's log handlers may block, and the background loop must not."""
+    await asyncio.wait([background_loop.in_thread(log_safely, level, event, **fields)], timeout=1)
