@@ -122,4 +122,4 @@ def test_a_peer_whose_certificate_is_not_the_one_in_the_member_registry_is_not_u
         return link.is_greeted or link.problem
 
     assert asyncio.run(dial(genuine)) is True
-    assert "not the one in the roster" in asyncio.run(dial(replace(genuine, fingerprint="0")))
+    assert "not the one in the member registry" in asyncio.run(dial(replace(genuine, fingerprint="0")))

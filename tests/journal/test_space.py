@@ -78,9 +78,9 @@ def test_what_dies_during_a_compaction_is_freed_when_the_broker_falls_idle(hr, m
 
     with monkeypatch.context() as patch:
         patch.setattr(store, "write_snapshot", write_amid_traffic)
-        hr.do(hr.broker.compactor.tend)
+        hr.do(hr.broker.compactor.run_once)
     for _ in range(3):
-        hr.do(hr.broker.compactor.tend)
+        hr.do(hr.broker.compactor.run_once)
     assert len(segments(hr.folder)) <= 4
 
 
@@ -89,7 +89,7 @@ def test_disk_use_levels_off_under_endless_nacks(hr):
     hr.publish("q", [b""] * 1000)
     for _ in range(500):
         hr.call("nack", receipts(hr.receive("q")), "again", None, False)
-        hr.do(hr.broker.compactor.tend)
+        hr.do(hr.broker.compactor.run_once)
         assert hr.broker.compactor.disk_bytes() < 5 * SEGMENT
     assert {each.attempt for each in hr.restart().browse("q")} == {501}
 

@@ -198,7 +198,7 @@ def fsmq(by, diary):
 
 
 def messager(by, diary):
-    """Its acks get no reply, so only the counters write marker frame for them."""
+    """Its acks get no reply, so only the counters vouch for them."""
     asked_at, stream = time.monotonic(), by.rpc.subscribe("messager", prefetch=5)
     for event in stream.call:
         diary.delivered(event.message.payload, asked_at, event.message.id)

@@ -157,7 +157,7 @@ class Broker(Node):
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             try:
-                await self.compactor.compaction_loop()
+                await self.compactor.run_once()
             except OSError as error:  # The journal is whole, so serving goes on.
                 log.error("could not write a snapshot", cause=error.strerror)
                 await asyncio.sleep(5 * _TICK_SECONDS)

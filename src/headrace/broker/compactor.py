@@ -56,7 +56,7 @@ class Compactor:
         state = self._engine.state
         return sum(each.table.size_bytes for each in state.generations.values()) + 4 * state.depth
 
-    async def tend(self) -> None:
+    async def run_once(self) -> None:
         """Do whatever is due. Each step waits until it is worth its cost."""
         async with self._lock:
             await self._engine.scheduler.admit(used_ms=0)

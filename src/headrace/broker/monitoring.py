@@ -57,7 +57,7 @@ class Monitoring(Caller):
     async def survey(
         self, order: Order, skip: int, limit: int, match: str = "", folded: bool = False
     ) -> Overview:
-        """A overview builder of the queues that the caller may look at, and the rows of some of them."""
+        """An overview of the queues that the caller may look at, and the rows of some of them."""
         tally = OverviewBuilder(
             partial(self.grants().allow, Right.LOOK), order, skip + limit, match, folded
         )

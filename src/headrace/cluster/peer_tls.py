@@ -26,4 +26,4 @@ def client_context() -> ssl.SSLContext:
 def check(connection: ssl.SSLObject | None, fingerprint: str) -> None:
     shown = connection.getpeercert(binary_form=True) if connection else None
     if hashlib.sha256(shown or b"").hexdigest() != fingerprint:
-        raise ConnectionError("its certificate is not the one in the roster")
+        raise ConnectionError("its certificate is not the one in the member registry")

@@ -42,7 +42,7 @@ async def scavenge(image: ReadOnlyFolder) -> AsyncIterator[Frame | Damage | Torn
         except Damaged as damage:
             yield Damage(str(damage))
             salt = _recover_salt(data, start)
-        if salt is None:  # No frame can be read, so none can write marker frame for another.
+        if salt is None:  # No frame can be read, so none can vouch for another.
             salt, following = 0, following or start + max(1, len(data))
         for found in _Scan(path, data, start, salt).run(following):
             yield found

@@ -16,7 +16,7 @@ from headrace.errors import InvalidArgument
 
 MAX_PREFETCH = 100_000
 MAX_DELIVERY_BYTES = 4 * 2**20  # Of one push. A larger message goes on its own.
-_GRANTS_PER_STEP = 250  # The other queues stay dirty queues, for the next group.
+_GRANTS_PER_STEP = 250  # The other queues stay dirty, for the next group.
 _WIRE_BYTES = 100  # Per message beyond its content, so that empty messages are not free.
 
 

@@ -19,7 +19,7 @@ _TOTALS = ("queues", *queue_views.STATES, "dead", "size_bytes", "consumers", *_C
 
 
 class Overview(msgspec.Struct):
-    """A finished overview builder, with the rows of some of its leaders."""
+    """A finished overview, with the rows of some of its leaders."""
 
     totals: dict[str, int]
     matching: int

@@ -32,7 +32,7 @@ _RAW = {"application/octet-stream": {"schema": {"type": "string", "format": "bin
 def document(operations: Sequence[Operation]) -> Json:
     used = {shape for each in operations for shape in (each.body, each.result)} - {None, bytes}
     ordered = sorted({*used, schemas.Error}, key=lambda shape: shape.__name__)
-    references, schemas = msgspec.json.schema_components(ordered, ref_template=_REFERENCE)
+    references, components = msgspec.json.schema_components(ordered, ref_template=_REFERENCE)
 
     def content(shape: Any) -> Json:
         return {"application/json": {"schema": references[ordered.index(shape)]}}
@@ -50,7 +50,7 @@ def document(operations: Sequence[Operation]) -> Json:
         "security": [{"key": []}, {}],
         "paths": paths,
         "components": {
-            "schemas": schemas,
+            "schemas": components,
             "responses": failures,
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
