@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from headrace.cli.lines import batches_of_lines
+from headrace.cli.messages import batches_of_lines
 from headrace.errors import InvalidArgument
 from headrace.pipeline.bulk.text_files import TextFile
 from headrace.yaml_file import YamlFile

@@ -3,10 +3,10 @@
 These names and `headrace.testing` are the public API. Other modules may change.
 """
 
-from headrace.client.admin_operations import Page
 from headrace.client.async_client import AsyncClient, connect_async
 from headrace.client.blocking_client import Client, connect
 from headrace.client.message import AsyncMessage, Message, StoredMessage
+from headrace.client.operations import Page
 from headrace.client.subscription import AsyncSubscription, Subscription
 from headrace.client.values import Outgoing, Settings, Stats
 from headrace.errors import (

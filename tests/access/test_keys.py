@@ -13,7 +13,7 @@ import headrace
 from headrace.broker.grants import Key
 from headrace.errors import InvalidArgument
 from headrace.server import keys_file
-from headrace.server.key_sources import Access, KeySource, KeySources
+from headrace.server.keys_file import Access, KeySource, KeySources
 from headrace.testing import Broker
 from tests.clients import ChunkedDuplex, FsmqClient, Rpc, http_socket, web, with_key
 from tests.support import FREE_PORTS, eventually, fail, port_of, succeed

@@ -19,7 +19,7 @@ import yaml
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from headrace.errors import Unavailable
-from headrace.protocols.compat.fsmq.budget import CAPACITY_BYTES, MAX_WAITING, Budget
+from headrace.protocols.compat.fsmq.form import CAPACITY_BYTES, MAX_WAITING, Budget
 from headrace.testing import Broker
 from tests.clients import FsmqClient, Rpc, http_socket, web
 from tests.support import eventually, port_of

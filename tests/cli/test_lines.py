@@ -5,7 +5,7 @@ import io
 
 import pytest
 
-from headrace.cli.lines import batches_of_lines
+from headrace.cli.messages import batches_of_lines
 from headrace.errors import InvalidArgument
 
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 import headrace
 from headrace.cluster import frames
 from headrace.cluster.membership import MemberInfo
-from headrace.cluster.outgoing import OutboundPeer
+from headrace.cluster.transport import OutboundPeer
 from scripts.cluster import Cluster
 from scripts.postgres import sql
 from tests.clients import FsmqClient, web, with_key
@@ -122,4 +122,6 @@ def test_a_peer_whose_certificate_is_not_the_one_in_the_member_registry_is_not_u
         return link.is_greeted or link.problem
 
     assert asyncio.run(dial(genuine)) is True
-    assert "not the one in the member registry" in asyncio.run(dial(replace(genuine, fingerprint="0")))
+    assert "not the one in the member registry" in asyncio.run(
+        dial(replace(genuine, fingerprint="0"))
+    )

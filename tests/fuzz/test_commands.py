@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from headrace.errors import InvalidArgument, TooLarge
-from headrace.protocols.compat.miniqueue.command_stream import CommandStream
+from headrace.protocols.compat.miniqueue.routes import CommandStream
 from headrace.protocols.resp.connection import COMMANDS
 from headrace.protocols.resp.parser import Parser
 from tests.embedded import Peer, embed, hr  # noqa: F401

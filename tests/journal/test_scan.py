@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from headrace.journal import segment
-from headrace.journal.scan import Scan
+from headrace.journal.segment import SegmentScan
 from headrace.journal.store import Frame
 
 SALT = 7
@@ -20,7 +20,7 @@ def test_every_size_of_window_finds_the_same_frames_and_the_same_rest(rest):
     file = SimpleNamespace(read=lambda offset, length: data[offset : offset + length])
 
     for window_bytes in range(len(data) + 2):
-        scan = Scan(file, "a segment", 0, 0, 1, window_bytes)
+        scan = SegmentScan(file, "a segment", 0, 0, 1, window_bytes)
         found = [frame for _ in frames for frame in scan.next_frames()] + scan.next_frames()
         assert found == frames
         assert (scan.last_frame, scan.rest, scan.address) == (encoded[-1], rest, address)

@@ -9,8 +9,7 @@ import pytest
 from headrace.core.entities import Now
 from headrace.core.rules.publishing import PublishOptions
 from headrace.errors import DiskFull, HeadraceError
-from headrace.protocols.compat.fsmq.ledger import Ledger
-from headrace.protocols.compat.fsmq.pool import import_pool
+from headrace.protocols.compat.fsmq.pool_import import Ledger, import_pool
 from tests.embedded import Peer, Subscriber, receipts
 from tests.journal.disks import Hardware, damage, segments
 from tests.support import bodies, eventually
@@ -198,7 +197,7 @@ def test_half_a_frame_that_filled_the_disk_does_not_keep_it_from_being_drained(h
 
 def test_compact_frees_a_full_disk_whose_every_segment_has_a_survivor(hr, hardware, monkeypatch):
     """There is room to copy only some of the survivors at a time."""
-    monkeypatch.setattr("headrace.journal.space._RESERVE_BYTES", 2**15)
+    monkeypatch.setattr("headrace.journal.disk_reserve._RESERVE_BYTES", 2**15)
     (hr.folder / "reserve").unlink()
     hr.restart()
     for _ in range(50):
@@ -213,7 +212,7 @@ def test_compact_frees_a_full_disk_whose_every_segment_has_a_survivor(hr, hardwa
 
 
 def test_a_snapshot_that_does_not_fit_leaves_room_for_acks(hr, hardware, monkeypatch):
-    monkeypatch.setattr("headrace.journal.space._RESERVE_BYTES", 2**15)
+    monkeypatch.setattr("headrace.journal.disk_reserve._RESERVE_BYTES", 2**15)
     monkeypatch.setattr("headrace.journal.snapshot_file.CHUNK_BYTES", 4096)
     hr.publish("q", [b""] * 10_000)
     (hr.folder / "reserve").unlink()
@@ -241,7 +240,7 @@ def test_compaction_does_not_spend_the_reserve_on_copies_of_long_reasons(
     embed, hardware, monkeypatch
 ):
     monkeypatch.setattr("headrace.broker.broker._TICK_SECONDS", 3600)
-    monkeypatch.setattr("headrace.journal.space._RESERVE_BYTES", 2**20)
+    monkeypatch.setattr("headrace.journal.disk_reserve._RESERVE_BYTES", 2**20)
     monkeypatch.setattr("headrace.broker.block_copying.MAX_RUNS", 10)
     hr = embed(disk=hardware.mount, segment_bytes=2**22)
     hr.publish("q", [b"x"] * 400)

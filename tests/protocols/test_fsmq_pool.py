@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from headrace.protocols.compat.fsmq import pool as importing
-from headrace.protocols.compat.fsmq.ledger import Ledger
+from headrace.protocols.compat.fsmq import pool_import as importing
+from headrace.protocols.compat.fsmq.pool_import import Ledger
 from tests.clients import FsmqClient, web
 from tests.embedded import embed, hr  # noqa: F401
 from tests.support import FREE_PORTS, bodies, fail

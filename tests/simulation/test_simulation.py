@@ -22,7 +22,7 @@ SOURCE = Path(headrace.__file__).parent
 SYNC_CALLS = {
     f"{path.stem}:{node.lineno}": (str(path), node.lineno)
     for package in ("journal", "broker", "maintenance")
-    for path in sorted((SOURCE / package).glob("*.py"))
+    for path in sorted((SOURCE / package).rglob("*.py"))
     for node in ast.walk(ast.parse(path.read_text()))
     if isinstance(node, ast.Attribute) and node.attr in ("sync", "sync_folder", "sync_parents")
 }

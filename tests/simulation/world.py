@@ -15,8 +15,8 @@ from headrace.broker.session import Session
 from headrace.core.entities import Now
 from headrace.errors import Damaged
 from headrace.journal import file_header, segment
+from headrace.journal.disk_reserve import RESERVE_NAME
 from headrace.journal.file_store import FileStore
-from headrace.journal.space import RESERVE_NAME
 from headrace.journal.store import StoreError
 from headrace.maintenance import new_folder
 from headrace.maintenance.verify_backup_repair import Maintenance
@@ -120,9 +120,9 @@ class World:
             mock.patch("headrace.core.index.queue_index.PAGE_SLOTS", 16),
             mock.patch("headrace.core.rules.publishing.BLOCK_MESSAGES", 5),
             mock.patch("headrace.journal.snapshot_file.CHUNK_BYTES", 700),
-            mock.patch("headrace.journal.space._RESERVE_BYTES", self._reserve_bytes),
+            mock.patch("headrace.journal.disk_reserve._RESERVE_BYTES", self._reserve_bytes),
             mock.patch("headrace.journal.file_store.log", log),
-            mock.patch("headrace.journal.shortage.log", log),
+            mock.patch("headrace.journal.disk_reserve.log", log),
             mock.patch("headrace.broker.broker.log", log),
             mock.patch("headrace.broker.compactor.log", log),
             mock.patch("headrace.broker.dispatcher.log", log),

@@ -10,8 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.pipeline.decoding.columns import Column
-from headrace.pipeline.decoding.decoder import REASON, UNKNOWN, Decoder
+from headrace.pipeline.decoding.decoder import REASON, UNKNOWN, Column, Decoder
 from headrace.pipeline.decoding.inference import propose_schema
 from headrace.pipeline.decoding.values import Converters
 from headrace.spark import arrow

@@ -13,7 +13,7 @@ from deltalake import DeltaTable, write_deltalake
 from pyarrow import parquet
 
 from headrace.errors import InvalidArgument
-from headrace.pipeline.bulk.inputs import as_lookup, as_messages
+from headrace.pipeline.bulk.file_inputs import as_lookup, as_messages
 from headrace.pipeline.bulk.text_files import ReadOptions
 from tests.spark.support import browse_all, in_queue
 

@@ -7,8 +7,8 @@ import pytest
 from pyarrow import parquet
 
 from headrace.errors import InvalidArgument
+from headrace.pipeline.bulk.file_inputs import as_lookup
 from headrace.pipeline.bulk.formats import find_files
-from headrace.pipeline.bulk.inputs import as_lookup
 from headrace.pipeline.spec import Spec
 from tests.spark.support import dead_letters
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 import structlog
 
 from headrace.broker.clock import Clock, system_clock
-from headrace.broker.compactor import Compactor
+from headrace.broker.compactor import Compactor, SnapshotSize
 from headrace.broker.dispatcher import Dispatcher
 from headrace.broker.engine import Engine
 from headrace.broker.grants import Grants
@@ -19,13 +19,12 @@ from headrace.broker.node import Node
 from headrace.broker.one_time_tokens import OneTimeTokens
 from headrace.broker.scheduler import Scheduler
 from headrace.broker.session import Session
-from headrace.broker.snapshot_size import SnapshotSize
 from headrace.core.rules import timers
 from headrace.core.settings import Limits, Settings
 from headrace.errors import Damaged, DiskFull, ShuttingDown
 from headrace.journal.block_reader import BlockReader
 from headrace.journal.store import Store
-from headrace.wire.shards import Placement
+from headrace.wire.cluster import Placement
 
 log = structlog.get_logger()
 

@@ -7,9 +7,8 @@ from typing import Concatenate, ParamSpec, TypeVar
 from headrace.broker.clock import Clock
 from headrace.broker.committer import Committer
 from headrace.broker.latency_histograms import Histogram
-from headrace.broker.pacer import TimeSlicer
 from headrace.broker.publish_batcher import PublishBatcher
-from headrace.broker.scheduler import Scheduler
+from headrace.broker.scheduler import Scheduler, TimeSlicer
 from headrace.broker.step_runner import StepRunner
 from headrace.core import records, snapshot
 from headrace.core.rules import settling, timers
@@ -18,8 +17,8 @@ from headrace.core.state import State
 from headrace.errors import HeadraceError
 from headrace.journal.frame_builder import FrameBuilder, records_of
 from headrace.journal.store import ReplayPoint, Store
+from headrace.wire.cluster import Placement
 from headrace.wire.ids import Receipt
-from headrace.wire.shards import Placement
 
 P = ParamSpec("P")
 T = TypeVar("T")

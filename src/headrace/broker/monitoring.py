@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace.broker.caller import Caller
 from headrace.broker.grants import Right
-from headrace.broker.pacer import TimeSlicer
+from headrace.broker.scheduler import TimeSlicer
 from headrace.core.index.run import Run
 from headrace.core.name_checks import with_dead_letters
 from headrace.core.rules import dead_letters

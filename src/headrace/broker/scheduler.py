@@ -23,6 +23,8 @@ _SLICE_MS = 8
 _PENALTY = 200  # For each millisecond that a caller used, others may pass it for this many.
 _WOKEN_PER_TURN = 64
 
+_BACKGROUND_SLICE_MS = 3
+
 
 class Scheduler:
     """One for each process: the shards of a cluster's member share the member's."""
@@ -124,3 +126,18 @@ class Scheduler:
 
     def _renew_slice(self) -> None:
         self._slice_ends_ms = None
+
+
+# Long work shares the event loop by doing a slice at a time.
+
+
+class TimeSlicer:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._began_ms = clock().monotonic_ms
+
+    async def pace(self) -> None:
+        """Give others a turn, if this slice is used up."""
+        if self._clock().monotonic_ms - self._began_ms >= _BACKGROUND_SLICE_MS:
+            await asyncio.sleep(0)
+            self._began_ms = self._clock().monotonic_ms

@@ -4,7 +4,7 @@ A plain method takes effect at once, so requests keep their order, but its resul
 leave the broker before `after_sync` calls back. What an awaitable yields is already durable.
 Each method checks the caller's grants, so no protocol can go round them.
 
-A method that returns `MaybeFuture` is plain unless its work is too long for one turn of the event loop.
+A method that returns `MaybeFuture` is plain unless its work is too long for one turn of the loop.
 Then it returns a future, and a caller that needs order waits for it. A cluster's sessions have the
 same methods, but the plain ones always return futures.
 """
@@ -20,7 +20,6 @@ from headrace.broker.grants import UNRESTRICTED, Grants, Right
 from headrace.broker.monitoring import Monitoring
 from headrace.broker.one_time_tokens import new_token
 from headrace.broker.publish_batcher import PendingPublish, Refused
-from headrace.core import listing
 from headrace.core.consumers import Consumer
 from headrace.core.name_checks import check_name, with_dead_letters
 from headrace.core.request_outcomes import RequestId
@@ -387,7 +386,7 @@ class Session(BulkOperations, Monitoring):
     def _names(self, after: str = "", limit: int | None = None) -> Steps[list[str]]:
         wanted = partial(self.grants().allow, Right.LOOK)
         names = self._apply(lambda state: list(state.queues))
-        return listing.names_in_order(names, wanted, after, limit)
+        return queue_views.names_in_order(names, wanted, after, limit)
 
     def settings(self, queue: str) -> dict[str, Any]:
         self.grants().require(Right.LOOK, queue)

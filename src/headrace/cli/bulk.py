@@ -70,7 +70,7 @@ def load(
     )
     found = find_files(files, format)
     with spark_job("load", f"loading {plural(len(found), 'file')}", url, master, conf) as job:
-        from headrace.pipeline.bulk import load as loading
+        from headrace.pipeline.bulk import file_inputs as loading
 
         staged = loading.load(job.spark, job.client, queue, found, reading)
     for each in staged.notes:

@@ -14,7 +14,7 @@ from headrace.wire.units import plural
 
 if TYPE_CHECKING:
     from headrace.journal.disk import Disk
-    from headrace.maintenance.report import Report
+    from headrace.maintenance.inspection import Report
     from headrace.maintenance.verify_backup_repair import Maintenance
 
 commands = typer.Typer()
@@ -87,7 +87,7 @@ def _new_disk(folder: Path, source: Path) -> "Disk":
 
 
 def refuse_import_under_way(folder: Path) -> None:
-    from headrace.protocols.compat.fsmq.ledger import is_under_way
+    from headrace.protocols.compat.fsmq.pool_import import is_under_way
 
     if is_under_way(folder):
         raise InvalidArgument(f"{folder} is in the middle of an import from FSMQ; let it finish")
@@ -102,7 +102,7 @@ def perform(
     from headrace.broker.clock import system_clock
     from headrace.journal.disk import Disk
     from headrace.maintenance.verify_backup_repair import Maintenance
-    from headrace.protocols.compat.fsmq.ledger import FILE_NAME as LEDGER
+    from headrace.protocols.compat.fsmq.pool_import import FILE_NAME as LEDGER
     from headrace.server.config import KEYS_NAME
     from headrace.server.file_limit import allow_descriptors
 

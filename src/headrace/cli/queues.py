@@ -9,7 +9,7 @@ import typer
 import headrace
 from headrace.cli import output
 from headrace.cli.options import Json, Queue, Url, Yes
-from headrace.client import admin_operations
+from headrace.client import operations
 from headrace.errors import NotFound
 from headrace.name_matching import composed, suggestion
 from headrace.wire.units import format_age, format_duration, format_size, in_seconds, plural
@@ -52,7 +52,7 @@ def status(queue: Queue, url: Url = None, as_json: Json = False) -> None:
     """Say why a queue is growing, and when it will be empty."""
     with headrace.connect(url) as client:
         stats = existing(client, queue)
-        found = client._run(admin_operations.status(queue))
+        found = client._run(operations.status(queue))
     if as_json:
         output.print_json(in_seconds(found))
         return
@@ -129,7 +129,7 @@ def configure(
     changes = [(name, text) for name, text in given.items() if text is not None]
     changes += [("copy_to", target) for target in copy_to or []]
     with headrace.connect(url) as client:
-        change = admin_operations.configure_by_text(queue, changes)
+        change = operations.configure_by_text(queue, changes)
         settings = client._run(change) if changes else client.settings(queue)
     if as_json:
         output.print_json(settings)

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any, Self, TypeVar
 from weakref import WeakSet
 
-from headrace.client import admin_operations, operations
+from headrace.client import operations
 from headrace.client.connection_pool import AsyncPool
 from headrace.client.message import AsyncMessage
-from headrace.client.methods import awaited
+from headrace.client.operations import awaited
 from headrace.client.protocol import Endpoint, Operation, unreachable
 from headrace.client.subscription import AsyncSubscription, wait_closed_async
 from headrace.client.subscription_stream import SubscriptionStream
@@ -49,23 +49,23 @@ class AsyncClient:
     reject = awaited(operations.reject)
     extend = awaited(operations.extend)
 
-    configure = awaited(admin_operations.configure)
-    settings = awaited(admin_operations.settings)
-    stats = awaited(admin_operations.stats)
-    queues = awaited(admin_operations.queues)
-    consumers = awaited(admin_operations.consumers)
-    browse = awaited(admin_operations.browse)
-    peek = awaited(admin_operations.peek)
-    bind = awaited(admin_operations.bind)
-    unbind = awaited(admin_operations.unbind)
-    pause = awaited(admin_operations.pause)
-    resume = awaited(admin_operations.resume)
-    purge = awaited(admin_operations.purge)
-    delete = awaited(admin_operations.delete)
-    redrive = awaited(admin_operations.redrive)
-    compact = awaited(admin_operations.compact)
-    readers = awaited(admin_operations.readers)
-    release_reader = awaited(admin_operations.release_reader)
+    configure = awaited(operations.configure)
+    settings = awaited(operations.settings)
+    stats = awaited(operations.stats)
+    queues = awaited(operations.queues)
+    consumers = awaited(operations.consumers)
+    browse = awaited(operations.browse)
+    peek = awaited(operations.peek)
+    bind = awaited(operations.bind)
+    unbind = awaited(operations.unbind)
+    pause = awaited(operations.pause)
+    resume = awaited(operations.resume)
+    purge = awaited(operations.purge)
+    delete = awaited(operations.delete)
+    redrive = awaited(operations.redrive)
+    compact = awaited(operations.compact)
+    readers = awaited(operations.readers)
+    release_reader = awaited(operations.release_reader)
 
     async def receive(
         self, queue: str, max_messages: int = 1, wait: Duration = 0, lease: Duration | None = None

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -9,8 +10,7 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 
-from headrace.client import green
-from headrace.client.async_connection import AsyncConnection
+from headrace.client.connection import AsyncConnection
 
 T = TypeVar("T")
 
@@ -30,8 +30,8 @@ def loop() -> asyncio.AbstractEventLoop:
     with _lock:
         if _loop is None:
             _loop = asyncio.new_event_loop()
-            if green.is_patched():
-                green.start(_loop)
+            if _is_under_gevent():
+                _start_under_gevent(_loop)
             else:
                 threading.Thread(target=_loop.run_forever, name="headrace", daemon=True).start()
         return _loop
@@ -83,3 +83,40 @@ def _forget_parent() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_parent)
+
+
+# The background loop under gevent, where every green thread shares one thread of the
+# system.  asyncio keeps one running loop for each such thread, so the application would take ours
+# for its own, and could start none. Ours is therefore the running loop only while its greenlet
+# runs.
+
+
+def _is_under_gevent() -> bool:
+    monkey = sys.modules.get("gevent.monkey")
+    return bool(monkey and monkey.is_module_patched("threading"))
+
+
+def _start_under_gevent(loop: asyncio.AbstractEventLoop) -> None:
+    gevent, greenlet = sys.modules["gevent"], sys.modules["greenlet"]
+    applications_loop = None
+
+    def run() -> None:
+        loop.call_soon(sys.set_asyncgen_hooks, *sys.get_asyncgen_hooks())  # These are shared too.
+        asyncio._set_running_loop(None)
+        loop.run_forever()
+
+    def on_switch(event: str, greenlets: tuple[Any, Any]) -> None:
+        nonlocal applications_loop
+        origin, target = greenlets
+        if target is ours:
+            applications_loop = asyncio._get_running_loop()
+            asyncio._set_running_loop(loop)
+        elif origin is ours:
+            asyncio._set_running_loop(applications_loop)
+        if earlier:
+            earlier(event, greenlets)
+
+    ours = gevent.spawn(run)
+    earlier = greenlet.settrace(on_switch)
+    # Unlike a thread, a greenlet would live on in a child, and take its parent's messages.
+    os.register_at_fork(after_in_child=lambda: ours.kill(block=False))

@@ -4,10 +4,10 @@ from functools import partial
 from typing import Any, Self
 from weakref import WeakSet
 
-from headrace.client import admin_operations, operations
+from headrace.client import operations
 from headrace.client.connection_pool import Pool
 from headrace.client.message import Message
-from headrace.client.methods import blocking
+from headrace.client.operations import blocking
 from headrace.client.protocol import Command, Endpoint, just, unreachable
 from headrace.client.subscription import Subscription, wait_closed
 from headrace.client.subscription_stream import SubscriptionStream
@@ -60,23 +60,23 @@ class Client:
     reject = blocking(operations.reject)
     extend = blocking(operations.extend)
 
-    configure = blocking(admin_operations.configure)
-    settings = blocking(admin_operations.settings)
-    stats = blocking(admin_operations.stats)
-    queues = blocking(admin_operations.queues)
-    consumers = blocking(admin_operations.consumers)
-    browse = blocking(admin_operations.browse)
-    peek = blocking(admin_operations.peek)
-    bind = blocking(admin_operations.bind)
-    unbind = blocking(admin_operations.unbind)
-    pause = blocking(admin_operations.pause)
-    resume = blocking(admin_operations.resume)
-    purge = blocking(admin_operations.purge)
-    delete = blocking(admin_operations.delete)
-    redrive = blocking(admin_operations.redrive)
-    compact = blocking(admin_operations.compact)
-    readers = blocking(admin_operations.readers)
-    release_reader = blocking(admin_operations.release_reader)
+    configure = blocking(operations.configure)
+    settings = blocking(operations.settings)
+    stats = blocking(operations.stats)
+    queues = blocking(operations.queues)
+    consumers = blocking(operations.consumers)
+    browse = blocking(operations.browse)
+    peek = blocking(operations.peek)
+    bind = blocking(operations.bind)
+    unbind = blocking(operations.unbind)
+    pause = blocking(operations.pause)
+    resume = blocking(operations.resume)
+    purge = blocking(operations.purge)
+    delete = blocking(operations.delete)
+    redrive = blocking(operations.redrive)
+    compact = blocking(operations.compact)
+    readers = blocking(operations.readers)
+    release_reader = blocking(operations.release_reader)
 
     def receive(
         self, queue: str, max_messages: int = 1, wait: Duration = 0, lease: Duration | None = None

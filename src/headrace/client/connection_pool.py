@@ -7,8 +7,7 @@ from collections import deque
 from contextlib import nullcontext
 from typing import Any, Generic, TypeVar
 
-from headrace.client.async_connection import AsyncConnection
-from headrace.client.connection import Connection
+from headrace.client.connection import AsyncConnection, Connection
 from headrace.client.protocol import Attempts, Command, Endpoint, Operation, Producer
 from headrace.client.routing import RoutingTable
 from headrace.errors import HeadraceError, Unavailable

@@ -18,7 +18,7 @@ import msgspec
 import uvloop
 
 from headrace.client import operations
-from headrace.client.async_connection import AsyncConnection
+from headrace.client.connection import AsyncConnection
 from headrace.client.message import AsyncMessage
 from headrace.client.protocol import Endpoint
 from headrace.errors import HeadraceError, QueueFull

@@ -1,8 +1,11 @@
 """What the SDK can do with messages. Each operation becomes a method of both clients."""
 
+import inspect
+import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, Unpack, get_args
 
 from headrace.client.message import (
     AsyncMessage,
@@ -13,7 +16,21 @@ from headrace.client.message import (
     spans_of,
 )
 from headrace.client.protocol import Command, Operation, Word
-from headrace.client.values import Body, Duration, Outgoing, decoded, format_duration, seconds
+from headrace.client.values import (
+    Body,
+    Compaction,
+    ConsumerInfo,
+    Duration,
+    Outgoing,
+    ReaderInfo,
+    SettingChanges,
+    Settings,
+    Stats,
+    decoded,
+    format_duration,
+    from_reply,
+    seconds,
+)
 from headrace.errors import InvalidArgument, LeaseLost
 from headrace.wire import tracebacks
 from headrace.wire.ids import format_receipt, merge_receipts, parse_receipt
@@ -24,6 +41,14 @@ Held = LeasedMessage | str | Iterable[LeasedMessage | str]
 
 _LEASED_KINDS = frozenset([Message, AsyncMessage])
 _LONGEST_POLL_SECONDS = 10.0  # A longer wait is several polls, so that a dead link is noticed.
+
+_DURATIONS = ("lease", "backoff", "max_backoff", "ttl", "dedup_window")
+_REMOVABLE = ("ttl", "max_depth", "max_bytes")
+_REDRIVE_STEP = 5000
+
+P = ParamSpec("P")
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def publish(
@@ -235,3 +260,188 @@ def _bytes(body: Body) -> bytes | str:
 def _text(text: object) -> bytes:
     """An error's text is never itself a reason to fail."""
     return str(text)[: tracebacks.MAX_JOINED_CHARACTERS].encode(errors="backslashreplace")
+
+
+# What the SDK can do with whole queues. Each operation becomes a method of both clients.
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    messages: list[StoredMessage]
+    cursor: str | None  # Pass it to `browse` for the next page. None after the last.
+
+
+def configure(queue: str, **changes: Unpack[SettingChanges]) -> Operation[Settings]:
+    """Change the settings that are named, and leave the others. Returns them all."""
+    pairs: list[tuple[str, Word]] = []
+    given: dict[str, Any] = dict(changes)
+    for name, value in given.items():
+        if name == "copy_to":
+            targets = [value] if isinstance(value, str) else list(value or [""])
+            pairs += [(name, target) for target in targets]
+        elif value is None:
+            pairs.append((name, "none" if name in _REMOVABLE else "default"))
+        else:
+            pairs.append((name, format_duration(value, name) if name in _DURATIONS else value))
+    return configure_by_text(queue, pairs)
+
+
+def configure_by_text(queue: str, pairs: Iterable[tuple[str, Word]]) -> Operation[Settings]:
+    words = [word for pair in pairs for word in pair]
+    return from_reply(Settings, (yield Command(["HR.CONFIGURE", queue, *words])))
+
+
+def settings(queue: str) -> Operation[Settings]:
+    return from_reply(Settings, (yield Command(["HR.SETTINGS", queue])))
+
+
+def stats(queue: str) -> Operation[Stats]:
+    """A queue that does not exist yet counts as empty."""
+    return from_reply(Stats, (yield Command(["HR.STATS", queue])))
+
+
+def status(queue: str) -> Operation[dict[str, Any]]:
+    """Why the queue holds what it does. For the command line, and not a method."""
+    return dict(decoded((yield Command(["HR.STATUS", queue]))))
+
+
+def queues() -> Operation[list[Stats]]:
+    """Every queue, by name."""
+    found: list[Stats] = []
+    while page := (yield Command(["HR.QUEUES", "AFTER", found[-1].name if found else ""])):
+        found += [from_reply(Stats, each) for each in page]
+    return found
+
+
+def consumers(queue: str) -> Operation[list[ConsumerInfo]]:
+    """The queue's subscribers."""
+    return [from_reply(ConsumerInfo, each) for each in (yield Command(["HR.CONSUMERS", queue]))]
+
+
+def browse(
+    queue: str,
+    state: Literal["ready", "delayed", "leased", "claimed"] = "ready",
+    *,
+    limit: int = 100,
+    cursor: str | None = None,
+) -> Operation[Page]:
+    """Look at messages in order of delivery, without leasing them."""
+    words: list[Word] = ["HR.BROWSE", queue, "STATE", state, "LIMIT", limit]
+    following, packed = yield Command([*words, "CURSOR", cursor or 0, "PACKED"])
+    return Page(StoredMessage._unpack(packed), None if following == b"0" else following.decode())
+
+
+def peek(queue: str, id: str) -> Operation[StoredMessage]:
+    """Look at one message, in whatever state. Raises `NotFound`."""
+    return StoredMessage._unpack((yield Command(["HR.PEEK", queue, id, "PACKED"])))[0]
+
+
+def bind(queue: str, pattern: str) -> Operation[None]:
+    """Copy matching topic messages to the queue. `*` is one word, and `#` any number."""
+    yield Command(["HR.BIND", queue, pattern])
+
+
+def unbind(queue: str, pattern: str) -> Operation[bool]:
+    """Returns whether it was bound."""
+    return bool((yield Command(["HR.UNBIND", queue, pattern], once=True)))
+
+
+def pause(queue: str) -> Operation[None]:
+    """Stop deliveries and claims. Publishing goes on."""
+    yield Command(["HR.PAUSE", queue])
+
+
+def resume(queue: str) -> Operation[None]:
+    yield Command(["HR.RESUME", queue])
+
+
+def purge(queue: str) -> Operation[int]:
+    """Drop every message that Spark has not claimed. Returns how many."""
+    return int((yield Command(["HR.PURGE", queue], once=True)))
+
+
+def delete(queue: str) -> Operation[int]:
+    """Purge the queue and forget its settings. Its dead-letter queue stays."""
+    return int((yield Command(["HR.DELETE", queue], once=True)))
+
+
+def redrive(
+    queue: str, *, limit: int | None = None, ids: Iterable[str] | None = None
+) -> Operation[int]:
+    """Move dead letters back to their queue, with all their attempts. Returns how many.
+
+    `queue` is either of the pair. Messages that die again meanwhile are not moved twice.
+    """
+    moved = 0
+    if ids is not None:
+        wanted = [ids] if isinstance(ids, str) else list(ids)[:limit]
+        for start in range(0, len(wanted), _REDRIVE_STEP):
+            some = wanted[start : start + _REDRIVE_STEP]
+            moved += yield Command(["HR.REDRIVE", queue, "IDS", *some], once=True)
+        return moved
+    before = yield from next_position(queue.removesuffix(".dlq") + ".dlq")
+    while room := _REDRIVE_STEP if limit is None else min(_REDRIVE_STEP, limit - moved):
+        step = yield Command(["HR.REDRIVE", queue, "LIMIT", room, "BEFORE", before], once=True)
+        if not step:
+            break
+        moved += step
+    return moved
+
+
+def next_position(queue: str) -> Operation[int]:
+    """Whatever is in the queue now is before this position."""
+    return int((yield Command(["HR.STATS", queue]))[b"next_position"])
+
+
+def compact() -> Operation[Compaction]:
+    """Free now the disk space of messages that are gone. The broker also does so by itself."""
+    return from_reply(Compaction, (yield Command(["HR.COMPACT"], wait=math.inf)))
+
+
+def readers(queue: str | None = None) -> Operation[list[ReaderInfo]]:
+    """The Spark queries and pipelines that have read a queue, or any queue."""
+    found = yield Command(["HR.READERS"] if queue is None else ["HR.READERS", queue])
+    return [from_reply(ReaderInfo, each) for each in found]
+
+
+def release_reader(queue: str, reader: str, *, requeue: bool) -> Operation[int]:
+    """Forget a reader that has stopped. Returns the size of its open claim.
+
+    That claim is requeued, so that some of it may be read twice, or else acked, so that some of it
+    may never have been written.
+    """
+    fate = "REQUEUE" if requeue else "ACK"
+    return int((yield Command(["HR.RELEASE_READER", queue, reader, fate], once=True)))
+
+
+# Turning an operation into a method, with its signature and its docstring.
+
+
+def blocking(operation: Callable[P, Operation[T]]) -> Callable[Concatenate[Any, P], T]:
+    def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = self._run(operation(*args, **kwargs))
+        return result
+
+    return _described_as(operation, method)
+
+
+def awaited(
+    operation: Callable[P, Operation[T]],
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
+    async def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = await self._run(operation(*args, **kwargs))
+        return result
+
+    return _described_as(operation, method)
+
+
+def _described_as(operation: Callable[..., Any], method: F) -> F:
+    signature = inspect.signature(operation)
+    receiver = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    method.__name__ = method.__qualname__ = operation.__name__
+    method.__doc__ = operation.__doc__
+    method.__signature__ = signature.replace(  # type: ignore[attr-defined]
+        parameters=[receiver, *signature.parameters.values()],
+        return_annotation=get_args(signature.return_annotation)[-1],
+    )
+    return method

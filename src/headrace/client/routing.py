@@ -12,8 +12,8 @@ from typing import Any
 
 from headrace.errors import HeadraceError
 from headrace.wire.address import Address
+from headrace.wire.cluster import shard_of, shard_of_token
 from headrace.wire.ids import parse_receipt
-from headrace.wire.shards import shard_of, shard_of_token
 
 _FRESH_SECONDS = 2.0
 _FIRST_SHUN_SECONDS = 2.0

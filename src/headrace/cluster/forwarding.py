@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 from headrace.broker.auth import Identity
 from headrace.broker.futures import MaybeFuture
 from headrace.broker.grants import Grants, Right
-from headrace.cluster.line import ChannelListener, InDoubt, ShardMoved
+from headrace.cluster.channels import ChannelListener, InDoubt, ShardMoved
 from headrace.cluster.operation import peer_method_named
 from headrace.cluster.request_order import RequestSequencer
 from headrace.cluster.shard_client import ShardClient, gather_all
@@ -19,8 +19,7 @@ from headrace.cluster.shard_service import ShardService
 from headrace.core.rules.claiming import ClaimId
 from headrace.core.views import queue_views
 from headrace.core.views.overview import Order, Overview
-from headrace.wire.cluster import Cluster
-from headrace.wire.shards import shard_of_token
+from headrace.wire.cluster import Cluster, shard_of_token
 
 if TYPE_CHECKING:
     from headrace.cluster.member import Member

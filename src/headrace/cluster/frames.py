@@ -14,7 +14,7 @@ class _Frame(msgspec.Struct, array_like=True, gc=False):
 
 
 class Hello(_Frame, tag=1):
-    """The first frame each way. The caller shows the token that the other has in the member registry."""
+    """The first frame each way. The caller shows the token that the other has registered."""
 
     protocol: int
     token: str = ""

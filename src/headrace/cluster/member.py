@@ -16,23 +16,22 @@ from headrace.broker.latency_histograms import Histogram
 from headrace.broker.node import Node
 from headrace.broker.scheduler import Scheduler
 from headrace.cluster import staged_commit
-from headrace.cluster.backlog import InFlightBytes
-from headrace.cluster.incoming import InboundPeer
-from headrace.cluster.link import PeerConnection
 from headrace.cluster.membership import ClusterView, MemberInfo, MemberRegistry
 from headrace.cluster.publish_batcher import ClusterPublishBatcher
+from headrace.cluster.request_order import InFlightBytes
 from headrace.cluster.router import ShardRouter
 from headrace.cluster.session import ClusterSession
 from headrace.cluster.shard import Shard
 from headrace.cluster.shard_client import ShardClient
 from headrace.cluster.shard_manager import ShardManager
+from headrace.cluster.transport import InboundPeer, PeerConnection
 from headrace.core.index.keyed_heap import NEVER
 from headrace.core.settings import Limits, Settings
 from headrace.errors import DiskFull, InvalidArgument, ShuttingDown
 from headrace.journal.postgres import schema
 from headrace.journal.postgres.database import Database
 from headrace.journal.postgres.store import PostgresStore, StorageQuota
-from headrace.wire.shards import DEFAULT_SHARDS, Placement
+from headrace.wire.cluster import DEFAULT_SHARDS, Placement
 from headrace.wire.units import plural
 
 
@@ -179,7 +178,8 @@ class Member(Node):
             )
         if wanted not in (None, cluster_record.shard_count):
             raise InvalidArgument(
-                f"the cluster at {where} has {plural(cluster_record.shard_count, 'shard')}, not {wanted}, "
+                f"the cluster at {where} has {plural(cluster_record.shard_count, 'shard')}, "
+                f"not {wanted}, "
                 "and that cannot change"
             )
         return cluster_record

@@ -1,4 +1,4 @@
-"""TLS between brokers. Each trusts the one certificate that the other has put in the member registry.
+"""TLS between brokers. Each trusts the one certificate that the other has registered.
 
 So a certificate need not name a broker's address, and no authority is involved.
 """

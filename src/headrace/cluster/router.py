@@ -5,12 +5,11 @@ import time
 import structlog
 
 from headrace.broker.scheduler import Scheduler
-from headrace.cluster.line import ChannelListener, ShardChannel, ShardMoved
-from headrace.cluster.local_line import LocalChannel
+from headrace.cluster.channels import ChannelListener, LocalChannel, ShardChannel, ShardMoved
 from headrace.cluster.membership import ClusterView, MemberInfo
-from headrace.cluster.outgoing import OutboundPeer, RemoteChannel
 from headrace.cluster.request_ids import RequestIds
 from headrace.cluster.shard_manager import ShardManager
+from headrace.cluster.transport import OutboundPeer, RemoteChannel
 
 log = structlog.get_logger()
 

@@ -13,8 +13,8 @@ from headrace.broker.grants import Grants, Right
 from headrace.broker.one_time_tokens import new_token
 from headrace.broker.publish_batcher import Refused
 from headrace.cluster import cross_shard_publish, staged_commit
+from headrace.cluster.channels import InDoubt, ShardChannel, ShardMoved
 from headrace.cluster.forwarding import Forwarding
-from headrace.cluster.line import InDoubt, ShardChannel, ShardMoved
 from headrace.cluster.operation import peer_method_named
 from headrace.cluster.shard_client import gather_all, grouped
 from headrace.cluster.shard_service import ShardService

@@ -12,7 +12,7 @@ from headrace.errors import HeadraceError, Unavailable
 from headrace.journal.postgres.ownership import Fenced
 
 if TYPE_CHECKING:
-    from headrace.cluster.local_line import LocalChannel
+    from headrace.cluster.channels import LocalChannel
 
 log = structlog.get_logger()
 

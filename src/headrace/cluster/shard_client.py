@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from headrace.broker.futures import MaybeFuture
 from headrace.broker.grants import UNRESTRICTED, Grants
-from headrace.cluster.line import ChannelListener, InDoubt, ShardChannel, ShardMoved
+from headrace.cluster.channels import ChannelListener, InDoubt, ShardChannel, ShardMoved
 from headrace.cluster.operation import peer_method_named
 from headrace.cluster.request_ids import Unfinished
 from headrace.cluster.router import ShardRouter
@@ -18,7 +18,7 @@ from headrace.cluster.shard_service import ShardService
 from headrace.core.steps import Steps, chunks
 from headrace.errors import HeadraceError, OutcomeUnknown, Unavailable
 from headrace.wire.batch import Batch
-from headrace.wire.shards import shard_of
+from headrace.wire.cluster import shard_of
 
 P = ParamSpec("P")
 T = TypeVar("T")

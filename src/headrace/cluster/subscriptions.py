@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from headrace.cluster.line import ShardChannel
+from headrace.cluster.channels import ShardChannel
 from headrace.errors import HeadraceError
 from headrace.wire.batch import Batch
 

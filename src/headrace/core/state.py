@@ -28,8 +28,8 @@ from headrace.core.records import Ending, Move, Record
 from headrace.core.request_outcomes import Outcome, Outcomes
 from headrace.core.settings import Limits, Overrides, Settings
 from headrace.wire.batch import Column
+from headrace.wire.cluster import MAX_SHARDS, Placement
 from headrace.wire.sections import to_array
-from headrace.wire.shards import MAX_SHARDS, Placement
 
 
 class Output(Protocol):

@@ -6,14 +6,18 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 from headrace.fsync import sync_data
+from headrace.journal.store import StoreError
 
 T = TypeVar("T")
 
 _NO_WAIT: int | None = getattr(os, "RWF_NOWAIT", None)
+
+LOCK_NAME = "lock"
 
 
 def _sync_folder(path: Path) -> None:
@@ -141,3 +145,17 @@ class Disk:
 
     def close(self) -> None:
         self._threads.shutdown()
+
+
+# The file that keeps a second process out of a data folder.
+
+
+def take_lock(file: File, folder: Path, advice: str) -> None:
+    """It is held until the file is closed."""
+    if not file.try_lock():
+        owner = file.read(0, 10).decode(errors="replace").strip() or "unknown"
+        raise StoreError(
+            f"the data folder {folder} is locked by another broker (process {owner}); {advice}"
+        )
+    with suppress(OSError):  # Only a courtesy, so a full or read-only disk must not stop us.
+        file.write(0, f"{os.getpid():<10}".encode())

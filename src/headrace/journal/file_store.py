@@ -12,11 +12,10 @@ from typing import TypeVar
 import structlog
 
 from headrace.errors import Damaged
-from headrace.journal import file_header, lock, segment, snapshot_file, torn_tail
+from headrace.journal import disk, file_header, segment, snapshot_file, torn_tail
 from headrace.journal.disk import Disk, File
-from headrace.journal.scan import Scan
-from headrace.journal.shortage import NoRoom, Retrier, is_full, shortage_in
-from headrace.journal.space import Space
+from headrace.journal.disk_reserve import NoRoom, Retrier, Space, is_full, shortage_in
+from headrace.journal.segment import SegmentScan
 from headrace.journal.store import Extent, Frame, ReplayPoint, Shortage, StoreError
 from headrace.wire.sections import Bytes
 
@@ -89,8 +88,10 @@ class FileStore:
 
     def _take_folder(self) -> None:
         self._disk.make_folder()
-        self._lock = self._create(lock.NAME)
-        lock.take(self._lock, self._disk.path, "stop it, or choose another folder with --data-dir")
+        self._lock = self._create(disk.LOCK_NAME)
+        disk.take_lock(
+            self._lock, self._disk.path, "stop it, or choose another folder with --data-dir"
+        )
 
     def _open(self) -> ReplayPoint:
         self._extents.clear()
@@ -139,7 +140,9 @@ class FileStore:
             name = segment.name(start)
             with closing(await self._recovering(partial(self._disk.open, name))) as file:
                 scan = await self._recovering(
-                    partial(Scan, file, self._path(name), address, start, sequence, window_bytes)
+                    partial(
+                        SegmentScan, file, self._path(name), address, start, sequence, window_bytes
+                    )
                 )
                 while frames := await self._recovering(scan.next_frames):
                     for frame in frames:
@@ -172,7 +175,7 @@ class FileStore:
         with self._failing("recover the journal in {}", _FIX_THE_DISK):
             return await self._retrier.run(work)
 
-    def _keep_tail(self, name: str, scan: Scan) -> None:
+    def _keep_tail(self, name: str, scan: SegmentScan) -> None:
         if not (torn := scan.rest.rstrip(b"\0")):
             return
         try:
@@ -186,7 +189,7 @@ class FileStore:
         else:
             log.warning("cut an unconfirmed tail", bytes=len(torn), kept_as=self._path(kept_as))
 
-    def _resume(self, name: str, scan: Scan) -> None:
+    def _resume(self, name: str, scan: SegmentScan) -> None:
         """Make the last segment end cleanly and durably at its last whole frame."""
         end = scan.offset
         if end == file_header.SIZE and len(self._extents) > 1:

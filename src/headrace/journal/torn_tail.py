@@ -4,7 +4,7 @@ from contextlib import closing
 from itertools import count
 
 from headrace.journal.disk import Disk
-from headrace.journal.space import Space
+from headrace.journal.disk_reserve import Space
 
 DRAFT_NAME = "torn.new"
 

@@ -10,11 +10,10 @@ from headrace.errors import Damaged, InvalidArgument
 from headrace.journal.postgres import schema
 from headrace.journal.postgres.database import Database
 from headrace.journal.postgres.store import PostgresStore, StorageQuota
-from headrace.maintenance.inspection import Inspection
-from headrace.maintenance.report import Report
+from headrace.maintenance.inspection import Inspection, Report
 from headrace.maintenance.store_rebuild import rebuild
 from headrace.maintenance.verify_backup_repair import Maintenance
-from headrace.wire.shards import DEFAULT_SHARDS, Placement
+from headrace.wire.cluster import DEFAULT_SHARDS, Placement
 from headrace.wire.units import plural
 
 _TIMEOUT_SECONDS = 30

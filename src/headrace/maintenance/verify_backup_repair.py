@@ -13,13 +13,12 @@ from dataclasses import dataclass
 import msgspec
 
 from headrace.broker.clock import Clock
-from headrace.journal import lock, segment, snapshot_file
+from headrace.journal import disk, segment, snapshot_file
 from headrace.journal.disk import Disk
 from headrace.journal.file_store import FileStore
 from headrace.journal.folder_view import ReadOnlyFolder
 from headrace.maintenance import new_folder
-from headrace.maintenance.inspection import Inspection
-from headrace.maintenance.report import Report
+from headrace.maintenance.inspection import Inspection, Report
 from headrace.maintenance.store_rebuild import rebuild
 
 REPORT_NAME = "repair.json"
@@ -63,9 +62,9 @@ class Maintenance:
     @contextmanager
     def locked(self, advice: str) -> Iterator[None]:
         with ExitStack() as stack:
-            if lock.NAME in self.source.names():
-                file = stack.enter_context(closing(self.source.open_to_read(lock.NAME)))
-                lock.take(file, self.source.path, advice)
+            if disk.LOCK_NAME in self.source.names():
+                file = stack.enter_context(closing(self.source.open_to_read(disk.LOCK_NAME)))
+                disk.take_lock(file, self.source.path, advice)
             yield
 
     @asynccontextmanager

@@ -19,7 +19,7 @@ from pyspark.sql.types import BooleanType
 
 from headrace.errors import HeadraceError, InvalidArgument
 from headrace.name_matching import Names, suggestion
-from headrace.pipeline.bulk.inputs import as_lookup
+from headrace.pipeline.bulk.file_inputs import as_lookup
 from headrace.pipeline.cross_row_check import MESSAGES, operations_across_rows
 from headrace.pipeline.decoding.decoder import ORDER, REASON, Decoder
 from headrace.pipeline.decoding.values import Unsupported

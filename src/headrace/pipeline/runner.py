@@ -7,15 +7,180 @@ would end a stream, and lets the same loop run under Spark Connect.
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
-from headrace.pipeline.batch import BatchProcessor
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as sql
+
+from headrace.errors import HeadraceError
 from headrace.pipeline.bound_pipeline import BoundPipeline
 from headrace.pipeline.checkpoint import Saved
-from headrace.pipeline.summary import Summary, warnings_about
+from headrace.pipeline.decoding.decoder import ID, ORDER, REASON, UNITS, UNKNOWN, guessed_units
+from headrace.pipeline.expressions import column
+from headrace.pipeline.failing_rows import SPARK_ERRORS, Isolator, with_reasons
+from headrace.pipeline.file_set import Staged
+from headrace.pipeline.summary import MAX_UNKNOWN_FIELDS, Summary, warnings_about
+from headrace.spark import arrow
 from headrace.spark.claims import Claim
+from headrace.spark.session import cores
+from headrace.spark.slices import read_slices, split
 
 _POLL_SECONDS = 1.0  # Also the longest wait for an idle run to notice that it should stop.
+
+
+# One claim's way into the sinks.  Everything is staged first, where nobody looks. Then the
+# rejects are noted against the claim, and each sink is committed. Any of this can be repeated, so
+# after a crash the claim is done again.
+
+
+@dataclass
+class Prepared:
+    summary: Summary
+    rejects: list[tuple[str, str]]
+    passed: DataFrame
+    sinks: list[Any] = field(default_factory=list)
+    archive: Staged | None = None
+    keys: Staged | None = None
+
+
+class BatchProcessor:
+    def __init__(self, bound: BoundPipeline) -> None:
+        self._bound = bound
+        self._plan = bound.plan
+        self._spark = bound.plan.spark
+        self._isolator = Isolator(bound.plan, bound.limits)
+        self._has_example = False
+
+    def prepare(self, claim: Claim) -> Prepared:
+        decoder = self._plan.decoder
+        read = partial(decoder.decode_slice, partial(claim.fetch, self._bound.client._url_with_key))
+        decoded = read_slices(
+            self._spark, self._bounds(claim), read, decoder.output_schema
+        ).persist()
+        try:
+            earlier = self._bound.checkpoint.load_rejects(claim.progress)
+            try:
+                prepared = self._stage(claim, decoded, earlier)
+            except SPARK_ERRORS:
+                # Nearly every batch has no row that throws, so none pays to look for one.
+                if not (
+                    find_failing_rows := self._isolator.find_failing_rows(
+                        decoded, self._known_good()
+                    )
+                ):
+                    raise
+                prepared = self._stage(claim, with_reasons(decoded, find_failing_rows), earlier)
+            if not self._has_example and prepared.summary.passed:
+                self._bound.checkpoint.save_example(prepared.passed.drop(UNITS).limit(1).toArrow())
+                self._has_example = True
+        finally:
+            with suppress(*SPARK_ERRORS):
+                decoded.unpersist()
+        return prepared
+
+    def commit(self, prepared: Prepared, claim: Claim, again: bool) -> None:
+        bound = self._bound
+        bound.reader.reject(claim, prepared.rejects)
+        if not all(sink.parquet for sink in bound.spec.sinks):
+            # Such a sink cannot take a batch back. So a replay keeps these verdicts, even if the
+            # rules have changed, or a row could end in neither that sink nor the dead letters.
+            bound.checkpoint.save_rejects(claim.progress, prepared.rejects)
+        # The archive goes first, so that no table ever holds a row that it cannot be rebuilt with.
+        if bound.archive and prepared.archive:
+            bound.archive.commit(prepared.archive, claim.progress, again)
+        for (label, _, target), staged in zip(bound.sinks, prepared.sinks, strict=True):
+            try:
+                target.commit(staged, claim.progress, again)
+            except (OSError, HeadraceError) as error:
+                raise HeadraceError(f"{label}: {error}; nothing is lost, run again") from error
+        # The keys go last, so that no row is remembered unless every sink has it.
+        if bound.seen and prepared.keys:
+            bound.seen.commit(prepared.keys, claim, again)
+
+    def _stage(self, claim: Claim, decoded: DataFrame, earlier: dict[str, str] | None) -> Prepared:
+        bound, plan = self._bound, self._plan
+        judged = plan.judge(decoded) if earlier is None else with_reasons(decoded, earlier)
+        rejects, unknown_fields, epoch_units = _findings(judged)
+        rows = passed = judged.where(judged[REASON].isNull())
+        duplicates = 0
+        if bound.seen:
+            repeats = bound.seen.duplicates(passed, claim).toArrow()
+            if duplicates := len(repeats):
+                rows = passed.join(
+                    sql.broadcast(self._spark.createDataFrame(repeats)), ORDER, "anti"
+                )
+
+        kept = claim.size - len(rejects) - duplicates
+        summary = Summary(claim.size, kept, len(rejects), duplicates, 1, Counter(), unknown_fields)
+        summary.epoch_units = epoch_units
+        prepared = Prepared(
+            summary, rejects, passed.select(*map(column, plan.decoded_schema.names))
+        )
+        with ExitStack() as always, ExitStack() as on_failure:
+            output = plan.transform(rows)
+            if plan.spec.transform and len(bound.sinks) > 1:  # All must get the same rows.
+                always.callback(output.persist().unpersist)
+            for label, sink, target in bound.sinks:
+                prepared.sinks.append(staged := target.stage(bound.rows_for(sink, output)))
+                on_failure.callback(target.discard, staged)
+                summary.written[label] = staged.rows
+            summary.unmatched = plan.count_unmatched(output, summary.written.values())
+            if bound.archive:
+                prepared.archive = bound.archive.stage(self._originals(claim, rejects))
+                on_failure.callback(bound.archive.discard, prepared.archive)
+            if bound.seen:
+                prepared.keys = bound.seen.stage(passed)
+            on_failure.pop_all()
+        return prepared
+
+    def _originals(self, claim: Claim, rejects: list[tuple[str, str]]) -> DataFrame:
+        read = partial(claim.fetch_numbered, self._bound.client._url_with_key)
+        schema = arrow.SCHEMA.append(pa.field("place", pa.int64()))
+        messages = read_slices(self._spark, self._bounds(claim), read, schema)
+        if not rejects:
+            return messages.withColumn("rejected", sql.lit(None).cast("string"))
+        ids, reasons = zip(*rejects, strict=True)
+        table = self._spark.createDataFrame(pa.table({"id": ids, "rejected": reasons}))
+        return messages.join(sql.broadcast(table), "id", "left")
+
+    def _bounds(self, claim: Claim) -> list[tuple[int, int]]:
+        return split(claim.size, None, cores(self._spark))
+
+    def _known_good(self) -> DataFrame | None:
+        row = self._bound.checkpoint.load_example()
+        if row is None:
+            return None
+        row = row.append_column(UNITS, pa.nulls(len(row), pa.string()))  # It is stored without.
+        if not row.schema.equals(self._plan.decoder.output_schema):
+            return None
+        return self._spark.createDataFrame(row, self._plan.decoded_schema)
+
+
+def _findings(
+    judged: DataFrame,
+) -> tuple[list[tuple[str, str]], Counter[str], dict[str, list[str]]]:
+    """The rejected ids with their reasons, how often each unknown field came, and the units."""
+    rejected = judged[REASON].isNotNull()
+    notable = judged.where(rejected | judged[UNKNOWN].isNotNull() | judged[UNITS].isNotNull())
+    rejected_id = sql.when(rejected, judged[ID]).alias(ID)
+    table = notable.select(rejected_id, REASON, UNKNOWN, UNITS).toArrow()
+    rejects = table.filter(table[REASON].is_valid())
+    names = pc.list_flatten(pc.split_pattern(table[UNKNOWN].drop_null(), "\n"))
+    counts = Counter(
+        {each["values"]: each["counts"] for each in pc.value_counts(names).to_pylist()}
+    )
+    return (
+        list(zip(rejects[ID].to_pylist(), rejects[REASON].to_pylist(), strict=True)),
+        Counter(dict(counts.most_common(MAX_UNKNOWN_FIELDS))),
+        guessed_units(table[UNITS]),
+    )
 
 
 def start(bound: BoundPipeline, warn: Callable[[str], None]) -> Saved:

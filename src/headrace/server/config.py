@@ -11,10 +11,10 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Validati
 from headrace.core.settings import DEAD_LETTER_TTL_MS, Limits, Settings, positive_duration
 from headrace.errors import InvalidArgument
 from headrace.protocols.tls import TlsFiles
-from headrace.server.layers import ConfigValue, Layer, layer_of
+from headrace.server.config_values import ConfigValue, Layer, layer_of
 from headrace.server.profiles.profile import Profile
 from headrace.wire.address import DEFAULT_HOST, DEFAULT_PORT, Address
-from headrace.wire.shards import MAX_SHARDS
+from headrace.wire.cluster import MAX_SHARDS
 from headrace.wire.units import parse_duration, parse_size
 from headrace.yaml_file import YamlFile, explain
 

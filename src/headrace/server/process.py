@@ -21,8 +21,7 @@ from headrace.journal.file_store import FileStore
 from headrace.journal.store import WaitAbandoned
 from headrace.maintenance.new_folder import refuse_incomplete
 from headrace.malloc_tuning import keep_freed_buffers
-from headrace.protocols.compat.fsmq.ledger import Ledger
-from headrace.protocols.compat.fsmq.pool import import_pool
+from headrace.protocols.compat.fsmq.pool_import import Ledger, import_pool
 from headrace.protocols.compat.fsmq.routes import Fsmq
 from headrace.protocols.compat.fsmq.webhooks import Webhooks
 from headrace.protocols.hosts import AnyBroker
@@ -31,7 +30,7 @@ from headrace.server import keys_file, sockets
 from headrace.server.config import Config
 from headrace.server.file_limit import fit_connections, guard_reserve
 from headrace.server.foreign_data import refuse_foreign_data
-from headrace.server.key_sources import KeySource, KeySources
+from headrace.server.keys_file import KeySource, KeySources
 from headrace.server.listeners import Listeners
 from headrace.server.profiles.profile import Profile
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 from pyspark.sql.datasource import DataSourceStreamReader, InputPartition
 from pyspark.sql.streaming.datasource import ReadLimit, ReadMaxRows, SupportsTriggerAvailableNow
 
-from headrace.client import admin_operations
+from headrace.client import operations
 from headrace.client.blocking_client import Client, connect
 from headrace.errors import CheckpointMismatch
 from headrace.spark.claims import Claim, Progress, Reader
@@ -63,7 +63,7 @@ class StreamReader(Shipped, DataSourceStreamReader, SupportsTriggerAvailableNow)
 
     def prepareForTriggerAvailableNow(self) -> None:
         for queue in self.queues:
-            self.ends[queue] = self._client._run(admin_operations.next_position(queue))
+            self.ends[queue] = self._client._run(operations.next_position(queue))
 
     def latestOffset(self, start: Offset, limit: ReadLimit) -> Offset:
         """Also acks `start`: Spark asks only once that is in its commit log.

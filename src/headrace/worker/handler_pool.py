@@ -21,12 +21,11 @@ from headrace.client.message import AsyncMessage, LeasedMessage, Message
 from headrace.client.subscription import wait_closed_async
 from headrace.client.subscription_stream import SubscriptionStream
 from headrace.errors import InvalidArgument
-from headrace.worker import children
+from headrace.worker import process
 from headrace.worker.ack_batcher import AckBatcher
-from headrace.worker.attempt import Attempt
+from headrace.worker.attempt import Around, Attempt, Middleware
 from headrace.worker.failure_log import Failure, FailureLog, log_safely
 from headrace.worker.handler import Handler, Invoker
-from headrace.worker.middleware import Around, Middleware
 from headrace.worker.stuck_handlers import StuckHandlers
 
 _NO_MIDDLEWARE = nullcontext()
@@ -195,7 +194,7 @@ class HandlerPool:
             except BaseException as raised:
                 error = raised
             if background_loop.pid != self._pid:
-                children.exit_with(error)
+                process.exit_forked_child(error)
             if not self._finish(attempt, error):
                 return
 
@@ -209,7 +208,7 @@ class HandlerPool:
             except BaseException as raised:
                 error = raised
             if background_loop.pid != self._pid:
-                children.exit_with(error)
+                process.exit_forked_child(error)
             if attempt.has_ended:
                 return
             if error is None and attempt.message._refusal is None:

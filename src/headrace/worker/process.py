@@ -4,18 +4,26 @@ import asyncio
 import logging
 import math
 import os
+import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Coroutine
-from typing import Any
+import traceback
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NoReturn
 
 from headrace.client import background_loop
 from headrace.client.subscription import PARTING_SECONDS
-from headrace.worker import children, signals
 from headrace.worker.failure_log import log_safely
 
 _GRACE_SECONDS = 2.0  # For a step that takes no time unless a handler has left something running.
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+_restore: Callable[[], None] | None = None
+_forking = threading.local()
 
 
 class Process:
@@ -82,7 +90,7 @@ class Process:
 
         def exiting() -> None:
             if os.getpid() == self._pid:
-                signals.make_fatal()
+                make_signals_fatal()
                 self.allow()
 
         self.allow(math.inf)
@@ -104,9 +112,108 @@ class Process:
             os._exit(self._status or 0)
 
         def last_words() -> None:
-            children.terminate()
+            terminate_children()
             log_safely(logging.WARNING, "exiting without waiting for what is still running")
             sys.stdout.flush()
 
         background_loop.loop().call_later(1, exit)  # A stuck thread may hold the log's lock.
         background_loop.in_thread(last_words).add_done_callback(exit)
+
+
+# SIGTERM and SIGINT, heard whatever the main thread is doing, and never by a child.
+
+
+@contextmanager
+def signals_handled_by(stop: Callable[[], None]) -> Iterator[None]:
+    """The first signal calls `stop`, perhaps twice, on other threads. A second ends the process.
+
+    Python runs a handler only when the main thread returns from C code. The wake-up descriptor
+    needs no such luck, but the application may take it over. So both are used.
+    """
+    global _restore
+    loop = background_loop.loop()
+
+    def handle(number: int, frame: object) -> None:
+        make_signals_fatal()
+        loop.call_soon_threadsafe(stop)  # The interrupted code may hold a lock that it needs.
+
+    def restore() -> None:
+        global _restore
+        _restore = None
+        signal.set_wakeup_fd(descriptor)
+        for number, handler in handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    background_loop.start_thread(partial(_listen, reader, stop))
+    descriptor = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    handlers = {number: signal.signal(number, handle) for number in _SIGNALS}
+    _restore = restore
+    try:
+        yield
+    finally:
+        restore()
+        os.write(writer, b"\0")  # Closing is not enough, since a child may have a copy.
+        os.close(writer)
+
+
+def make_signals_fatal() -> None:
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+
+
+def _listen(reader: int, stop: Callable[[], None]) -> None:
+    stopping = False
+    with open(reader, "rb", buffering=0) as numbers:
+        while number := int.from_bytes(numbers.read(1)):
+            if number in _SIGNALS:
+                if stopping:
+                    os._exit(128 + number)
+                stopping = True
+                stop()
+
+
+# A child may be signalled before it has run at all, so the signals wait until it is ready for them.
+
+
+def _before_fork() -> None:
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS if _restore else ())
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _after_fork_in_child() -> None:
+    if _restore:
+        _restore()
+    _after_fork()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child
+)
+
+
+# Processes that handlers start.
+
+
+def exit_forked_child(error: BaseException | None) -> NoReturn:
+    """End a forked child that has left its handler, before it can settle its parent's message."""
+    status = 0 if error is None else 1
+    try:
+        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+            status = error.code or 0
+        elif error is not None:
+            traceback.print_exception(error)
+        sys.stdout.flush()
+    finally:
+        os._exit(status)
+
+
+def terminate_children() -> None:
+    """Those that Python would wait for, or end, at a normal exit."""
+    if multiprocessing := sys.modules.get("multiprocessing"):
+        for child in multiprocessing.active_children():
+            child.terminate()

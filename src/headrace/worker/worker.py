@@ -15,13 +15,11 @@ from headrace.client.async_client import connect_async
 from headrace.client.blocking_client import connect
 from headrace.client.values import Duration, seconds
 from headrace.errors import HeadraceError, InvalidArgument
-from headrace.worker import signals
-from headrace.worker.attempt import Attempt
+from headrace.worker.attempt import Around, Attempt
 from headrace.worker.crash_suspects import Suspects
 from headrace.worker.handler import Handler
 from headrace.worker.handler_pool import HandlerPool
-from headrace.worker.middleware import Around
-from headrace.worker.process import Process
+from headrace.worker.process import Process, signals_handled_by
 from headrace.worker.stuck_handlers import Stuck, StuckHandlers
 
 _MIN_SHUTDOWN_SECONDS = 10.0  # For the `on_shutdown` functions, however short the drain timeout.
@@ -110,7 +108,7 @@ class Worker:
                 process.end(status, drain_timeout)
             self.stop()
 
-        with signals.handled_by(end) if is_main else nullcontext():
+        with signals_handled_by(end) if is_main else nullcontext():
             work = self._run(process.allow, give_up=lambda: end(1))
             process.run(work, survive_exits=lambda: self._has_used_loop)
 

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from headrace.core.sharding import stage_registry
 from headrace.core.state import State
-from headrace.wire.shards import Placement
+from headrace.wire.cluster import Placement
 
 
 def split_for_shard(whole: State, placement: Placement, seed: int) -> State:

@@ -1,6 +1,6 @@
 """Looking at queues without changing them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from heapq import nsmallest
 from typing import Any
@@ -17,6 +17,7 @@ from headrace.core.name_checks import DEAD_LETTER_SUFFIX
 from headrace.core.rules import queue_admin
 from headrace.core.rules.delivery import MAX_DELIVERY_BYTES
 from headrace.core.state import State
+from headrace.core.steps import Steps, chunks, sort
 from headrace.errors import InvalidArgument, NotFound
 
 MAX_PAGE = 10_000
@@ -143,3 +144,17 @@ def find(state: State, name: str, id: str) -> list[Run]:
     queue = queue_admin.queue_or_blank(state, name)
     position = queue_admin.locate(queue, [id])[id]
     return list(queue.table.runs([(position, position + 1)]))
+
+
+# Listing queues, in steps. Only the names are needed, so other rules may run between them.
+
+
+def names_in_order(
+    names: Sequence[str], wanted: Callable[[str], bool], after: str = "", limit: int | None = None
+) -> Steps[list[str]]:
+    """The first of the wanted names that follow `after`."""
+    found: list[str] = []
+    for some in chunks(names):
+        found += filter(wanted, filter(after.__lt__, some))
+        yield len(some) // 2
+    return (yield from sort(found, limit))

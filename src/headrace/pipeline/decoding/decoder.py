@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial, reduce
 from itertools import repeat
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -13,11 +15,16 @@ import pyarrow.compute as pc
 
 from headrace.name_matching import Names
 from headrace.pipeline.decoding import bodies, times
-from headrace.pipeline.decoding.columns import Column
-from headrace.pipeline.decoding.values import Converters, repeated
+from headrace.pipeline.decoding.values import ConversionError, Converters, repeated
 from headrace.spark import arrow
 from headrace.spark.shipping import Shipped
 from headrace.spark.slices import Batches
+
+_DATE = r"[12][0-9]{3}-[0-9]{2}-[0-9]{2}"
+_LOCAL_TIME = _DATE + r"[T ][0-9]{2}:[0-9]{2}:[0-5][0-9](\.[0-9]{1,6})?"
+_ZONED_TIME = _LOCAL_TIME + r"(Z|[-+][01][0-9]:[0-5][0-9])"
+_PLAIN_NUMBER = r"-?[0-9]{1,18}(\.[0-9]{1,18})?"
+_WHOLE_NUMBER = r"-?[0-9]{1,18}(\.0{1,18})?"
 
 ID = "_headrace_id"
 ORDER = "_headrace_order"  # Its place in the batch.
@@ -38,6 +45,112 @@ OWN_FIELDS = [
 ]
 
 _MAX_UNKNOWN_PER_ROW = 50
+
+
+# A column's parsed values to an Arrow array.  The usual spellings are converted by Arrow, a
+# column at a time. Whatever Arrow does not take is left to `values`, one distinct value at a time,
+# so the two never differ in what they accept.
+
+
+class Column:
+    def __init__(self, field: pa.Field, converters: Converters) -> None:
+        self.name: str = field.name
+        self._field = field
+        self._converters = converters
+        self._convert = converters.of(field.type, field.name)
+
+    def build(
+        self, values: list[Any], reasons: dict[int, str], unknown: dict[int, list[str]]
+    ) -> pa.Array:
+        """A value that does not fit becomes null, and its row is given a reason."""
+        kinds = set(map(type, values)) - {NoneType}
+        array = None
+        with suppress(pa.ArrowException, OverflowError, UnicodeError):
+            array = self._at_once(values, kinds)
+        if array is None and kinds <= {str, int}:
+            array = self._by_distinct_value(values, reasons)
+        elif array is None:
+            array = self._one_by_one(values, reasons, unknown)
+        if array.null_count and not self._field.nullable:
+            for row in pc.indices_nonzero(array.is_null()).to_pylist():
+                reasons.setdefault(row, f"{self.name}: is required")
+        return array
+
+    def _at_once(self, values: list[Any], kinds: set[type]) -> pa.Array | None:
+        kind, types = self._field.type, pa.types
+        if not kinds or kinds == {_native(kind)}:
+            return pa.array(values, kind)
+        if kinds == {str, int}:
+            values = [None if value is None else str(value) for value in values]
+        elif kinds != {str}:
+            return None
+        texts = pa.array(values, pa.string())
+        if types.is_string(kind):
+            return texts
+        if types.is_floating(kind) and _all_match(texts, _PLAIN_NUMBER):
+            return texts.cast(pa.float64()).cast(kind)
+        if types.is_integer(kind) and _all_match(texts, _WHOLE_NUMBER):
+            return texts.cast(pa.decimal128(38, 0)).cast(kind)
+        # Arrow lets some decimals overflow in silence, so it is given only those that surely fit.
+        if types.is_decimal(kind) and _all_match(texts, _fitting(kind.precision, kind.scale)):
+            return texts.cast(kind)
+        if self._converters.timestamp_format:
+            return None
+        if types.is_date(kind) and _all_match(texts, _DATE):
+            return texts.cast(kind)
+        if types.is_timestamp(kind):
+            if (not kind.tz or self._converters.timezone == "UTC") and _all_match(
+                texts, _LOCAL_TIME
+            ):
+                return texts.cast(pa.timestamp("us")).cast(kind)
+            if kind.tz and _all_match(texts, _ZONED_TIME):
+                return texts.cast(kind)
+        return None
+
+    def _by_distinct_value(self, values: list[Any], reasons: dict[int, str]) -> pa.Array:
+        places = {value: place for place, value in enumerate(set(values))}
+        converted, misfits = [], {}
+        for value in places:
+            try:
+                converted.append(self._convert(value))
+            except ConversionError as misfit:
+                converted.append(None)
+                misfits[value] = str(misfit.within(self.name))
+        for row, value in enumerate(values if misfits else ()):
+            if value in misfits:
+                reasons.setdefault(row, misfits[value])
+        return pa.array(converted, self._field.type).take(list(map(places.__getitem__, values)))
+
+    def _one_by_one(
+        self, values: list[Any], reasons: dict[int, str], unknown: dict[int, list[str]]
+    ) -> pa.Array:
+        converted, met = [], self._converters.unknown
+        for row, value in enumerate(values):
+            try:
+                converted.append(self._convert(value))
+            except ConversionError as misfit:
+                converted.append(None)
+                reasons.setdefault(row, str(misfit.within(self.name)))
+            if met:
+                unknown.setdefault(row, []).extend(set(met))
+                met.clear()
+        return pa.array(converted, self._field.type)
+
+
+def _native(kind: pa.DataType) -> type | None:
+    """The Python type that is already right for a column."""
+    if pa.types.is_integer(kind):
+        return int
+    return {pa.string(): str, pa.bool_(): bool}.get(kind)
+
+
+def _fitting(precision: int, scale: int) -> str:
+    whole = f"[0-9]{{1,{precision - scale}}}" if precision > scale else "0"
+    return f"-?{whole}" + (rf"(\.[0-9]{{1,{scale}}})?" if scale else "")
+
+
+def _all_match(texts: pa.Array, pattern: str) -> bool:
+    return bool(pc.all(pc.match_substring_regex(texts.unique(), f"^{pattern}$")).as_py())
 
 
 @dataclass

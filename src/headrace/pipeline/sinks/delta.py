@@ -17,9 +17,8 @@ from pyspark.sql.types import BooleanType, StructField, StructType
 
 from headrace.errors import HeadraceError
 from headrace.fsync import sync_path
-from headrace.pipeline.delta_paths import misread_part, openable
 from headrace.pipeline.file_set import FileSet, Staged, batch_label
-from headrace.pipeline.locations import is_local
+from headrace.pipeline.locations import is_local, misread_part, openable
 from headrace.pipeline.sinks import check_evolution, delta_features, delta_writers
 from headrace.pipeline.sinks.parquet import partition_values
 from headrace.pipeline.storage import LocalStorage

@@ -1,15 +1,17 @@
 """The gRPC listener, with the standard health and reflection services."""
 
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from headrace.errors import InvalidArgument
-from headrace.protocols.grpc.call import Call, Service
-from headrace.protocols.grpc.gateway import Gateway
-from headrace.protocols.grpc.health import expose_health
+from headrace.errors import HeadraceError, InvalidArgument
+from headrace.protocols.grpc.gateway import Call, Context, Gateway, Service, abort
 from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.read_timeout import ReadTimeout
 from headrace.protocols.tls import TlsFiles
@@ -19,6 +21,10 @@ from headrace.wire.address import Address
 _GRACE_SECONDS = 0.5
 _PING_MS = 30_000
 _FRAMING_BYTES = 2**16  # Of a request, beyond its body and headers.
+
+_MAX_REQUEST_BYTES = 1024
+
+_Method = Callable[[HealthCheckRequest, Context], Awaitable[Any]]
 
 
 class Server:
@@ -92,3 +98,41 @@ def _credentials(tls: TlsFiles) -> grpc.ServerCredentials:
         tls.client_ca.read_bytes() if tls.client_ca else None,
         require_client_auth=tls.client_ca is not None,
     )
+
+
+# The standard health service. It needs no key, so its requests are read as a stranger's.
+
+
+def expose_health(
+    servicer: Any, strangers: UnauthenticatedLimit, patience: ReadTimeout
+) -> grpc.GenericRpcHandler:
+    async def serve(method: _Method, _: object, context: Context) -> Any:
+        try:
+            with patience:
+                request = await strangers.read(_sole_request(context))
+        except HeadraceError as refusal:
+            await abort(context, refusal)
+        return await method(request, context)
+
+    encode = HealthCheckResponse.SerializeToString
+    methods: dict[str, grpc.RpcMethodHandler[bytes, HealthCheckResponse]] = {
+        "Check": grpc.stream_unary_rpc_method_handler(partial(serve, servicer.Check), None, encode),
+        "Watch": grpc.stream_stream_rpc_method_handler(
+            partial(serve, servicer.Watch), None, encode
+        ),
+    }
+    return grpc.method_handlers_generic_handler(health.SERVICE_NAME, methods)
+
+
+async def _sole_request(context: Context) -> HealthCheckRequest:
+    """Whatever followed it would be kept, unread, for as long as a watch lasts."""
+    data = await context.read()
+    is_small = isinstance(data, bytes) and len(data) <= _MAX_REQUEST_BYTES
+    if not is_small or isinstance(await context.read(), bytes):
+        raise InvalidArgument(
+            f"a health check is one request of at most {_MAX_REQUEST_BYTES} bytes"
+        )
+    try:
+        return HealthCheckRequest.FromString(data)
+    except DecodeError:
+        raise InvalidArgument("the request is not a valid HealthCheckRequest") from None

@@ -2,10 +2,71 @@
 
 from typing import Any
 
+from headrace.core.index.keyed_heap import NEVER
+from headrace.core.rules.claiming import MAX_CLAIM, ClaimId, ClaimRequest
 from headrace.core.steps import Steps
 from headrace.protocols.resp.call import Call, DeferredReply, command, ok
-from headrace.protocols.resp.message_commands import messages_of
-from headrace.protocols.resp.message_options import BATCH, read_batch
+from headrace.protocols.resp.message_commands import BATCH, messages_of, read_batch
+
+_CLAIM = "queue reader epoch number"
+
+
+# Commands for readers that work through a queue in claims, as Spark does.
+
+
+@command(f"HR.CLAIM {_CLAIM} instance [MAX count] [MAX_BYTES size] [BEFORE position] [WAIT time]")
+def claim(call: Call) -> DeferredReply:
+    done, instance = _claim_id(call), call.text()
+    found = call.read_options(MAX=_number, MAX_BYTES=_number, BEFORE=_number, WAIT=Call.wait)
+    request = ClaimRequest(
+        done,
+        instance,
+        found.get("MAX", MAX_CLAIM),
+        found.get("MAX_BYTES", NEVER),
+        found.get("BEFORE", NEVER),
+    )
+    return DeferredReply(call.session.claim(request, found.get("WAIT", 0)))
+
+
+@command(f"HR.READ_CLAIM {_CLAIM} skip count [PACKED]")
+def read_claim(call: Call) -> DeferredReply:
+    id, skip, count = _claim_id(call), _number(call), _number(call)
+    packed = "PACKED" in call.read_options(PACKED=None)
+    return messages_of(call.session.read_claim(id, skip, count), packed)
+
+
+@command(f"HR.REJECT_CLAIMED {_CLAIM} [REPLACE] [id reason]...")
+def reject_claimed(call: Call) -> Steps[Any]:
+    id, reasons = _claim_id(call), {}
+    if replace := call.next_is(b"REPLACE"):
+        call.blob()
+    while call.more:
+        message_id = call.text()
+        reasons[message_id] = call.text()
+        yield 1
+    return ok(call.session.reject_claimed(id, reasons, replace))
+
+
+@command("HR.READERS [queue]")
+def readers(call: Call) -> Any:
+    return call.session.readers(call.last_text() if call.more else None)
+
+
+@command("HR.RELEASE_READER queue reader ACK|REQUEUE")
+def release_reader(call: Call) -> Any:
+    queue, reader = call.text(), call.text()
+    found = call.read_options(ACK=None, REQUEUE=None)
+    if len(found) != 1:
+        raise call.misuse("say what becomes of its open claim")
+    return call.session.release_reader(queue, reader, "REQUEUE" in found, call.request)
+
+
+def _claim_id(call: Call) -> ClaimId:
+    return ClaimId(call.text(), call.text(), call.number("the epoch", 0, 2**63), _number(call))
+
+
+def _number(call: Call) -> int:
+    return call.number("this argument")
 
 
 @command(f"HR.STAGE token queue {BATCH}")

@@ -81,7 +81,7 @@ def ok(result: MaybeFuture[object]) -> Any:
 
 
 Handler = Callable[["Call"], Any]
-"""Returns a value, a future or a `DeferredReply`. One with many arguments to read may do that in steps."""
+"""Returns a value, a future or a `DeferredReply`. It may read many arguments in steps."""
 
 COMMANDS: dict[bytes, tuple[Handler, str]] = {}
 

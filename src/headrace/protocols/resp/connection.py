@@ -16,13 +16,7 @@ from headrace.core.steps import RECORD_WORK
 from headrace.errors import HeadraceError, Stalled, Unauthenticated
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber
 from headrace.protocols.hosts import AnyBroker, AnySession
-from headrace.protocols.resp import (  # noqa: F401  (importing them registers their commands)
-    bulk_commands,
-    claim_commands,
-    connection_commands,
-    message_commands,
-    miniqueue_commands,
-    queue_commands,
+from headrace.protocols.resp import (
     replies,
     transaction_commands,
 )

@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace.core.steps import Steps
 from headrace.errors import HeadraceError
-from headrace.protocols.messages import iter_messages
+from headrace.protocols.single_messages import iter_messages
 from headrace.wire.batch import Batch
 from headrace.wire.ids import IdRun, format_ids, format_receipt
 

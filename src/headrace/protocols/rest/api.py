@@ -7,19 +7,13 @@ import msgspec
 from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.http.request import JSON, HttpRequest, Response
 from headrace.protocols.http.routing import Route
-from headrace.protocols.rest import (
-    load_test_routes,
-    message_routes,
-    openapi,
-    operator_routes,
-    queue_routes,
-)
+from headrace.protocols.rest import message_routes, openapi, operator_routes, queue_routes
 from headrace.protocols.rest.typed_route import Operation, refuse
 
 
 def operations(broker: AnyBroker) -> list[Operation]:
     stateless = [*message_routes.operation, *queue_routes.operation, *operator_routes.operation]
-    return [*stateless, *load_test_routes.operations(broker)]
+    return [*stateless, *operator_routes.load_test_operations(broker)]
 
 
 def routes(broker: AnyBroker) -> list[Route]:

@@ -9,9 +9,9 @@ from headrace.core.settings import positive_duration
 from headrace.core.steps import Steps
 from headrace.errors import InvalidArgument, LeaseLost
 from headrace.protocols.http.request import HttpRequest
-from headrace.protocols.messages import UNPACK_WORK, iter_messages
 from headrace.protocols.rest import schemas
 from headrace.protocols.rest.typed_route import Operations
+from headrace.protocols.single_messages import UNPACK_WORK, iter_messages
 from headrace.wire.batch import Batch
 from headrace.wire.ids import Receipt, format_id, format_ids, parse_receipt
 from headrace.wire.units import parse_count, parse_duration

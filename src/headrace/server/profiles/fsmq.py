@@ -1,13 +1,23 @@
 """FSMQ's variables and its YAML file."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
 
+from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
+
+from headrace.broker.grants import Key, Right, digest_of
 from headrace.errors import InvalidArgument
-from headrace.server.key_sources import KeySource
-from headrace.server.layers import ConfigValue, Layer
-from headrace.server.profiles import fsmq_files
+from headrace.protocols.compat.fsmq.webhooks import Hook
+from headrace.server.config_values import ConfigValue, Layer
+from headrace.server.keys_file import Access, KeySource
 from headrace.server.profiles.profile import Profile, is_missing, read_flags, read_variables
+from headrace.yaml_file import Keys, YamlFile, explain, read_text
+
+_CONSUMER = {Right.CONSUME: ["*"], Right.PURGE: ["*"]}
+_PRODUCER = _CONSUMER | {Right.PUBLISH: ["*"]}
 
 _IN_FILE = {
     "FSMQ_APP_PORT": ("network", "port"),
@@ -20,6 +30,126 @@ _USUAL_FILE = Path("/etc/fsmq/fsmq.yaml")
 _LOG_LEVELS = ("debug", "info", "warn", "warning", "error")
 
 
+# What FSMQ's two files hold: its configuration in YAML, and its ACL in JSON.
+
+
+class _Section(BaseModel, extra="allow"):
+    @model_validator(mode="before")
+    @classmethod
+    def _in_any_letter_case(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {key.lower(): value for key, value in given.items() if value is not None}
+
+    def unknown_keys(self) -> Iterator[Keys]:
+        yield from ([key] for key in self.model_extra or ())
+        for name, value in self:
+            if isinstance(value, _Section):
+                yield from ([name, *keys] for keys in value.unknown_keys())
+            elif isinstance(value, list):
+                for index, each in enumerate(value):
+                    for keys in each.unknown_keys():
+                        yield [name, index, *keys]
+
+
+class _Network(_Section):
+    port: str = ""
+    route_prefix: str = ""
+
+
+class _Pool(_Section):
+    queue: str = ""
+    token: str = ""
+
+
+class _Entry(_Section):
+    name: str = ""
+    username: str = ""
+    key: Annotated[str, Field(min_length=1)]
+    producer: bool = False
+
+
+def _check_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("must be a URL that begins with http:// or https://")
+    return url
+
+
+class _Header(_Section):
+    key: Annotated[str, Field(pattern=r"^[\w!#$%&'*+.^`|~-]+$")]
+    value: Annotated[str, Field(pattern=r"^[^\r\n\x00]*$")] = ""
+
+
+class _Webhook(_Section):
+    name: str = ""
+    queue: str
+    url: Annotated[str, AfterValidator(_check_url)]
+    data: str = ""
+    headers: list[_Header] = []
+
+    def hook(self) -> Hook:
+        headers = [(each.key, each.value.strip()) for each in self.headers]
+        return Hook(self.name or self.queue, self.queue, self.url, self.data, headers)
+
+
+class Content(_Section):
+    network: _Network = _Network()
+    pool: _Pool = _Pool()
+    acl: list[_Entry] = []
+    webhook: list[_Webhook] = []
+
+
+def read_config(path: Path) -> tuple[YamlFile, Content]:
+    file = YamlFile(path)
+    return file, file.validate(Content, ())
+
+
+def keys_in_config(path: Path) -> Access:
+    return _access(read_config(path)[1].acl)
+
+
+def keys_in_json(path: Path) -> Access:
+    return _access(_read_json(path).acl)
+
+
+def unknown_in_json(path: Path) -> list[str]:
+    return [_locate(path, keys) for keys in _read_json(path).unknown_keys()]
+
+
+def _read_json(path: Path) -> Content:
+    try:
+        entries = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InvalidArgument(f"{path}:{error.lineno}: this is not JSON: {error.msg}") from None
+    if not isinstance(entries, list):
+        raise InvalidArgument(f"{path}: expected a list of objects with name, key and producer")
+    try:
+        return Content(acl=entries)
+    except ValidationError as invalid:
+        keys, problem = explain(invalid, ())
+        raise InvalidArgument(f"{_locate(path, keys)}: {problem}") from None
+
+
+def _locate(path: Path, keys: Keys) -> str:
+    _, index, *field = keys
+    return ": ".join([str(path), f"entry {int(index) + 1}", *map(str, field)])
+
+
+def _access(entries: list[_Entry]) -> Access:
+    """A key that is listed twice is a producer's if either entry says so."""
+    return Access(
+        [
+            Key(
+                each.name or each.username or "unnamed",
+                digest_of(each.key.encode(errors="replace")),
+                _PRODUCER if each.producer else _CONSUMER,
+            )
+            for each in sorted(entries, key=lambda each: each.producer)
+        ]
+    )
+
+
 def read(arguments: Sequence[str]) -> Profile:
     read_flags(arguments, [])
     profile = Profile("fsmq", defaults={"http_addr": ":8080"})
@@ -30,18 +160,18 @@ def read(arguments: Sequence[str]) -> Profile:
         profile.file = _adopt(profile, _read_file(profile, _USUAL_FILE))
     profile.variables = _adopt(profile, variables)
     if given := variables.get("FSMQ_ACL_FILE"):
-        profile.key_sources = [KeySource(Path(given.value), fsmq_files.keys_in_json)]
-        profile.ignored += fsmq_files.unknown_in_json(Path(given.value))
+        profile.key_sources = [KeySource(Path(given.value), keys_in_json)]
+        profile.ignored += unknown_in_json(Path(given.value))
     return profile
 
 
 def _read_file(profile: Profile, path: Path) -> Layer:
     """Returns its settings under the names of their variables."""
-    file, content = fsmq_files.read_config(path)
+    file, content = read_config(path)
     profile.ignored += [file.locate(keys) for keys in content.unknown_keys()]
     profile.fsmq_hooks = [each.hook() for each in content.webhook]
     if "acl" in content.model_fields_set:
-        profile.key_sources = [KeySource(path, fsmq_files.keys_in_config)]
+        profile.key_sources = [KeySource(path, keys_in_config)]
     return {
         variable: ConfigValue(value, file.locate([section, key]))
         for variable, (section, key) in _IN_FILE.items()

@@ -9,8 +9,8 @@ from typing import Any
 from headrace.errors import InvalidArgument
 from headrace.name_matching import suggestion
 from headrace.protocols.compat.fsmq.webhooks import Hook
-from headrace.server.key_sources import KeySource
-from headrace.server.layers import ConfigValue, Layer
+from headrace.server.config_values import ConfigValue, Layer
+from headrace.server.keys_file import KeySource
 
 
 @dataclass

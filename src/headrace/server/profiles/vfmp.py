@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from headrace.server.config import PATH_KEYS, Config
-from headrace.server.layers import Layer, layer_of
+from headrace.server.config_values import Layer, layer_of
 from headrace.server.profiles.profile import Profile, is_missing, read_flags, read_variables
 from headrace.yaml_file import YamlFile
 

@@ -16,15 +16,14 @@ from headrace.errors import (
     Unavailable,
 )
 from headrace.protocols.compat.fsmq.form import Form, FormReader
-from headrace.protocols.compat.fsmq.ledger import Ledger
-from headrace.protocols.compat.fsmq.pool import LOCKED
+from headrace.protocols.compat.fsmq.pool_import import LOCKED, Ledger
 from headrace.protocols.compat.fsmq.refusals import refuse, worded
 from headrace.protocols.compat.fsmq.webhooks import Webhooks
 from headrace.protocols.hosts import AnySession
 from headrace.protocols.http import percent_encoding
 from headrace.protocols.http.request import BINARY, HttpRequest, Response
 from headrace.protocols.http.routing import ANY_METHOD, AuthMode, Route
-from headrace.protocols.messages import unpack
+from headrace.protocols.single_messages import unpack
 
 _IDS_PER_PAGE = 10_000
 _OK = Response(200, b"OK\n")

@@ -11,9 +11,8 @@ from headrace.core.rules.delivery import MAX_PREFETCH
 from headrace.core.rules.publishing import PublishOptions
 from headrace.errors import HeadraceError, InvalidArgument
 from headrace.protocols.compat.messager import messager_pb2 as pb
-from headrace.protocols.grpc.call import Call, Service
-from headrace.protocols.inbox import Inbox
-from headrace.protocols.messages import Message
+from headrace.protocols.grpc.gateway import Call, Service
+from headrace.protocols.single_messages import Message, MessageStream
 from headrace.wire.ids import Receipt
 from headrace.wire.units import parse_count
 
@@ -56,7 +55,7 @@ class _Stream:
         self._acks: list[Receipt] = []
         self._ack_timer: asyncio.TimerHandle | None = None
         self._session.holder.label = call.peer
-        self.inbox = Inbox(self._session, self._queue, self._prefetch)
+        self.inbox = MessageStream(self._session, self._queue, self._prefetch)
 
     async def deliver(self) -> NoReturn:
         while True:

@@ -2,8 +2,7 @@
 
 from headrace.broker.futures import MaybeFuture, outcome
 from headrace.protocols.hosts import AnySession
-from headrace.protocols.inbox import Inbox
-from headrace.protocols.messages import Message
+from headrace.protocols.single_messages import Message, MessageStream
 from headrace.wire.ids import Receipt
 from headrace.wire.units import MAX_DURATION_MS, parse_count
 
@@ -13,7 +12,9 @@ class Subscriber:
 
     def __init__(self, session: AnySession, topic: str) -> None:
         self._session = session
-        self._inbox = Inbox(session, topic, prefetch=1, lease_ms=0, loss_spends_attempt=False)
+        self._inbox = MessageStream(
+            session, topic, prefetch=1, lease_ms=0, loss_spends_attempt=False
+        )
         self._outstanding: list[Receipt] = []
 
     async def next(self) -> Message:

@@ -10,7 +10,7 @@ from headrace.protocols.compat.vfmp import naming
 from headrace.protocols.http import percent_encoding
 from headrace.protocols.http.request import JSON, HttpRequest, Response
 from headrace.protocols.http.routing import AuthMode, Route
-from headrace.protocols.messages import unpack
+from headrace.protocols.single_messages import unpack
 
 _VERSION = version("headrace").encode()
 _PROBES = "GET", "HEAD", "POST"  # The methods that monitors use.

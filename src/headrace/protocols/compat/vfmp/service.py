@@ -8,8 +8,8 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from headrace.broker.grants import Right
 from headrace.protocols.compat.vfmp import naming
 from headrace.protocols.compat.vfmp import vfmp_pb2 as pb
-from headrace.protocols.grpc.call import Call, Service
-from headrace.protocols.messages import Message, unpack
+from headrace.protocols.grpc.gateway import Call, Service
+from headrace.protocols.single_messages import Message, unpack
 from headrace.wire.ids import Receipt, format_receipt, parse_receipt
 
 _LEASED_AHEAD = 256  # A lease runs while its message waits to be sent.

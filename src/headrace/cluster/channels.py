@@ -1,19 +1,55 @@
-"""A line to a shard that this broker serves."""
+"""A line is one caller's session on one shard, here or on another broker."""
 
 import asyncio
 import inspect
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from headrace.broker.futures import start, try_set_exception, try_set_result
 from headrace.broker.grants import Grants
-from headrace.cluster.line import ChannelListener, InDoubt, ShardMoved
 from headrace.cluster.operation import PeerMethod
 from headrace.cluster.shard import Shard
 from headrace.cluster.shard_service import ShardService
 from headrace.errors import HeadraceError
 from headrace.journal.store import StoreError
+from headrace.wire.batch import Batch
+
+
+class ShardMoved(HeadraceError):
+    """The call did not reach the shard. No client is told this."""
+
+    code = "moved"
+
+
+class InDoubt(HeadraceError):
+    """The line ended before the call was answered. No client is told this."""
+
+    code = "in_doubt"
+
+
+class ShardChannel(Protocol):
+    is_over: bool
+
+    def act_for(self, grants: Grants, label: str) -> None: ...
+
+    def call(self, operation: PeerMethod, arguments: Sequence[Any]) -> asyncio.Future[Any]:
+        """Its result or its error is durable. It can be cancelled."""
+
+    def sent(self, cost_bytes: int) -> None: ...
+
+    def close(self, blameless: bool) -> None:
+        """If it is `blameless`, what its subscriptions hold goes back with no attempt spent."""
+
+
+class ChannelListener(Protocol):
+    def pushed(self, line: ShardChannel, batch: Batch, cost_bytes: int) -> None: ...
+
+    def ended(self, line: ShardChannel, cause: HeadraceError) -> None:
+        """Not by its own `close`."""
+
+
+# A line to a shard that this broker serves.
 
 
 class LocalChannel:

@@ -15,8 +15,9 @@ from pyarrow import json as arrow_json
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
+from headrace.client.blocking_client import Client
 from headrace.errors import InvalidArgument
-from headrace.pipeline.bulk import delta_tables, file_tasks
+from headrace.pipeline.bulk import delta_input, file_tasks
 from headrace.pipeline.bulk.csv_files import CsvFile
 from headrace.pipeline.bulk.formats import as_on_disk, format_of
 from headrace.pipeline.bulk.json_files import json_objects
@@ -24,6 +25,7 @@ from headrace.pipeline.bulk.text_files import ReadOptions, TextFile
 from headrace.pipeline.expressions import row_as_json
 from headrace.pipeline.locations import is_local, to_read
 from headrace.pipeline.storage import storage_for
+from headrace.spark import staged_writes
 from headrace.spark.slices import Batches, Task
 
 _TABLES = ("parquet", "delta")
@@ -96,16 +98,16 @@ def _with_remote_globs(spark: SparkSession, locations: list[str]) -> list[str]:
 
 def _formats(spark: SparkSession, locations: list[str], chosen: str | None) -> dict[str, str]:
     formats = {
-        path: "delta" if delta_tables.is_table(spark, path) else format_of(path, chosen)
+        path: "delta" if delta_input.is_table(spark, path) else format_of(path, chosen)
         for path in locations
     }
-    delta_tables.check_parts(spark, [path for path in formats if formats[path] == "parquet"])
+    delta_input.check_parts(spark, [path for path in formats if formats[path] == "parquet"])
     return formats
 
 
 def _table(spark: SparkSession, path: str, format: str) -> DataFrame:
     if format == "delta":
-        return delta_tables.read_table(spark, path)
+        return delta_input.read_table(spark, path)
     return spark.read.option("mergeSchema", True).parquet(to_read(path))
 
 
@@ -154,3 +156,15 @@ def _union(tables: list[DataFrame]) -> DataFrame:
             reduce(type(tables[0]).union, tables[n : n + 2]) for n in range(0, len(tables), 2)
         ]
     return tables[0]
+
+
+# Files into a queue, all or nothing.
+
+
+def load(
+    spark: SparkSession, client: Client, queue: str, locations: list[str], reading: ReadOptions
+) -> staged_writes.Staged:
+    messages = as_messages(spark, locations, reading)
+    staged = staged_writes.stage_all(messages, client, staged_writes.new_job(), queue)
+    staged_writes.commit(client, staged.job, staged.tokens)
+    return staged
