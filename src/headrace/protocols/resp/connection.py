@@ -16,7 +16,12 @@ from headrace.core.steps import RECORD_WORK
 from headrace.errors import HeadraceError, Stalled, Unauthenticated
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber
 from headrace.protocols.hosts import AnyBroker, AnySession
-from headrace.protocols.resp import (
+from headrace.protocols.resp import (  # noqa: F401  (importing them registers their commands)
+    bulk_commands,
+    connection_commands,
+    message_commands,
+    miniqueue_commands,
+    queue_commands,
     replies,
     transaction_commands,
 )
