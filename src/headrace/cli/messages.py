@@ -40,9 +40,7 @@ def publish(
     lines: Annotated[
         Path | None, typer.Option(metavar="FILE", help="One message a line; - is standard input.")
     ] = None,
-    generated: Annotated[
-        bool, typer.Option("--sample_orders", help="Made-up order events.")
-    ] = False,
+    generated: Annotated[bool, typer.Option("--orders", help="Made-up order events.")] = False,
     count: Annotated[
         int | None,
         typer.Option(min=1, help="This many. {n} in the body becomes each one's number."),
