@@ -35,11 +35,9 @@ _PATIENCE_SECONDS = 300
 
 @commands.command(rich_help_panel="Run")
 def demo(
-    count: Annotated[
-        int, typer.Option(min=1, max=1_000_000, help="How many sample_orders.")
-    ] = 10_000,
+    count: Annotated[int, typer.Option(min=1, max=1_000_000, help="How many orders.")] = 10_000,
     keep_running: Annotated[
-        bool, typer.Option("--keep-running", help="Then keep sample_orders flowing, until Ctrl-C.")
+        bool, typer.Option("--keep-running", help="Then keep orders flowing, until Ctrl-C.")
     ] = False,
     master: Master = None,
     conf: Conf = None,

@@ -296,7 +296,7 @@ class Readers(Struct):
 
 
 class Affected(Struct):
-    count: Annotated[int, Meta(description="Of single_messages.")]
+    count: Annotated[int, Meta(description="Of messages.")]
 
 
 class Unbound(Struct):
