@@ -13,7 +13,7 @@ import headrace
 from headrace.broker.grants import Key
 from headrace.errors import InvalidArgument
 from headrace.server import keys_file
-from headrace.server.keys_file import Access, KeySource, KeySources
+from headrace.server.keys_file import KeySet, KeySource, KeySources
 from headrace.testing import Broker
 from tests.clients import ChunkedDuplex, FsmqClient, Rpc, http_socket, web, with_key
 from tests.support import FREE_PORTS, eventually, fail, port_of, succeed
@@ -91,7 +91,7 @@ def test_keys_that_could_not_be_read_for_a_while_are_read_again(tmp_path):
         watching.cancel()
         return len(keyring)
 
-    outcomes = [Access([Key("revoked", b"", {})]), InvalidArgument("Too many open files"), Access()]
+    outcomes = [KeySet([Key("revoked", b"", {})]), InvalidArgument("Too many open files"), KeySet()]
     (path := tmp_path / "keys").touch()
     sources = KeySources([KeySource(path, read)])
     path.write_text("changed")

@@ -19,7 +19,7 @@ import yaml
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from headrace.errors import Unavailable
-from headrace.protocols.compat.fsmq.form import CAPACITY_BYTES, MAX_WAITING, Budget
+from headrace.protocols.compat.fsmq.form import CAPACITY_BYTES, MAX_WAITING, FormMemory
 from headrace.testing import Broker
 from tests.clients import FsmqClient, Rpc, http_socket, web
 from tests.support import eventually, port_of
@@ -107,7 +107,7 @@ def test_more_large_forms_than_may_be_held_at_once_all_get_their_turn(broker):
 
 def test_forms_of_a_host_that_has_shown_a_key_go_first_and_the_line_is_bounded():
     async def scenario():
-        budget, held, displaced = Budget(), [], []
+        budget, held, displaced = FormMemory(), [], []
 
         async def hold(client):
             try:

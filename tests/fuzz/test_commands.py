@@ -41,7 +41,7 @@ def parse_resp(chunks):
 
 
 class Body:
-    patience = nullcontext()
+    read_timeout = nullcontext()
 
     def __init__(self, chunks):
         self._chunks = iter(chunks)

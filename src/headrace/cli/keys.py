@@ -11,7 +11,7 @@ from headrace.cli import output
 from headrace.cli.options import ConfigFile, DataDir, Json, KeysFile
 
 if TYPE_CHECKING:
-    from headrace.server.keys_file import Grant
+    from headrace.server.keys_file import Permissions
 
 commands = typer.Typer()
 keys = typer.Typer(help="Make, list and remove keys.", no_args_is_help=True)
@@ -93,11 +93,11 @@ def list_keys(
     as_json: Json = False,
 ) -> None:
     """Show each key's name and grants."""
-    from headrace.server.keys_file import Content, read
+    from headrace.server.keys_file import KeysFile, read
 
     path = _path(config, data_dir, keys_file)
-    content = read(path) if path.exists() else Content()
-    grants: dict[str | None, Grant] = dict(content.keys.items())
+    content = read(path) if path.exists() else KeysFile()
+    grants: dict[str | None, Permissions] = dict(content.keys.items())
     if any(content.anonymous.patterns().values()):
         grants[None] = content.anonymous
     if as_json:
@@ -118,14 +118,14 @@ def _path(config: Path | None, data_dir: Path | None, keys_file: Path | None) ->
     return load(config, {"data_dir": data_dir, "keys_file": keys_file}).keys_path
 
 
-def _grant(**patterns: list[str] | None) -> "Grant":
+def _grant(**patterns: list[str] | None) -> "Permissions":
     from headrace.core.name_checks import check_queue_name
-    from headrace.server.keys_file import Grant
+    from headrace.server.keys_file import Permissions
 
     given = {right: each for right, each in patterns.items() if each}
     for pattern in chain(*given.values()):
         check_queue_name(pattern)
-    return Grant(**given)
+    return Permissions(**given)
 
 
 def _note(text: str) -> None:

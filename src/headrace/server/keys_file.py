@@ -34,14 +34,14 @@ _LOOK_FIELD = "look "
 # The files that keys come from, read at the start and again whenever they change.
 
 
-class Access(NamedTuple):
+class KeySet(NamedTuple):
     keys: Sequence[Key] = ()
     anonymous: Patterns | None = None
 
 
 class KeySource(NamedTuple):
     path: Path
-    read: Callable[[Path], Access]
+    read: Callable[[Path], KeySet]
     required: bool = True
 
 
@@ -88,7 +88,7 @@ class KeySources:
                     self._access[source], self._stamps[source] = source.read(source.path), stamp
                     self._reported.pop(source, None)
                 except InvalidArgument as error:
-                    self._access.setdefault(source, Access())
+                    self._access.setdefault(source, KeySet())
                     if (source, stamp) not in self._reported.items():
                         self._reported[source] = stamp
                         log.error("keeping the keys that were last read", cause=str(error))
@@ -122,31 +122,31 @@ _Patterns = Annotated[
 ]
 
 
-class Grant(BaseModel, extra="forbid"):
+class Permissions(BaseModel, extra="forbid"):
     publish: _Patterns
     consume: _Patterns
     admin: _Patterns
     look: _Patterns
 
     def patterns(self) -> Patterns:
-        return {Right(name): getattr(self, name) for name in Grant.model_fields}
+        return {Right(name): getattr(self, name) for name in Permissions.model_fields}
 
 
-class _Entry(Grant):
+class _Key(Permissions):
     sha256: Annotated[str, AfterValidator(_hexadecimal)]
 
 
-class Content(BaseModel, extra="forbid"):
-    keys: dict[str, _Entry] = {}
-    anonymous: Grant = Field(default_factory=lambda: Grant.model_validate({}))
+class KeysFile(BaseModel, extra="forbid"):
+    keys: dict[str, _Key] = {}
+    anonymous: Permissions = Field(default_factory=lambda: Permissions.model_validate({}))
 
-    def add(self, name: str, grant: Grant) -> str:
+    def add(self, name: str, grant: Permissions) -> str:
         """Returns the key, which is not kept."""
         check_name(name, "a key's name")
         if name in self.keys:
             raise InvalidArgument(f"there is a key named {name!r}; remove it, or use another name")
         secret = "hr_" + secrets.token_hex(24)
-        self.keys[name] = _Entry(sha256=digest_of(secret.encode()).hex(), **dict(grant))
+        self.keys[name] = _Key(sha256=digest_of(secret.encode()).hex(), **dict(grant))
         return secret
 
     def remove(self, name: str) -> None:
@@ -155,9 +155,9 @@ class Content(BaseModel, extra="forbid"):
             raise NotFound(f"there is no key named {name!r}{hint}")
 
 
-def read(path: Path) -> Content:
+def read(path: Path) -> KeysFile:
     file = YamlFile(path)
-    content = file.validate(Content, [*Content.model_fields, *_Entry.model_fields])
+    content = file.validate(KeysFile, [*KeysFile.model_fields, *_Key.model_fields])
     content.anonymous.look += _look_fields(file, "anonymous")
     names: dict[str, str] = {}
     for name, entry in content.keys.items():
@@ -172,14 +172,14 @@ def _look_fields(file: YamlFile, *keys: str) -> list[str]:
     return [name.removeprefix(_LOOK_FIELD) for name in names if name.startswith(_LOOK_FIELD)]
 
 
-def access(path: Path) -> Access:
+def access(path: Path) -> KeySet:
     content = read(path)
     keys = [Key(name, bytes.fromhex(e.sha256), e.patterns()) for name, e in content.keys.items()]
-    return Access(keys, content.anonymous.patterns())
+    return KeySet(keys, content.anonymous.patterns())
 
 
 @contextmanager
-def editing(path: Path) -> Iterator[Content]:
+def editing(path: Path) -> Iterator[KeysFile]:
     """One editor at a time. The file is replaced whole, and synced, if the block succeeds."""
     path = path.resolve()
     with closing(Disk(path.parent)) as folder:
@@ -187,7 +187,7 @@ def editing(path: Path) -> Iterator[Content]:
         lock = os.open(path.parent, os.O_RDONLY)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            content = read(path) if path.exists() else Content()
+            content = read(path) if path.exists() else KeysFile()
             yield content
             _replace(path, content)
             folder.sync_folder()
@@ -195,7 +195,7 @@ def editing(path: Path) -> Iterator[Content]:
             os.close(lock)
 
 
-def _replace(path: Path, content: Content) -> None:
+def _replace(path: Path, content: KeysFile) -> None:
     fields = content.model_dump()
     for grant in (*fields["keys"].values(), fields["anonymous"]):
         looks = dict.fromkeys(_LOOK_FIELD + pattern for pattern in grant.pop("look"))

@@ -42,10 +42,10 @@ _STATUSES = {
 
 
 class Call:
-    def __init__(self, session: AnySession, context: Context, patience: ReadTimeout) -> None:
+    def __init__(self, session: AnySession, context: Context, read_timeout: ReadTimeout) -> None:
         self.session = session
         self._context = context
-        self._patience = patience
+        self._read_timeout = read_timeout
 
     @property
     def peer(self) -> str:
@@ -56,7 +56,7 @@ class Call:
         self.session.require_if_anonymous(right)
         while self.session.congested:
             await self.session.synced()
-        with self._patience:
+        with self._read_timeout:
             request = await self.next_request(kind)
         if request is None:
             raise InvalidArgument(f"the call ended without a {kind.DESCRIPTOR.name}")
@@ -93,7 +93,7 @@ class Gateway:
     def __init__(self, broker: AnyBroker, read_timeout_ms: int) -> None:
         self._broker = broker
         self._unary_calls = 0
-        self._patience = ReadTimeout(read_timeout_ms)
+        self._read_timeout = ReadTimeout(read_timeout_ms)
 
     def expose(self, service: Service) -> grpc.GenericRpcHandler:
         """Every request is taken as a stream, so that it is read only once its caller is in."""
@@ -125,7 +125,7 @@ class Gateway:
             session, began = self._broker.open_session(), perf_counter()
             try:
                 _admit(session, context)
-                reply = await handler(Call(session, context, self._patience))
+                reply = await handler(Call(session, context, self._read_timeout))
             finally:
                 session.close()
                 if not session.has_waited:

@@ -47,10 +47,12 @@ class Server:
         self._health = health.aio.HealthServicer()
         gateway = Gateway(broker, read_timeout_ms)
         # gRPC gathers a request of up to `max_body` before it shows any, so few are read at once.
-        strangers = UnauthenticatedLimit(max_reads=3, grace_seconds=0.1)
+        unauthenticated = UnauthenticatedLimit(max_reads=3, grace_seconds=0.1)
         names = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        handlers = [gateway.expose(each) for each in (*services, _reflection(names, strangers))]
-        handlers.append(expose_health(self._health, strangers, ReadTimeout(read_timeout_ms)))
+        handlers = [
+            gateway.expose(each) for each in (*services, _reflection(names, unauthenticated))
+        ]
+        handlers.append(expose_health(self._health, unauthenticated, ReadTimeout(read_timeout_ms)))
         self._server = grpc.aio.server(handlers=handlers, options=list(options.items()))
 
     async def start(self, address: Address, tls: TlsFiles | None) -> None:
@@ -72,13 +74,13 @@ class Server:
         await self._server.stop(_GRACE_SECONDS)
 
 
-def _reflection(names: list[str], strangers: UnauthenticatedLimit) -> Service:
+def _reflection(names: list[str], unauthenticated: UnauthenticatedLimit) -> Service:
     """As one of our own services, so that it takes a key like them."""
     servicer = reflection.aio.ReflectionServicer(names)
 
     def next_request(call: Call) -> Awaitable[reflection_pb2.ServerReflectionRequest | None]:
         request = call.next_request(reflection_pb2.ServerReflectionRequest)
-        return strangers.read(request) if call.session.is_anonymous else request
+        return unauthenticated.read(request) if call.session.is_anonymous else request
 
     async def requests(call: Call) -> AsyncIterator[reflection_pb2.ServerReflectionRequest]:
         while (each := await next_request(call)) is not None:
@@ -104,12 +106,12 @@ def _credentials(tls: TlsFiles) -> grpc.ServerCredentials:
 
 
 def expose_health(
-    servicer: Any, strangers: UnauthenticatedLimit, patience: ReadTimeout
+    servicer: Any, unauthenticated: UnauthenticatedLimit, read_timeout: ReadTimeout
 ) -> grpc.GenericRpcHandler:
     async def serve(method: _Method, _: object, context: Context) -> Any:
         try:
-            with patience:
-                request = await strangers.read(_sole_request(context))
+            with read_timeout:
+                request = await unauthenticated.read(_sole_request(context))
         except HeadraceError as refusal:
             await abort(context, refusal)
         return await method(request, context)

@@ -40,9 +40,9 @@ def _responses() -> dict[bytes, Response]:
     return found
 
 
-async def _serve(exchange: HttpRequest) -> Response:
+async def _serve(request: HttpRequest) -> Response:
     responses = await asyncio.to_thread(_responses)
-    return responses.get(exchange.path) or Response(404, b"the dashboard has no such file\n")
+    return responses.get(request.path) or Response(404, b"the dashboard has no such file\n")
 
 
-ROUTES = [Route("GET", path, _serve, entry=AuthMode.OPEN) for path in ("/", _PREFIX + "{file}")]
+ROUTES = [Route("GET", path, _serve, auth=AuthMode.OPEN) for path in ("/", _PREFIX + "{file}")]

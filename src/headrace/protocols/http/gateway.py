@@ -34,10 +34,10 @@ class Gateway:
         self._broker = broker
         self._router = Router(routes)
         self._refuse = refuse
-        self._patience = ReadTimeout(read_timeout_ms)
+        self._read_timeout = ReadTimeout(read_timeout_ms)
         self._hosts = hosts
         self._refused = UnauthenticatedLimit()  # Anyone can be refused, and then go on sending.
-        self._fast_path = publish_fast_path.PublishFastPath(broker, self._patience)
+        self._fast_path = publish_fast_path.PublishFastPath(broker, self._read_timeout)
         self._fast_path_route = next(
             (each for each in routes if each[:2] == publish_fast_path.ROUTE), None
         )
@@ -49,55 +49,55 @@ class Gateway:
                 if not (unread := await self._fast_path.serve(found, scope, receive, send)):
                     return None
             except Exception as error:
-                exchange = HttpRequest(scope, receive, send, self._patience)
-                return await exchange.respond(
+                request = HttpRequest(scope, receive, send, self._read_timeout)
+                return await request.respond(
                     _with_advice(found.route.refuse(to_client_error(error)))
                 )
             receive = unread
-        return await self._serve(HttpRequest(scope, receive, send, self._patience), found)
+        return await self._serve(HttpRequest(scope, receive, send, self._read_timeout), found)
 
-    async def _serve(self, exchange: HttpRequest, found: RouteMatch | None) -> None:
+    async def _serve(self, request: HttpRequest, found: RouteMatch | None) -> None:
         if found is None:
-            return await self._turn_away(exchange, self._no_route(exchange))
+            return await self._turn_away(request, self._no_route(request))
         route = found.route
-        if route.entry is AuthMode.OPEN:
-            return await exchange.respond(await route.handler(exchange))
+        if route.auth is AuthMode.OPEN:
+            return await request.respond(await route.handler(request))
         try:
             self._broker.check_open()
-            exchange.session = self._broker.open_session()
+            request.session = self._broker.open_session()
         except HeadraceError as error:
-            return await self._turn_away(exchange, route.refuse(error))
+            return await self._turn_away(request, route.refuse(error))
         began = perf_counter()
         try:
-            origin_checks.check_origin(exchange.headers)
-            if route.entry is AuthMode.KEY:
-                self._admit(exchange)
+            origin_checks.check_origin(request.headers)
+            if route.auth is AuthMode.KEY:
+                self._admit(request)
             if route is self._fast_path_route:
-                self._fast_path.remember(exchange.headers, exchange.session)
+                self._fast_path.remember(request.headers, request.session)
             await self._broker.scheduler.admit()
-            response = await route.handler(exchange, **found.names)
+            response = await route.handler(request, **found.names)
         except Exception as error:
-            await exchange.session.synced()  # A refusal, too, may rest on what is not yet durable.
-            await self._turn_away(exchange, route.refuse(to_client_error(error)))
+            await request.session.synced()  # A refusal, too, may rest on what is not yet durable.
+            await self._turn_away(request, route.refuse(to_client_error(error)))
         else:
             try:
-                await exchange.respond(response)
+                await request.respond(response)
             except Exception as error:  # In mid-stream, too late for a status.
                 to_client_error(error)
         finally:
-            exchange.session.close()
-            if not exchange.session.has_waited:
+            request.session.close()
+            if not request.session.has_waited:
                 self._broker.timings.http.observe_since(began)
 
-    def _admit(self, exchange: HttpRequest) -> None:
-        if secret := secret_of(exchange.headers.get(b"authorization")):
-            exchange.session.sign_in(secret)
-        if exchange.session.grants().name is None and self._hosts is not None:
-            origin_checks.check_host(exchange.headers, self._hosts)
+    def _admit(self, request: HttpRequest) -> None:
+        if secret := secret_of(request.headers.get(b"authorization")):
+            request.session.sign_in(secret)
+        if request.session.grants().name is None and self._hosts is not None:
+            origin_checks.check_host(request.headers, self._hosts)
 
-    def _no_route(self, exchange: HttpRequest) -> Response:
-        shown = exchange.path.decode(errors="replace")
-        methods = self._router.methods_for(exchange.path)
+    def _no_route(self, request: HttpRequest) -> Response:
+        shown = request.path.decode(errors="replace")
+        methods = self._router.methods_for(request.path)
         # miniqueue's DELETE fits any single segment, which does not make that a known path.
         if methods and not (methods == ["DELETE"] and shown.count("/") == 1):
             allowed = ", ".join(methods)
@@ -105,10 +105,10 @@ class Gateway:
             return refusal._replace(status=405, headers=[(b"allow", allowed.encode())])
         return self._refuse(NotFound(f"there is no route {shown!r:.100}; see /openapi.json"))
 
-    async def _turn_away(self, exchange: HttpRequest, refusal: Response) -> None:
+    async def _turn_away(self, request: HttpRequest, refusal: Response) -> None:
         with suppress(ClientGone, Unavailable):
-            await exchange.respond(_with_advice(refusal))
-            await self._refused.read(exchange.linger())
+            await request.respond(_with_advice(refusal))
+            await self._refused.read(request.linger())
 
 
 def _with_advice(refusal: Response) -> Response:

@@ -19,7 +19,7 @@ def routes(broker: AnyBroker) -> list[Route]:
         return _report(200, status="ready")
 
     return [
-        Route(method, path, handler, entry=AuthMode.OPEN)
+        Route(method, path, handler, auth=AuthMode.OPEN)
         for path, handler in (("/healthz", alive), ("/readyz", ready))
         for method in ("GET", "HEAD")
     ]

@@ -16,10 +16,10 @@ _CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
 
 def routes(broker: AnyBroker) -> list[Route]:
-    async def metrics(exchange: HttpRequest) -> Response:
+    async def metrics(request: HttpRequest) -> Response:
         from headrace.protocols.http.prometheus_format import Scrape  # Only now, to start sooner.
 
-        session = exchange.session
+        session = request.session
         session.look_locally()  # Each broker of a cluster is scraped, so none counts another's.
         vitals, readers = await outcome(session.vitals()), await outcome(session.readers(None))
         readers = nlargest(_MAX_READERS, readers, key=lambda each: each["lag"])

@@ -1,6 +1,6 @@
 """A short cut for the commonest request: a small REST publish, with no options.
 
-It makes no session or exchange, which measured as a quarter of such a request's time. Whatever is
+It makes no session or request, which measured as a quarter of such a request's time. Whatever is
 out of the ordinary takes the usual way, so the short cut has no rules of its own.
 """
 
@@ -26,9 +26,9 @@ _Caller = tuple[bytes | None, bytes | None, bytes | None]
 
 
 class PublishFastPath:
-    def __init__(self, broker: AnyBroker, patience: ReadTimeout) -> None:
+    def __init__(self, broker: AnyBroker, read_timeout: ReadTimeout) -> None:
         self._broker = broker
-        self._patience = patience
+        self._read_timeout = read_timeout
         self._max_bytes = min(_MAX_BODY_BYTES, broker.limits.max_body)
         self._keyring = broker.keyring
         self._sessions: dict[_Caller, AnySession] = {}
@@ -50,7 +50,7 @@ class PublishFastPath:
             return receive
         if self._keyring is not broker.keyring or broker.closing:
             return receive
-        with self._patience:
+        with self._read_timeout:
             event = await receive()
         if len(body := event.get("body", b"")) != length:
             return _beginning_with(event, receive)

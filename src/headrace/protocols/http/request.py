@@ -42,13 +42,15 @@ class ClientGone(InvalidArgument):
 class HttpRequest:
     session: AnySession
 
-    def __init__(self, scope: Event, receive: Receive, send: Send, patience: ReadTimeout) -> None:
+    def __init__(
+        self, scope: Event, receive: Receive, send: Send, read_timeout: ReadTimeout
+    ) -> None:
         self.method: str = scope["method"]
         self.path: bytes = scope["raw_path"]
         self.query: bytes = scope["query_string"]
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.client: tuple[str, str] = scope["client"]
-        self.patience = patience
+        self.read_timeout = read_timeout
         self._receive = receive
         self._send = send
         length = self.headers.get(b"content-length")
@@ -70,7 +72,7 @@ class HttpRequest:
             await self.wait_out_congestion()
         piece = b""
         while self._unread and not piece and self.length <= limit:
-            with self.patience:
+            with self.read_timeout:
                 piece = self._chunk_in(await self._receive())
         self._read_bytes += len(piece)
         if self._read_bytes > limit or self.length > limit:

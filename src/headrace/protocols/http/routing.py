@@ -56,9 +56,9 @@ class AuthMode(Enum):
 class Route(NamedTuple):
     method: str
     path: str  # `{name}` is one segment, and `{name...}` all that follow.
-    handler: Callable[..., Awaitable[Response]]  # Given the exchange, and the names by keyword.
+    handler: Callable[..., Awaitable[Response]]  # Given the request, and the names by keyword.
     refuse: Callable[[HeadraceError], Response] = refuse_in_text
-    entry: AuthMode = AuthMode.KEY
+    auth: AuthMode = AuthMode.KEY
 
 
 class RouteMatch:

@@ -35,7 +35,7 @@ from headrace.protocols.resp.transaction import Transaction
 log = structlog.get_logger()
 
 OPEN_COMMANDS = {b"AUTH", b"HELLO", b"PING", b"QUIT", b"RESET"}  # The others may need a key.
-_STRANGERS_BYTES = 2**14  # Read and not yet run, from a client that has not signed in.
+_UNAUTHENTICATED_BYTES = 2**14  # Read and not yet run, from a client that has not signed in.
 _COMMANDS_PER_TURN = 256  # Then other connections get theirs.
 _REPLY_BYTES_PER_TURN = 2**20
 _BODIES_PER_BATCH = 20_000
@@ -227,7 +227,7 @@ class Connection(asyncio.Protocol):
 
     def _limit_stranger(self) -> None:
         """Parsed input takes many times its size, so none of it is kept."""
-        if max(self._backlog_bytes, self._parser.pending_bytes) <= _STRANGERS_BYTES:
+        if max(self._backlog_bytes, self._parser.pending_bytes) <= _UNAUTHENTICATED_BYTES:
             return
         try:
             self.session.grants()

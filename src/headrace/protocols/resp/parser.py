@@ -8,7 +8,7 @@ from typing import Any
 import hiredis
 
 from headrace.errors import InvalidArgument, TooLarge
-from headrace.protocols.resp.publish_fast_path import PlainPublishes, is_plain_publish
+from headrace.protocols.resp.publish_fast_path import PublishFastPath, is_plain_publish
 
 MAX_ARGUMENTS = 1_000_000
 _MAX_INLINE_BYTES = 64 * 2**10
@@ -30,7 +30,7 @@ _HTTP = re.compile(rb"(POST |Host:|.* HTTP/[0-9.]+\r?$)", re.IGNORECASE)
 class Parser:
     def __init__(self, max_request_bytes: int) -> None:
         # While there is one, no command has begun, and bytes that it can read need not be fed.
-        self.short_cut: PlainPublishes | None = None
+        self.short_cut: PublishFastPath | None = None
         self._max_bytes = max_request_bytes
         self._reader = hiredis.Reader(notEnoughData=_INCOMPLETE)
         self._max_lone_bytes = min(_MAX_LONE_BYTES, max_request_bytes)
@@ -64,7 +64,7 @@ class Parser:
             is_all = commands[known:] == [lone] and data.count(b"*") == 1
             self._is_between_commands = is_all and not self.pending_bytes
         if len(commands) > known and is_plain_publish(commands[-1]) and not self.pending_bytes:
-            plain = PlainPublishes(commands[-1], self._max_bytes)
+            plain = PublishFastPath(commands[-1], self._max_bytes)
             # This, too, shows that it is between commands.
             if plain.bodies_in(data) == [words[-1] for words in commands[known:]]:
                 self.short_cut = plain

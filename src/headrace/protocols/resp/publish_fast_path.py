@@ -10,7 +10,7 @@ def is_plain_publish(words: list[bytes]) -> bool:
     return len(words) == 3 and words[0] in _NAMES and words[1].isascii()
 
 
-class PlainPublishes:
+class PublishFastPath:
     def __init__(self, example: list[bytes], max_bytes: int) -> None:
         name, queue, _ = example
         self.queue = queue.decode()

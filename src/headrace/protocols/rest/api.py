@@ -8,10 +8,10 @@ from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.http.request import JSON, HttpRequest, Response
 from headrace.protocols.http.routing import Route
 from headrace.protocols.rest import message_routes, openapi, operator_routes, queue_routes
-from headrace.protocols.rest.typed_route import Operation, refuse
+from headrace.protocols.rest.typed_route import TypedRoute, refuse
 
 
-def operations(broker: AnyBroker) -> list[Operation]:
+def operations(broker: AnyBroker) -> list[TypedRoute]:
     stateless = [*message_routes.operation, *queue_routes.operation, *operator_routes.operation]
     return [*stateless, *operator_routes.load_test_operations(broker)]
 

@@ -10,106 +10,106 @@ from headrace.core.steps import Steps
 from headrace.errors import InvalidArgument, LeaseLost
 from headrace.protocols.http.request import HttpRequest
 from headrace.protocols.rest import schemas
-from headrace.protocols.rest.typed_route import Operations
+from headrace.protocols.rest.typed_route import TypedRoutes
 from headrace.protocols.single_messages import UNPACK_WORK, iter_messages
 from headrace.wire.batch import Batch
 from headrace.wire.ids import Receipt, format_id, format_ids, parse_receipt
 from headrace.wire.units import parse_count, parse_duration
 
-operation = Operations()
+operation = TypedRoutes()
 
 
 @operation("POST", "/queues/{queue}/messages", 201)
 async def publish(
-    exchange: HttpRequest, queue: str, query: schemas.PublishOptions, body: bytes
+    request: HttpRequest, queue: str, query: schemas.PublishOptions, body: bytes
 ) -> schemas.Published:
     """Publish the request's body as it is."""
-    options = _options(query, _headers(query)) if exchange.query else None
-    return schemas.Published(await exchange.session.publish_one(queue, body, options))
+    options = _options(query, _headers(query)) if request.query else None
+    return schemas.Published(await request.session.publish_one(queue, body, options))
 
 
 @operation("POST", "/queues/{queue}/batch", 201)
 async def publish_many(
-    exchange: HttpRequest, queue: str, body: schemas.Batch
+    request: HttpRequest, queue: str, body: schemas.Batch
 ) -> schemas.PublishedBatch:
     """Publish several messages, all or none."""
-    bodies, options = await exchange.session.scheduler.complete(_read_batch(body))
-    ids = await exchange.durable(exchange.session.publish(queue, bodies, options))
+    bodies, options = await request.session.scheduler.complete(_read_batch(body))
+    ids = await request.durable(request.session.publish(queue, bodies, options))
     return schemas.PublishedBatch(format_ids(ids))
 
 
 @operation("POST", "/topics/{routing_key}/messages", 201)
 async def publish_topic(
-    exchange: HttpRequest, routing_key: str, query: schemas.PublishOptions, body: bytes
+    request: HttpRequest, routing_key: str, query: schemas.PublishOptions, body: bytes
 ) -> schemas.Routed:
     """Publish the request's body to every queue that is bound by a matching pattern."""
     options = _options(query, _headers(query))
-    ids = await exchange.durable(exchange.session.publish_topic(routing_key, body, options))
+    ids = await request.durable(request.session.publish_topic(routing_key, body, options))
     return schemas.Routed({queue: format_id(id.serial, id.writer) for queue, id in ids.items()})
 
 
 @operation("POST", "/queues/{queue}/receive")
 async def receive(
-    exchange: HttpRequest, queue: str, query: schemas.ReceiveOptions
+    request: HttpRequest, queue: str, query: schemas.ReceiveOptions
 ) -> schemas.Messages:
     """Lease messages, as soon as there are any, or none once `wait` has passed."""
     wait_ms = parse_duration(query.wait)
-    poll = exchange.session.receive(queue, query.max_messages, wait_ms, _lifetime(query.lease))
-    batch = await (exchange.while_present(poll) if wait_ms else poll)
-    return schemas.Messages(await _shown(exchange, batch))
+    poll = request.session.receive(queue, query.max_messages, wait_ms, _lifetime(query.lease))
+    batch = await (request.while_present(poll) if wait_ms else poll)
+    return schemas.Messages(await _shown(request, batch))
 
 
 @operation("POST", "/queues/{queue}/messages/{id}/take")
 async def take(
-    exchange: HttpRequest, queue: str, id: str, query: schemas.TakeOptions
+    request: HttpRequest, queue: str, id: str, query: schemas.TakeOptions
 ) -> schemas.Message:
     """Lease one waiting message, out of turn."""
-    batch = await exchange.session.take(queue, id, _lifetime(query.lease))
-    return (await _shown(exchange, batch))[0]
+    batch = await request.session.take(queue, id, _lifetime(query.lease))
+    return (await _shown(request, batch))[0]
 
 
 @operation("POST", "/ack")
-async def ack(exchange: HttpRequest, body: schemas.Ack) -> None:
+async def ack(request: HttpRequest, body: schemas.Ack) -> None:
     """Finish with messages. In this and the next four, stale receipts do not stop the others."""
-    await _settle(exchange, body, exchange.session.ack)
+    await _settle(request, body, request.session.ack)
 
 
 @operation("POST", "/nack")
-async def nack(exchange: HttpRequest, body: schemas.Nack) -> None:
+async def nack(request: HttpRequest, body: schemas.Nack) -> None:
     """Spend an attempt, and have the messages retried or dead-lettered."""
-    await _settle(exchange, body, exchange.session.nack, body.error, _delay(body.delay), body.back)
+    await _settle(request, body, request.session.nack, body.error, _delay(body.delay), body.back)
 
 
 @operation("POST", "/release")
-async def release(exchange: HttpRequest, body: schemas.Release) -> None:
+async def release(request: HttpRequest, body: schemas.Release) -> None:
     """Give messages back, with no attempt spent."""
-    await _settle(exchange, body, exchange.session.release, _delay(body.delay), body.back)
+    await _settle(request, body, request.session.release, _delay(body.delay), body.back)
 
 
 @operation("POST", "/reject")
-async def reject(exchange: HttpRequest, body: schemas.Reject) -> None:
+async def reject(request: HttpRequest, body: schemas.Reject) -> None:
     """Move messages to the dead-letter queue."""
-    await _settle(exchange, body, exchange.session.reject, body.reason)
+    await _settle(request, body, request.session.reject, body.reason)
 
 
 @operation("POST", "/extend")
-async def extend(exchange: HttpRequest, body: schemas.Extend) -> None:
+async def extend(request: HttpRequest, body: schemas.Extend) -> None:
     """Make leases end this long from now."""
-    await _settle(exchange, body, exchange.session.extend, _lifetime(body.lease))
+    await _settle(request, body, request.session.extend, _lifetime(body.lease))
 
 
 @operation("GET", "/queues/{queue}/messages")
-async def browse(exchange: HttpRequest, queue: str, query: schemas.BrowseOptions) -> schemas.Page:
+async def browse(request: HttpRequest, queue: str, query: schemas.BrowseOptions) -> schemas.Page:
     """Look at messages in order of delivery, without leasing them."""
     cursor = parse_count(query.cursor, "the cursor")
-    page, cursor = await exchange.session.browse(queue, query.state, cursor, query.limit)
-    return schemas.Page(await _shown(exchange, page), str(cursor) if cursor else None)
+    page, cursor = await request.session.browse(queue, query.state, cursor, query.limit)
+    return schemas.Page(await _shown(request, page), str(cursor) if cursor else None)
 
 
 @operation("GET", "/queues/{queue}/messages/{id}")
-async def peek(exchange: HttpRequest, queue: str, id: str) -> schemas.Message:
+async def peek(request: HttpRequest, queue: str, id: str) -> schemas.Message:
     """Look at one message, in whatever state."""
-    return (await _shown(exchange, await exchange.session.peek(queue, id)))[0]
+    return (await _shown(request, await request.session.peek(queue, id)))[0]
 
 
 def _read_batch(batch: schemas.Batch) -> Steps[tuple[list[bytes], list[PublishOptions]]]:
@@ -143,7 +143,7 @@ def _lifetime(given: float | str | None) -> int | None:
     return None if given is None else positive_duration(schemas.spell(given))
 
 
-async def _shown(exchange: HttpRequest, batch: Batch | None) -> list[schemas.Message]:
+async def _shown(request: HttpRequest, batch: Batch | None) -> list[schemas.Message]:
     def show(batch: Batch) -> Steps[list[schemas.Message]]:
         shown = []
         for each in iter_messages(batch):
@@ -151,18 +151,18 @@ async def _shown(exchange: HttpRequest, batch: Batch | None) -> list[schemas.Mes
             yield 3 * UNPACK_WORK
         return shown
 
-    return await exchange.session.scheduler.complete(show(batch)) if batch else []
+    return await request.session.scheduler.complete(show(batch)) if batch else []
 
 
 async def _settle(
-    exchange: HttpRequest,
+    request: HttpRequest,
     body: schemas.Ack,
     how: Callable[..., MaybeFuture[list[Receipt]]],
     *details: object,
 ) -> None:
-    scheduler = exchange.session.scheduler
+    scheduler = request.session.scheduler
     parsed = await outcome(scheduler.run(_parse_receipts(body.receipts)))
-    lost = await exchange.durable(how([each for each in parsed.values() if each], *details))
+    lost = await request.durable(how([each for each in parsed.values() if each], *details))
     if stale := await outcome(scheduler.run(_stale(parsed, lost))):
         raise LeaseLost(f"{len(stale):,} of {len(parsed):,} receipts are no longer held", stale)
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from headrace.protocols.rest import schemas
-from headrace.protocols.rest.typed_route import Operation
+from headrace.protocols.rest.typed_route import TypedRoute
 
 Json = dict[str, Any]
 
@@ -29,7 +29,7 @@ _FAILURES = {
 _RAW = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 
 
-def document(operations: Sequence[Operation]) -> Json:
+def document(operations: Sequence[TypedRoute]) -> Json:
     used = {shape for each in operations for shape in (each.body, each.result)} - {None, bytes}
     ordered = sorted({*used, schemas.Error}, key=lambda shape: shape.__name__)
     references, components = msgspec.json.schema_components(ordered, ref_template=_REFERENCE)
@@ -57,7 +57,7 @@ def document(operations: Sequence[Operation]) -> Json:
     }
 
 
-def _describe(operation: Operation, content: Callable[[Any], Json]) -> Json:
+def _describe(operation: TypedRoute, content: Callable[[Any], Json]) -> Json:
     success: Json = {"description": "Done, and durable."}
     if operation.result:
         success["content"] = content(operation.result)

@@ -8,87 +8,87 @@ from headrace.protocols.http.request import HttpRequest
 from headrace.protocols.load_test import LoadTest
 from headrace.protocols.rest import schemas as shapes
 from headrace.protocols.rest.schemas import Affected, from_view
-from headrace.protocols.rest.typed_route import Operations
+from headrace.protocols.rest.typed_route import TypedRoutes
 from headrace.version import VERSION
 from headrace.wire.cluster import Cluster
 from headrace.wire.ids import format_ids
 from headrace.wire.load_test import LoadPlan
 from headrace.wire.units import parse_count
 
-operation = Operations()
+operation = TypedRoutes()
 
 
 @operation("GET", "/broker")
-async def broker(exchange: HttpRequest) -> shapes.BrokerInfo:
+async def broker(request: HttpRequest) -> shapes.BrokerInfo:
     """Show the broker's version and use of its disk, and who is calling."""
-    grants = exchange.session.grants()
+    grants = request.session.grants()
     caller = {"key": grants.name, "admin": grants.allow_everywhere(Right.ADMIN)}
-    vitals = await exchange.durable(exchange.session.vitals())
+    vitals = await request.durable(request.session.vitals())
     return from_view(shapes.BrokerInfo, {"version": VERSION, **caller, **vitals})
 
 
 @operation("GET", "/cluster")
-async def cluster(exchange: HttpRequest) -> Cluster:
+async def cluster(request: HttpRequest) -> Cluster:
     """List a cluster's brokers and shards. It answers even while the database does not."""
-    return exchange.session.cluster()
+    return request.session.cluster()
 
 
 @operation("GET", "/overview")
-async def overview(exchange: HttpRequest, query: shapes.OverviewOptions) -> shapes.Overview:
+async def overview(request: HttpRequest, query: shapes.OverviewOptions) -> shapes.Overview:
     """Add up all queues, and list a page of them in some order."""
     page = query.sort, query.skip, query.limit, query.match
-    survey = await exchange.session.survey(*page, folded=True)
+    survey = await request.session.survey(*page, folded=True)
     rows = [from_view(shapes.OverviewRow, row) for row in survey.rows]
     return shapes.Overview(msgspec.convert(survey.totals, shapes.Totals), survey.matching, rows)
 
 
 @operation("GET", "/queues/{queue}/status")
-async def status(exchange: HttpRequest, queue: str) -> shapes.Status:
+async def status(request: HttpRequest, queue: str) -> shapes.Status:
     """Say why a queue is growing, and when it will be empty."""
-    return from_view(shapes.Status, await exchange.durable(exchange.session.status(queue)))
+    return from_view(shapes.Status, await request.durable(request.session.status(queue)))
 
 
 @operation("DELETE", "/queues/{queue}/consumers/{consumer}")
-async def disconnect(exchange: HttpRequest, queue: str, consumer: str) -> None:
+async def disconnect(request: HttpRequest, queue: str, consumer: str) -> None:
     """End a subscriber's connection. What it holds is redelivered, with no attempt spent."""
-    await exchange.durable(exchange.session.disconnect(queue, consumer))
+    await request.durable(request.session.disconnect(queue, consumer))
 
 
 @operation("GET", "/queues/{queue}/dead-letters")
 async def dead_letters(
-    exchange: HttpRequest, queue: str, query: shapes.DeadLetterOptions
+    request: HttpRequest, queue: str, query: shapes.DeadLetterOptions
 ) -> shapes.DeadLetters:
     """Group a page of a queue's dead letters by why they died."""
     cursor = parse_count(query.cursor, "the cursor")
-    page, cursor = await exchange.session.dead_letter_groups(queue, cursor, query.limit)
+    page, cursor = await request.session.dead_letter_groups(queue, cursor, query.limit)
     groups = [shapes.DeadLetterGroup(*why, format_ids(ids)) for why, ids in page]
     return shapes.DeadLetters(groups, str(cursor) if cursor else None)
 
 
 @operation("POST", "/queues/{queue}/discard")
-async def discard(exchange: HttpRequest, queue: str, body: shapes.Discard) -> Affected:
+async def discard(request: HttpRequest, queue: str, body: shapes.Discard) -> Affected:
     """Purge these waiting messages: all of them, or none."""
-    return Affected(await exchange.durable(exchange.session.discard(queue, body.ids)))
+    return Affected(await request.durable(request.session.discard(queue, body.ids)))
 
 
 # Routes that run a load test. A broker runs one at a time, and remembers the last.
 
 
-def load_test_operations(broker: AnyBroker) -> Operations:
-    operation = Operations()
+def load_test_operations(broker: AnyBroker) -> TypedRoutes:
+    operation = TypedRoutes()
     latest: LoadTest | None = None
 
     @operation("GET", "/load-test")
-    async def load_test(exchange: HttpRequest) -> shapes.LoadTest:
+    async def load_test(request: HttpRequest) -> shapes.LoadTest:
         """Show the load test that is running, or else the last one."""
-        _require_admin(exchange)
+        _require_admin(request)
         return _show(latest)
 
     @operation("PUT", "/load-test")
-    async def plan_load_test(exchange: HttpRequest, body: LoadPlan) -> shapes.LoadTest:
+    async def plan_load_test(request: HttpRequest, body: LoadPlan) -> shapes.LoadTest:
         """Start a load test on a scratch queue, or change the clients of the running one."""
         nonlocal latest
-        _require_admin(exchange)
+        _require_admin(request)
         if latest and latest.running:
             latest.follow(body)
         else:
@@ -96,9 +96,9 @@ def load_test_operations(broker: AnyBroker) -> Operations:
         return _show(latest)
 
     @operation("DELETE", "/load-test")
-    async def stop_load_test(exchange: HttpRequest) -> shapes.LoadTest:
+    async def stop_load_test(request: HttpRequest) -> shapes.LoadTest:
         """Stop the load test, and delete its queue."""
-        _require_admin(exchange)
+        _require_admin(request)
         if latest:
             await latest.stop()
         return _show(latest)
@@ -106,8 +106,8 @@ def load_test_operations(broker: AnyBroker) -> Operations:
     return operation
 
 
-def _require_admin(exchange: HttpRequest) -> None:
-    exchange.session.grants().require_everywhere(Right.ADMIN)
+def _require_admin(request: HttpRequest) -> None:
+    request.session.grants().require_everywhere(Right.ADMIN)
 
 
 def _show(test: LoadTest | None) -> shapes.LoadTest:

@@ -6,53 +6,53 @@ from headrace.core.index.keyed_heap import NEVER
 from headrace.core.name_checks import with_dead_letters
 from headrace.protocols.http.request import HttpRequest
 from headrace.protocols.rest import schemas
-from headrace.protocols.rest.typed_route import Operations
+from headrace.protocols.rest.typed_route import TypedRoutes
 
-operation = Operations()
+operation = TypedRoutes()
 
 _REMOVABLE = ("ttl", "max_depth", "max_bytes")
 
 
 @operation("GET", "/queues")
-async def queues(exchange: HttpRequest, query: schemas.ListOptions) -> schemas.Queues:
+async def queues(request: HttpRequest, query: schemas.ListOptions) -> schemas.Queues:
     """List queues by name, with their stats."""
     page = [
         schemas.from_view(schemas.Stats, each)
-        for each in await exchange.durable(exchange.session.queues(query.after, query.limit))
+        for each in await request.durable(request.session.queues(query.after, query.limit))
     ]
     return schemas.Queues(page, page[-1].name if len(page) == query.limit else None)
 
 
 @operation("GET", "/queues/{queue}")
-async def stats(exchange: HttpRequest, queue: str) -> schemas.Stats:
+async def stats(request: HttpRequest, queue: str) -> schemas.Stats:
     """Count a queue's messages."""
-    return schemas.from_view(schemas.Stats, await exchange.durable(exchange.session.stats(queue)))
+    return schemas.from_view(schemas.Stats, await request.durable(request.session.stats(queue)))
 
 
 @operation("DELETE", "/queues/{queue}")
-async def delete(exchange: HttpRequest, queue: str) -> schemas.Affected:
+async def delete(request: HttpRequest, queue: str) -> schemas.Affected:
     """Purge a queue and forget its settings. Its dead-letter queue stays."""
-    return schemas.Affected(await exchange.durable(exchange.session.delete(queue)))
+    return schemas.Affected(await request.durable(request.session.delete(queue)))
 
 
 @operation("GET", "/queues/{queue}/consumers")
-async def consumers(exchange: HttpRequest, queue: str) -> schemas.Consumers:
+async def consumers(request: HttpRequest, queue: str) -> schemas.Consumers:
     """List a queue's subscribers."""
-    found = await exchange.durable(exchange.session.consumers(queue))
+    found = await request.durable(request.session.consumers(queue))
     return schemas.Consumers([schemas.from_view(schemas.Consumer, each) for each in found])
 
 
 @operation("GET", "/queues/{queue}/settings")
-async def settings(exchange: HttpRequest, queue: str) -> schemas.Settings:
+async def settings(request: HttpRequest, queue: str) -> schemas.Settings:
     """Show a queue's settings."""
     return schemas.from_view(
-        schemas.Settings, await exchange.durable(exchange.session.settings(queue))
+        schemas.Settings, await request.durable(request.session.settings(queue))
     )
 
 
 @operation("PATCH", "/queues/{queue}/settings")
 async def configure(
-    exchange: HttpRequest, queue: str, body: schemas.SettingChanges
+    request: HttpRequest, queue: str, body: schemas.SettingChanges
 ) -> schemas.Settings:
     """Change the settings that are named, and leave the others."""
     changes: list[tuple[str, str]] = []
@@ -63,44 +63,44 @@ async def configure(
             changes.append((name, "none" if name in _REMOVABLE else "default"))
         else:
             changes.append((name, schemas.spell(value)))
-    await exchange.durable(exchange.session.configure(queue, changes))
-    return await settings(exchange, queue)
+    await request.durable(request.session.configure(queue, changes))
+    return await settings(request, queue)
 
 
 @operation("PUT", "/queues/{queue}/bindings/{pattern}")
-async def bind(exchange: HttpRequest, queue: str, pattern: str) -> None:
+async def bind(request: HttpRequest, queue: str, pattern: str) -> None:
     """Copy matching topic messages to a queue. `*` is one word, and `#` (`%23`) any number."""
-    await exchange.durable(exchange.session.bind(queue, pattern))
+    await request.durable(request.session.bind(queue, pattern))
 
 
 @operation("DELETE", "/queues/{queue}/bindings/{pattern}")
-async def unbind(exchange: HttpRequest, queue: str, pattern: str) -> schemas.Unbound:
+async def unbind(request: HttpRequest, queue: str, pattern: str) -> schemas.Unbound:
     """Remove a binding."""
-    return schemas.Unbound(await exchange.durable(exchange.session.unbind(queue, pattern)))
+    return schemas.Unbound(await request.durable(request.session.unbind(queue, pattern)))
 
 
 @operation("POST", "/queues/{queue}/pause")
-async def pause(exchange: HttpRequest, queue: str) -> None:
+async def pause(request: HttpRequest, queue: str) -> None:
     """Stop deliveries and claims. Publishing goes on."""
-    await exchange.durable(exchange.session.set_paused(queue, True))
+    await request.durable(request.session.set_paused(queue, True))
 
 
 @operation("POST", "/queues/{queue}/resume")
-async def resume(exchange: HttpRequest, queue: str) -> None:
+async def resume(request: HttpRequest, queue: str) -> None:
     """Deliver again."""
-    await exchange.durable(exchange.session.set_paused(queue, False))
+    await request.durable(request.session.set_paused(queue, False))
 
 
 @operation("POST", "/queues/{queue}/purge")
-async def purge(exchange: HttpRequest, queue: str) -> schemas.Affected:
+async def purge(request: HttpRequest, queue: str) -> schemas.Affected:
     """Drop every message that Spark has not claimed."""
-    return schemas.Affected(await exchange.durable(exchange.session.purge(queue)))
+    return schemas.Affected(await request.durable(request.session.purge(queue)))
 
 
 @operation("POST", "/queues/{queue}/redrive")
-async def redrive(exchange: HttpRequest, queue: str, body: schemas.Redrive) -> schemas.Affected:
+async def redrive(request: HttpRequest, queue: str, body: schemas.Redrive) -> schemas.Affected:
     """Move dead letters back to their queue. Any that die again meanwhile are not moved twice."""
-    session, limit = exchange.session, body.limit or NEVER
+    session, limit = request.session, body.limit or NEVER
     if body.ids is not None:
         ids = body.ids[:limit]
         return schemas.Affected(await session.durable(session.redrive(queue, len(ids), ids, NEVER)))
@@ -114,26 +114,26 @@ async def redrive(exchange: HttpRequest, queue: str, body: schemas.Redrive) -> s
 
 
 @operation("POST", "/compact")
-async def compact(exchange: HttpRequest) -> schemas.Compaction:
+async def compact(request: HttpRequest) -> schemas.Compaction:
     """Free now the disk space of messages that are gone."""
-    return schemas.Compaction(**await exchange.session.compact())
+    return schemas.Compaction(**await request.session.compact())
 
 
 @operation("GET", "/readers")
-async def readers(exchange: HttpRequest, query: schemas.ReaderFilter) -> schemas.Readers:
+async def readers(request: HttpRequest, query: schemas.ReaderFilter) -> schemas.Readers:
     """List the Spark queries and pipelines that have read a queue, or any queue."""
     found = [
         each | {"epoch": str(each["epoch"]), "seen_at": schemas.instant(each.pop("seen_at_ms"))}
-        for each in await exchange.durable(exchange.session.readers(query.queue))
+        for each in await request.durable(request.session.readers(query.queue))
     ]
     return schemas.Readers(msgspec.convert(found, list[schemas.Reader]))
 
 
 @operation("DELETE", "/queues/{queue}/readers/{reader}")
 async def release_reader(
-    exchange: HttpRequest, queue: str, reader: str, query: schemas.ReaderFate
+    request: HttpRequest, queue: str, reader: str, query: schemas.ReaderFate
 ) -> schemas.Affected:
     """Forget a reader that has stopped. The count is that of its open claim."""
     return schemas.Affected(
-        await exchange.durable(exchange.session.release_reader(queue, reader, query.requeue))
+        await request.durable(request.session.release_reader(queue, reader, query.requeue))
     )

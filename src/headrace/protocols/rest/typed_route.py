@@ -1,6 +1,6 @@
 """A typed coroutine as a route. Its annotations say what is read, checked, written and documented.
 
-It takes the exchange, the names in its path, and perhaps `query` and `body`. What it returns is
+It takes the request, the names in its path, and perhaps `query` and `body`. What it returns is
 sent at once, so it must be durable.
 """
 
@@ -32,7 +32,7 @@ def refuse(error: HeadraceError) -> Response:
     return Response(status_of(error), _encode(schemas.Error(problem)), JSON)
 
 
-class Operation:
+class TypedRoute:
     def __init__(self, method: str, path: str, status: int, function: Callable[..., Any]) -> None:
         hints = get_type_hints(function)
         self.method = method
@@ -51,26 +51,26 @@ class Operation:
     def _default_query(self) -> Any:
         return _read_query(b"", self.query)
 
-    async def _answer(self, exchange: HttpRequest, **arguments: Any) -> Response:
+    async def _answer(self, request: HttpRequest, **arguments: Any) -> Response:
         if self.query:
-            given = exchange.query
+            given = request.query
             arguments["query"] = _read_query(given, self.query) if given else self._default_query
-        elif exchange.query:
+        elif request.query:
             raise InvalidArgument("this route takes no query parameters")
         if self.body is bytes:
-            arguments["body"] = await exchange.read_message()
+            arguments["body"] = await request.read_message()
         elif self.body:
-            arguments["body"] = await _read_json(exchange, self.body)
-        elif (await exchange.read(_MAX_JSON_BYTES)).strip() not in (b"", b"{}", b"null"):
+            arguments["body"] = await _read_json(request, self.body)
+        elif (await request.read(_MAX_JSON_BYTES)).strip() not in (b"", b"{}", b"null"):
             raise InvalidArgument("this route takes no body; any options go in the query")
-        result = await self.function(exchange, **arguments)
+        result = await self.function(request, **arguments)
         return Response(self.status, _encode(result) if self.result else b"", JSON)
 
 
-class Operations(list[Operation]):
+class TypedRoutes(list[TypedRoute]):
     def __call__(self, method: str, path: str, status: int = 200) -> Callable[[F], F]:
         def add(function: F) -> F:
-            self.append(Operation(method, "/v1" + path, status, function))
+            self.append(TypedRoute(method, "/v1" + path, status, function))
             return function
 
         return add
@@ -93,13 +93,13 @@ def _read_query(data: bytes, shape: Any) -> Any:
         raise InvalidArgument(f"in the query: {error}") from None
 
 
-async def _read_json(exchange: HttpRequest, shape: Any) -> Any:
+async def _read_json(request: HttpRequest, shape: Any) -> Any:
     """Whatever its Content-Type, since `curl -d` calls everything a form."""
     if shape is schemas.Batch:
-        exchange.session.require_if_anonymous(Right.PUBLISH)
-        data = await exchange.read(exchange.session.limits.max_request, "max_request")
+        request.session.require_if_anonymous(Right.PUBLISH)
+        data = await request.read(request.session.limits.max_request, "max_request")
     else:
-        data = await exchange.read(_MAX_JSON_BYTES)
+        data = await request.read(_MAX_JSON_BYTES)
     try:
         return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8) or b"{}", type=shape)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

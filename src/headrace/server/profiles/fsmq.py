@@ -12,7 +12,7 @@ from headrace.broker.grants import Key, Right, digest_of
 from headrace.errors import InvalidArgument
 from headrace.protocols.compat.fsmq.webhooks import Hook
 from headrace.server.config_values import ConfigValue, Layer
-from headrace.server.keys_file import Access, KeySource
+from headrace.server.keys_file import KeySet, KeySource
 from headrace.server.profiles.profile import Profile, is_missing, read_flags, read_variables
 from headrace.yaml_file import Keys, YamlFile, explain, read_text
 
@@ -93,23 +93,23 @@ class _Webhook(_Section):
         return Hook(self.name or self.queue, self.queue, self.url, self.data, headers)
 
 
-class Content(_Section):
+class FsmqConfig(_Section):
     network: _Network = _Network()
     pool: _Pool = _Pool()
     acl: list[_Entry] = []
     webhook: list[_Webhook] = []
 
 
-def read_config(path: Path) -> tuple[YamlFile, Content]:
+def read_config(path: Path) -> tuple[YamlFile, FsmqConfig]:
     file = YamlFile(path)
-    return file, file.validate(Content, ())
+    return file, file.validate(FsmqConfig, ())
 
 
-def keys_in_config(path: Path) -> Access:
+def keys_in_config(path: Path) -> KeySet:
     return _access(read_config(path)[1].acl)
 
 
-def keys_in_json(path: Path) -> Access:
+def keys_in_json(path: Path) -> KeySet:
     return _access(_read_json(path).acl)
 
 
@@ -117,7 +117,7 @@ def unknown_in_json(path: Path) -> list[str]:
     return [_locate(path, keys) for keys in _read_json(path).unknown_keys()]
 
 
-def _read_json(path: Path) -> Content:
+def _read_json(path: Path) -> FsmqConfig:
     try:
         entries = json.loads(read_text(path))
     except json.JSONDecodeError as error:
@@ -125,7 +125,7 @@ def _read_json(path: Path) -> Content:
     if not isinstance(entries, list):
         raise InvalidArgument(f"{path}: expected a list of objects with name, key and producer")
     try:
-        return Content(acl=entries)
+        return FsmqConfig(acl=entries)
     except ValidationError as invalid:
         keys, problem = explain(invalid, ())
         raise InvalidArgument(f"{_locate(path, keys)}: {problem}") from None
@@ -136,9 +136,9 @@ def _locate(path: Path, keys: Keys) -> str:
     return ": ".join([str(path), f"entry {int(index) + 1}", *map(str, field)])
 
 
-def _access(entries: list[_Entry]) -> Access:
+def _access(entries: list[_Entry]) -> KeySet:
     """A key that is listed twice is a producer's if either entry says so."""
-    return Access(
+    return KeySet(
         [
             Key(
                 each.name or each.username or "unnamed",

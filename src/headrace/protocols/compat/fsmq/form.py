@@ -86,7 +86,7 @@ class Reservation:
             self.timeout.reschedule(0)
 
 
-class Budget:
+class FormMemory:
     """Shares `CAPACITY_BYTES` among forms."""
 
     def __init__(self) -> None:
@@ -153,9 +153,9 @@ class Budget:
 class Form(dict[str, bytes]):
     """The first value of each field, and the body's before the query's."""
 
-    def __init__(self, exchange: HttpRequest, body: bytes) -> None:
+    def __init__(self, request: HttpRequest, body: bytes) -> None:
         super().__init__(
-            reversed(percent_encoding.fields(body) + percent_encoding.fields(exchange.query))
+            reversed(percent_encoding.fields(body) + percent_encoding.fields(request.query))
         )
 
     def required(self, name: str) -> bytes:
@@ -171,58 +171,58 @@ class FormReader:
     """Holds little for callers until they have shown a key or a token."""
 
     def __init__(self) -> None:
-        self.budget = Budget()
-        self._strangers = UnauthenticatedLimit()
+        self.budget = FormMemory()
+        self._unauthenticated = UnauthenticatedLimit()
 
-    async def read_small(self, exchange: HttpRequest) -> Form:
-        if _has_form(exchange):
-            await exchange.wait_out_congestion()
-            body = _Body(exchange, _limit(exchange, 0))
-            await self._strangers.read(body.read_rest())
+    async def read_small(self, request: HttpRequest) -> Form:
+        if _has_form(request):
+            await request.wait_out_congestion()
+            body = _Body(request, _limit(request, 0))
+            await self._unauthenticated.read(body.read_rest())
             return await body.decode()
-        if not exchange.query:
+        if not request.query:
             raise InvalidArgument(f"send the fields as {_FORM_TYPE.decode()}")
-        return Form(exchange, b"")
+        return Form(request, b"")
 
-    async def read_and_sign_in(self, exchange: HttpRequest) -> Form:
-        form = await self.read_small(exchange)
-        await _sign_in(exchange, form.get("token", b""))
+    async def read_and_sign_in(self, request: HttpRequest) -> Form:
+        form = await self.read_small(request)
+        await _sign_in(request, form.get("token", b""))
         return form
 
-    async def read_job_and_sign_in(self, exchange: HttpRequest) -> Form:
+    async def read_job_and_sign_in(self, request: HttpRequest) -> Form:
         """A large form is not decoded until its token proves good."""
-        if not _has_form(exchange) or 0 <= exchange.length <= _SMALL_BYTES:
-            return await self.read_and_sign_in(exchange)
-        body = _Body(exchange, _limit(exchange, 3 * exchange.session.limits.max_body))
+        if not _has_form(request) or 0 <= request.length <= _SMALL_BYTES:
+            return await self.read_and_sign_in(request)
+        body = _Body(request, _limit(request, 3 * request.session.limits.max_body))
         try:
-            if not await _sign_in_by_query(exchange):
-                await self._sign_in_by_body(exchange, body)
+            if not await _sign_in_by_query(request):
+                await self._sign_in_by_body(request, body)
             await body.read_rest()
             return await body.decode()
         finally:
             body.pieces.clear()  # An error's traceback would keep them while its refusal lingers.
 
-    async def _sign_in_by_body(self, exchange: HttpRequest, body: "_Body") -> None:
-        await exchange.wait_out_congestion()
-        await self._strangers.read(body.read_start())
+    async def _sign_in_by_body(self, request: HttpRequest, body: "_Body") -> None:
+        await request.wait_out_congestion()
+        await self._unauthenticated.read(body.read_start())
         if body.token is not None:
-            await _sign_in(exchange, body.token)
+            await _sign_in(request, body.token)
             return
-        length = body.limit if exchange.length < 0 else exchange.length
-        async with self.budget.reserve(exchange.client, length) as reservation:
+        length = body.limit if request.length < 0 else request.length
+        async with self.budget.reserve(request.client, length) as reservation:
             while body.token is None:
                 reservation.received(await body.read_piece())
-            await _sign_in(exchange, body.token)
+            await _sign_in(request, body.token)
 
 
 class _Body:
     """What has come of a form, and its token once that is whole: empty if it has none."""
 
-    def __init__(self, exchange: HttpRequest, limit: int) -> None:
+    def __init__(self, request: HttpRequest, limit: int) -> None:
         self.limit = limit
         self.pieces: list[bytes] = []
         self.token: bytes | None = None
-        self._exchange = exchange
+        self._request = request
         self._tail = b"&"
 
     async def read_start(self) -> None:
@@ -235,12 +235,12 @@ class _Body:
             pass
 
     async def decode(self) -> Form:
-        await self._exchange.session.scheduler.admit()
-        return Form(self._exchange, b"".join(self.pieces))
+        await self._request.session.scheduler.admit()
+        return Form(self._request, b"".join(self.pieces))
 
     async def read_piece(self) -> int:
         """Returns its size, which is 0 at the end."""
-        self.pieces.append(piece := await self._exchange.read_piece(self.limit))
+        self.pieces.append(piece := await self._request.read_piece(self.limit))
         if self.token is None:
             searched = self._tail + (piece or b"&")
             self._tail = searched[-_OVERLAP_BYTES:]
@@ -251,21 +251,21 @@ class _Body:
         return len(piece)
 
 
-async def _sign_in_by_query(exchange: HttpRequest) -> bool:
-    if token := Form(exchange, b"").get("token"):
+async def _sign_in_by_query(request: HttpRequest) -> bool:
+    if token := Form(request, b"").get("token"):
         with suppress(Unauthenticated):  # The body may have a better one.
-            await _sign_in(exchange, token)
+            await _sign_in(request, token)
             return True
     return False
 
 
-async def _sign_in(exchange: HttpRequest, token: bytes) -> None:
-    await outcome(exchange.session.sign_in_by_token(token))
+async def _sign_in(request: HttpRequest, token: bytes) -> None:
+    await outcome(request.session.sign_in_by_token(token))
 
 
-def _has_form(exchange: HttpRequest) -> bool:
-    return exchange.headers.get(b"content-type", _FORM_TYPE).lower().startswith(_FORM_TYPE)
+def _has_form(request: HttpRequest) -> bool:
+    return request.headers.get(b"content-type", _FORM_TYPE).lower().startswith(_FORM_TYPE)
 
 
-def _limit(exchange: HttpRequest, payload_bytes: int) -> int:
-    return min(payload_bytes + _SMALL_BYTES, exchange.session.limits.max_request)
+def _limit(request: HttpRequest, payload_bytes: int) -> int:
+    return min(payload_bytes + _SMALL_BYTES, request.session.limits.max_request)

@@ -58,7 +58,7 @@ class Fsmq:
             **{path: partial(self._serve, action) for path, action in actions.items()},
         }
         checks = [
-            Route(method, f"{start}/healthcheck", _healthcheck, entry=AuthMode.OPEN)
+            Route(method, f"{start}/healthcheck", _healthcheck, auth=AuthMode.OPEN)
             for start in {prefix, ""}
             for method in ("GET", "HEAD", "POST")  # With DELETE, it is a topic of miniqueue's.
         ]
@@ -67,26 +67,26 @@ class Fsmq:
             for path, handler in handlers.items()
         ]
 
-    async def _get_token(self, exchange: HttpRequest) -> Response:
-        if exchange.method != "POST":
+    async def _get_token(self, request: HttpRequest) -> Response:
+        if request.method != "POST":
             return Response(503, _POST_ONLY)
-        form = await self._reader.read_small(exchange)
+        form = await self._reader.read_small(request)
         with worded("Authentication failed", Unauthenticated):
-            exchange.session.sign_in(form.get("token", b""))
-            token = await outcome(exchange.session.issue_token())
-        self._reader.budget.trust(exchange.client)
+            request.session.sign_in(form.get("token", b""))
+            token = await outcome(request.session.issue_token())
+        self._reader.budget.trust(request.client)
         return Response(200, token + b"\n")
 
-    async def _serve(self, action: _Action, exchange: HttpRequest) -> Response:
-        if exchange.method != "POST":
+    async def _serve(self, action: _Action, request: HttpRequest) -> Response:
+        if request.method != "POST":
             return Response(503, _POST_ONLY + b"\n")
-        path = percent_encoding.unescape(exchange.path).decode()
+        path = percent_encoding.unescape(request.path).decode()
         with worded(f"Authentication failed at {path}\n", Unauthenticated):
             if action == self._put_job:
-                form = await self._reader.read_job_and_sign_in(exchange)
+                form = await self._reader.read_job_and_sign_in(request)
             else:
-                form = await self._reader.read_and_sign_in(exchange)
-            return await action(exchange.session, form)
+                form = await self._reader.read_and_sign_in(request)
+            return await action(request.session, form)
 
     async def _put_job(self, session: AnySession, form: Form) -> Response:
         queue = form.text("queue")

@@ -31,8 +31,8 @@ _INTEGER = re.compile("[+-]?[0-9]+")
 class CommandStream:
     """It reads ahead, because that is how a client's departure is noticed during a wait."""
 
-    def __init__(self, exchange: HttpRequest) -> None:
-        self._exchange = exchange
+    def __init__(self, request: HttpRequest) -> None:
+        self._request = request
         self._buffer = bytearray()
         self._ended = False
         self._grown = asyncio.Event()
@@ -48,7 +48,7 @@ class CommandStream:
                 return None
             self._grown.clear()
             # A subscriber may think for ever, but not in the middle of a word.
-            with self._exchange.patience if self._buffer else nullcontext():
+            with self._request.read_timeout if self._buffer else nullcontext():
                 await self._grown.wait()
         return command
 
@@ -68,7 +68,7 @@ class CommandStream:
 
     async def _read_until_departure(self) -> None:
         try:
-            while chunk := await self._exchange.read_chunk():
+            while chunk := await self._request.read_chunk():
                 self._buffer += chunk
                 self._grown.set()
                 while len(self._buffer) > _READ_AHEAD_BYTES:
@@ -79,7 +79,7 @@ class CommandStream:
         finally:
             self._ended = True
             self._grown.set()
-        await self._exchange.departure()
+        await self._request.departure()
 
 
 class _Reply(msgspec.Struct, omit_defaults=True, rename="camel"):
@@ -91,24 +91,24 @@ class _Reply(msgspec.Struct, omit_defaults=True, rename="camel"):
         return msgspec.json.encode(self) + b"\n"
 
 
-async def _publish(exchange: HttpRequest, topic: str) -> Response:
-    await exchange.session.publish_one(topic, await exchange.read_message())
+async def _publish(request: HttpRequest, topic: str) -> Response:
+    await request.session.publish_one(topic, await request.read_message())
     return Response(201)
 
 
-async def _delete(exchange: HttpRequest, topic: str) -> Response:
-    await exchange.session.durable(exchange.session.delete(topic))
+async def _delete(request: HttpRequest, topic: str) -> Response:
+    await request.session.durable(request.session.delete(topic))
     return Response(200)
 
 
-async def _subscribe(exchange: HttpRequest, topic: str) -> Response:
-    exchange.session.check_can_consume(topic)  # While a status can still say so.
-    exchange.session.holder.label = "{}:{}".format(*exchange.client)
-    return Response(200, _converse(exchange, topic), JSON)
+async def _subscribe(request: HttpRequest, topic: str) -> Response:
+    request.session.check_can_consume(topic)  # While a status can still say so.
+    request.session.holder.label = "{}:{}".format(*request.client)
+    return Response(200, _converse(request, topic), JSON)
 
 
-async def _converse(exchange: HttpRequest, topic: str) -> AsyncGenerator[bytes, None]:
-    commands = CommandStream(exchange)
+async def _converse(request: HttpRequest, topic: str) -> AsyncGenerator[bytes, None]:
+    commands = CommandStream(request)
     subscriber: Subscriber | None = None
     last_words = b""
     try:
@@ -121,7 +121,7 @@ async def _converse(exchange: HttpRequest, topic: str) -> AsyncGenerator[bytes, 
             if subscriber:
                 await outcome(_settle(subscriber, name, delay_ms))
             elif name in ("INIT", "ACK"):
-                subscriber = Subscriber(exchange.session, topic)
+                subscriber = Subscriber(request.session, topic)
             else:
                 yield _Reply(error="no message is outstanding; send INIT first").line()
                 continue
@@ -131,8 +131,8 @@ async def _converse(exchange: HttpRequest, topic: str) -> AsyncGenerator[bytes, 
         last_words = _Reply(error=str(error)).line()
     finally:
         commands.departure.cancel()
-        exchange.session.close()  # The outstanding message is back before the stream ends.
-    await exchange.session.synced()
+        request.session.close()  # The outstanding message is back before the stream ends.
+    await request.session.synced()
     yield last_words
 
 

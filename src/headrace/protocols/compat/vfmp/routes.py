@@ -16,21 +16,21 @@ _VERSION = version("headrace").encode()
 _PROBES = "GET", "HEAD", "POST"  # The methods that monitors use.
 
 
-async def _publish(exchange: HttpRequest, topic: str) -> Response:
+async def _publish(request: HttpRequest, topic: str) -> Response:
     headers = {}
-    if given := exchange.headers.get(b"x-correlation-id", b"").decode(errors="replace"):
+    if given := request.headers.get(b"x-correlation-id", b"").decode(errors="replace"):
         if not (correlation_id := naming.parse_uuid(given)):
             raise InvalidArgument(f"X-Correlation-ID must be a UUID, not {given!r:.60}")
         headers[naming.CORRELATION_HEADER] = correlation_id
-    body, options = await exchange.read_message(), PublishOptions(headers) if headers else None
-    id = await exchange.session.publish_one(naming.queue_of(topic), body, options)
+    body, options = await request.read_message(), PublishOptions(headers) if headers else None
+    id = await request.session.publish_one(naming.queue_of(topic), body, options)
     correlation_id = naming.correlation_id(id, headers)
     return Response(200, headers=[(b"x-correlation-id", correlation_id.encode())])
 
 
-async def _look(exchange: HttpRequest, topic: str) -> Response:
-    session, queue = exchange.session, naming.queue_of(topic)
-    match dict(percent_encoding.fields(exchange.query)).get("data"):
+async def _look(request: HttpRequest, topic: str) -> Response:
+    session, queue = request.session, naming.queue_of(topic)
+    match dict(percent_encoding.fields(request.query)).get("data"):
         case b"count":
             reply = {"count": (await session.durable(session.stats(queue)))["ready"]}
         case b"peek":
@@ -61,6 +61,6 @@ ROUTES = [
     Route("POST", "/messages/{topic...}", _publish),
     Route("GET", "/messages/{topic...}", _look),
     Route("HEAD", "/messages/{topic...}", _look),
-    *(Route(each, "/control/healthcheck", _healthcheck, entry=AuthMode.OPEN) for each in _PROBES),
+    *(Route(each, "/control/healthcheck", _healthcheck, auth=AuthMode.OPEN) for each in _PROBES),
     *(Route(each, "/control/version", _version) for each in _PROBES),
 ]
