@@ -27,6 +27,8 @@ _LOCATIONS = {"resp_addr": "url", "http_addr": "http_url", "grpc_addr": "grpc_ad
 class Broker:
     """A `headrace serve` process on free loopback ports, which it keeps across restarts."""
 
+    _python = sys.executable
+
     def __init__(self, data_dir: str | os.PathLike[str] | None = None, **config: object) -> None:
         """`config` takes the keys of the broker's configuration file.
 
@@ -61,7 +63,7 @@ class Broker:
         # YAML does not join the pairs of escapes that JSON would write for some characters.
         text = json.dumps(config, default=_spell, ensure_ascii=False)
         (self._folder / "config.yaml").write_text(text, encoding="utf-8")
-        command = [sys.executable, "-m", "headrace", "serve", "--config", "config.yaml"]
+        command = [self._python, "-m", "headrace", "serve", "--config", "config.yaml"]
         variables = {k: v for k, v in os.environ.items() if not k.startswith("HEADRACE_")}
         with (self._folder / "log").open("w") as log:
             # The broker stops when this pipe closes, so it cannot outlive a killed test run.
