@@ -1,4 +1,4 @@
-"""A batch as single messages, for the protocols that carry them one by one."""
+"""Batches as single messages, for the protocols that carry them one by one."""
 
 import asyncio
 from collections import deque
@@ -17,6 +17,8 @@ UNPACK_WORK = 5  # For one message.
 
 
 class Message(NamedTuple):
+    """One message of a batch, with its content and what its queue knows of it."""
+
     id: str
     receipt: Receipt  # Its lease is 0 unless the message is being delivered.
     body: bytes
@@ -66,11 +68,8 @@ def iter_messages(batch: Batch) -> Iterator[Message]:
             )
 
 
-# A subscription for a translator that awaits its messages.
-
-
 class MessageStream:
-    """Bounded: a batch counts against the session's unsent bytes until it is taken out."""
+    """A subscription whose messages a translator awaits."""
 
     def __init__(
         self,

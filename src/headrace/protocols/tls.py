@@ -8,6 +8,8 @@ from headrace.errors import InvalidArgument
 
 
 class TlsFiles(NamedTuple):
+    """The paths of a listener's certificate and key, and of any authority for clients."""
+
     cert: Path
     key: Path
     client_ca: Path | None  # With this, every client must show a certificate that it signed.

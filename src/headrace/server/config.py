@@ -66,6 +66,8 @@ _Level = Annotated[
 
 
 class Config(BaseModel, extra="forbid"):
+    """Every setting of the broker, with its default. Each is also a flag and a variable."""
+
     data_dir: Path = Path("headrace-data")
     resp_addr: Annotated[Address | None, _listening(DEFAULT_PORT)] = Address(
         DEFAULT_HOST, DEFAULT_PORT

@@ -7,6 +7,8 @@ from headrace.yaml_file import YamlFile
 
 
 class ConfigValue(NamedTuple):
+    """A value as it was given, and where, so that an error can point at it."""
+
     value: Any
     source: str  # Like `--data-dir`, `HEADRACE_DATA_DIR` or `broker.yaml:3: data_dir`.
 

@@ -1,4 +1,6 @@
-"""The keys file: each key's name, hash and grants, and what callers without a key may do.
+"""The keys file, and following it and other files of keys as they change.
+
+The file has each key's name, hash and grants, and what callers without a key may do.
 
 Release 0.1.0 may share the file in a cluster, and refuses a field that it does not know, unless the
 field has no value. So each pattern of `look` is written as such a field: `look PATTERN: null`.
@@ -31,15 +33,16 @@ _POLL_SECONDS = 0.25
 _LOOK_FIELD = "look "
 
 
-# The files that keys come from, read at the start and again whenever they change.
-
-
 class KeySet(NamedTuple):
+    """What one file allows: its keys, and any rights of callers without one."""
+
     keys: Sequence[Key] = ()
     anonymous: Patterns | None = None
 
 
 class KeySource(NamedTuple):
+    """A file of keys, and how to read it."""
+
     path: Path
     read: Callable[[Path], KeySet]
     required: bool = True
@@ -123,6 +126,8 @@ _Patterns = Annotated[
 
 
 class Permissions(BaseModel, extra="forbid"):
+    """For each right, the patterns of the queues on which it is granted."""
+
     publish: _Patterns
     consume: _Patterns
     admin: _Patterns
@@ -133,10 +138,14 @@ class Permissions(BaseModel, extra="forbid"):
 
 
 class _Key(Permissions):
+    """A key's permissions, and the hash by which it is recognized."""
+
     sha256: Annotated[str, AfterValidator(_hexadecimal)]
 
 
 class KeysFile(BaseModel, extra="forbid"):
+    """The content of the keys file."""
+
     keys: dict[str, _Key] = {}
     anonymous: Permissions = Field(default_factory=lambda: Permissions.model_validate({}))
 

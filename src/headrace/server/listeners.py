@@ -24,6 +24,8 @@ _LOGGED_AS: dict[Listener, tuple[str, str]] = {
 
 
 class Listeners:
+    """Starts the HTTP, RESP and gRPC servers on the claimed sockets, and stops them."""
+
     def __init__(self, broker: AnyBroker, config: Config, sockets: Sockets) -> None:
         self._broker = broker
         self._config = config

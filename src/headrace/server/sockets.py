@@ -18,7 +18,7 @@ Sockets = dict[Listener, socket.socket]
 
 
 class _Taken(InvalidArgument):
-    pass
+    """Another process is listening on the address."""
 
 
 def claim(config: Config, has_keys: bool, replacing: bool, stack: ExitStack) -> Sockets:

@@ -1,4 +1,9 @@
-"""What all gRPC services share: the server, reading requests, and letting them in."""
+"""What all gRPC services share.
+
+`server` runs grpcio on the broker's event loop, with the standard health and reflection services.
+`gateway` opens a session for each call, checks its key before any request is read, and runs the
+service's handler.
+"""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Running a handler: letting the caller in, and wording any refusal."""
+"""Running gRPC handlers: checking the caller's key, reading requests, and reporting errors."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
@@ -38,10 +38,9 @@ _STATUSES = {
 }
 
 
-# One gRPC call, as a handler sees it.
-
-
 class Call:
+    """One gRPC call, as a handler sees it."""
+
     def __init__(self, session: AnySession, context: Context, read_timeout: ReadTimeout) -> None:
         self.session = session
         self._context = context
@@ -85,11 +84,15 @@ Handler = Callable[[Call], Awaitable[Message | None]]
 
 
 class Service(NamedTuple):
+    """A service's definition, and a handler for each of its methods."""
+
     descriptor: ServiceDescriptor
     handlers: Mapping[str, Handler]
 
 
 class Gateway:
+    """Turns services into grpcio's handlers, and runs each call in a session of its own."""
+
     def __init__(self, broker: AnyBroker, read_timeout_ms: int) -> None:
         self._broker = broker
         self._unary_calls = 0

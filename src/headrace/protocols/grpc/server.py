@@ -28,6 +28,8 @@ _Method = Callable[[HealthCheckRequest, Context], Awaitable[Any]]
 
 
 class Server:
+    """grpcio's server, set to the broker's limits."""
+
     def __init__(
         self, broker: AnyBroker, services: Sequence[Service], read_timeout_ms: int
     ) -> None:

@@ -1,4 +1,4 @@
-"""The ASGI application: it finds the route, lets the caller in, and words any refusal."""
+"""The ASGI application: it finds the route, checks the caller's key, and reports any error."""
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -22,6 +22,8 @@ _HEADERS_BY_STATUS = {
 
 
 class Gateway:
+    """Runs each request's handler, in a session of its own."""
+
     def __init__(
         self,
         broker: AnyBroker,

@@ -1,7 +1,7 @@
 """A short cut for the commonest request: a small REST publish, with no options.
 
-It makes no session or request, which measured as a quarter of such a request's time. Whatever is
-out of the ordinary takes the usual way, so the short cut has no rules of its own.
+It makes no session or `HttpRequest`, which measured as a quarter of such a request's time. Whatever
+is out of the ordinary takes the usual way, so the short cut has no rules of its own.
 """
 
 from collections.abc import Mapping
@@ -26,6 +26,8 @@ _Caller = tuple[bytes | None, bytes | None, bytes | None]
 
 
 class PublishFastPath:
+    """Serves a publish without routing, once the usual path has accepted one like it."""
+
     def __init__(self, broker: AnyBroker, read_timeout: ReadTimeout) -> None:
         self._broker = broker
         self._read_timeout = read_timeout

@@ -26,6 +26,8 @@ _LONGEST_LINGER_SECONDS = 15.0
 
 
 class Response(NamedTuple):
+    """What a handler returns. A body that is a generator is streamed."""
+
     status: int
     body: bytes | AsyncGenerator[bytes, None] = b""
     content_type: bytes = TEXT
@@ -40,6 +42,8 @@ class ClientGone(InvalidArgument):
 
 
 class HttpRequest:
+    """A request as its handler sees it: the headers, the caller's session, and the unread body."""
+
     session: AnySession
 
     def __init__(

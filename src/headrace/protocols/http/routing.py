@@ -54,6 +54,8 @@ class AuthMode(Enum):
 
 
 class Route(NamedTuple):
+    """A method and path, its handler, and how its protocol reports an error."""
+
     method: str
     path: str  # `{name}` is one segment, and `{name...}` all that follow.
     handler: Callable[..., Awaitable[Response]]  # Given the request, and the names by keyword.
@@ -62,6 +64,8 @@ class Route(NamedTuple):
 
 
 class RouteMatch:
+    """A route, and the names that the request's path gives it."""
+
     def __init__(self, route: Route, escaped: dict[str, bytes]) -> None:
         self.route = route
         self._escaped = escaped

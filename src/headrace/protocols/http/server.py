@@ -23,6 +23,8 @@ _GRACE_SECONDS = 0.5  # Granian would wait for ever for a client that has stalle
 
 
 class _Server(Server):
+    """Granian's embedded server, on a socket that the broker has already bound."""
+
     listening: socket.socket
 
     def _init_shared_socket(self) -> None:

@@ -1,4 +1,4 @@
-"""Commands for bulk work: staged writes, frozen looks at a queue, and repaired dead letters."""
+"""Commands for bulk work, as Spark does it: claims, staged writes, frozen views and repairs."""
 
 from typing import Any
 
@@ -9,9 +9,6 @@ from headrace.protocols.resp.call import Call, DeferredReply, command, ok
 from headrace.protocols.resp.message_commands import BATCH, messages_of, read_batch
 
 _CLAIM = "queue reader epoch number"
-
-
-# Commands for readers that work through a queue in claims, as Spark does.
 
 
 @command(f"HR.CLAIM {_CLAIM} instance [MAX count] [MAX_BYTES size] [BEFORE position] [WAIT time]")

@@ -1,7 +1,4 @@
-"""Staying awake for the next request, while requests follow hard on replies.
-
-A core that has slept wakes slowly and with cold caches, which can take longer than the request.
-"""
+"""Polling for the next request in place of sleeping, while requests closely follow replies."""
 
 import asyncio
 import os
@@ -11,6 +8,8 @@ _STREAK = 8  # So that a client that pauses now and then costs no polling at all
 
 
 class BusyPoller:
+    """Keeps the event loop turning for a moment after a reply, if a request is likely to follow."""
+
     def __init__(self, soon_ms: int) -> None:
         self._soon_seconds = soon_ms / 1000
         self._loop = asyncio.get_running_loop()

@@ -1,4 +1,4 @@
-"""Commands that publish, deliver and settle messages."""
+"""Commands that publish, deliver and settle messages, and the options that they take."""
 
 from collections.abc import Awaitable
 from dataclasses import replace
@@ -208,9 +208,6 @@ def _name_stale(lost: list[Receipt], invented: list[str]) -> Steps[None]:
         stale += [format_receipt(*receipt) for receipt in some]
         yield len(some)
     raise LeaseLost("no longer held: " + " ".join(stale + invented))
-
-
-# Reading the options of messages that are being published.
 
 
 def read_batch(call: Call) -> Steps[tuple[list[bytes], list[PublishOptions]]]:

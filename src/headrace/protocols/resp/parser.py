@@ -28,6 +28,8 @@ _HTTP = re.compile(rb"(POST |Host:|.* HTTP/[0-9.]+\r?$)", re.IGNORECASE)
 
 
 class Parser:
+    """Turns one connection's bytes into commands, however the reads divide them."""
+
     def __init__(self, max_request_bytes: int) -> None:
         # While there is one, no command has begun, and bytes that it can read need not be fed.
         self.short_cut: PublishFastPath | None = None

@@ -11,6 +11,8 @@ def is_plain_publish(words: list[bytes]) -> bool:
 
 
 class PublishFastPath:
+    """Splits a read into bodies, if every command in it begins like the example."""
+
     def __init__(self, example: list[bytes], max_bytes: int) -> None:
         name, queue, _ = example
         self.queue = queue.decode()

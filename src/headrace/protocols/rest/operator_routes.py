@@ -1,4 +1,7 @@
-"""Routes for finding out what is wrong, and putting it right. The dashboard is made of them."""
+"""Routes for finding out what is wrong, putting it right, and running a load test.
+
+The dashboard is made of them. A broker runs one load test at a time, and remembers the last.
+"""
 
 import msgspec
 
@@ -69,9 +72,6 @@ async def dead_letters(
 async def discard(request: HttpRequest, queue: str, body: shapes.Discard) -> Affected:
     """Purge these waiting messages: all of them, or none."""
     return Affected(await request.durable(request.session.discard(queue, body.ids)))
-
-
-# Routes that run a load test. A broker runs one at a time, and remembers the last.
 
 
 def load_test_operations(broker: AnyBroker) -> TypedRoutes:

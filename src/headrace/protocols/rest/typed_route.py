@@ -33,6 +33,8 @@ def refuse(error: HeadraceError) -> Response:
 
 
 class TypedRoute:
+    """One coroutine of the API, with the types of its query, body and result."""
+
     def __init__(self, method: str, path: str, status: int, function: Callable[..., Any]) -> None:
         hints = get_type_hints(function)
         self.method = method
@@ -68,6 +70,8 @@ class TypedRoute:
 
 
 class TypedRoutes(list[TypedRoute]):
+    """A module's routes. Called with a method and path, it gives a decorator that adds one."""
+
     def __call__(self, method: str, path: str, status: int = 200) -> Callable[[F], F]:
         def add(function: F) -> F:
             self.append(TypedRoute(method, "/v1" + path, status, function))

@@ -1,4 +1,4 @@
-"""FSMQ's variables and its YAML file."""
+"""FSMQ's variables and its two files: its configuration in YAML, and its ACL in JSON."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -30,10 +30,9 @@ _USUAL_FILE = Path("/etc/fsmq/fsmq.yaml")
 _LOG_LEVELS = ("debug", "info", "warn", "warning", "error")
 
 
-# What FSMQ's two files hold: its configuration in YAML, and its ACL in JSON.
-
-
 class _Section(BaseModel, extra="allow"):
+    """A part of FSMQ's configuration. As there, keys may be in any letter case."""
+
     @model_validator(mode="before")
     @classmethod
     def _in_any_letter_case(cls, given: Any) -> Any:
@@ -63,6 +62,8 @@ class _Pool(_Section):
 
 
 class _Entry(_Section):
+    """One key in the ACL."""
+
     name: str = ""
     username: str = ""
     key: Annotated[str, Field(min_length=1)]
@@ -94,6 +95,8 @@ class _Webhook(_Section):
 
 
 class FsmqConfig(_Section):
+    """The content of fsmq.yaml."""
+
     network: _Network = _Network()
     pool: _Pool = _Pool()
     acl: list[_Entry] = []

@@ -15,6 +15,8 @@ from headrace.server.keys_file import KeySource
 
 @dataclass
 class Profile:
+    """Another broker's settings in our terms, kept apart by source so that precedence holds."""
+
     name: str = ""
     flags: Layer = field(default_factory=dict)
     variables: Layer = field(default_factory=dict)

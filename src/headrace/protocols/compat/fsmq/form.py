@@ -1,4 +1,4 @@
-"""Reading a request's fields, and signing its caller in by the token among them."""
+"""Reading FSMQ's forms in bounded memory, and signing a caller in by the token among the fields."""
 
 import asyncio
 import re
@@ -35,15 +35,6 @@ _MISSING = {
     "job": "This endpoint needs a job ID specified\n",
     "payload": "Payload cannot be empty\n",
 }
-
-
-# The memory for large forms whose token has not come yet.  Go sorts a form's fields, so a
-# job's payload comes before the token that says who sent it. Until then a client cannot be told
-# from a stranger. So a form reserves its length before it is read, and waits, unread, while there
-# is no room.  Strangers must not keep that room from clients. A client has just fetched its token
-# with a key, so forms from a connection or a host that did so go first, and displace those of any
-# other host. Among equals the newest goes first, since a line of strangers is then no delay. It
-# displaces an equal that has stalled, or has had a long turn.
 
 
 class _Trust(IntEnum):
@@ -87,7 +78,17 @@ class Reservation:
 
 
 class FormMemory:
-    """Shares `CAPACITY_BYTES` among forms."""
+    """Shares `CAPACITY_BYTES` among the large forms whose token has not come yet.
+
+    Go sorts a form's fields, so a job's payload comes before the token that says who sent it. Until
+    then a client cannot be told from a stranger. So a form reserves its length before it is read,
+    and waits, unread, while there is no room.
+
+    Strangers must not keep that room from clients. A client has just fetched its token with a key,
+    so forms from a connection or a host that did so go first, and displace those of any other host.
+    Among equals the newest goes first, so that a line of strangers is no delay. It displaces an
+    equal that has stalled, or has had a long turn.
+    """
 
     def __init__(self) -> None:
         self._trusted: OrderedDict[str | Client, None] = OrderedDict()

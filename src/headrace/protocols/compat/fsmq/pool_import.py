@@ -1,4 +1,9 @@
-"""What was imported from FSMQ's pool, so that those jobs keep the ids that clients know."""
+"""Importing FSMQ's pool, which has a folder for each queue and a file for each job.
+
+The pool is only read. A ledger records what was imported, so that those jobs keep the ids that
+clients know. A batch is in the ledger before it is in the journal. So after a crash only the latest
+batch is in doubt, and the queue itself says whether it arrived.
+"""
 
 import asyncio
 import os
@@ -135,12 +140,9 @@ class Ledger:
         return self._database
 
 
-# Importing FSMQ's pool: a folder for each queue, and a file for each job. It is only read.
-# A batch is in the ledger before it is in the journal. So after a crash only the latest is in
-# doubt, and the queue itself says whether it arrived.
-
-
 class _Job(NamedTuple):
+    """One file in the pool. Jobs sort oldest first."""
+
     modified_ns: int
     path: Path
     size_bytes: int

@@ -36,6 +36,8 @@ _Change = Callable[[str, str], MaybeFuture[None]]
 
 
 class Fsmq:
+    """The handlers of FSMQ's routes, and the state that they share."""
+
     def __init__(self, ledger: Ledger, webhooks: Webhooks) -> None:
         self._ledger = ledger
         self._webhooks = webhooks

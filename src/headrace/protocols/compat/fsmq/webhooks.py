@@ -16,6 +16,8 @@ _GRACE_SECONDS = 1
 
 
 class Hook(NamedTuple):
+    """A request to send after each job that is put on one queue."""
+
     name: str
     queue: str
     url: str  # It may hold a secret, so logs give the name.
@@ -24,6 +26,8 @@ class Hook(NamedTuple):
 
 
 class Webhooks:
+    """Sends each hook's requests in the background, and drops some if it falls far behind."""
+
     def __init__(self, hooks: Sequence[Hook]) -> None:
         self._owed = [(hook, asyncio.Queue[None](_MAX_OWED)) for hook in hooks]
 

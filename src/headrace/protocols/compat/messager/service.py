@@ -46,6 +46,8 @@ async def _subscribe(call: Call) -> None:
 
 
 class _Stream:
+    """One subscriber's stream: messages go out on it, and acks and nacks come back by id."""
+
     def __init__(self, call: Call, request: pb.SubscribeRequest) -> None:
         self._call = call
         self._session = call.session

@@ -25,11 +25,8 @@ _COMMANDS = {"INIT", "ACK", "NACK", "BACK", "DACK"}
 _INTEGER = re.compile("[+-]?[0-9]+")
 
 
-# A subscriber's request body: JSON strings, split across frames anywhere.
-
-
 class CommandStream:
-    """It reads ahead, because that is how a client's departure is noticed during a wait."""
+    """A subscriber's request body: JSON strings, which frames may split anywhere."""
 
     def __init__(self, request: HttpRequest) -> None:
         self._request = request
@@ -83,6 +80,8 @@ class CommandStream:
 
 
 class _Reply(msgspec.Struct, omit_defaults=True, rename="camel"):
+    """One line of the response to a subscriber."""
+
     msg: bytes | None = None
     dack_count: int = 0
     error: str = ""
