@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from headrace import errors
+from headrace.backoff import Backoff
 from headrace.client import resp_codec
 from headrace.client.broker_url import BrokerUrl
 from headrace.client.routing import RoutingTable
@@ -24,6 +25,7 @@ Word = bytes | str | int
 
 _FEW_WORDS = 32
 _HASTY_SECONDS = 2.0
+RECONNECT_BACKOFF = Backoff(first_seconds=0.02, longest_seconds=1.0)
 
 
 @dataclass(slots=True)
@@ -117,7 +119,7 @@ class Attempts:
         self._command = command
         self._first_sent: float | None = None  # Of a try that may have taken effect.
         self._give_up_at = math.inf
-        self._pause = 0.01
+        self._pause = 0.0
 
     def request(self, max_bytes: int) -> bytes:
         """The bytes of the next try, which the caller sends at once."""
@@ -145,7 +147,7 @@ class Attempts:
         now = time.monotonic()
         self._give_up_at = min(self._give_up_at, now + self._endpoint.retry_for)
         if now < self._give_up_at:
-            self._pause = min(self._pause * 2, 1.0)
+            self._pause = RECONNECT_BACKOFF.after(self._pause)
             return min(self._pause * random.uniform(0.5, 1), self._give_up_at - now)
         if in_doubt:  # Even if a retry was turned away at the door, the first try got in.
             cause = cause_of(failure) if isinstance(failure, OSError) else failure

@@ -10,14 +10,14 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from headrace.backoff import Backoff
 from headrace.errors import HeadraceError
 from headrace.wire.address import Address
 from headrace.wire.cluster import shard_of, shard_of_token
 from headrace.wire.ids import parse_receipt
 
 _FRESH_SECONDS = 2.0
-_FIRST_SHUN_SECONDS = 2.0
-_LONGEST_SHUN_SECONDS = 30.0
+_DOWN_BACKOFF = Backoff(first_seconds=2.0, longest_seconds=30.0)
 
 _BY_RECEIPT = {"HR.ACK", "HR.NACK", "HR.RELEASE", "HR.REJECT", "HR.EXTEND"}
 _BY_TOKEN = {"HR.READ_LOOK", "HR.CLOSE_LOOK"}
@@ -71,7 +71,7 @@ class RoutingTable:
         if self.has_choice:
             now, (until, seconds) = time.monotonic(), self._shunned.get(address, (0, 0))
             if until <= now:
-                seconds = min(2 * seconds or _FIRST_SHUN_SECONDS, _LONGEST_SHUN_SECONDS)
+                seconds = _DOWN_BACKOFF.after(seconds)
                 self._shunned[address] = now + seconds, seconds
             self._stale_at = now
 

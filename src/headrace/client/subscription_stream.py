@@ -23,7 +23,7 @@ from weakref import WeakSet
 from headrace.client import background_loop, operations
 from headrace.client.connection import AsyncConnection
 from headrace.client.message import Delivery, LeasedMessage
-from headrace.client.protocol import Endpoint, Word, pack, unreachable
+from headrace.client.protocol import RECONNECT_BACKOFF, Endpoint, Word, pack, unreachable
 from headrace.client.values import Duration, format_duration
 from headrace.errors import HeadraceError, LimitReached, Unavailable
 from headrace.wire.address import Address
@@ -278,7 +278,7 @@ class SubscriptionStream(Generic[M]):
             except Exception as error:
                 self.inbox.close(error)
             if not self.inbox.closed:
-                pause = min(max(2 * pause, 0.02), 1.0)
+                pause = RECONNECT_BACKOFF.after(pause)
                 await self._sleep(pause)
         self._answer(self._requests[:])
 

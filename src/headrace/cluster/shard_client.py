@@ -8,6 +8,7 @@ from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar, overload
 
 from msgspec.structs import replace
 
+from headrace.backoff import Backoff
 from headrace.broker.futures import MaybeFuture
 from headrace.broker.grants import UNRESTRICTED, Grants
 from headrace.cluster.channels import ChannelListener, InDoubt, ShardChannel, ShardMoved
@@ -26,6 +27,7 @@ T = TypeVar("T")
 Method: TypeAlias = Callable[Concatenate[ShardService, P], T]
 
 _LEASES_OF_PATIENCE = 3
+_BACKOFF = Backoff(first_seconds=0.01, longest_seconds=0.1)
 # These take no request, and a second try would report the first one's effect as an error.
 _NOT_REPEATABLE = {"take", "lock", "unlock", "ack_id", "discard", "disconnect"}
 
@@ -92,12 +94,8 @@ class ShardClient:
     async def call_with_retry(
         self, shard: int, attempt: Callable[[ShardChannel], Awaitable[T]], repeatable: bool = True
     ) -> T:
-        shard_manager, give_up_at, pause_seconds, in_doubt = (
-            self._shard_manager,
-            math.inf,
-            0.005,
-            False,
-        )
+        shard_manager = self._shard_manager
+        give_up_at, pause_seconds, in_doubt = math.inf, 0.0, False
         while True:
             try:
                 return await attempt(self.line_to(shard))
@@ -119,7 +117,7 @@ class ShardClient:
                     else "this broker cannot reach its database"
                 )
             shard_manager.refresh_soon()
-            await asyncio.sleep(pause_seconds := min(2 * pause_seconds, 0.1))
+            await asyncio.sleep(pause_seconds := _BACKOFF.after(pause_seconds))
 
     def line_to(self, shard: int) -> ShardChannel:
         caller, line = self._caller(), self.lines.get(shard)

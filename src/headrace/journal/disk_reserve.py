@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import structlog
 
+from headrace.backoff import Backoff
 from headrace.journal.disk import Disk, File
 from headrace.journal.store import Shortage, WaitAbandoned
 
@@ -20,8 +21,7 @@ log = structlog.get_logger()
 
 T = TypeVar("T")
 
-_FIRST_PAUSE_SECONDS = 0.005
-_LONGEST_PAUSE_SECONDS = 0.25
+_BACKOFF = Backoff(first_seconds=0.005, longest_seconds=0.25)
 _EVENTS: dict[Shortage, str] = {
     "disk_full": "waiting for room on the disk",
     "no_descriptors": "waiting for a file descriptor",
@@ -62,7 +62,7 @@ class Retrier:
 
     async def run(self, work: Callable[[], T]) -> T:
         """The work must be safe to repeat from its beginning."""
-        pause_seconds = _FIRST_PAUSE_SECONDS
+        pause_seconds = _BACKOFF.first_seconds
         try:
             while True:
                 try:
@@ -70,11 +70,11 @@ class Retrier:
                 except OSError as error:
                     if (shortage := shortage_in(error)) is None:
                         raise
-                    if self.is_stopping and pause_seconds == _LONGEST_PAUSE_SECONDS:
+                    if self.is_stopping and pause_seconds == _BACKOFF.longest_seconds:
                         raise WaitAbandoned(f"{self._disk.path}: {error.strerror}") from error
                     self._note(work, shortage, error)
                 await asyncio.sleep(pause_seconds)
-                pause_seconds = min(2 * pause_seconds, _LONGEST_PAUSE_SECONDS)
+                pause_seconds = _BACKOFF.after(pause_seconds)
         finally:
             if self._shortages.pop(work, None):
                 self.waits += 1

@@ -15,6 +15,7 @@ import psycopg
 import structlog
 from psycopg.conninfo import conninfo_to_dict
 
+from headrace.backoff import Backoff
 from headrace.errors import InvalidArgument
 from headrace.journal.store import StoreError
 
@@ -24,6 +25,7 @@ Rows = list[tuple[Any, ...]]
 _Connection = psycopg.AsyncConnection[tuple[Any, ...]]
 
 MAX_CONNECTIONS = 16
+_BACKOFF = Backoff(first_seconds=0.02, longest_seconds=0.25)
 
 # The classes of SQLSTATE that time can cure: the connection, a server that is now a standby, a
 # deadlock, a lack of resources, a lock, a shutdown, and the server's own I/O.
@@ -77,7 +79,7 @@ class Database:
 
     async def run(self, statement: str, values: Sequence[object] | None = None) -> Rows:
         """Until it has succeeded, been refused, or been cancelled."""
-        pause_seconds, timeout_seconds = 0.01, self._timeout_seconds
+        pause_seconds, timeout_seconds = 0.0, self._timeout_seconds
         while True:
             try:
                 rows = await self.attempt(statement, values, timeout_seconds)
@@ -87,7 +89,7 @@ class Database:
                 self._is_failing = True
                 if isinstance(cause.__cause__, TimeoutError):
                     timeout_seconds *= 2  # It may only be large.
-                await asyncio.sleep(pause_seconds := min(2 * pause_seconds, 0.25))
+                await asyncio.sleep(pause_seconds := _BACKOFF.after(pause_seconds))
             else:
                 self._is_failing = False
                 return rows
