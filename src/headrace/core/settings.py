@@ -7,6 +7,7 @@ from typing import Any
 
 from headrace.core.name_checks import check_queue_name, is_dead_letter_queue
 from headrace.errors import InvalidArgument
+from headrace.wire.block import DEFAULT_MAX_BODY_BYTES
 from headrace.wire.units import parse_count, parse_duration, parse_size
 
 Overrides = dict[str, int | list[str] | None]
@@ -40,7 +41,7 @@ class Settings:
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    max_body: int = 16 * 2**20
+    max_body: int = DEFAULT_MAX_BODY_BYTES
     max_headers: int = 64 * 2**10
     max_request: int = 64 * 2**20
     max_unsent: int = 16 * 2**20

@@ -13,6 +13,9 @@ from itertools import accumulate, chain
 from headrace.wire import sections
 from headrace.wire.sections import Bytes
 
+MAX_KEY_BYTES = 1024
+DEFAULT_MAX_BODY_BYTES = 16 * 2**20
+
 
 class Part(IntEnum):
     """The sections of a block. Lengths and counts are arrays of 32-bit numbers."""

@@ -19,13 +19,12 @@ from headrace.core.settings import Limits
 from headrace.core.state import State
 from headrace.core.steps import RECORD_WORK, Steps, chunks
 from headrace.errors import HeadraceError, InvalidArgument, LimitReached, TooLarge, Unroutable
-from headrace.wire.block import Block
+from headrace.wire.block import MAX_KEY_BYTES, Block
 from headrace.wire.ids import IdRun
 
 # A block is read and checked whole, so these bound the cost of fetching one message.
 BLOCK_BYTES = 256 * 2**10
 BLOCK_MESSAGES = 1024
-MAX_KEY_BYTES = 1024
 
 LOOKUP_WORK = 3  # To check one queue, or one message's options.
 

@@ -17,12 +17,11 @@ from headrace.pipeline.sinks.parquet import NULL_PARTITION
 from headrace.pipeline.sinks.queue import message_body, message_key
 from headrace.pipeline.spec import Sink
 from headrace.spark.session import is_distributed
+from headrace.wire.block import DEFAULT_MAX_BODY_BYTES, MAX_KEY_BYTES
 
 _ESCAPED_IN_PATHS = r"""[\x01-\x1f"#%'*/:=?\\\x7f{\[\]^]"""
 _MAX_FOLDER_NAME_BYTES = 255
 _OBJECT_STORE = re.compile(r"(s3[an]?|gs|abfss?|wasbs?|oss)://")  # These limit only a whole path.
-_MAX_KEY_BYTES = 1024
-_DEFAULT_MAX_BODY_BYTES = 16 * 2**20  # For a broker that does not state its own.
 _REQUEST_OVERHEAD_BYTES = 2048  # A message's key and queue, and the rest of the command.
 _FIRST_DAY, _LAST_DAY = -719_162, 2_932_896  # Of the years 1 and 9999, counted from 1970.
 
@@ -59,7 +58,7 @@ class SinkLimits:
         if sink.key:
             key = message_key(sink.key)
             rules += [
-                _over(sql.octet_length(key), _MAX_KEY_BYTES, "the key"),
+                _over(sql.octet_length(key), MAX_KEY_BYTES, "the key"),
                 (~sql.is_valid_utf8(key), "the key is not UTF-8"),
             ]
         return rules
@@ -88,7 +87,7 @@ class SinkLimits:
     @cached_property
     def _max_body_bytes(self) -> int:
         greeting = self._client._call(Command(["HELLO"]))
-        max_body: int = greeting.get(b"max_body", _DEFAULT_MAX_BODY_BYTES)
+        max_body: int = greeting.get(b"max_body", DEFAULT_MAX_BODY_BYTES)
         return min(max_body, int(greeting[b"max_request"]) - _REQUEST_OVERHEAD_BYTES)
 
     @cached_property
