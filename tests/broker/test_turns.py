@@ -34,7 +34,7 @@ def timed(hr, monkeypatch):
 
     def commit_slowly(state, record):
         commit(state, record)
-        if not hr.broker.engine.group.record_count % RECORDS_PER_MS:
+        if not hr.broker.engine.frame_builder.record_count % RECORDS_PER_MS:
             hr.now = Now(hr.now.wall_ms + 1, hr.now.monotonic_ms + 1)
 
     monkeypatch.setattr(State, "commit", commit_slowly)
@@ -45,14 +45,14 @@ def watch(hr, action, is_done):
     """How many records were written in each turn of the loop, from the action until it is done."""
 
     async def count():
-        group, counts = hr.broker.engine.group, []
-        before = group.record_count
+        frame_builder, counts = hr.broker.engine.frame_builder, []
+        before = frame_builder.record_count
         action()
         for _ in range(1_000_000):
-            counts.append(group.record_count - before)
+            counts.append(frame_builder.record_count - before)
             if is_done():
                 return counts
-            before = group.record_count
+            before = frame_builder.record_count
             await asyncio.sleep(0)
         pytest.fail("it never ended")
 
@@ -217,7 +217,7 @@ def test_dead_letters_that_died_apart_are_redriven_over_turns_and_in_order(hr):
     hr.publish("q", [b"%d" % number for number in range(3000)])
     held = hr.receive("q", 3000)
     hr.call("reject", receipts(held[::2]), "")
-    dead, depths = hr.broker.engine.state.queues["q.dlq"].table, set()
+    dead, depths = hr.broker.engine.state.queues["q.dlq"].index, set()
     redrive = partial(hr.session.redrive, "q", NEVER, [], NEVER)
     watch(hr, redrive, lambda: depths.add(dead.depth) or not dead.depth)
     assert len(depths) > 2

@@ -21,7 +21,7 @@ def advance_once(hr, milliseconds):
     state = hr.broker.engine.state
     hr.now = state.now = Now(hr.now.wall_ms + milliseconds, hr.now.monotonic_ms + milliseconds)
     timers.advance(state)
-    return state.queues["q"].table
+    return state.queues["q"].index
 
 
 def test_a_delivery_or_a_page_has_a_bounded_number_of_runs(hr):

@@ -25,13 +25,13 @@ NUMBERS = st.integers(0, 2**62)
 
 
 def journal(groups, salt):
-    group, data = FrameBuilder(), segment.encode_header(0, 1, salt)
+    frame_builder, data = FrameBuilder(), segment.encode_header(0, 1, salt)
     for blocks, records in groups:
         for block in blocks:
-            group.add_block(block)
+            frame_builder.add_block(block)
         for record in records:
-            group.add_record(record)
-        data += segment.encode_frame(group.seal(), salt)
+            frame_builder.add_record(record)
+        data += segment.encode_frame(frame_builder.seal(), salt)
     return data
 
 
@@ -48,8 +48,8 @@ async def recover(disk):
 
 
 async def scavenge(disk):
-    await (image := ReadOnlyFolder(disk)).take()
-    found = [each async for each in damage_scan.scavenge(image) if isinstance(each, Frame)]
+    await (folder := ReadOnlyFolder(disk)).take()
+    found = [each async for each in damage_scan.scan(folder) if isinstance(each, Frame)]
     return {each.sequence: list(map(bytes, records_of(each))) for each in found}
 
 

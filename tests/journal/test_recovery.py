@@ -16,7 +16,7 @@ from tests.support import bodies
 
 def end_of_journal(hr):
     """As an offset in the first segment."""
-    return file_header.SIZE + hr.broker.engine.group.mark.address
+    return file_header.SIZE + hr.broker.engine.frame_builder.replay_point.address
 
 
 def fill_segments(hr, count):

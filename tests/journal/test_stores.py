@@ -34,18 +34,18 @@ class Journal:
         """Returns the snapshot's parts, and the records after it."""
         if self.store:
             self.store.close()
-        self.store, self.group, records = self._make_store(), FrameBuilder(), []
-        mark = await self.store.open()
+        self.store, self.frame_builder, records = self._make_store(), FrameBuilder(), []
+        replay_point = await self.store.open()
         parts = [bytes(part) async for part in self.store.read_snapshot()]
-        async for frame in self.store.replay(mark):
+        async for frame in self.store.replay(replay_point):
             records += map(bytes, records_of(frame))
-            self.group.begin(frame.end, frame.sequence + 1)
+            self.frame_builder.begin(frame.end, frame.sequence + 1)
         return parts, records
 
     async def append(self, record, *blocks):
-        self.blocks |= {self.group.add_block(block): block for block in blocks}
-        self.group.add_record(record)
-        await self.store.append(self.group.seal())
+        self.blocks |= {self.frame_builder.add_block(block): block for block in blocks}
+        self.frame_builder.add_record(record)
+        await self.store.append(self.frame_builder.seal())
 
     async def check_blocks(self):
         for address, block in self.blocks.items():
@@ -56,9 +56,9 @@ class Journal:
             for part in parts:
                 yield part
 
-        mark = self.group.mark
+        replay_point = self.frame_builder.replay_point
         await self.append(b"at the mark")
-        await self.store.write_snapshot(mark, one_by_one(), needed)
+        await self.store.write_snapshot(replay_point, one_by_one(), needed)
 
 
 @pytest.fixture
@@ -131,7 +131,7 @@ def test_a_missing_extent_is_damage(on_journal, has_snapshot):
 def test_an_extent_begins_on_request_but_is_never_left_empty(on_journal):
     @on_journal
     async def _(journal):
-        assert journal.group.mark == ReplayPoint()
+        assert journal.frame_builder.replay_point == ReplayPoint()
         for _ in range(2):
             journal.store.begin_extent()
             await journal.append(b"record")

@@ -56,7 +56,7 @@ class Case:
     def drive(self, contents):
         return Drive(self.world.random).holding(contents)
 
-    async def look(self, drive):
+    async def view(self, drive):
         async with self.world.serving(drive.mount()) as broker:
             return await self.world.holdings(broker)
 
@@ -69,7 +69,7 @@ class Case:
             self.addresses = {
                 serial: run.origin.address
                 for queue in broker.engine.state.queues.values()
-                for page in queue.table.pages
+                for page in queue.index.pages
                 for run in page.live_runs()
                 for serial in range(run.origin.serial, run.origin.serial + len(run))
             }
@@ -93,7 +93,7 @@ class Case:
         repaired.cut_power()
         assert (await world.maintenance(repaired).verify()).damage == []
 
-        fresh, salvaged = repaired.contents(), await self.look(repaired)
+        fresh, salvaged = repaired.contents(), await self.view(repaired)
         assert {each.body for each in salvaged} <= {body for _, body in world.model.fates}
         await self.check_losses(contents, report, salvaged)
         await self.check_broker_agrees(contents, report)
@@ -104,7 +104,7 @@ class Case:
         again = Drive(self.world.random)
         del contents["snapshot"]
         assert (await self.world.maintenance(self.drive(contents)).repair(again.mount())).damage
-        assert {each.body for each in await self.look(again)} >= {each.body for each in messages}
+        assert {each.body for each in await self.view(again)} >= {each.body for each in messages}
 
     async def check_losses(self, contents, report, salvaged):
         kept, bodies = {each.id for each in salvaged}, {each.body for each in salvaged}
@@ -137,7 +137,7 @@ class Case:
 
     async def check_broker_agrees(self, contents, report):
         if not report.damage:
-            await self.look(self.drive(contents))
+            await self.view(self.drive(contents))
 
     async def use(self, drive):
         async with self.world.serving(drive.mount()) as broker:
@@ -149,7 +149,7 @@ class Case:
             await session.compact()
             for queue in session.queue_names():
                 session.purge(queue)
-        assert await self.look(drive) == []
+        assert await self.view(drive) == []
 
 
 @pytest.mark.parametrize("seed", range(FOLDERS))

@@ -26,7 +26,7 @@ class Identity:
         if len(host.sessions) >= (limit := host.limits.max_connections):
             raise LimitReached(f"the broker is at its max_connections of {limit:,}")
         self.limits = host.limits
-        self.holder = ConnectionState(host.limits.max_unsent)
+        self.connection = ConnectionState(host.limits.max_unsent)
         self._host = host
         self._grants = grants
         host.sessions.add(self)

@@ -143,13 +143,13 @@ class Broker(Node):
         while True:
             if had_room != (had_room := engine.store.has_room()):
                 log.warning("the disk has room again" if had_room else "the disk is nearly full")
-            records = engine.group.record_count
+            records = engine.frame_builder.record_count
             await asyncio.sleep(_TICK_SECONDS)
             await self.scheduler.admit(used_ms=0)
             engine.apply(timers.sweep)
             await snapshot_size.update()
             await engine.store.check_room()
-            if engine.group.record_count == records:
+            if engine.frame_builder.record_count == records:
                 await engine.committer.write_marker_frame()
 
     async def _compaction_loop(self) -> NoReturn:

@@ -25,7 +25,7 @@ class BulkOperations(Caller):
         self.grants().require(Right.CONSUME, request.done.queue)
         if self._broker.draining:
             request = replace(request, max_messages=0)
-        reader = self._apply(claiming.advance, self.holder, request)
+        reader = self._apply(claiming.advance, self.connection, request)
         if reader is None and wait_ms:
             await self._broker.dispatcher.wait_for_messages(request.done.queue, wait_ms)
             return await self.claim(request, 0)
@@ -109,8 +109,8 @@ class BulkOperations(Caller):
     def _require_look(self, token: int) -> None:
         grants = self.grants()
         grants.require_somewhere(Right.CONSUME)
-        if look := self._engine.state.looks.get(token):
-            grants.require(Right.CONSUME, look.queue_name)
+        if view := self._engine.state.frozen_views.get(token):
+            grants.require(Right.CONSUME, view.queue_name)
 
     # Repairs
 

@@ -14,13 +14,17 @@ from headrace.journal.store import Store
 
 class Committer:
     def __init__(
-        self, store: Store, group: FrameBuilder, prepare: Callable[[], None], syncs: Histogram
+        self,
+        store: Store,
+        frame_builder: FrameBuilder,
+        prepare: Callable[[], None],
+        syncs: Histogram,
     ) -> None:
         """`prepare` runs just before each group is sealed, and may add to it."""
         self.postponed: asyncio.Future[None] | None = None  # While a rule is half done.
         self._syncs = syncs
         self._store = store
-        self._group = group
+        self._frame_builder = frame_builder
         self._prepare = prepare
         self._callbacks: list[Callable[[], object]] = []
         self._wanted = False
@@ -70,9 +74,9 @@ class Committer:
             self._prepare()
             self._wanted = False
             callbacks, self._callbacks = self._callbacks, []
-            if self._group.size_bytes or self._force_frame:
-                self._vouched, self._force_frame = not self._group.size_bytes, False
-                frame, began = self._group.seal(), perf_counter()
+            if self._frame_builder.size_bytes or self._force_frame:
+                self._vouched, self._force_frame = not self._frame_builder.size_bytes, False
+                frame, began = self._frame_builder.seal(), perf_counter()
                 await self._store.append(frame)
                 self._syncs.observe_since(began)
             elif callbacks:

@@ -57,14 +57,14 @@ class Compactor:
         self._pace = TimeSlicer(engine.clock).pace
         self._records_in_snapshot = 0
         self._stubborn_bytes = 0  # Looked dead, yet the last compaction could not free them.
-        self._pinning_looks: set[int] = set()  # Those open then, which may have been the cause.
+        self._pinning_views: set[int] = set()  # Those open then, which may have been the cause.
 
     def disk_bytes(self) -> int:
         return sum(extent.size_bytes for extent in self._store.extents())
 
     def live_bytes(self) -> int:
         state = self._engine.state
-        return sum(each.table.size_bytes for each in state.generations.values()) + 4 * state.depth
+        return sum(each.index.size_bytes for each in state.generations.values()) + 4 * state.depth
 
     async def run_once(self) -> None:
         """Do whatever is due. Each step waits until it is worth its cost."""
@@ -111,13 +111,13 @@ class Compactor:
         self._engine.apply(staging.expire)
         self._engine.apply(stage_registry.expire)
         self._engine.apply(frozen_views.expire, urgently)
-        if not self._pinning_looks <= self._engine.state.looks.keys():
-            self._stubborn_bytes, self._pinning_looks = 0, set()
+        if not self._pinning_views <= self._engine.state.frozen_views.keys():
+            self._stubborn_bytes, self._pinning_views = 0, set()
 
     def _replay_bytes(self) -> int:
-        group = self._engine.group
-        tail_records = group.record_count - self._records_in_snapshot
-        tail_bytes = group.mark.address - self._engine.snapshot_mark.address
+        frame_builder = self._engine.frame_builder
+        tail_records = frame_builder.record_count - self._records_in_snapshot
+        tail_bytes = frame_builder.replay_point.address - self._engine.snapshot_point.address
         return tail_bytes + tail_records * _BYTES_PER_RECORD
 
     def _wasteful(self) -> bool:
@@ -142,7 +142,7 @@ class Compactor:
                     del sparse[extent]
         finally:
             self._stubborn_bytes = max(0, self.disk_bytes() - self.live_bytes())
-            self._pinning_looks = set(self._engine.state.looks)
+            self._pinning_views = set(self._engine.state.frozen_views)
 
     async def _snapshot(self) -> dict[Extent, int]:
         """Returns the live bytes of each extent that only survivors keep from being dropped."""
@@ -150,18 +150,21 @@ class Compactor:
         if not self._store.has_room():
             self._store.begin_extent()
         async for queue, page in self._pages():
-            queue.table.repack(page)
+            queue.index.repack(page)
         await engine.scheduler.admit(used_ms=0)
         frozen = engine.apply(snapshot.freeze)
-        mark, record_count = engine.group.mark, engine.group.record_count
+        replay_point, record_count = (
+            engine.frame_builder.replay_point,
+            engine.frame_builder.record_count,
+        )
         await engine.committer.synced(force_frame=True)
 
         extents = self._store.extents()
         usage = await self._survey(frozen, extents)
-        await self._store.write_snapshot(mark, self._encode(frozen), usage)
-        engine.snapshot_mark, self._records_in_snapshot = mark, record_count
+        await self._store.write_snapshot(replay_point, self._encode(frozen), usage)
+        engine.snapshot_point, self._records_in_snapshot = replay_point, record_count
 
-        behind = [extent for extent in extents[:-1] if extent.stop <= mark.address]
+        behind = [extent for extent in extents[:-1] if extent.stop <= replay_point.address]
         await self._loader.finish_reads()
         await self._store.drop([extent for extent in behind if extent not in usage])
         return {extent: usage[extent] for extent in behind if extent in usage}
@@ -172,8 +175,8 @@ class Compactor:
         starts = [extent.start for extent in extents]
         usage: Counter[int] = Counter()
         note_bytes = _NOTE_BYTES if self._store.has_room() else _LONG_NOTE_BYTES
-        looked_at = chain.from_iterable(look.pages for look in frozen.looks)
-        for page in chain(looked_at, (page for _, _, page in frozen.pages)):
+        viewed = chain.from_iterable(view.pages for view in frozen.frozen_views)
+        for page in chain(viewed, (page for _, _, page in frozen.pages)):
             notes = set()
             for address, note, size_bytes in page.footprint():
                 usage[bisect_right(starts, address)] += size_bytes
@@ -198,7 +201,7 @@ class Compactor:
                 break
             with _skipping_bad_reads():
                 copies.append(
-                    await block_copying.copy(self._loader, queue, runs, self._engine.group)
+                    await block_copying.copy(self._loader, queue, runs, self._engine.frame_builder)
                 )
                 runs_copied += len(runs)
                 bytes_copied += sum(map(len, copies[-1].blocks.values()))
@@ -237,8 +240,8 @@ class Compactor:
     async def _pages(self) -> AsyncIterator[tuple[Queue, IndexPage]]:
         """Every page that exists now and is still there when its turn comes."""
         for queue in list(self._engine.state.generations.values()):
-            position, end = 0, queue.table.next_position
-            while position < end and (page := queue.table.page_from(position)):
+            position, end = 0, queue.index.next_position
+            while position < end and (page := queue.index.page_from(position)):
                 position = page.positions[-1] + 1
                 yield queue, page
                 await self._pace()
@@ -274,8 +277,8 @@ class SnapshotSize:
     async def update(self) -> None:
         engine = self._engine
         began_ms = engine.clock().monotonic_ms
-        if engine.group.record_count != self._record_count and began_ms >= self._due_ms:
-            self._record_count = engine.group.record_count
+        if engine.frame_builder.record_count != self._record_count and began_ms >= self._due_ms:
+            self._record_count = engine.frame_builder.record_count
             engine.store.expect_snapshot(await self._estimate())
             self._due_ms = began_ms + _REST_FACTOR * (engine.clock().monotonic_ms - began_ms)
 
@@ -285,14 +288,14 @@ class SnapshotSize:
         total += _OUTCOME_BYTES * len(state.outcomes.latest)
         for queue in list(state.generations.values()):
             total += _QUEUE_BYTES + len(queue.name) + sum(map(len, queue.patterns))
-            for first in range(0, len(queue.table.pages) or 1, _PAGES_PER_STEP):
-                total += sum(map(_page_bytes, queue.table.pages[first : first + _PAGES_PER_STEP]))
+            for first in range(0, len(queue.index.pages) or 1, _PAGES_PER_STEP):
+                total += sum(map(_page_bytes, queue.index.pages[first : first + _PAGES_PER_STEP]))
                 await slicer.pace()
         return total
 
 
 def _page_bytes(page: IndexPage) -> int:
-    columns = [page.sizes, page.run_starts, *page.extras.values()]
+    columns = [page.sizes, page.run_starts, *page.columns.values()]
     if not isinstance(page.positions, range):
         columns.append(page.positions)
     packed_bytes = sum(len(column) * column.itemsize for column in columns)

@@ -60,10 +60,10 @@ class Dispatcher:
 
     def serve_at_once(self, poll: Consumer, handover: Handover) -> bool:
         """Spares it the waiting list, if it can."""
-        grant = None if self.stopped else self._engine.apply(delivery.serve_at_once, poll)
-        if grant:
-            self._send(grant, _Recipient(handover))
-        return grant is not None
+        leased = None if self.stopped else self._engine.apply(delivery.serve_at_once, poll)
+        if leased:
+            self._send(leased, _Recipient(handover))
+        return leased is not None
 
     def take(
         self, consumer: Consumer, id: str, handover: Handover, failed: Failed | None = None
@@ -86,27 +86,29 @@ class Dispatcher:
         if self.stopped:
             state.consumers.dirty_queues.clear()
             return
-        for grant in delivery.dispatch(state) if state.consumers.dirty_queues else ():
-            self._send(grant, self._recipients[grant.consumer])
+        for leased in delivery.dispatch(state) if state.consumers.dirty_queues else ():
+            self._send(leased, self._recipients[leased.consumer])
         for watcher, name in self._watchers.items():
             queue = state.queues.get(name)
-            if queue and not queue.paused and queue.table.count(*AVAILABLE):
+            if queue and not queue.paused and queue.index.count(*AVAILABLE):
                 try_set_result(watcher, None)
 
-    def _send(self, grant: LeasedBatch, recipient: _Recipient) -> None:
+    def _send(self, leased: LeasedBatch, recipient: _Recipient) -> None:
         committer, earlier = self._engine.committer, recipient.last_delivery
-        contents = self._contents_at_hand(grant.runs) if earlier is None or earlier.done() else None
+        contents = (
+            self._contents_at_hand(leased.runs) if earlier is None or earlier.done() else None
+        )
         if contents is None:
-            carry = self._carry(grant, recipient, committer.synced(), earlier)
+            carry = self._carry(leased, recipient, committer.synced(), earlier)
             recipient.last_delivery = self._loader.start(carry)
         else:
             committer.after_sync(
-                partial(self._hand_over, grant, recipient.handover, grant.runs, contents)
+                partial(self._hand_over, leased, recipient.handover, leased.runs, contents)
             )
 
     def _contents_at_hand(self, runs: list[Run]) -> list[Block] | None:
         """If all were just published or read, the delivery needs no read, and so no task."""
-        fresh, contents = self._engine.group.blocks_by_address, []
+        fresh, contents = self._engine.frame_builder.blocks_by_address, []
         for run in runs:
             address, slot = run.origin.address, run.origin.slot
             block = (
@@ -121,18 +123,18 @@ class Dispatcher:
 
     async def _carry(
         self,
-        grant: LeasedBatch,
+        leased: LeasedBatch,
         recipient: _Recipient,
         synced: "asyncio.Future[None]",
         earlier: "asyncio.Task[None] | None",
     ) -> None:
         await synced
-        pieces = whole_pieces(grant.runs)
+        pieces = whole_pieces(leased.runs)
         try:
             found = [await self._read(origin, count) for origin, count, _ in pieces]
             if failures := [at for at, each in enumerate(found) if isinstance(each, Unreadable)]:
                 # Most causes pass at once. If this one lasts, the pause slows the redeliveries.
-                pause_ms = min(_REREAD_PAUSE_MS, grant.lease_ms // 4 or _REREAD_PAUSE_MS)
+                pause_ms = min(_REREAD_PAUSE_MS, leased.lease_ms // 4 or _REREAD_PAUSE_MS)
                 await asyncio.sleep(pause_ms / 1000)
                 for at in failures:
                     found[at] = await self._read(*pieces[at][:2])
@@ -142,19 +144,19 @@ class Dispatcher:
         unread: list[tuple[list[Run], Unreadable]] = []
         for (_, _, alike), content in zip(pieces, found, strict=True):
             if isinstance(content, Damaged):
-                self._quarantine(grant, alike, content)
+                self._quarantine(leased, alike, content)
             elif isinstance(content, Unreadable):
                 unread.append((alike, content))
             else:
                 runs += alike
                 contents.append(content)
         if unread:
-            self._postpone(grant, [run for alike, _ in unread for run in alike], unread[0][1])
+            self._postpone(leased, [run for alike, _ in unread for run in alike], unread[0][1])
             if recipient.failed:
                 recipient.failed(unread[0][1])
         if earlier and not earlier.done():
             await asyncio.wait([earlier])
-        self._hand_over(grant, recipient.handover, runs, contents)
+        self._hand_over(leased, recipient.handover, runs, contents)
 
     async def _read(self, origin: Origin, count: int) -> Block | Damaged | Unreadable:
         try:
@@ -163,25 +165,27 @@ class Dispatcher:
             return failure
 
     def _hand_over(
-        self, grant: LeasedBatch, handover: Handover, runs: list[Run], contents: list[Block]
+        self, leased: LeasedBatch, handover: Handover, runs: list[Run], contents: list[Block]
     ) -> None:
-        batch = assemble(grant.consumer.queue, runs, contents, grant.lease, grant.lease_ms)
-        if not handover(batch, grant.cost_bytes):
-            self._engine.apply(settling.release, [Receipt(grant.lease, *run.range) for run in runs])
+        batch = assemble(leased.consumer.queue, runs, contents, leased.lease, leased.lease_ms)
+        if not handover(batch, leased.cost_bytes):
+            self._engine.apply(
+                settling.release, [Receipt(leased.lease, *run.range) for run in runs]
+            )
 
-    def _postpone(self, grant: LeasedBatch, runs: list[Run], cause: Unreadable) -> None:
+    def _postpone(self, leased: LeasedBatch, runs: list[Run], cause: Unreadable) -> None:
         """They may well be healthy, so they lose nothing but a moment, and others go ahead."""
-        queue, count = grant.consumer.queue, sum(map(len, runs))
+        queue, count = leased.consumer.queue, sum(map(len, runs))
         log.error("postponed unreadable messages", queue=queue, count=count, cause=str(cause))
-        receipts = [Receipt(grant.lease, *run.range) for run in runs]
+        receipts = [Receipt(leased.lease, *run.range) for run in runs]
         self._engine.apply(settling.postpone, receipts, _UNREADABLE_DELAY_MS)
 
-    def _quarantine(self, grant: LeasedBatch, runs: list[Run], damage: Damaged) -> None:
+    def _quarantine(self, leased: LeasedBatch, runs: list[Run], damage: Damaged) -> None:
         """Never deliver damaged content, and do not let it hold up the messages behind it."""
-        queue = grant.consumer.queue
+        queue = leased.consumer.queue
         count = sum(map(len, runs))
         log.error("withheld damaged messages", queue=queue, count=count, cause=str(damage))
-        receipts = [Receipt(grant.lease, *run.range) for run in runs]
+        receipts = [Receipt(leased.lease, *run.range) for run in runs]
         if is_dead_letter_queue(queue):
             self._engine.apply(settling.release, receipts, _DAMAGED_DELAY_MS)
         else:

@@ -41,14 +41,14 @@ class Engine:
     ) -> None:
         self.store = store
         self.clock = clock
-        self.group = FrameBuilder()
-        self.state = State(self.group, clock(), seed, defaults, limits, placement)
-        self.committer = Committer(store, self.group, self._prepare, syncs)
+        self.frame_builder = FrameBuilder()
+        self.state = State(self.frame_builder, clock(), seed, defaults, limits, placement)
+        self.committer = Committer(store, self.frame_builder, self._prepare, syncs)
         self.publish_batcher = PublishBatcher(self.state)
         self.scheduler = scheduler
         self.step_runner = StepRunner(self)
         self.before_seal: list[Callable[[], None]] = []
-        self.snapshot_mark = ReplayPoint()
+        self.snapshot_point = ReplayPoint()
         self.recovered_share = 0.0
         self._broken: Exception | None = None
         self._store_waits = 0
@@ -58,26 +58,26 @@ class Engine:
     @property
     def congested(self) -> bool:
         """So much awaits the next sync that protocols should stop reading until it is done."""
-        return self.group.size_bytes + self.publish_batcher.size_bytes > _CONGESTED_BYTES
+        return self.frame_builder.size_bytes + self.publish_batcher.size_bytes > _CONGESTED_BYTES
 
     async def recover(self) -> None:
         """In slices, so that health checks are answered meanwhile."""
-        mark = self.snapshot_mark = await self.store.open()
-        tail_bytes = max([0, *(each.stop - mark.address for each in self.store.extents())])
+        replay_point = self.snapshot_point = await self.store.open()
+        tail_bytes = max([0, *(each.stop - replay_point.address for each in self.store.extents())])
         total_bytes, slicer = max(1, self.store.snapshot_bytes + tail_bytes), TimeSlicer(self.clock)
         async for part in self.store.read_snapshot():
             snapshot.restore(self.state, part)
             self.recovered_share += len(part) / total_bytes
             await slicer.pace()
-        address, sequence, skip = mark
-        async for frame in self.store.replay(mark):
+        address, sequence, skip = replay_point
+        async for frame in self.store.replay(replay_point):
             for record in list(records_of(frame))[skip:]:
                 self.state.apply(records.decode(record))
-                self.group.record_count += 1
+                self.frame_builder.record_count += 1
                 await slicer.pace()
             self.recovered_share += (frame.end - frame.address) / total_bytes
             address, sequence, skip = frame.end, frame.sequence + 1, 0
-        self.group.begin(address, sequence)
+        self.frame_builder.begin(address, sequence)
         self._store_waits = self.store.waits  # A restart makes no lease longer.
         self.apply(settling.release_orphans)
         self.apply(timers.restart_rates)
@@ -88,16 +88,16 @@ class Engine:
             self.step_runner.finish()
         self.state.now = self.clock()
         self.committer.wake()
-        group = self.group
-        written = group.size_bytes
+        frame_builder = self.frame_builder
+        written = frame_builder.size_bytes
         try:
             self.publish_batcher.flush()  # What arrived first takes effect first.
-            written = group.size_bytes
+            written = frame_builder.size_bytes
             return rule(self.state, *args, **kw)
         except HeadraceError:
             raise
         except Exception as error:
-            if group.size_bytes != written:
+            if frame_builder.size_bytes != written:
                 self.abandon(error)
             raise
 
@@ -142,6 +142,6 @@ class Engine:
 def _renew_leases(state: State) -> None:
     """While the store waited, no consumer could get its messages or settle them."""
     for lease in list(state.leases.values()):
-        for start, stop, term in list(lease.held.spans):
-            if term.ends_at_monotonic_ms - state.now.monotonic_ms < term.length_ms // 2:
-                settling.extend(state, [Receipt(lease.token, start, stop)], term.length_ms)
+        for start, stop, deadline in list(lease.held.spans):
+            if deadline.ends_at_monotonic_ms - state.now.monotonic_ms < deadline.length_ms // 2:
+                settling.extend(state, [Receipt(lease.token, start, stop)], deadline.length_ms)

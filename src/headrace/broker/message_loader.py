@@ -81,8 +81,8 @@ def assemble(
 
 def _join_extras(runs: Sequence[Run]) -> "dict[Column, array[int]]":
     if len(runs) == 1:
-        return runs[0].public_extras
-    columns = [run.public_extras for run in runs]
+        return runs[0].public_columns
+    columns = [run.public_columns for run in runs]
     extras = {extra: array(extra.typecode) for each in columns for extra in each}
     for extra, column in extras.items():
         for run, each in zip(runs, columns, strict=True):

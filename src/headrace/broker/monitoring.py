@@ -85,12 +85,12 @@ class Monitoring(Caller):
         slicer = TimeSlicer(self._engine.clock)
         groups: dict[dead_letters.DeadLetterReason, list[IdRun]] = {}
         for run in runs:
-            ids = IdRun(run.origin.serial, run.origin.writer, len(run))
-            groups.setdefault(await self._grounds(run.origin.note), []).append(ids)
+            ids = IdRun(run.origin.serial, run.origin.boot_id, len(run))
+            groups.setdefault(await self._reason_in(run.origin.note), []).append(ids)
             await slicer.pace()
         return list(groups.items()), cursor
 
-    async def _grounds(self, note: int) -> dead_letters.DeadLetterReason:
+    async def _reason_in(self, note: int) -> dead_letters.DeadLetterReason:
         if not note:  # It was published straight to the dead-letter queue.
             return dead_letters.DeadLetterReason("", "")
         try:

@@ -16,7 +16,7 @@ from headrace.errors import HeadraceError, ShuttingDown, Unavailable
 class SessionHandle(Protocol):
     """What a host asks of its sessions."""
 
-    holder: ConnectionState
+    connection: ConnectionState
 
     def review(self) -> None: ...
     def interrupt(self, cause: HeadraceError) -> None: ...

@@ -74,16 +74,16 @@ class Session(BulkOperations, Monitoring):
 
     def close(self) -> None:
         self._broker.sessions.discard(self)
-        self.holder.open = False
+        self.connection.open = False
         for queue in list(self._subscriptions):
             self.unsubscribe(queue)
         if self._settling and not self._settling.done():  # The last acks come first.
             self._settling.add_done_callback(lambda _: self.close())
-        elif self.holder.leases and not self._broker.closing:
+        elif self.connection.leases and not self._broker.closing:
             if self._engine.step_runner.paused:  # A rule now would have to finish that one first.
                 self.after_sync(self.close)
             else:
-                self._apply(settling.lose_holder, self.holder)
+                self._apply(settling.lose_connection, self.connection)
 
     def reset(self) -> None:
         """End its subscriptions, give back what they hold, and forget the caller's key."""
@@ -140,14 +140,14 @@ class Session(BulkOperations, Monitoring):
         if self._engine.step_runner.paused:
             await self.scheduler.wait(used_ms=0)
         if options and options.dedup_id:
-            [(serial, writer, _)] = await self.durable(self.publish(queue, [body], [options]))
-            return format_id(serial, writer)
+            [(serial, boot_id, _)] = await self.durable(self.publish(queue, [body], [options]))
+            return format_id(serial, boot_id)
         refusals: dict[int, HeadraceError] = {}
         self._hand_in(queue, parcel := PendingPublish([body], refusals.__setitem__, options))
         await self.synced()
         if refusals:
             raise refusals[0]
-        return format_id(parcel.serial, self._engine.state.writer)
+        return format_id(parcel.serial, self._engine.state.boot_id)
 
     def publish_topic(
         self,
@@ -246,11 +246,11 @@ class Session(BulkOperations, Monitoring):
     ) -> None:
         """`push` gets each batch with its cost, to pass to `sent` once the batch has left."""
         self._check_can_subscribe(queue, self._subscriptions)
-        consumer = Consumer(queue, prefetch, self.holder, lease_ms, loss_spends_attempt)
+        consumer = Consumer(queue, prefetch, self.connection, lease_ms, loss_spends_attempt)
 
         def handover(batch: Batch, cost_bytes: int) -> bool:
             if consumer.active and batch:
-                batch.suspect = consumer.isolating and self.holder.shared
+                batch.suspect = consumer.isolating and self.connection.shared
                 push(batch, cost_bytes)
                 return True
             self.sent(cost_bytes)
@@ -267,10 +267,10 @@ class Session(BulkOperations, Monitoring):
     def set_shared(self, queue: str, shared: bool) -> None:
         """Say whether the subscriber's process also works on what other connections hold."""
         self.grants().require(Right.CONSUME, queue)
-        self.holder.shared = shared
+        self.connection.shared = shared
 
     def sent(self, cost_bytes: int) -> None:
-        delivery.replenish(self._engine.state, self.holder, cost_bytes)
+        delivery.replenish(self._engine.state, self.connection, cost_bytes)
         if self._engine.state.consumers.dirty_queues:
             self._engine.committer.wake()
 
@@ -312,7 +312,7 @@ class Session(BulkOperations, Monitoring):
 
     def release_all(self) -> None:
         """Whatever this session's subscriptions hold."""
-        self._apply(settling.release_holder, self.holder)
+        self._apply(settling.release_connection, self.connection)
 
     def still_held(self, receipts: list[Receipt]) -> list[Receipt]:
         return settling.still_held(self._engine.state, receipts)
@@ -446,10 +446,10 @@ class Session(BulkOperations, Monitoring):
     def disconnect(self, queue: str, consumer_id: str) -> None:
         """End a subscriber's connection, and with it any other subscriptions that it has."""
         (grants := self.grants()).require(Right.ADMIN, queue)
-        holder = self._apply(queue_views.holder_of, queue, consumer_id)
-        grants.require(Right.ADMIN, *(each.queue for each in holder.consumers))
-        self._apply(settling.release_holder, holder)
-        for session in [each for each in self._broker.sessions if each.holder is holder]:
+        connection = self._apply(queue_views.connection_of, queue, consumer_id)
+        grants.require(Right.ADMIN, *(each.queue for each in connection.consumers))
+        self._apply(settling.release_connection, connection)
+        for session in [each for each in self._broker.sessions if each.connection is connection]:
             session.interrupt(Unavailable("an operator disconnected this consumer"))
 
     def delete(self, queue: str, request: RequestId | None = None) -> MaybeFuture[int]:

@@ -85,7 +85,7 @@ class StoredMessage:
     @property
     def id(self) -> str:
         stretch, offset = self._delivery.locate(self._index)
-        return format_id(stretch.serial + offset, stretch.writer)
+        return format_id(stretch.serial + offset, stretch.boot_id)
 
     @property
     def queue(self) -> str:

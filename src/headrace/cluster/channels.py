@@ -89,7 +89,7 @@ class LocalChannel:
         self._shard.lines.remove(self)
         for answer in self._unanswered:
             try_set_exception(answer, InDoubt())
-        if blameless and self.session.holder.leases and not self._shard.broker.closing:
+        if blameless and self.session.connection.leases and not self._shard.broker.closing:
             self.session.release_all()
         self.session.close()
 

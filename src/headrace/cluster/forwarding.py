@@ -58,7 +58,7 @@ class Forwarding(Identity):
         self._member = member
         self._turns = RequestSequencer(member.backlog)
         self._shard_client = ShardClient(
-            member.router, lambda: (self.grants(), self.holder.label), listener
+            member.router, lambda: (self.grants(), self.connection.label), listener
         )
         self._looks_locally = False
         self.after_sync = self._turns.after_sync

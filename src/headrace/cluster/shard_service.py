@@ -41,7 +41,7 @@ class ShardService(Session):
         self._is_leaving = is_leaving
 
     def act_for(self, grants: Grants, label: str) -> None:
-        self._grants, self.holder.label = grants, label
+        self._grants, self.connection.label = grants, label
 
     # Subscriptions
 
@@ -56,7 +56,7 @@ class ShardService(Session):
         """Deliver no more, and wait until what was delivered is settled."""
         for queue in list(self._subscriptions):
             self.unsubscribe(queue)
-        while self.holder.leases and self.holder.open:
+        while self.connection.leases and self.connection.open:
             await asyncio.sleep(_SETTLING_POLL_SECONDS)
 
     # One-time tokens
@@ -198,7 +198,7 @@ class ShardService(Session):
         return self._apply(stage_registry.abort, prefix)
 
     def unlisted(self, tokens: list[str]) -> list[str]:
-        return [token for token in tokens if token not in self._engine.state.listings]
+        return [token for token in tokens if token not in self._engine.state.stage_entries]
 
     def _require_listed(self, tokens: list[str]) -> None:
         grants = self.grants()

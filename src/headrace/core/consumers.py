@@ -20,11 +20,11 @@ class ConnectionState:
 
 
 class Consumer(msgspec.Struct, eq=False):
-    """A subscription, or with no holder a `receive`, which is served once."""
+    """A subscription, or with no connection a `receive`, which is served once."""
 
     queue: str
     prefetch: int
-    holder: ConnectionState | None = None
+    connection: ConnectionState | None = None
     lease_ms: int | None = None  # None for the queue's own setting; 0 for no deadline.
     loss_spends_attempt: bool = True
     id: int = 0  # Of a subscription.
@@ -35,7 +35,9 @@ class Consumer(msgspec.Struct, eq=False):
 
     @property
     def has_room(self) -> bool:
-        blocked = self.isolating or (self.holder is not None and self.holder.room_bytes <= 0)
+        blocked = self.isolating or (
+            self.connection is not None and self.connection.room_bytes <= 0
+        )
         return self.active and not blocked and self.in_flight < self.prefetch
 
 

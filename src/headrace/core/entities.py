@@ -46,7 +46,7 @@ class Queue:
     overrides: Overrides = field(default_factory=dict)
     paused: bool = False
     patterns: list[str] = field(default_factory=list)
-    table: QueueIndex = field(default_factory=QueueIndex)
+    index: QueueIndex = field(default_factory=QueueIndex)
     counters: Counters = field(default_factory=Counters)
     leases: dict[int, "Lease"] = field(default_factory=dict)  # Oldest first.
     # Not journalled.
@@ -97,7 +97,7 @@ class Lease(msgspec.Struct, eq=False):
     token: int
     queue: Queue
     held: RangeMap[LeaseDeadline]
-    ends_with_holder: bool
+    ends_with_connection: bool
     loss_spends_attempt: bool
     since_ms: int  # Not stored: after a restart, it is the time of that.
     consumer: Consumer | None = None
@@ -105,12 +105,16 @@ class Lease(msgspec.Struct, eq=False):
     @property
     def first_end_ms(self) -> int:
         """On the monotonic clock."""
-        return min([term.ends_at_monotonic_ms for _, _, term in self.held.spans], default=NEVER)
+        return min(
+            [deadline.ends_at_monotonic_ms for _, _, deadline in self.held.spans], default=NEVER
+        )
 
     @property
     def awaits_answer(self) -> bool:
         """False for a lock that nothing but a request can end."""
-        return self.ends_with_holder or any(term.deadline_ms for _, _, term in self.held.spans)
+        return self.ends_with_connection or any(
+            deadline.deadline_ms for _, _, deadline in self.held.spans
+        )
 
 
 @dataclass(slots=True, eq=False)
@@ -160,7 +164,7 @@ class Reader:
     claim: Claim | None = None
     # Who is reading now. Not journalled.
     instance: str = ""
-    holder: ConnectionState | None = None
+    connection: ConnectionState | None = None
     seen_at_ms: int = 0
 
     @property

@@ -120,7 +120,7 @@ class Leased(_Record, frozen=True, tag=20):
     lease: int
     deadline_ms: int
     length_ms: int
-    ends_with_holder: bool
+    ends_with_connection: bool
     loss_spends_attempt: bool
 
 
@@ -196,7 +196,7 @@ class WriterAdvanced(_Record, frozen=True, tag=52):
 
 class StageListed(_Record, frozen=True, tag=53):
     token: str
-    listing: StageEntry
+    entry: StageEntry
 
 
 class StagesDecided(_Record, frozen=True, tag=54):

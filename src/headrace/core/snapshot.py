@@ -61,7 +61,7 @@ class _PagePart(_Part, tag=3):
     positions: bytes  # Empty if they are consecutive.
     codes: bytearray
     sizes: bytes
-    extras: dict[Column, bytes]
+    columns: dict[Column, bytes]
     run_starts: bytes
     origins: bytearray
     serials: tuple[int, int]
@@ -72,7 +72,7 @@ class _LeasePart(_Part, tag=4):
     token: int
     queue: int
     held: list[tuple[int, int, int, int]]  # Start, stop, deadline and length.
-    ends_with_holder: bool
+    ends_with_connection: bool
     loss_spends_attempt: bool
 
 
@@ -109,7 +109,7 @@ class _WritersPart(_Part, tag=9):
 
 class _StageEntryPart(_Part, tag=10):
     token: str
-    listing: StageEntry
+    entry: StageEntry
 
 
 _AnyPart = (
@@ -140,7 +140,7 @@ class FrozenState:
     outcomes: dict[bytes, Outcome]
     # Not stored, but what they refer to must be kept.
     claim_notes: set[int]
-    looks: list[FrozenView]
+    frozen_views: list[FrozenView]
 
     def encode(self) -> Iterator[bytes]:
         encode = msgspec.msgpack.Encoder().encode
@@ -160,7 +160,7 @@ def freeze(state: State) -> FrozenState:
     parts: list[_AnyPart] = [_Head(state.next_serial, state.next_generation, crowded)]
     pages = []
     for queue in state.generations.values():
-        table = queue.table
+        index = queue.index
         nameless = state.queues.get(queue.name) is not queue
         parts.append(
             _QueuePart(
@@ -171,24 +171,24 @@ def freeze(state: State) -> FrozenState:
                 queue.paused,
                 queue.patterns,
                 copy(queue.counters),
-                table.next_position,
+                index.next_position,
             )
         )
         pages += [
-            (queue.generation, table.alarms.rank(each), each.freeze()) for each in table.pages
+            (queue.generation, index.alarms.rank(each), each.freeze()) for each in index.pages
         ]
     leases = [(lease, lease.held.spans[:]) for lease in state.leases.values()]
     for token, stage in state.stages.items():
         generations = [queue.generation for queue in stage.queues.values()]
         parts.append(_StagePart(token, stage.touched_at_ms, generations))
-    parts += [_StageEntryPart(*each) for each in state.listings.items()]
+    parts += [_StageEntryPart(*each) for each in state.stage_entries.items()]
     parts.append(_WritersPart(dict(state.writers)))
     readers = [_reader_part(reader) for reader in state.readers.values()]
     notes = {note for reader in readers for _, _, note in reader.rejects}
     buckets = list(state.dedup_ids.buckets.values())
     outcomes = state.outcomes.latest.copy()
     return FrozenState(
-        [*parts, *readers], leases, pages, buckets, outcomes, notes, [*state.looks.values()]
+        [*parts, *readers], leases, pages, buckets, outcomes, notes, [*state.frozen_views.values()]
     )
 
 
@@ -201,13 +201,13 @@ def restore(state: State, data: Bytes) -> None:
                 state.outcomes.crowded_out_ms = state.now.monotonic_ms
         case _QueuePart():
             queue = state.add_generation(part.generation, part.name)
-            queue.counters, queue.table.next_position = part.counters, part.next_position
+            queue.counters, queue.index.next_position = part.counters, part.next_position
             if not part.nameless:
                 state.queues[part.name] = queue
                 state.configure(queue, part.overrides, part.paused, part.patterns)
         case _PagePart():
             queue, page = state.generations[part.queue], _page(part)
-            queue.table.adopt(page, part.alarm_ms)
+            queue.index.adopt(page, part.alarm_ms)
             state.depth += page.live
             state.on_queue_changed(queue)
         case _LeasePart():
@@ -216,7 +216,7 @@ def restore(state: State, data: Bytes) -> None:
                 for start, stop, deadline_ms, length_ms in part.held
             )
             queue = state.generations[part.queue]
-            rules = part.ends_with_holder, part.loss_spends_attempt
+            rules = part.ends_with_connection, part.loss_spends_attempt
             state.add_lease(Lease(part.token, queue, held, *rules, state.now.wall_ms))
         case _ReaderPart():
             reader = Reader(part.queue_name, part.name, part.epoch, part.number, part.claimed_at_ms)
@@ -230,7 +230,7 @@ def restore(state: State, data: Bytes) -> None:
                 part.touched_at_ms, {each.name: each for each in queues}
             )
         case _StageEntryPart():
-            state.listings[part.token] = part.listing
+            state.stage_entries[part.token] = part.entry
         case _WritersPart():
             state.writers = part.numbers
         case _DedupPart():
@@ -262,7 +262,7 @@ def _page_part(queue: int, alarm_ms: int, page: IndexPage) -> _PagePart:
         b"" if isinstance(page.positions, range) else page.positions.tobytes(),
         page.codes,
         page.sizes.tobytes(),
-        {extra: column.tobytes() for extra, column in page.extras.items()},
+        {kind: column.tobytes() for kind, column in page.columns.items()},
         page.run_starts.tobytes(),
         page.origins,
         page.serials,
@@ -276,16 +276,22 @@ def _page(part: _PagePart) -> IndexPage:
     page.positions = to_array("q", part.positions) or range(first, first + len(part.codes))
     page.codes, page.origins, page.serials = part.codes, part.origins, part.serials
     page.sizes, page.run_starts = to_array("I", part.sizes), to_array("q", part.run_starts)
-    page.extras = {extra: to_array(extra.typecode, data) for extra, data in part.extras.items()}
+    page.columns = {kind: to_array(kind.typecode, data) for kind, data in part.columns.items()}
     page.live = len(page.codes) - page.codes.count(0)
     page.size_bytes = sum(page.sizes) if part.size_bytes is None else part.size_bytes
     return page
 
 
 def _lease_part(lease: Lease, spans: list[tuple[int, int, LeaseDeadline]]) -> _LeasePart:
-    held = [(start, stop, term.deadline_ms, term.length_ms) for start, stop, term in spans]
+    held = [
+        (start, stop, deadline.deadline_ms, deadline.length_ms) for start, stop, deadline in spans
+    ]
     return _LeasePart(
-        lease.token, lease.queue.generation, held, lease.ends_with_holder, lease.loss_spends_attempt
+        lease.token,
+        lease.queue.generation,
+        held,
+        lease.ends_with_connection,
+        lease.loss_spends_attempt,
     )
 
 

@@ -56,7 +56,7 @@ class State:
         self.now = now  # The driver sets this before it calls a rule.
         self.defaults = defaults
         self.limits = limits
-        self.writer = seed % 2**48
+        self.boot_id = seed % 2**48
         self.placement = placement  # In a cluster.
         self._token = (seed >> 72) * MAX_SHARDS + (placement.shard if placement else 0)
 
@@ -67,7 +67,9 @@ class State:
         self.leases: dict[int, Lease] = {}
         self.readers: dict[tuple[str, str], Reader] = {}  # By queue name and reader name.
         self.stages: dict[str, Stage] = {}
-        self.listings: dict[str, StageEntry] = {}  # The register. Decided ones are in their order.
+        self.stage_entries: dict[
+            str, StageEntry
+        ] = {}  # The register. Decided ones are in their order.
         self.writers: dict[str, int] = {}  # The number of each one's last commit.
         self.dedup_ids = DedupIds()
         self.outcomes = Outcomes()
@@ -75,7 +77,7 @@ class State:
         # Derived from the above, or lost at a restart.
         self.depth = 0
         self.sweeps = 0
-        self.looks: dict[int, FrozenView] = {}
+        self.frozen_views: dict[int, FrozenView] = {}
         self.topics = TopicTrie()
         self.consumers = Consumers()
         self.queue_alarms: KeyedHeap[Queue] = KeyedHeap()  # Wall clock.
@@ -109,7 +111,7 @@ class State:
                 self._return(record)
             case records.Woken():
                 queue = self.generations[record.queue]
-                queue.table.change(record.positions, Status.READY)
+                queue.index.change(record.positions, Status.READY)
                 self.on_queue_changed(queue)
             case records.Extended():
                 self._extend(record)
@@ -117,25 +119,25 @@ class State:
                 self._move(record)
             case records.Relocated():
                 for run in record.runs:
-                    self.generations[record.queue].table.repoint(*run)
+                    self.generations[record.queue].index.repoint(*run)
             case records.Rewritten():
                 for message in record.messages:
-                    self.generations[record.queue].table.rewrite(*message)
+                    self.generations[record.queue].index.rewrite(*message)
             case records.StageTouched():
                 self._touch_stage(record)
             case records.StageClosed():
                 for queue in self.stages.pop(record.token).queues.values():
-                    self.depth -= self.generations.pop(queue.generation).table.depth
+                    self.depth -= self.generations.pop(queue.generation).index.depth
             case records.WriterAdvanced():
                 self.writers[record.writer] = record.number
             case records.StageListed():
-                self.listings[record.token] = record.listing
+                self.stage_entries[record.token] = record.entry
             case records.StagesDecided():
                 for token in record.tokens:
-                    self.listings[token] = replace(self.listings.pop(token), decided=True)
+                    self.stage_entries[token] = replace(self.stage_entries.pop(token), decided=True)
             case records.StagesUnlisted():
                 for token in record.tokens:
-                    del self.listings[token]
+                    del self.stage_entries[token]
             case records.Claimed():
                 self._claim(record)
             case records.RejectsNoted():
@@ -186,8 +188,8 @@ class State:
     def on_queue_changed(self, queue: Queue) -> None:
         """Messages may have become ready, or gained a deadline."""
         self.consumers.mark_dirty(queue.name)
-        if queue.table.alarms and self.queues.get(queue.name) is queue:
-            self.queue_alarms.lower(queue, queue.table.alarms.lowest())
+        if queue.index.alarms and self.queues.get(queue.name) is queue:
+            self.queue_alarms.lower(queue, queue.index.alarms.lowest())
 
     # Messages
 
@@ -195,13 +197,13 @@ class State:
         queue = self.generations[record.queue]
         sizes = to_array("I", record.sizes)
         count = len(sizes)
-        extras = {}
+        columns = {}
         if record.due_at_ms:
-            extras[Column.DUE_AT] = array("q", (record.due_at_ms,)) * count
+            columns[Column.DUE_AT] = array("q", (record.due_at_ms,)) * count
         if record.expires_at_ms:
-            extras[Column.EXPIRES_AT] = array("q", (record.expires_at_ms,)) * count
+            columns[Column.EXPIRES_AT] = array("q", (record.expires_at_ms,)) * count
         code = (Status.DELAYED if record.due_at_ms else Status.READY) | record.priority
-        queue.table.append(Run(0, record.origin, bytes((code,)) * count, sizes, extras))
+        queue.index.append(Run(0, record.origin, bytes((code,)) * count, sizes, columns))
         queue.counters.published += count
         self.depth += count
         self.next_serial = record.origin.serial + count
@@ -215,12 +217,12 @@ class State:
             queue.counters.retried += ranges.total(record.positions)
         if record.deferred:
             counting.append(Column.DEFERRALS)
-        queue.table.change(record.positions, record.status, counting, record.due_at_ms)
+        queue.index.change(record.positions, record.status, counting, record.due_at_ms)
         self.on_queue_changed(queue)
 
     def _end(self, record: records.Ended) -> None:
         queue = self.generations[record.queue]
-        queue.table.remove(record.positions)
+        queue.index.remove(record.positions)
         count = ranges.total(record.positions)
         self.depth -= count
         if record.ending is Ending.ACKED:
@@ -232,12 +234,12 @@ class State:
 
     def _move(self, record: records.Moved) -> None:
         source, target = self.generations[record.queue], self.generations[record.target]
-        runs = list(source.table.runs(record.positions))
-        source.table.remove(record.positions)
+        runs = list(source.index.runs(record.positions))
+        source.index.remove(record.positions)
         for run in runs:
             if record.move is not Move.TO_BACK:
                 _start_afresh(run, record)
-            target.table.append(run)
+            target.index.append(run)
         count = ranges.total(record.positions)
         if target is not source:
             target.counters.moved_in += count
@@ -251,13 +253,13 @@ class State:
         for lease in list(queue.leases.values()):
             held, lease.held = lease.held, RangeMap()  # At once: it may be in very many pieces.
             self._free_slots(lease, held.total() if lease.consumer else 0)
-        depth = queue.table.depth
-        queue.table.remove_unclaimed()
-        queue.counters.purged += depth - queue.table.depth
-        self.depth -= depth - queue.table.depth
+        depth = queue.index.depth
+        queue.index.remove_unclaimed()
+        queue.counters.purged += depth - queue.index.depth
+        self.depth -= depth - queue.index.depth
 
     def _forget_if_unused(self, queue: Queue) -> None:
-        if self.queues.get(queue.name) is not queue and not queue.table.depth:
+        if self.queues.get(queue.name) is not queue and not queue.index.depth:
             del self.generations[queue.generation]
             self.queue_alarms.discard(queue)
 
@@ -272,19 +274,19 @@ class State:
 
     def _lease(self, record: records.Leased) -> None:
         queue = self.generations[record.queue]
-        queue.table.change(record.positions, Status.LEASED, (Column.DELIVERIES,))
+        queue.index.change(record.positions, Status.LEASED, (Column.DELIVERIES,))
         queue.counters.delivered += ranges.total(record.positions)
-        term = LeaseDeadline.starting(self.now, record.deadline_ms, record.length_ms)
-        held = RangeMap([(start, stop, term) for start, stop in record.positions])
-        rules = record.ends_with_holder, record.loss_spends_attempt
+        deadline = LeaseDeadline.starting(self.now, record.deadline_ms, record.length_ms)
+        held = RangeMap([(start, stop, deadline) for start, stop in record.positions])
+        rules = record.ends_with_connection, record.loss_spends_attempt
         self.add_lease(Lease(record.lease, queue, held, *rules, self.now.wall_ms))
 
     def _extend(self, record: records.Extended) -> None:
         lease = self.leases[record.lease]
-        term = LeaseDeadline.starting(self.now, record.deadline_ms, record.length_ms)
+        deadline = LeaseDeadline.starting(self.now, record.deadline_ms, record.length_ms)
         for start, stop in record.positions:
-            lease.held.put(start, stop, term)
-        self.lease_alarms.lower(lease, term.ends_at_monotonic_ms)
+            lease.held.put(start, stop, deadline)
+        self.lease_alarms.lower(lease, deadline.ends_at_monotonic_ms)
 
     def _unlease(self, lease: Lease, positions: Ranges) -> None:
         for start, stop in positions:
@@ -297,14 +299,14 @@ class State:
         if not lease.held:
             del self.leases[lease.token], lease.queue.leases[lease.token]
             self.lease_alarms.discard(lease)
-            if lease.consumer and lease.consumer.holder:
-                del lease.consumer.holder.leases[lease.token]
+            if lease.consumer and lease.consumer.connection:
+                del lease.consumer.connection.leases[lease.token]
 
     # Claims
 
     def _claim(self, record: records.Claimed) -> None:
         queue = self.generations[record.queue]
-        queue.table.change(record.positions, Status.CLAIMED)
+        queue.index.change(record.positions, Status.CLAIMED)
         queue.counters.delivered += ranges.total(record.positions)
         reader = self.readers.setdefault(
             (queue.name, record.reader), Reader(queue.name, record.reader, record.epoch)
@@ -331,8 +333,8 @@ def _start_afresh(run: Run, record: records.Moved) -> None:
     run.codes = run.codes.translate(WITH_STATUS[Status.READY])
     redrives = run.origin.redrives + (record.move is Move.REDRIVE)
     run.origin = run.origin._replace(note=record.note, redrives=redrives)
-    run.extras.pop(Column.ATTEMPTS_SPENT, None)
-    for extra, at_ms in ((Column.DUE_AT, record.at_ms), (Column.EXPIRES_AT, record.expires_at_ms)):
-        run.extras.pop(extra, None)
+    run.columns.pop(Column.ATTEMPTS_SPENT, None)
+    for kind, at_ms in ((Column.DUE_AT, record.at_ms), (Column.EXPIRES_AT, record.expires_at_ms)):
+        run.columns.pop(kind, None)
         if at_ms:
-            run.extras[extra] = array("q", (at_ms,)) * len(run)
+            run.columns[kind] = array("q", (at_ms,)) * len(run)

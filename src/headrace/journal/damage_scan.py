@@ -32,10 +32,10 @@ class TornTail:
     blocks: list[int]  # The addresses of those that are intact.
 
 
-async def scavenge(image: ReadOnlyFolder) -> AsyncIterator[Frame | Damage | TornTail]:
+async def scan(folder: ReadOnlyFolder) -> AsyncIterator[Frame | Damage | TornTail]:
     """In order. The records of each frame are sure, though its blocks may be damaged."""
-    for start, following in zip_longest(image.starts, image.starts[1:]):
-        path, data = image.path(segment.name(start)), await image.segment(start)
+    for start, following in zip_longest(folder.starts, folder.starts[1:]):
+        path, data = folder.path(segment.name(start)), await folder.segment(start)
         salt: int | None
         try:
             _, _, salt = segment.decode_header(data, path)

@@ -113,7 +113,7 @@ class FileStore:
             return ReplayPoint()
         with closing(self._disk.open(snapshot_file.NAME)) as file:
             self._space.snapshot_bytes = file.size()
-            return snapshot_file.read_mark(file, self._path(snapshot_file.NAME))
+            return snapshot_file.read_replay_point(file, self._path(snapshot_file.NAME))
 
     async def read_snapshot(self) -> AsyncIterator[Bytes]:
         if not self._has_snapshot:
@@ -129,9 +129,9 @@ class FileStore:
             if start not in present:
                 raise Damaged(f"{self._path(segment.name(start))} is missing")
 
-    async def replay(self, mark: ReplayPoint) -> AsyncIterator[Frame]:
-        first = self._index_of(mark.address)
-        address, sequence = mark.address, mark.sequence
+    async def replay(self, replay_point: ReplayPoint) -> AsyncIterator[Frame]:
+        first = self._index_of(replay_point.address)
+        address, sequence = replay_point.address, replay_point.sequence
         window_bytes = self.extent_bytes // _WINDOWS_PER_SEGMENT
         for index in range(max(first, 0), len(self._extents)):
             start = self._extents[index].start
@@ -156,7 +156,7 @@ class FileStore:
                 raise Damaged(f"{self._path(segment.name(address))} is missing")
             if (
                 has_gap
-                or (self._has_snapshot and sequence == mark.sequence)
+                or (self._has_snapshot and sequence == replay_point.sequence)
                 or (is_last and segment.find_later_frame(rest, 0, salt, sequence) is not None)
             ):
                 raise Damaged(
@@ -303,16 +303,16 @@ class FileStore:
         self._rotate = True
 
     async def write_snapshot(
-        self, mark: ReplayPoint, parts: AsyncIterable[bytes], needed: Iterable[Extent]
+        self, replay_point: ReplayPoint, parts: AsyncIterable[bytes], needed: Iterable[Extent]
     ) -> None:
         try:
-            await self._replace_snapshot(mark, parts, needed)
+            await self._replace_snapshot(replay_point, parts, needed)
         except OSError:
             await self.check_room()  # The reserve takes back what the draft had, before others can.
             raise
 
     async def _replace_snapshot(
-        self, mark: ReplayPoint, parts: AsyncIterable[bytes], needed: Iterable[Extent]
+        self, replay_point: ReplayPoint, parts: AsyncIterable[bytes], needed: Iterable[Extent]
     ) -> None:
         draft = snapshot_file.NAME + _UNFINISHED
         borrow = partial(self._space.borrow, keep_bytes=self._space.kept_from_snapshot())
@@ -333,7 +333,7 @@ class FileStore:
             self._disk.sync_folder()
 
         try:
-            await write(snapshot_file.encode_header(mark))
+            await write(snapshot_file.encode_header(replay_point))
             async for chunk in snapshot_file.in_chunks(parts):
                 await write(snapshot_file.encode_chunk(chunk))
             await write(snapshot_file.encode_closing(needed))

@@ -33,7 +33,7 @@ class FrameBuilder:
         self.size_bytes = 0
 
     @property
-    def mark(self) -> ReplayPoint:
+    def replay_point(self) -> ReplayPoint:
         return ReplayPoint(self._address, self._sequence, len(self._records) // 2)
 
     def add_block(self, data: bytes) -> int:

@@ -21,8 +21,8 @@ _CHUNK = struct.Struct("<III")  # Checksum of all that follows, length, number o
 _CLOSING = 0xFFFFFFFF  # In place of the number of parts. This chunk lists the extents needed.
 
 
-def encode_header(mark: ReplayPoint) -> bytes:
-    return file_header.encode(_MAGIC, *mark)
+def encode_header(replay_point: ReplayPoint) -> bytes:
+    return file_header.encode(_MAGIC, *replay_point)
 
 
 async def in_chunks(parts: AsyncIterable[bytes]) -> AsyncIterator[list[bytes]]:
@@ -46,7 +46,7 @@ def encode_closing(needed: Iterable[Extent]) -> bytes:
     return _chunk(numbers.tobytes(), _CLOSING)
 
 
-def read_mark(file: Readable, path: str) -> ReplayPoint:
+def read_replay_point(file: Readable, path: str) -> ReplayPoint:
     return ReplayPoint(*file_header.decode(_MAGIC, file.read(0, file_header.SIZE), path))
 
 

@@ -92,7 +92,7 @@ class Store(Source, Protocol):
 
     def read_snapshot(self) -> AsyncIterator[Bytes]: ...
 
-    def replay(self, mark: ReplayPoint) -> AsyncIterator[Frame]:
+    def replay(self, replay_point: ReplayPoint) -> AsyncIterator[Frame]:
         """Every frame from the mark on, perhaps without its blocks, but with the same end.
 
         When it ends they are durable, and appends may begin.
@@ -111,7 +111,7 @@ class Store(Source, Protocol):
         """The event loop has other work, so the next append should not block it, even briefly."""
 
     async def write_snapshot(
-        self, mark: ReplayPoint, parts: AsyncIterable[bytes], needed: Iterable[Extent]
+        self, replay_point: ReplayPoint, parts: AsyncIterable[bytes], needed: Iterable[Extent]
     ) -> None:
         """Replace the snapshot, atomically, noting the extents it refers to."""
 

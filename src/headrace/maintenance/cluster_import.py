@@ -72,7 +72,7 @@ async def _copy(
 def _conclude(inspection: Inspection, folder: Maintenance) -> Report:
     report, state = inspection.report, inspection.state
     queues = [queue for stage in state.stages.values() for queue in stage.queues.values()]
-    if staged := sum(queue.table.depth for queue in queues):
+    if staged := sum(queue.index.depth for queue in queues):
         report.messages -= staged
         report.notes.append(
             f"{plural(staged, 'row')} that Spark had staged and not committed were left behind; "

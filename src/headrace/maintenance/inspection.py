@@ -55,20 +55,20 @@ class Report:
             self.damage.append(problem)
 
     def add_loss(self, queue: str, run: Run, cause: str) -> None:
-        serial, writer = run.origin.serial, run.origin.writer
+        serial, boot_id = run.origin.serial, run.origin.boot_id
         last = self.lost[-1] if self.lost else Loss("", 0, "")
-        if (last.queue, last.cause, last.last_id) != (queue, cause, format_id(serial - 1, writer)):
-            self.lost.append(last := Loss(queue, 0, cause, format_id(serial, writer)))
+        if (last.queue, last.cause, last.last_id) != (queue, cause, format_id(serial - 1, boot_id)):
+            self.lost.append(last := Loss(queue, 0, cause, format_id(serial, boot_id)))
         last.count += len(run)
-        last.last_id = format_id(serial + len(run) - 1, writer)
+        last.last_id = format_id(serial + len(run) - 1, boot_id)
 
 
 class Inspection:
-    def __init__(self, image: ReadOnlyFolder, clock: Clock, seed: int) -> None:
+    def __init__(self, folder: ReadOnlyFolder, clock: Clock, seed: int) -> None:
         self.report = Report()
-        self.loader = MessageLoader(BlockReader(image), clock)
+        self.loader = MessageLoader(BlockReader(folder), clock)
         self.torn_tail: TornTail | None = None
-        self.image = image
+        self.folder = folder
         self._new_state = partial(State, FrameBuilder(), clock(), seed, Settings(), Limits())
         self._salvage = Salvage(self._new_state(), {})
         self._snapshot_is_lost = False  # Then segments that compaction dropped look like gaps.
@@ -94,15 +94,15 @@ class Inspection:
     # The index
 
     def _load_snapshot(self) -> ReplayPoint:
-        image, needed = self.image, list[Extent]()
-        file, path = image.snapshot, image.path(snapshot_file.NAME)
+        folder, needed = self.folder, list[Extent]()
+        file, path = folder.snapshot, folder.path(snapshot_file.NAME)
         if file is None:
-            if image.starts[0]:
+            if folder.starts[0]:
                 self.report.add_damage(f"{path} is missing, or else {segment.name(0)} is")
                 self._snapshot_is_lost = True
             return ReplayPoint()
         try:
-            mark = snapshot_file.read_mark(file, path)
+            replay_point = snapshot_file.read_replay_point(file, path)
             for parts in snapshot_file.read_chunks(file, path, needed):
                 for part in parts:
                     snapshot.restore(self.state, part)
@@ -112,14 +112,14 @@ class Inspection:
             self._salvage = Salvage(self._new_state(), snapshot.guess_names(file.read_all()))
             return ReplayPoint()
         for start, _ in needed:
-            if start not in image.starts:
-                self.report.add_damage(f"{image.path(segment.name(start))} is missing")
-        return mark
+            if start not in folder.starts:
+                self.report.add_damage(f"{folder.path(segment.name(start))} is missing")
+        return replay_point
 
-    async def _replay(self, mark: ReplayPoint) -> None:
-        address, sequence, skip = mark
+    async def _replay(self, replay_point: ReplayPoint) -> None:
+        address, sequence, skip = replay_point
         explained = False  # A flaw has said why the next frame is not the one expected.
-        async for found in damage_scan.scavenge(self.image):
+        async for found in damage_scan.scan(self.folder):
             if isinstance(found, TornTail):
                 self.torn_tail = found
             elif isinstance(found, Damage):
@@ -134,12 +134,12 @@ class Inspection:
                     skip = 0
                 self._apply(found, skip)
                 address, sequence, skip, explained = found.end, found.sequence + 1, 0, False
-        if self.image.snapshot and address == mark.address:
+        if self.folder.snapshot and address == replay_point.address:
             self._step_over_gap(None if explained else address)
-        elif address < self.image.starts[-1] and not explained:
+        elif address < self.folder.starts[-1] and not explained:
             # The last segment has no whole frame, by which the gap before it would have shown.
             if not self._snapshot_is_lost:
-                self.report.add_damage(f"{self.image.path(segment.name(address))} is missing")
+                self.report.add_damage(f"{self.folder.path(segment.name(address))} is missing")
             self._step_over_gap()
 
     def _apply(self, frame: Frame, skip: int) -> None:
@@ -162,13 +162,13 @@ class Inspection:
         self._unexplained = set()
 
     def _name_missing(self, address: int) -> str:
-        image = self.image
+        folder = self.folder
         if torn := self.torn_tail:
             self.torn_tail = None
             return f"{torn.path} is damaged or cut short at offset {torn.offset}"
-        if not image.snapshot:
-            return f"{image.path(segment.name(address))} is missing, or else the snapshot is"
-        return f"the journal in {image.disk.path} is missing from {segment.name(address)} on"
+        if not folder.snapshot:
+            return f"{folder.path(segment.name(address))} is missing, or else the snapshot is"
+        return f"the journal in {folder.disk.path} is missing from {segment.name(address)} on"
 
     def _follow_ids(self, record: records.Published) -> None:
         origin, latest = record.origin, self._latest
@@ -203,9 +203,9 @@ class Inspection:
         except Damaged:
             return False
         slots = range(start + at.slot_less_position, stop + at.slot_less_position)
-        first = queue.table.next_position
+        first = queue.index.next_position
         self._publish(queue, at.address, block, slots)
-        queue.table.repoint(first, first + len(slots), at.address, slots[0], at.note)
+        queue.index.repoint(first, first + len(slots), at.address, slots[0], at.note)
         return True
 
     async def _gather_strays(self) -> None:
@@ -222,7 +222,7 @@ class Inspection:
 
     async def _check_contents(self) -> None:
         for queue in list(self.state.generations.values()):
-            for page in list(queue.table.pages):
+            for page in list(queue.index.pages):
                 for run in list(page.live_runs()):
                     await self._check_run(queue, run)
         for reader in self.state.readers.values():
@@ -237,7 +237,7 @@ class Inspection:
             self.report.add_loss(queue.name, run, problem)
             self._salvage.drop(queue, *run.range)
         elif origin.note and await self._problem_with(origin.note):
-            queue.table.repoint(*run.range, origin.address, origin.slot, 0)
+            queue.index.repoint(*run.range, origin.address, origin.slot, 0)
             note = f"some dead letters in {queue.name!r} have lost their reasons"
             if note not in self.report.notes:
                 self.report.notes.append(note)
@@ -253,7 +253,7 @@ class Inspection:
 
     def _conclude(self) -> None:
         state, salvage, notes = self.state, self._salvage, self.report.notes
-        for problem in sorted(self.image.unreadable):
+        for problem in sorted(self.folder.unreadable):
             self.report.add_damage(problem)
         if torn := self.torn_tail:
             notes.append(
@@ -294,4 +294,4 @@ def _addresses_in(record: records.Record) -> Iterator[int]:
 
 def _identify(origin: Origin) -> str:
     at = datetime.fromtimestamp(origin.published_at_ms / 1000, UTC)
-    return f"{format_id(origin.serial, origin.writer)} ({at:%Y-%m-%d %H:%M:%S} UTC)"
+    return f"{format_id(origin.serial, origin.boot_id)} ({at:%Y-%m-%d %H:%M:%S} UTC)"

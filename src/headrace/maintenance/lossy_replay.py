@@ -45,7 +45,7 @@ class Salvage:
 
     def step_over_gap(self) -> None:
         self.has_gaps = True
-        self._doubtful = {each: each.table.next_position for each in self.state.queues.values()}
+        self._doubtful = {each: each.index.next_position for each in self.state.queues.values()}
         for lease in list(self.state.leases.values()):
             held = lease.held.ranges()
             self.state.apply(records.Unleased(lease.token, held))
@@ -75,7 +75,7 @@ class Salvage:
         in_use |= {queue for stage in state.stages.values() for queue in stage.queues.values()}
         for queue in [each for each in state.generations.values() if each not in in_use]:
             self._move_unclaimed(queue, queue.name)
-            if not queue.table.depth:
+            if not queue.index.depth:
                 del state.generations[queue.generation]
 
     # Records
@@ -172,14 +172,14 @@ class Salvage:
 
     def _reach(self, queue: Queue, position: int) -> None:
         absent = self._absent_from(queue.generation)
-        if queue.table.next_position < position:
-            absent.put(queue.table.next_position, position, None)
-            queue.table.next_position = position
+        if queue.index.next_position < position:
+            absent.put(queue.index.next_position, position, None)
+            queue.index.next_position = position
 
     def _present(self, generation: int, wanted: Ranges) -> Ranges:
         queue = self._queue(generation)
         self._reach(queue, max((stop for _, stop in wanted), default=0))
-        return queue.table.present(wanted)
+        return queue.index.present(wanted)
 
     def _locate_absent(
         self, generation: int, start: int, stop: int, address: int, slot: int, note: int
@@ -235,19 +235,19 @@ class Salvage:
         )
 
     def _move_unclaimed(self, queue: Queue, name: str) -> None:
-        if positions := _unclaimed(queue, queue.table.next_position):
+        if positions := _unclaimed(queue, queue.index.next_position):
             target = queue_admin.ensure_queue(self.state, name)
             queue_admin.move(self.state, queue, positions, target, Move.TO_BACK)
 
 
 def _unclaimed(queue: Queue, before: int) -> Ranges:
-    return queue.table.present(_claimed(queue).split(0, before)[1])
+    return queue.index.present(_claimed(queue).split(0, before)[1])
 
 
 def _claimed(queue: Queue) -> RangeMap[None]:
     found: Ranges = []
-    if queue.table.count(Status.CLAIMED):
-        for page in queue.table.pages:
+    if queue.index.count(Status.CLAIMED):
+        for page in queue.index.pages:
             for position, code in zip(page.positions, page.codes, strict=True):
                 if code >= Status.CLAIMED:
                     ranges.extend(found, position, position + 1)

@@ -38,14 +38,14 @@ class Maintenance:
     async def backup(self, target: Disk) -> Report:
         """The copy has all that was confirmed before the call. Damage is copied, and reported."""
         async with self.inspected() as inspection, self._filling(target):
-            image = inspection.image
-            for start in image.starts:
-                data = await image.segment(start)
-                if start == image.starts[-1] and inspection.torn_tail:
+            folder = inspection.folder
+            for start in folder.starts:
+                data = await folder.segment(start)
+                if start == folder.starts[-1] and inspection.torn_tail:
                     data = data[: inspection.torn_tail.offset]
                 await new_folder.write(target, segment.name(start), [data])
-            if image.snapshot:
-                chunks = new_folder.chunks_of(image.snapshot)
+            if folder.snapshot:
+                chunks = new_folder.chunks_of(folder.snapshot)
                 await new_folder.write(target, snapshot_file.NAME, chunks)
             return inspection.report
 
@@ -69,9 +69,9 @@ class Maintenance:
 
     @asynccontextmanager
     async def inspected(self, with_tail: bool = False) -> AsyncIterator[Inspection]:
-        with closing(ReadOnlyFolder(self.source)) as image:
-            await image.take()
-            inspection = Inspection(image, self.clock, self.seed)
+        with closing(ReadOnlyFolder(self.source)) as folder:
+            await folder.take()
+            inspection = Inspection(folder, self.clock, self.seed)
             await inspection.run(with_tail)
             yield inspection
 

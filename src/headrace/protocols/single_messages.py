@@ -52,7 +52,7 @@ def iter_messages(batch: Batch) -> Iterator[Message]:
         for offset in range(stretch.length):
             index, position = next(indices), stretch.position + offset
             yield Message(
-                format_id(stretch.serial + offset, stretch.writer),
+                format_id(stretch.serial + offset, stretch.boot_id),
                 Receipt(batch.lease, position, position + 1),
                 content.body(index),
                 content.headers(index),

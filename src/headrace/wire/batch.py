@@ -40,7 +40,7 @@ class IdSpan(NamedTuple):
     position: int
     length: int
     serial: int
-    writer: int
+    boot_id: int
     published_at_ms: int
     redrives: int
 

@@ -12,12 +12,12 @@ _HEX = [f"{byte:02x}" for byte in range(256)]
 class IdRun(NamedTuple):
     """Consecutive ids.
 
-    The serial only ever rises. The writer is drawn at random at each start of a broker, so a
+    The serial only ever rises. The boot id is drawn at random at each start of a broker, so a
     restored backup, which repeats serials, still never repeats an id.
     """
 
     serial: int
-    writer: int
+    boot_id: int
     length: int
 
 
@@ -29,24 +29,24 @@ class Receipt(NamedTuple):
     stop: int
 
 
-def format_id(serial: int, writer: int) -> str:
-    return f"{serial:012x}-{writer:012x}"
+def format_id(serial: int, boot_id: int) -> str:
+    return f"{serial:012x}-{boot_id:012x}"
 
 
 def format_ids(runs: Iterable[IdRun]) -> list[str]:
     """By joining and splitting, up to 256 at a time, which is ten times as fast as one by one."""
     pieces: list[str] = []
-    for serial, writer, length in runs:
+    for serial, boot_id, length in runs:
         while length:
             high, low = divmod(serial, 256)
-            before, after, digits = f"{high:010x}", f"-{writer:012x} ", _HEX[low : low + length]
+            before, after, digits = f"{high:010x}", f"-{boot_id:012x} ", _HEX[low : low + length]
             pieces += before, (after + before).join(digits), after
             serial, length = serial + len(digits), length - len(digits)
     return "".join(pieces).split()
 
 
 def parse_id(text: str) -> tuple[int, int] | None:
-    """The serial and the writer, or None if no message ever had this id."""
+    """The serial and the boot id, or None if no message ever had this id."""
     match = _ID.fullmatch(text)
     return (int(match[1], 16), int(match[2], 16)) if match else None
 

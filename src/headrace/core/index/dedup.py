@@ -3,7 +3,7 @@
 import struct
 from hashlib import blake2b
 
-_ENTRY = struct.Struct("<16sqqq")  # Digest, expiry, and the serial and writer of the first id.
+_ENTRY = struct.Struct("<16sqqq")  # Digest, expiry, and the serial and boot id of the first id.
 BUCKETS = 2**14
 
 
@@ -11,8 +11,8 @@ def digest(queue: int, dedup_id: str) -> bytes:
     return blake2b(dedup_id.encode(), digest_size=16, salt=queue.to_bytes(8, "little")).digest()
 
 
-def entry(digest: bytes, expires_at_ms: int, serial: int, writer: int) -> bytes:
-    return _ENTRY.pack(digest, expires_at_ms, serial, writer)
+def entry(digest: bytes, expires_at_ms: int, serial: int, boot_id: int) -> bytes:
+    return _ENTRY.pack(digest, expires_at_ms, serial, boot_id)
 
 
 class DedupIds:
@@ -40,8 +40,8 @@ class DedupIds:
         offset = entries.rfind(digest)
         if offset < 0 or offset % _ENTRY.size:
             return None
-        _, expires_at_ms, serial, writer = _ENTRY.unpack_from(entries, offset)
-        return (serial, writer) if expires_at_ms > now_ms else None
+        _, expires_at_ms, serial, boot_id = _ENTRY.unpack_from(entries, offset)
+        return (serial, boot_id) if expires_at_ms > now_ms else None
 
     def sweep(self, now_ms: int, buckets: int) -> None:
         """Forget the expired ids in the next few buckets. `find` ignores them anyway."""

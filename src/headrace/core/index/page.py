@@ -30,7 +30,7 @@ class IndexPage:
     __slots__ = (
         "_shared",
         "codes",
-        "extras",
+        "columns",
         "live",
         "origins",
         "positions",
@@ -45,7 +45,7 @@ class IndexPage:
         self.positions: range | array[int] = range(first_position, first_position)
         self.codes = bytearray()
         self.sizes = array("I")
-        self.extras: dict[Column, array[int]] = {}
+        self.columns: dict[Column, array[int]] = {}
         self.run_starts = array("q")
         self.origins = bytearray()
         self.serials = (NEVER, 0)  # Bounds, so that a search by id skips most pages.
@@ -60,7 +60,7 @@ class IndexPage:
             IndexPage
         )  # Several times faster than copy(), and every page pays it.
         twin.positions, twin.codes, twin.sizes = self.positions, self.codes, self.sizes
-        twin.extras, twin.run_starts, twin.origins = self.extras, self.run_starts, self.origins
+        twin.columns, twin.run_starts, twin.origins = self.columns, self.run_starts, self.origins
         twin.serials, twin.live, twin.size_bytes = self.serials, self.live, self.size_bytes
         twin._shared = True
         return twin
@@ -72,12 +72,12 @@ class IndexPage:
             self.positions, self.codes = self.positions[:], self.codes[:]
             self.sizes, self.origins = self.sizes[:], self.origins[:]
             self.run_starts = self.run_starts[:]
-            self.extras = {extra: column[:] for extra, column in self.extras.items()}
+            self.columns = {kind: column[:] for kind, column in self.columns.items()}
 
-    def column(self, extra: Column) -> "array[int]":
-        if extra not in self.extras:
-            self.extras[extra] = extra.zeros(len(self.codes))
-        return self.extras[extra]
+    def column(self, kind: Column) -> "array[int]":
+        if kind not in self.columns:
+            self.columns[kind] = kind.zeros(len(self.codes))
+        return self.columns[kind]
 
     def append(self, run: Run) -> None:
         self.own()
@@ -88,10 +88,10 @@ class IndexPage:
             if isinstance(self.positions, range):
                 self.positions = array("q", self.positions)
             self.positions.extend(range(start, stop))
-        for extra in run.extras:
-            self.column(extra)
-        for extra, column in self.extras.items():
-            column += run.extras.get(extra) or extra.zeros(stop - start)
+        for kind in run.columns:
+            self.column(kind)
+        for kind, column in self.columns.items():
+            column += run.columns.get(kind) or kind.zeros(stop - start)
         self.codes += run.codes
         self.sizes += run.sizes
         self.run_starts.append(start)
@@ -134,7 +134,7 @@ class IndexPage:
                 self._origin(number).skip(start - starts[number]),
                 self.codes[first:last],
                 self.sizes[first:last],
-                {extra: column[first:last] for extra, column in self.extras.items()},
+                {kind: column[first:last] for kind, column in self.columns.items()},
             )
             start, first, number = end, last, number + 1
 
@@ -174,12 +174,12 @@ class IndexPage:
         origin = self._origin(number)._replace(address=address, slot=slot, note=note)
         ORIGIN.pack_into(self.origins, number * ORIGIN.size, *origin)
 
-    def elapsed(self, extra: Column, now_ms: int) -> tuple[Ranges, int]:
+    def elapsed(self, kind: Column, now_ms: int) -> tuple[Ranges, int]:
         """The positions whose deadline of this kind has come, and the next such deadline."""
-        times = self.extras.get(extra)
+        times = self.columns.get(kind)
         if times is None:
             return [], NEVER
-        applies = self.codes.translate(_TIMED[extra])
+        applies = self.codes.translate(_TIMED[kind])
         pending = list(compress(times, applies))
         positions = compress(self.positions, applies)
         passed = compress(positions, [0 < time <= now_ms for time in pending])

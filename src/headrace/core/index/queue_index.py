@@ -107,12 +107,12 @@ class QueueIndex:
         page, slot, _ = next(self._slots([(position, position + 1)]))
         return Status(page.codes[slot] & STATUS_BITS)
 
-    def group_by(self, extra: Column, wanted: Iterable[Range]) -> dict[int, Ranges]:
+    def group_by(self, kind: Column, wanted: Iterable[Range]) -> dict[int, Ranges]:
         """Sort positions by their value in a column."""
         groups: dict[int, Ranges] = {}
         for page, first, last in self._slots(wanted):
             start = page.positions[first]
-            column = page.extras.get(extra)
+            column = page.columns.get(kind)
             values = column[first:last] if column else bytes(last - first)
             for value, same in groupby(values):
                 stop = start + len(list(same))
@@ -135,7 +135,7 @@ class QueueIndex:
         for code in self.codes(*AVAILABLE, Status.LEASED, Status.CLAIMED):
             room = _MAX_MESSAGES_FOR_AGE
             for page, first, last in self._scan(code, 0, NEVER):
-                due = page.extras.get(Column.DUE_AT)
+                due = page.columns.get(Column.DUE_AT)
                 times = list(takewhile(bool, due[first : min(last, first + room)])) if due else []
                 earliest = min([earliest, *times])
                 if not (room := room - len(times)):
@@ -146,7 +146,7 @@ class QueueIndex:
         return earliest
 
     def locate(self, ids: Iterable[tuple[int, int]]) -> dict[tuple[int, int], int]:
-        """The positions of those (serial, writer) pairs that are in the queue."""
+        """The positions of those (serial, boot id) pairs that are in the queue."""
         wanted = sorted(ids)
         found = {}
 
@@ -156,10 +156,10 @@ class QueueIndex:
         for page in self.pages:
             if not between(*page.serials):
                 continue
-            for start, stop, (serial, writer, *_) in page.extents():
+            for start, stop, (serial, boot_id, *_) in page.extents():
                 for id in between(serial, serial + stop - start):
                     position = start + id[0] - serial
-                    if id[1] == writer and page.holds(position):
+                    if id[1] == boot_id and page.holds(position):
                         found[id] = position
         return found
 
@@ -185,8 +185,8 @@ class QueueIndex:
             room = PAGE_SLOTS - len(page.codes)
             fits = len(run.codes) <= room
             page.append(run if fits else run.cut(0, room))
-            for extra, column in run.public_extras.items():
-                if extra in (Column.DUE_AT, Column.EXPIRES_AT):
+            for kind, column in run.public_columns.items():
+                if kind in (Column.DUE_AT, Column.EXPIRES_AT):
                     self.alarms.lower(page, min(filter(None, column), default=NEVER))
             if fits:
                 return
@@ -210,8 +210,8 @@ class QueueIndex:
             self._discount(codes := page.codes[first:last])
             codes = page.codes[first:last] = codes.translate(WITH_STATUS[status])
             self._account(codes, page.positions[first])
-            for extra in counting:
-                column = page.column(extra)
+            for kind in counting:
+                column = page.column(kind)
                 column[first:last] = _one_more(column[first:last])
             if due_at_ms:
                 page.column(Column.DUE_AT)[first:last] = array("q", (due_at_ms,)) * (last - first)
@@ -342,5 +342,5 @@ def _one_more(counts: "array[int]") -> "array[int]":
 
 
 def _first_expiry(page: IndexPage, first: int, last: int) -> int:
-    times = page.extras.get(Column.EXPIRES_AT)
+    times = page.columns.get(Column.EXPIRES_AT)
     return min(filter(None, times[first:last]), default=NEVER) if times else NEVER

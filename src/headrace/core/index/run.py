@@ -37,7 +37,7 @@ class Origin(NamedTuple):
     """What the messages of one run share. Serial and slot count up from its first message."""
 
     serial: int
-    writer: int
+    boot_id: int
     published_at_ms: int
     address: int  # Of the block that holds the content.
     slot: int  # Within that block.
@@ -47,9 +47,9 @@ class Origin(NamedTuple):
     def skip(self, count: int) -> "Origin":
         if not count:
             return self
-        serial, writer, published_at_ms, address, slot, note, redrives = self
+        serial, boot_id, published_at_ms, address, slot, note, redrives = self
         return Origin(
-            serial + count, writer, published_at_ms, address, slot + count, note, redrives
+            serial + count, boot_id, published_at_ms, address, slot + count, note, redrives
         )
 
 
@@ -63,7 +63,7 @@ class Run(msgspec.Struct):
     origin: Origin
     codes: bytes | bytearray
     sizes: "array[int]"
-    extras: dict[Column, "array[int]"]
+    columns: dict[Column, "array[int]"]
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -73,12 +73,12 @@ class Run(msgspec.Struct):
         return self.position, self.position + len(self.codes)
 
     @property
-    def public_extras(self) -> dict[Column, "array[int]"]:
+    def public_columns(self) -> dict[Column, "array[int]"]:
         """The index keeps a due time that has come, for the queue's age. Clients see none."""
-        if Column.DUE_AT not in self.extras:
-            return self.extras
-        due = array("q", map(mul, self.extras[Column.DUE_AT], self.codes.translate(IS_DELAYED)))
-        return self.extras | {Column.DUE_AT: due}
+        if Column.DUE_AT not in self.columns:
+            return self.columns
+        due = array("q", map(mul, self.columns[Column.DUE_AT], self.codes.translate(IS_DELAYED)))
+        return self.columns | {Column.DUE_AT: due}
 
     def cut(self, start: int, stop: int) -> "Run":
         return Run(
@@ -86,7 +86,7 @@ class Run(msgspec.Struct):
             self.origin.skip(start),
             self.codes[start:stop],
             self.sizes[start:stop],
-            {extra: column[start:stop] for extra, column in self.extras.items()},
+            {kind: column[start:stop] for kind, column in self.columns.items()},
         )
 
 

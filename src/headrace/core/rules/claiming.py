@@ -37,7 +37,7 @@ class ClaimRequest:
     before: int = NEVER  # Leave messages from this position on.
 
 
-def advance(state: State, holder: ConnectionState, request: ClaimRequest) -> Reader | None:
+def advance(state: State, connection: ConnectionState, request: ClaimRequest) -> Reader | None:
     """Ack what the reader has committed. Returns the reader if it then has an open claim.
 
     Safe to repeat: until the next claim is acked in its turn, the answer stays the same.
@@ -45,7 +45,12 @@ def advance(state: State, holder: ConnectionState, request: ClaimRequest) -> Rea
     done = request.done
     check_name(done.reader, "a reader name")
     reader = state.readers.get((done.queue, done.reader))
-    if reader and reader.holder and reader.holder.open and reader.instance != request.instance:
+    if (
+        reader
+        and reader.connection
+        and reader.connection.open
+        and reader.instance != request.instance
+    ):
         raise ReaderBusy(
             f"another query is reading {done.queue!r} as {done.reader!r}; "
             "stop it, or give this one another reader name"
@@ -57,14 +62,18 @@ def advance(state: State, holder: ConnectionState, request: ClaimRequest) -> Rea
         reader = _claim(state, reader, request) or reader
     if reader is None:
         return None
-    reader.holder, reader.instance, reader.seen_at_ms = holder, request.instance, state.now.wall_ms
+    reader.connection, reader.instance, reader.seen_at_ms = (
+        connection,
+        request.instance,
+        state.now.wall_ms,
+    )
     return reader if reader.claim else None
 
 
 def read(state: State, id: ClaimId, skip: int, count: int) -> list[Run]:
     """Messages of an open claim by their place in it: perhaps fewer than asked, but never none."""
     claim = _open_claim(state, id)
-    return one_reply(claim.queue.table.runs(ranges.window(claim.positions, skip, count)))
+    return one_reply(claim.queue.index.runs(ranges.window(claim.positions, skip, count)))
 
 
 def note_rejects(state: State, id: ClaimId, reasons: Mapping[str, str], replace: bool) -> None:
@@ -82,7 +91,7 @@ def note_rejects(state: State, id: ClaimId, reasons: Mapping[str, str], replace:
         by_reason.setdefault(reasons[message_id] or dead_letters.REJECTED, []).append(position)
     rejects = []
     for reason, positions in by_reason.items():
-        groups = claim.queue.table.group_by(
+        groups = claim.queue.index.group_by(
             Column.ATTEMPTS_SPENT, ranges.coalesce(sorted(positions))
         )
         for spent, alike in groups.items():
@@ -96,7 +105,7 @@ def release_reader(state: State, queue_name: str, name: str, requeue: bool) -> i
     reader = state.readers.get((queue_name, name))
     if reader is None:
         raise NotFound(f"queue {queue_name!r} has no reader {name!r}")
-    if reader.holder and reader.holder.open:
+    if reader.connection and reader.connection.open:
         raise ReaderBusy(f"reader {name!r} is running; stop its query first")
     count = 0
     if claim := reader.claim:

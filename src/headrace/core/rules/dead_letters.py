@@ -48,7 +48,7 @@ def check_can_reject(queue: Queue) -> None:
 
 
 def move(state: State, queue: Queue, positions: Ranges, reason: str, error: str = "") -> None:
-    for spent, alike in queue.table.group_by(Column.ATTEMPTS_SPENT, positions).items():
+    for spent, alike in queue.index.group_by(Column.ATTEMPTS_SPENT, positions).items():
         move_noted(state, queue, alike, write_note(state, queue, reason, error, spent + 1))
 
 
@@ -88,16 +88,16 @@ def redrive(state: State, name: str, limit: int, ids: list[str], before: int) ->
         positions = queue_admin.locate_waiting(dead, ids)
     else:
         count = min(limit, MAX_REDRIVE)
-        positions, _ = dead.table.select(dead.table.codes(*WAITING), count, within=(0, before))
+        positions, _ = dead.index.select(dead.index.codes(*WAITING), count, within=(0, before))
     size_bytes, total = 0, ranges.total(positions)
-    for run in dead.table.runs(positions):
+    for run in dead.index.runs(positions):
         size_bytes += sum(run.sizes)
         yield _RUN_WORK // 4
     if positions:
         target = _admit(state, dead, positions, size_bytes)
         for done in range(0, total, _MOVED_PER_STEP):
             some = list(ranges.window(positions, done, _MOVED_PER_STEP))
-            runs = sum(1 for _ in dead.table.runs(some))
+            runs = sum(1 for _ in dead.index.runs(some))
             queue_admin.move(state, dead, some, target, Move.REDRIVE)
             yield _RUN_WORK * runs
     return total
@@ -114,12 +114,12 @@ def repair(
     dead = _dead_letters_of(state, name)
     if not ids or len(set(ids)) < len(ids):
         raise InvalidArgument("name at least one message to repair, and each only once")
-    draft = finish(publishing.validate(state.limits, bodies, options))
+    validated = finish(publishing.validate(state.limits, bodies, options))
     positions = queue_admin.locate_waiting(dead, ids)
-    target = _admit(state, dead, positions, sum(draft.sizes))
+    target = _admit(state, dead, positions, sum(validated.sizes))
     contents = [
         (run.address, slot, size)
-        for run in publishing.write(state, draft)
+        for run in publishing.write(state, validated)
         for slot, size in enumerate(run.sizes, run.slot)
     ]
     pairs = zip(queue_admin.locate(dead, ids).values(), contents, strict=True)

@@ -16,7 +16,7 @@ from headrace.errors import InvalidArgument
 
 MAX_PREFETCH = 100_000
 MAX_DELIVERY_BYTES = 4 * 2**20  # Of one push. A larger message goes on its own.
-_GRANTS_PER_STEP = 250  # The other queues stay dirty, for the next group.
+_BATCHES_PER_STEP = 250  # The other queues stay dirty, for the next group.
 _WIRE_BYTES = 100  # Per message beyond its content, so that empty messages are not free.
 
 
@@ -27,47 +27,47 @@ class LeasedBatch(msgspec.Struct):
     lease: int
     lease_ms: int
     runs: list[Run]
-    cost_bytes: int  # Taken from the holder's room until `replenish`.
+    cost_bytes: int  # Taken from the connection's room until `replenish`.
 
 
 def add_consumer(state: State, consumer: Consumer) -> None:
     if not 1 <= consumer.prefetch <= MAX_PREFETCH:
         raise InvalidArgument(f"ask for 1 to {MAX_PREFETCH:,} messages, not {consumer.prefetch}")
     queue_admin.open_queue(state, consumer.queue)
-    if consumer.holder:
+    if consumer.connection:
         consumer.id = state.new_token()
-        consumer.holder.consumers.append(consumer)
+        consumer.connection.consumers.append(consumer)
     state.consumers.add(consumer)
 
 
 def remove_consumer(state: State, consumer: Consumer) -> None:
     """Deliver no more. What the consumer already holds stays leased."""
-    if consumer.active and consumer.holder:
-        consumer.holder.consumers.remove(consumer)
+    if consumer.active and consumer.connection:
+        consumer.connection.consumers.remove(consumer)
     state.consumers.remove(consumer)
 
 
-def replenish(state: State, holder: ConnectionState, size_bytes: int) -> None:
-    """Deliveries of this size have left for the holder."""
-    was_blocked = holder.room_bytes <= 0
-    holder.room_bytes += size_bytes
+def replenish(state: State, connection: ConnectionState, size_bytes: int) -> None:
+    """Deliveries of this size have left for the connection."""
+    was_blocked = connection.room_bytes <= 0
+    connection.room_bytes += size_bytes
     if was_blocked:
-        _refresh_all(state, holder)
+        _refresh_all(state, connection)
 
 
 def dispatch(state: State) -> list[LeasedBatch]:
     """Lease what is ready to whoever has room, in every queue where something has changed."""
     consumers = state.consumers
     dirty_queues, consumers.dirty_queues = consumers.dirty_queues, {}
-    grants: list[LeasedBatch] = []
+    batches: list[LeasedBatch] = []
     for name in (names := iter(dirty_queues)):
         queue, with_room = state.queues.get(name), consumers.with_room.get(name)
-        if queue and with_room and not queue.paused and (ready := queue.table.count(*AVAILABLE)):
-            grants += _dispatch_queue(state, queue, with_room, ready)
-            if len(grants) >= _GRANTS_PER_STEP:
+        if queue and with_room and not queue.paused and (ready := queue.index.count(*AVAILABLE)):
+            batches += _dispatch_queue(state, queue, with_room, ready)
+            if len(batches) >= _BATCHES_PER_STEP:
                 consumers.dirty_queues = dict.fromkeys(names) | consumers.dirty_queues
                 break
-    return grants
+    return batches
 
 
 def serve_at_once(state: State, poll: Consumer) -> LeasedBatch | None:
@@ -75,10 +75,10 @@ def serve_at_once(state: State, poll: Consumer) -> LeasedBatch | None:
     queue = state.queues.get(poll.queue)
     if queue is None or queue.paused or poll.queue in state.consumers.by_queue:
         return None
-    table, wanted = queue.table, poll.prefetch
-    if not 1 <= wanted <= min(MAX_PREFETCH, table.count(Status.READY)):
+    index, wanted = queue.index, poll.prefetch
+    if not 1 <= wanted <= min(MAX_PREFETCH, index.count(Status.READY)):
         return None
-    if table.count(Status.ISOLATED) or timers.next_alarm_ms(state) <= 0:
+    if index.count(Status.ISOLATED) or timers.next_alarm_ms(state) <= 0:
         return None
     positions, size_bytes = select_unexpired(
         state, queue, (Status.READY,), wanted, state.limits.max_unsent, max_runs=MAX_RUNS_TO_READ
@@ -90,7 +90,7 @@ def take(state: State, consumer: Consumer, id: str) -> LeasedBatch:
     """Lease one message, out of turn."""
     queue = queue_admin.queue_or_blank(state, consumer.queue)
     positions = queue_admin.locate_waiting(queue, [id])
-    if queue.table.first_expiry(positions) <= state.now.wall_ms:
+    if queue.index.first_expiry(positions) <= state.now.wall_ms:
         timers.expire(state, queue, positions)
         return take(state, consumer, id)
     return _lease(state, queue, consumer, positions, 0)
@@ -106,11 +106,11 @@ def select_unexpired(
     max_runs: int = NEVER,
 ) -> tuple[Ranges, int]:
     """The next messages in order. Timers can lag, so expiry is checked here too."""
-    table = queue.table
+    index = queue.index
     while True:
-        codes = table.codes(*statuses)
-        positions, size_bytes = table.select(codes, max_count, max_bytes, within, max_runs)
-        if table.first_expiry(positions) > state.now.wall_ms:
+        codes = index.codes(*statuses)
+        positions, size_bytes = index.select(codes, max_count, max_bytes, within, max_runs)
+        if index.first_expiry(positions) > state.now.wall_ms:
             return positions, size_bytes
         timers.expire(state, queue, positions)
 
@@ -118,16 +118,16 @@ def select_unexpired(
 def _dispatch_queue(
     state: State, queue: Queue, with_room: KeyedHeap[Consumer], ready: int
 ) -> list[LeasedBatch]:
-    offers = _plan_offers(with_room, ready, queue.table.count(Status.ISOLATED))
-    grants = []
+    offers = _plan_offers(with_room, ready, queue.index.count(Status.ISOLATED))
+    batches = []
     for consumer, status, count in offers:
-        if count and (grant := _offer(state, queue, consumer, status, count)):
-            grants.append(grant)
+        if count and (leased := _offer(state, queue, consumer, status, count)):
+            batches.append(leased)
         elif consumer.has_room:
             with_room.set(consumer, consumer.in_flight)
-    if queue.table.count(*AVAILABLE) and with_room and any(count for _, _, count in offers):
+    if queue.index.count(*AVAILABLE) and with_room and any(count for _, _, count in offers):
         state.consumers.mark_dirty(queue.name)  # A limit or an expiry cut some share short.
-    return grants
+    return batches
 
 
 def _plan_offers(
@@ -153,24 +153,26 @@ def _offer(
 ) -> LeasedBatch | None:
     if not consumer.has_room:
         return None
-    holder = consumer.holder
-    max_bytes = min(holder.room_bytes, MAX_DELIVERY_BYTES) if holder else state.limits.max_unsent
+    connection = consumer.connection
+    max_bytes = (
+        min(connection.room_bytes, MAX_DELIVERY_BYTES) if connection else state.limits.max_unsent
+    )
     positions, size_bytes = select_unexpired(
         state, queue, (status,), count, max_bytes, max_runs=MAX_RUNS_TO_READ
     )
     if not positions:
         return None
-    grant = _lease(state, queue, consumer, positions, size_bytes)
+    leased = _lease(state, queue, consumer, positions, size_bytes)
     consumer.isolating = status is Status.ISOLATED
-    if holder is None:
+    if connection is None:
         state.consumers.remove(consumer)
     else:
-        holder.room_bytes -= grant.cost_bytes
-        if holder.room_bytes <= 0:
-            _refresh_all(state, holder)
+        connection.room_bytes -= leased.cost_bytes
+        if connection.room_bytes <= 0:
+            _refresh_all(state, connection)
         elif consumer.has_room:
             state.consumers.with_room[queue.name].set(consumer, consumer.in_flight)
-    return grant
+    return leased
 
 
 def _lease(
@@ -185,20 +187,20 @@ def _lease(
             token,
             deadline_ms=state.now.wall_ms + length_ms if length_ms else 0,
             length_ms=length_ms,
-            ends_with_holder=consumer.holder is not None,
+            ends_with_connection=consumer.connection is not None,
             loss_spends_attempt=consumer.loss_spends_attempt,
         )
     )
     count = ranges.total(positions)
-    if consumer.holder:
+    if consumer.connection:
         state.leases[token].consumer = consumer
-        consumer.holder.leases[token] = None
+        consumer.connection.leases[token] = None
         consumer.in_flight += count
         consumer.delivered += count
-    runs = list(queue.table.runs(positions))
+    runs = list(queue.index.runs(positions))
     return LeasedBatch(consumer, token, length_ms, runs, size_bytes + count * _WIRE_BYTES)
 
 
-def _refresh_all(state: State, holder: ConnectionState) -> None:
-    for consumer in holder.consumers:
+def _refresh_all(state: State, connection: ConnectionState) -> None:
+    for consumer in connection.consumers:
         state.consumers.refresh(consumer)

@@ -13,52 +13,58 @@ from headrace.core.rules import queue_admin
 from headrace.core.state import State
 from headrace.errors import NotFound
 
-MAX_LOOKS = 256  # Beyond this, the one that has been idle longest goes.
+MAX_VIEWS = 256  # Beyond this, the one that has been idle longest goes.
 IDLE_MS = 3_600_000
 IDLE_WHEN_SPACE_IS_WANTED_MS = 60_000
 
 
 def open_view(state: State, name: str) -> dict[str, int]:
-    pages = [page.freeze() for page in queue_admin.queue_or_blank(state, name).table.pages]
+    pages = [page.freeze() for page in queue_admin.queue_or_blank(state, name).index.pages]
     offsets = list(accumulate((page.live for page in pages), initial=0))
     token = state.new_token()
     if pages:
-        if len(state.looks) == MAX_LOOKS:
-            close(state, min(state.looks, key=lambda each: state.looks[each].used_at_monotonic_ms))
-        state.looks[token] = FrozenView(name, pages, offsets, state.now.monotonic_ms)
+        if len(state.frozen_views) == MAX_VIEWS:
+            close(
+                state,
+                min(
+                    state.frozen_views,
+                    key=lambda each: state.frozen_views[each].used_at_monotonic_ms,
+                ),
+            )
+        state.frozen_views[token] = FrozenView(name, pages, offsets, state.now.monotonic_ms)
     return {"token": token, "count": offsets[-1]}
 
 
 def read(state: State, token: int, skip: int, count: int) -> tuple[str, list[Run]]:
     """Messages by their place in the look, oldest first: perhaps fewer than asked."""
-    look = state.looks.get(token)
-    if look is None:
+    view = state.frozen_views.get(token)
+    if view is None:
         raise NotFound(
             "this look at the queue has lapsed, because it lay idle or the broker restarted; "
             "load the queue again"
         )
-    look.used_at_monotonic_ms = state.now.monotonic_ms
-    return look.queue_name, one_reply(_runs(look, skip, skip + count))
+    view.used_at_monotonic_ms = state.now.monotonic_ms
+    return view.queue_name, one_reply(_runs(view, skip, skip + count))
 
 
 def close(state: State, token: int) -> None:
-    state.looks.pop(token, None)
+    state.frozen_views.pop(token, None)
 
 
 def expire(state: State, space_is_wanted: bool) -> None:
     oldest_ms = state.now.monotonic_ms - (
         IDLE_WHEN_SPACE_IS_WANTED_MS if space_is_wanted else IDLE_MS
     )
-    for token, look in list(state.looks.items()):
-        if look.used_at_monotonic_ms < oldest_ms:
+    for token, view in list(state.frozen_views.items()):
+        if view.used_at_monotonic_ms < oldest_ms:
             close(state, token)
 
 
-def _runs(look: FrozenView, start: int, stop: int) -> Iterator[Run]:
-    first_page = bisect_right(look.offsets, start) - 1
-    place = look.offsets[first_page]
-    for number in range(first_page, len(look.pages)):
-        for run in look.pages[number].live_runs():
+def _runs(view: FrozenView, start: int, stop: int) -> Iterator[Run]:
+    first_page = bisect_right(view.offsets, start) - 1
+    place = view.offsets[first_page]
+    for number in range(first_page, len(view.pages)):
+        for run in view.pages[number].live_runs():
             if place >= stop:
                 return
             if place + len(run) > start:

@@ -1,6 +1,6 @@
 """Rules for consumers that name messages by id, and hold locks instead of receipts.
 
-A lock is a lease with no holder and no deadline, so only a request ends it.
+A lock is a lease with no connection and no deadline, so only a request ends it.
 """
 
 from headrace.core import records
@@ -20,7 +20,7 @@ def offered(state: State, name: str, cursor: int, limit: int) -> tuple[list[IdRu
     if queue_admin.queue_or_blank(state, name).paused:
         return [], 0
     runs, cursor = queue_views.browse(state, name, "ready", cursor, limit)
-    return [IdRun(run.origin.serial, run.origin.writer, len(run)) for run in runs], cursor
+    return [IdRun(run.origin.serial, run.origin.boot_id, len(run)) for run in runs], cursor
 
 
 def lock(state: State, name: str, id: str) -> None:
@@ -52,7 +52,7 @@ def _locate(state: State, name: str, id: str) -> tuple[Queue, int]:
 
 
 def _lease_on(queue: Queue, position: int) -> Lease | None:
-    if queue.table.status(position) is not Status.LEASED:
+    if queue.index.status(position) is not Status.LEASED:
         return None
     return next(
         each for each in queue.leases.values() if each.held.split(position, position + 1)[0]

@@ -87,25 +87,25 @@ def publish(
         if (size_bytes := sum(sizes)) <= BLOCK_BYTES:  # The commonest case is a single step.
             queue_admin.check_room(queue, len(bodies), size_bytes)
             check_total(state, len(bodies))
-            ids = [IdRun(state.next_serial, state.writer, len(bodies))]
+            ids = [IdRun(state.next_serial, state.boot_id, len(bodies))]
             index(state, queue, [_write_plain(state, bodies, sizes)])
             yield indexing_work(len(bodies)) + size_bytes // 2000
             return ids
-    draft = yield from validate(state.limits, bodies, options)
+    validated = yield from validate(state.limits, bodies, options)
     if options and any(map(_dedup_id, options)):
-        return (yield from _publish_unseen(state, name, draft))
+        return (yield from _publish_unseen(state, name, validated))
     if not bodies:
         queue_admin.find_queue(state, name)
         return []
     targets = yield from with_copies(state, [name])
-    return [IdRun((yield from _store(state, targets, draft)), state.writer, len(bodies))]
+    return [IdRun((yield from _store(state, targets, validated)), state.boot_id, len(bodies))]
 
 
 def publish_topic(
     state: State, routing_key: str, routed: list[str], body: bytes, options: PublishOptions
 ) -> Steps[dict[str, IdRun]]:
     """Store one message in the queues that its key was routed to. Returns its id in each."""
-    draft = yield from validate(state.limits, [body], [options])
+    validated = yield from validate(state.limits, [body], [options])
     ids: dict[str, IdRun] = {}
     fresh: dict[str, None] = {}
     dedup_id = options.dedup_id
@@ -122,42 +122,42 @@ def publish_topic(
             check_dedup_room(state, len(fresh))
         reached = yield from with_copies(state, list(fresh))
         targets = [name for name in reached if name not in ids]
-        first_serial = yield from _store(state, targets, draft)
+        first_serial = yield from _store(state, targets, validated)
         for serial, name in enumerate(fresh, first_serial):  # These come first among the targets.
-            ids[name] = IdRun(serial, state.writer, 1)
+            ids[name] = IdRun(serial, state.boot_id, 1)
             if dedup_id:
                 yield from remember(state, name, {dedup_id: serial})
             yield 1
     return ids
 
 
-def _publish_unseen(state: State, name: str, draft: ValidatedBatch) -> Steps[list[IdRun]]:
-    ids, fresh, serials = yield from split_duplicates(state, name, draft)
+def _publish_unseen(state: State, name: str, validated: ValidatedBatch) -> Steps[list[IdRun]]:
+    ids, fresh, serials = yield from split_duplicates(state, name, validated)
     if fresh:
         check_dedup_room(state, len(serials))
         targets = yield from with_copies(state, [name])
-        yield from _store(state, targets, draft.only(fresh))
+        yield from _store(state, targets, validated.only(fresh))
         yield from remember(state, name, serials)
     return ids
 
 
 def split_duplicates(
-    state: State, name: str, draft: ValidatedBatch
+    state: State, name: str, validated: ValidatedBatch
 ) -> Steps[tuple[list[IdRun], list[int], dict[str, int]]]:
     """If it is stored next: each message's id, the places of the new ones, and their dedup ids."""
     ids: list[IdRun] = []
     fresh: list[int] = []
     serials: dict[str, int] = {}
-    for place, options in enumerate(draft.options):
+    for place, options in enumerate(validated.options):
         dedup_id = options.dedup_id
         if dedup_id in serials:
-            ids.append(IdRun(serials[dedup_id], state.writer, 1))
+            ids.append(IdRun(serials[dedup_id], state.boot_id, 1))
         elif dedup_id and (first := seen(state, name, dedup_id)):
             ids.append(first)
         else:
             serial = state.next_serial + len(fresh)
             fresh.append(place)
-            ids.append(IdRun(serial, state.writer, 1))
+            ids.append(IdRun(serial, state.boot_id, 1))
             if dedup_id:
                 serials[dedup_id] = serial
         yield LOOKUP_WORK
@@ -180,7 +180,7 @@ def remember(
     until_ms = state.now.wall_ms + window_ms
     for some in chunks(list(serials) if window_ms else ()):
         entries = [
-            dedup.entry(dedup.digest(queue.generation, id), until_ms, serials[id], state.writer)
+            dedup.entry(dedup.digest(queue.generation, id), until_ms, serials[id], state.boot_id)
             for id in some
         ]
         state.commit(records.DedupIdsSeen(b"".join(entries)))
@@ -268,11 +268,11 @@ def check_total(state: State, added: int) -> None:
         raise LimitReached(f"the broker is at its max_messages of {state.limits.max_messages:,}")
 
 
-def write(state: State, draft: ValidatedBatch) -> Iterator[Written]:
+def write(state: State, validated: ValidatedBatch) -> Iterator[Written]:
     """Put the content in the journal. Nothing refers to it until it is indexed."""
-    for start, stop in _block_bounds(draft.sizes):
-        bodies, sizes = draft.bodies[start:stop], draft.sizes[start:stop]
-        if not (options := draft.options[start:stop]):
+    for start, stop in _block_bounds(validated.sizes):
+        bodies, sizes = validated.bodies[start:stop], validated.sizes[start:stop]
+        if not (options := validated.options[start:stop]):
             yield _write_plain(state, bodies, sizes)
             continue
         block = Block.build(bodies, list(map(_key, options)), list(map(_headers, options)))
@@ -287,11 +287,13 @@ def _write_plain(state: State, bodies: Sequence[bytes], sizes: "array[int]") -> 
     return Written(state.output.add_block(Block.build(bodies).encode()), 0, sizes)
 
 
-def write_all(state: State, draft: ValidatedBatch) -> Steps[list[Written]]:
+def write_all(state: State, validated: ValidatedBatch) -> Steps[list[Written]]:
     runs = []
-    for run in write(state, draft) if draft.bodies else ():
+    for run in write(state, validated) if validated.bodies else ():
         runs.append(run)
-        work_each = (1 if draft.options else 1 / 8) + run.sizes[0] / 2000  # Sizes tend to be alike.
+        work_each = (1 if validated.options else 1 / 8) + run.sizes[
+            0
+        ] / 2000  # Sizes tend to be alike.
         yield 2 + int(work_each * len(run.sizes))
     return runs
 
@@ -303,8 +305,8 @@ def index(state: State, queue: Queue, runs: Iterable[Written]) -> None:
         state.commit(
             records.Published(
                 queue.generation,
-                queue.table.next_position,
-                Origin(state.next_serial, state.writer, now_ms, run.address, run.slot),
+                queue.index.next_position,
+                Origin(state.next_serial, state.boot_id, now_ms, run.address, run.slot),
                 run.sizes.tobytes(),
                 run.priority,
                 now_ms + run.delay_ms if run.delay_ms else 0,
@@ -324,12 +326,12 @@ def indexing_work(count: int) -> int:
     return RECORD_WORK + count // 16
 
 
-def _store(state: State, targets: list[str], draft: ValidatedBatch) -> Steps[int]:
+def _store(state: State, targets: list[str], validated: ValidatedBatch) -> Steps[int]:
     """Write the content once and index it in each queue in turn. Returns the first serial."""
-    yield from admit(state, dict.fromkeys(targets, (len(draft.sizes), sum(draft.sizes))))
-    check_total(state, len(draft.sizes) * len(targets))
+    yield from admit(state, dict.fromkeys(targets, (len(validated.sizes), sum(validated.sizes))))
+    check_total(state, len(validated.sizes) * len(targets))
     first_serial = state.next_serial
-    runs = yield from write_all(state, draft)
+    runs = yield from write_all(state, validated)
     for name in targets:
         yield from index_all(state, queue_admin.ensure_queue(state, name), runs)
     return first_serial

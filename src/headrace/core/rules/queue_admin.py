@@ -54,15 +54,15 @@ def check_creatable(state: State, names: list[str]) -> None:
 
 
 def check_room(queue: Queue, count: int, size_bytes: int) -> None:
-    caps, table = queue.settings, queue.table
-    if caps.max_depth is not None and table.depth + count > caps.max_depth:
+    caps, index = queue.settings, queue.index
+    if caps.max_depth is not None and index.depth + count > caps.max_depth:
         raise QueueFull(
-            f"queue {queue.name!r} is full: it holds {table.depth:,} messages, and {count:,} more "
+            f"queue {queue.name!r} is full: it holds {index.depth:,} messages, and {count:,} more "
             f"would pass its max_depth of {caps.max_depth:,}"
         )
-    if caps.max_bytes is not None and table.size_bytes + size_bytes > caps.max_bytes:
+    if caps.max_bytes is not None and index.size_bytes + size_bytes > caps.max_bytes:
         raise QueueFull(
-            f"queue {queue.name!r} is full: it holds {table.size_bytes:,} bytes, and "
+            f"queue {queue.name!r} is full: it holds {index.size_bytes:,} bytes, and "
             f"{size_bytes:,} more would pass its max_bytes of {caps.max_bytes:,}"
         )
 
@@ -78,7 +78,7 @@ def move(
 ) -> None:
     """To the back of the target. Entering or leaving a dead-letter queue replaces the TTL."""
     expires_at_ms = 0 if how is Move.TO_BACK else expiry(state, target)
-    where = target.generation, target.table.next_position
+    where = target.generation, target.index.next_position
     times = expires_at_ms, state.now.wall_ms
     state.commit(records.Moved(source.generation, positions, *where, how, note, *times))
 
@@ -119,7 +119,7 @@ def purge(state: State, name: str) -> int:
     queue = find_queue(state, name)
     if queue is None:
         return 0
-    count = queue.table.depth - queue.table.count(Status.CLAIMED)
+    count = queue.index.depth - queue.index.count(Status.CLAIMED)
     state.commit(records.QueuePurged(queue.generation))
     return count
 
@@ -146,7 +146,7 @@ def delete(state: State, name: str) -> Steps[int]:
 def locate(queue: Queue, ids: Iterable[str]) -> dict[str, int]:
     """The position of each id. All must be in the queue."""
     parsed = {id: parse_id(id) for id in ids}
-    found = queue.table.locate(filter(None, parsed.values()))
+    found = queue.index.locate(filter(None, parsed.values()))
     positions = {}
     for id, pair in parsed.items():
         if pair is None or pair not in found:
@@ -158,7 +158,7 @@ def locate(queue: Queue, ids: Iterable[str]) -> dict[str, int]:
 def locate_waiting(queue: Queue, ids: Iterable[str]) -> Ranges:
     positions = locate(queue, ids)
     for id, position in positions.items():
-        if (status := queue.table.status(position)) not in WAITING:
+        if (status := queue.index.status(position)) not in WAITING:
             raise NotFound(f"message {id} of {queue.name!r} is already {status.name.lower()}")
     return ranges.coalesce(sorted(positions.values()))
 

@@ -46,7 +46,7 @@ def nack(
     held, lost = _verify(state, receipts)
     for queue, positions in _unlease(state, held):
         _note_failure(state, queue, positions, error)
-        for spent, alike in queue.table.group_by(Column.ATTEMPTS_SPENT, positions).items():
+        for spent, alike in queue.index.group_by(Column.ATTEMPTS_SPENT, positions).items():
             if _attempts_left(queue, spent) == 0:
                 dead_letters.move(state, queue, alike, dead_letters.MAX_ATTEMPTS, error)
                 continue
@@ -100,13 +100,13 @@ def queues_of(state: State, receipts: Iterable[Receipt]) -> set[str]:
     return {state.leases[token].queue.name for token in tokens if token in state.leases}
 
 
-def lose_holder(state: State, holder: ConnectionState) -> None:
+def lose_connection(state: State, connection: ConnectionState) -> None:
     """A connection has gone: its subscriptions end, and what they held is redelivered."""
-    holder.open = False
-    for consumer in holder.consumers:
+    connection.open = False
+    for consumer in connection.consumers:
         state.consumers.remove(consumer)
-    holder.consumers.clear()
-    leases = [state.leases[token] for token in holder.leases]
+    connection.consumers.clear()
+    leases = [state.leases[token] for token in connection.leases]
     in_flight = sum(lease.held.total() for lease in leases)
     for lease in leases:
         lose(state, lease, lease.held.ranges(), CONSUMER_LOST, in_flight == 1, backs_off=True)
@@ -114,12 +114,12 @@ def lose_holder(state: State, holder: ConnectionState) -> None:
 
 def release_orphans(state: State) -> None:
     """After a restart no connection is left. That is not the messages' fault."""
-    _give_back(state, [each for each in state.leases.values() if each.ends_with_holder])
+    _give_back(state, [each for each in state.leases.values() if each.ends_with_connection])
 
 
-def release_holder(state: State, holder: ConnectionState) -> None:
+def release_connection(state: State, connection: ConnectionState) -> None:
     """A connection is being ended on purpose. That is not the messages' fault either."""
-    _give_back(state, [state.leases[token] for token in holder.leases])
+    _give_back(state, [state.leases[token] for token in connection.leases])
 
 
 def lose(
@@ -136,14 +136,14 @@ def lose(
     its last attempt on its own, and only a message that was held alone is dead-lettered. They are
     parted sooner if it keeps happening, or the healthy ones would wait out every backoff too.
     """
-    queue, holder = lease.queue, lease.consumer.holder if lease.consumer else None
-    alone = alone and not (holder and holder.shared)
+    queue, connection = lease.queue, lease.consumer.connection if lease.consumer else None
+    alone = alone and not (connection and connection.shared)
     state.commit(records.Unleased(lease.token, positions))
     if not lease.loss_spends_attempt:
         _requeue(state, queue, positions, 0)
         return
     _note_failure(state, queue, positions, error)
-    for spent, alike in queue.table.group_by(Column.ATTEMPTS_SPENT, positions).items():
+    for spent, alike in queue.index.group_by(Column.ATTEMPTS_SPENT, positions).items():
         left = _attempts_left(queue, spent)
         if left == 0 and alone:
             dead_letters.move(state, queue, alike, dead_letters.MAX_ATTEMPTS, error)

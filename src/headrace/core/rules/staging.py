@@ -21,12 +21,12 @@ MAX_WRITERS = 100_000
 def stage(
     state: State, token: str, name: str, bodies: Sequence[bytes], options: Sequence[PublishOptions]
 ) -> Steps[None]:
-    draft = yield from validate(state.limits, token, name, bodies, options)
+    validated = yield from validate(state.limits, token, name, bodies, options)
     publishing.check_total(state, len(bodies))
     is_new = token not in state.stages or name not in state.stages[token].queues
     if is_new and len(state.generations) - len(state.queues) >= state.limits.max_queues:
         raise LimitReached("the broker has as many stages as its max_queues allows")
-    yield from add(state, token, [name], draft)
+    yield from add(state, token, [name], validated)
 
 
 def validate(
@@ -43,8 +43,8 @@ def validate(
     return (yield from publishing.validate(limits, bodies, options))
 
 
-def add(state: State, token: str, names: list[str], draft: ValidatedBatch) -> Steps[None]:
-    runs = yield from publishing.write_all(state, draft)
+def add(state: State, token: str, names: list[str], validated: ValidatedBatch) -> Steps[None]:
+    runs = yield from publishing.write_all(state, validated)
     for name in names:
         known = state.stages[token].queues.get(name) if token in state.stages else None
         generation = known.generation if known else state.next_generation
@@ -68,9 +68,9 @@ def commit(state: State, tokens: list[str], writer: str, number: int) -> Steps[i
     copies: list[tuple[Queue, str]] = []
     for each in staged:
         copies += [(each, name) for name in (yield from publishing.with_copies(state, [each.name]))]
-    total = sum(queue.table.depth for queue in staged)
+    total = sum(queue.index.depth for queue in staged)
     yield from _admit(state, copies)
-    publishing.check_total(state, sum(source.table.depth for source, _ in copies) - total)
+    publishing.check_total(state, sum(source.index.depth for source, _ in copies) - total)
     yield from _publish(state, tokens, copies)
     if writer:
         state.commit(records.WriterAdvanced(writer, number))
@@ -152,7 +152,7 @@ def _admit(state: State, copies: list[tuple[Queue, str]]) -> Steps[None]:
     loads: dict[str, tuple[int, int]] = {}
     for source, name in copies:
         count, size_bytes = loads.get(name, (0, 0))
-        loads[name] = count + source.table.depth, size_bytes + source.table.size_bytes
+        loads[name] = count + source.index.depth, size_bytes + source.index.size_bytes
     yield from publishing.admit(state, loads)
 
 
@@ -166,9 +166,9 @@ def _publish(state: State, tokens: list[str], copies: list[tuple[Queue, str]]) -
 
 def _written(staged: Queue) -> Iterator[Written]:
     """Delays are counted afresh, from the commit."""
-    for page in staged.table.pages:
+    for page in staged.index.pages:
         for run in page.live_runs():
-            origin, due = run.origin, run.extras.get(Column.DUE_AT)
+            origin, due = run.origin, run.columns.get(Column.DUE_AT)
             delay_ms = due[0] - origin.published_at_ms if due and due[0] else 0
             yield Written(
                 origin.address, origin.slot, run.sizes, PRIORITY_OF[run.codes[0]], delay_ms

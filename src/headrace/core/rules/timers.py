@@ -52,14 +52,16 @@ def restart_rates(state: State) -> None:
 
 def expire(state: State, queue: Queue, candidates: Ranges) -> None:
     """End those of these waiting messages whose time is up."""
-    groups = queue.table.group_by(Column.EXPIRES_AT, candidates).items()
+    groups = queue.index.group_by(Column.EXPIRES_AT, candidates).items()
     expired = [each for at_ms, alike in groups if 0 < at_ms <= state.now.wall_ms for each in alike]
     state.commit(records.Ended(queue.generation, expired, Ending.EXPIRED))
 
 
 def _check_lease(state: State, lease: Lease) -> int:
     now_ms, spans = state.now.monotonic_ms, lease.held.spans
-    lapsed = [(start, stop) for start, stop, term in spans if term.ends_at_monotonic_ms <= now_ms]
+    lapsed = [
+        (start, stop) for start, stop, deadline in spans if deadline.ends_at_monotonic_ms <= now_ms
+    ]
     if lapsed := lapsed[:_BUDGET]:
         settling.lose(state, lease, lapsed, settling.LEASE_EXPIRED)
     state.lease_alarms.set(lease, lease.first_end_ms)
@@ -67,9 +69,9 @@ def _check_lease(state: State, lease: Lease) -> int:
 
 
 def _check_queue(state: State, queue: Queue) -> int:
-    table, now_ms, changed = queue.table, state.now.wall_ms, 0
-    if table.alarms.lowest() <= now_ms:
-        page = table.alarms.pop()
+    index, now_ms, changed = queue.index, state.now.wall_ms, 0
+    if index.alarms.lowest() <= now_ms:
+        page = index.alarms.pop()
         expired, next_expiry_ms = page.elapsed(Column.EXPIRES_AT, now_ms)
         if expired:
             state.commit(records.Ended(queue.generation, expired, Ending.EXPIRED))
@@ -77,7 +79,7 @@ def _check_queue(state: State, queue: Queue) -> int:
         if due:
             state.commit(records.Woken(queue.generation, due))
         if page.live:
-            table.alarms.set(page, min(next_expiry_ms, next_due_ms))
+            index.alarms.set(page, min(next_expiry_ms, next_due_ms))
         changed = len(expired) + len(due)
-    state.queue_alarms.set(queue, table.alarms.lowest())
+    state.queue_alarms.set(queue, index.alarms.lowest())
     return changed

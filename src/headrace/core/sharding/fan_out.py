@@ -22,10 +22,10 @@ class PublishSize(msgspec.Struct):
     dedup_ids: dict[int, str] = {}  # By place.
 
     @classmethod
-    def of(cls, draft: ValidatedBatch) -> "PublishSize":
-        places = enumerate(draft.options)
+    def of(cls, validated: ValidatedBatch) -> "PublishSize":
+        places = enumerate(validated.options)
         return cls(
-            draft.sizes.tolist(), {at: each.dedup_id for at, each in places if each.dedup_id}
+            validated.sizes.tolist(), {at: each.dedup_id for at, each in places if each.dedup_id}
         )
 
 
@@ -75,19 +75,19 @@ def store(
     dedup_window_ms: int | None = None,
 ) -> Steps[dict[str, list[IdRun]]]:
     """In just these queues, and past any cap. Each has its own dedup window unless one is given."""
-    draft = yield from publishing.validate(state.limits, bodies, options)
+    validated = yield from publishing.validate(state.limits, bodies, options)
     ids = {}
     if not any(each.dedup_id for each in options):
-        runs = yield from publishing.write_all(state, draft)
+        runs = yield from publishing.write_all(state, validated)
         for name in names:
-            ids[name] = [IdRun(state.next_serial, state.writer, len(bodies))]
+            ids[name] = [IdRun(state.next_serial, state.boot_id, len(bodies))]
             yield from publishing.index_all(state, queue_admin.ensure_queue(state, name), runs)
         return ids
     for name in names:
-        ids[name], fresh, serials = yield from publishing.split_duplicates(state, name, draft)
+        ids[name], fresh, serials = yield from publishing.split_duplicates(state, name, validated)
         if fresh:
             queue = queue_admin.ensure_queue(state, name)
-            runs = yield from publishing.write_all(state, draft.only(fresh))
+            runs = yield from publishing.write_all(state, validated.only(fresh))
             yield from publishing.index_all(state, queue, runs)
             yield from publishing.remember(state, name, serials, dedup_window_ms)
     return ids
@@ -97,6 +97,8 @@ def with_repeats(fresh: list[IdRun], repeats: dict[int, IdRun]) -> list[IdRun]:
     """The ids of a whole load, from those of the messages that were stored."""
     if not repeats:
         return fresh
-    ids = [IdRun(serial + at, writer, 1) for serial, writer, count in fresh for at in range(count)]
+    ids = [
+        IdRun(serial + at, boot_id, 1) for serial, boot_id, count in fresh for at in range(count)
+    ]
     stored = iter(ids)
     return [repeats.get(place) or next(stored) for place in range(len(ids) + len(repeats))]

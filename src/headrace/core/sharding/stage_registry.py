@@ -21,25 +21,25 @@ StageShards = dict[str, list[int]]
 
 def register_stage(state: State, token: str, queue: str, shards: list[int], count: int) -> None:
     check_name(token, "a stage's token")
-    listing = state.listings.get(token)
-    if listing is None and len(state.listings) >= state.limits.max_queues:
+    entry = state.stage_entries.get(token)
+    if entry is None and len(state.stage_entries) >= state.limits.max_queues:
         raise LimitReached("the cluster has as many stages as its max_queues allows")
-    if listing and listing.decided:
+    if entry and entry.decided:
         raise InvalidArgument(f"the stage {token!r} is being committed; use another token")
-    listing = listing or StageEntry([], [], 0, 0)
-    queues, shards = sorted({*listing.queues, queue}), sorted({*listing.shards, *shards})
-    revised = StageEntry(queues, shards, listing.messages + count, state.now.wall_ms)
+    entry = entry or StageEntry([], [], 0, 0)
+    queues, shards = sorted({*entry.queues, queue}), sorted({*entry.shards, *shards})
+    revised = StageEntry(queues, shards, entry.messages + count, state.now.wall_ms)
     state.commit(records.StageListed(token, revised))
 
 
 def undecided(state: State, tokens: list[str]) -> StageShards:
-    listed = {token: state.listings[token] for token in tokens if token in state.listings}
+    listed = {token: state.stage_entries[token] for token in tokens if token in state.stage_entries}
     return {token: each.shards for token, each in listed.items() if not each.decided}
 
 
 def decided(state: State) -> StageShards:
     """In the order in which they are to be published."""
-    return {token: each.shards for token, each in state.listings.items() if each.decided}
+    return {token: each.shards for token, each in state.stage_entries.items() if each.decided}
 
 
 def decide(state: State, tokens: list[str], writer: str, number: int) -> int | None:
@@ -48,11 +48,11 @@ def decide(state: State, tokens: list[str], writer: str, number: int) -> int | N
     if staging.is_repeat(state, writer, number):
         unlist(state, list(undecided(state, tokens)))
         return None
-    staging.check_present(tokens, state.listings)
+    staging.check_present(tokens, state.stage_entries)
     state.commit(records.StagesDecided(tokens))
     if writer:
         state.commit(records.WriterAdvanced(writer, number))
-    return sum(state.listings[token].messages for token in tokens)
+    return sum(state.stage_entries[token].messages for token in tokens)
 
 
 def abort(state: State, prefix: str) -> StageShards:
@@ -64,19 +64,19 @@ def abort(state: State, prefix: str) -> StageShards:
 
 def expire(state: State) -> None:
     oldest_ms = state.now.wall_ms - staging.ABANDONED_MS
-    idle = [token for token, each in state.listings.items() if each.touched_at_ms < oldest_ms]
+    idle = [token for token, each in state.stage_entries.items() if each.touched_at_ms < oldest_ms]
     unlist(state, list(undecided(state, idle)))
 
 
 def unlist(state: State, tokens: list[str]) -> None:
-    if listed := [token for token in tokens if token in state.listings]:
+    if listed := [token for token in tokens if token in state.stage_entries]:
         state.commit(records.StagesUnlisted(listed))
 
 
 def tokens_like(state: State, prefix: str) -> list[str]:
-    return [token for token in state.listings if token.startswith(prefix)]
+    return [token for token in state.stage_entries if token.startswith(prefix)]
 
 
 def destinations(state: State, tokens: list[str]) -> set[str]:
-    listed = filter(None, map(state.listings.get, tokens))
+    listed = filter(None, map(state.stage_entries.get, tokens))
     return {name for each in listed for name in each.queues}

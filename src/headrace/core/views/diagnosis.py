@@ -55,10 +55,10 @@ def status(state: State, name: str, with_errors: bool) -> dict[str, Any]:
 
 
 def _trend(queue: Queue, rates: Rates) -> Trend:
-    if not queue.table.depth:
+    if not queue.index.depth:
         return "empty"
     growth = rates.arrived - rates.left
-    is_work_in_hand = not queue.table.count(*WAITING) and rates.left > growth
+    is_work_in_hand = not queue.index.count(*WAITING) and rates.left > growth
     if abs(growth) <= _NOISE * rates.arrived or is_work_in_hand:
         return "steady"
     if growth > 0:
@@ -67,11 +67,11 @@ def _trend(queue: Queue, rates: Rates) -> Trend:
 
 
 def _time_for(queue: Queue, per_second: float) -> int | None:
-    return round(1000 * queue.table.depth / per_second) if per_second > 0 else None
+    return round(1000 * queue.index.depth / per_second) if per_second > 0 else None
 
 
 def _summary(queue: Queue, rates: Rates, trend: Trend, drain_ms: int | None) -> str:
-    held = plural(queue.table.depth, "message")
+    held = plural(queue.index.depth, "message")
     flow = f"{_rate(rates.arrived)} in, {_rate(rates.left)} out"
     if 2 * (rates.dead_lettered + rates.expired) > rates.left and trend != "growing":
         return f"Failing: {flow}, and most leave without being acked."
@@ -85,7 +85,7 @@ def _summary(queue: Queue, rates: Rates, trend: Trend, drain_ms: int | None) -> 
         return f"Growing: {flow}.{outlook if alone_ms else ' It will not drain by itself.'}"
     if queue.paused or not (rates.left or rates.delivered):
         return f"Standing still at {held}."
-    if not queue.table.count(*WAITING):
+    if not queue.index.count(*WAITING):
         return f"Keeping up: {flow}, and no message is waiting."
     return f"Level at {held}: {flow}. It will not drain at these rates."
 
@@ -96,9 +96,9 @@ def _standstill(state: State, queue: Queue, rates: Rates) -> Iterator[Cause]:
     if queue.paused:
         yield "paused", "The queue is paused, so nothing is delivered. Publishing goes on."
     elif consumers and _is_stuck(state, queue, rates):
-        held = plural(queue.table.count(Status.LEASED), "message")
+        held = plural(queue.index.count(Status.LEASED), "message")
         yield "stuck_consumers", f"Consumers hold {held} and have finished none lately."
-    elif not queue.table.count(*AVAILABLE):
+    elif not queue.index.count(*AVAILABLE):
         return
     elif consumers:
         if not state.consumers.with_room[queue.name]:
@@ -131,7 +131,7 @@ def _stalled_readers(state: State, queue: Queue) -> Iterator[Cause]:
 
 def _recent_failures(state: State, queue: Queue) -> list[Failure]:
     """A message that is backing off last failed up to `max_backoff` ago."""
-    backoff_ms = queue.settings.max_backoff_ms if queue.table.count(Status.DELAYED) else 0
+    backoff_ms = queue.settings.max_backoff_ms if queue.index.count(Status.DELAYED) else 0
     return [
         each for each in queue.failures if state.now.since(each.at_ms) < _RECENT_MS + backoff_ms
     ]
@@ -141,7 +141,7 @@ def _retries(queue: Queue, rates: Rates, failures: list[Failure]) -> Iterator[Ca
     if rates.retried and rates.delivered:
         share = _share(rates.retried, rates.delivered)
         yield "retries", f"{share} of deliveries fail, and are tried again."
-    elif failures and queue.table.count(Status.DELAYED):
+    elif failures and queue.index.count(Status.DELAYED):
         yield "retries", "Attempts have failed, and their messages wait to be tried again."
 
 
@@ -155,14 +155,14 @@ def _losses(rates: Rates) -> Iterator[Cause]:
 def _long_lease(state: State, queue: Queue) -> Iterator[Cause]:
     lease = queue.oldest_lease
     if lease and (held_ms := state.now.since(lease.since_ms)) > 2 * queue.settings.lease_ms:
-        holder = lease.consumer and lease.consumer.holder
-        who = f"The consumer {holder.label!r}" if holder else "A consumer"
+        connection = lease.consumer and lease.consumer.connection
+        who = f"The consumer {connection.label!r}" if connection else "A consumer"
         held = plural(lease.held.total(), "message")
         yield "long_lease", f"{who} has held {held} for {_age(held_ms)}, and may be stuck."
 
 
 def _delays(queue: Queue) -> Iterator[Cause]:
-    if 2 * (delayed := queue.table.count(Status.DELAYED)) > queue.table.depth:
+    if 2 * (delayed := queue.index.count(Status.DELAYED)) > queue.index.depth:
         verb = "is" if delayed == 1 else "are"
         yield "delayed", f"{plural(delayed, 'message')} {verb} waiting out a delay or a backoff."
 
@@ -170,9 +170,9 @@ def _delays(queue: Queue) -> Iterator[Cause]:
 def _caps(queue: Queue) -> Iterator[Cause]:
     max_depth, max_bytes = queue.settings.max_depth, queue.settings.max_bytes
     refusal = "The queue is at or near its {} of {}, beyond which publishes are refused."
-    if max_depth and queue.table.depth >= _NEARLY_FULL * max_depth:
+    if max_depth and queue.index.depth >= _NEARLY_FULL * max_depth:
         yield "full", refusal.format("max_depth", f"{max_depth:,}")
-    elif max_bytes and queue.table.size_bytes >= _NEARLY_FULL * max_bytes:
+    elif max_bytes and queue.index.size_bytes >= _NEARLY_FULL * max_bytes:
         yield "full", refusal.format("max_bytes", format_size(max_bytes))
 
 

@@ -74,15 +74,15 @@ class OverviewBuilder:
     def _stands_alone(self, state: State, dead: Queue) -> bool:
         """Its source was deleted, or is not for this caller to see."""
         source = dead.name.removesuffix(DEAD_LETTER_SUFFIX)
-        return bool(dead.table.depth) and not (source in state.queues and self._wanted(source))
+        return bool(dead.index.depth) and not (source in state.queues and self._wanted(source))
 
     def _add_up(self, state: State, queues: list[Queue]) -> None:
-        totals, tables = self.totals, [each.table for each in queues if each.table.depth]
+        totals, indexes = self.totals, [each.index for each in queues if each.index.depth]
         for label, statuses in queue_views.STATES.items():
-            totals[label] += sum([table.count(*statuses) for table in tables])
+            totals[label] += sum([index.count(*statuses) for index in indexes])
         for name in _COUNTERS:
             totals[name] += sum([getattr(each.counters, name) for each in queues])
-        totals["size_bytes"] += sum([table.size_bytes for table in tables])
+        totals["size_bytes"] += sum([index.size_bytes for index in indexes])
         by_queue = state.consumers.by_queue
         totals["consumers"] += sum([len(by_queue.get(each.name, ())) for each in queues])
 
@@ -103,12 +103,12 @@ def _count_dead(state: State, queue: Queue) -> int:
         if is_dead_letter_queue(queue.name)
         else queue_views.dead_letters_of(state, queue.name)
     )
-    return dead.table.depth if dead else 0
+    return dead.index.depth if dead else 0
 
 
 _RANKS: dict[Order, Callable[[State, Queue], int]] = {
-    "depth": lambda _, queue: -queue.table.depth,
+    "depth": lambda _, queue: -queue.index.depth,
     "dead": lambda state, queue: -_count_dead(state, queue),
-    "oldest": lambda _, queue: queue.table.ready_since_ms(),
+    "oldest": lambda _, queue: queue.index.ready_since_ms(),
     "name": lambda _, __: 0,
 }

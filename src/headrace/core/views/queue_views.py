@@ -34,18 +34,18 @@ STATES = {
 def stats(state: State, name: str) -> dict[str, Any]:
     """A queue that does not exist yet counts as empty."""
     queue = queue_admin.queue_or_blank(state, name)
-    table = queue.table
+    index = queue.index
     dead = dead_letters_of(state, name)
     return {
         "name": name,
         "exists": name in state.queues,
         "paused": queue.paused,
-        **{label: table.count(*statuses) for label, statuses in STATES.items()},
-        "dead": dead.table.depth if dead else 0,
-        "size_bytes": table.size_bytes,
-        "oldest_age_ms": state.now.since(table.ready_since_ms()),
+        **{label: index.count(*statuses) for label, statuses in STATES.items()},
+        "dead": dead.index.depth if dead else 0,
+        "size_bytes": index.size_bytes,
+        "oldest_age_ms": state.now.since(index.ready_since_ms()),
         "consumers": len(state.consumers.by_queue.get(name, ())),
-        "next_position": table.next_position,
+        "next_position": index.next_position,
         **msgspec.structs.asdict(queue.counters),
     }
 
@@ -64,21 +64,21 @@ def settings(state: State, name: str) -> dict[str, Any]:
 def consumers(state: State, name: str) -> list[dict[str, Any]]:
     return [
         {
-            "label": each.holder.label,
+            "label": each.connection.label,
             "prefetch": each.prefetch,
             "in_flight": each.in_flight,
             "id": f"{each.id:x}",
             "delivered": each.delivered,
         }
         for each in state.consumers.by_queue.get(name, ())
-        if each.holder
+        if each.connection
     ]
 
 
-def holder_of(state: State, name: str, consumer_id: str) -> ConnectionState:
+def connection_of(state: State, name: str, consumer_id: str) -> ConnectionState:
     for each in state.consumers.by_queue.get(name, ()):
-        if each.holder and f"{each.id:x}" == consumer_id:
-            return each.holder
+        if each.connection and f"{each.id:x}" == consumer_id:
+            return each.connection
     raise NotFound(f"queue {name!r} has no consumer {consumer_id!r:.60}; it may have left")
 
 
@@ -108,8 +108,8 @@ def _reader(state: State, reader: Reader) -> dict[str, Any]:
         "epoch": reader.epoch,
         "acked": reader.acked,
         "claimed": claimed,
-        "lag": claimed + (queue.table.count(*AVAILABLE) if queue else 0),
-        "running": bool(reader.holder and reader.holder.open),
+        "lag": claimed + (queue.index.count(*AVAILABLE) if queue else 0),
+        "running": bool(reader.connection and reader.connection.open),
         "claimed_at_ms": reader.claimed_at_ms,
         "seen_at_ms": max(reader.seen_at_ms, reader.claimed_at_ms),
     }
@@ -121,20 +121,20 @@ def browse(
     """A page of the messages in one state, in order of delivery, and the next cursor or 0."""
     if state_name not in STATES:
         raise InvalidArgument(f"a state is one of {', '.join(STATES)}, not {state_name!r:.60}")
-    table = queue_admin.queue_or_blank(state, name).table
+    index = queue_admin.queue_or_blank(state, name).index
     from_code, from_position = divmod(cursor, 2**_CURSOR_BITS)
     runs: list[Run] = []
     room, room_bytes = min(limit, MAX_PAGE), MAX_DELIVERY_BYTES if to_read else NEVER
-    for code in table.codes(*STATES[state_name]):
+    for code in index.codes(*STATES[state_name]):
         if cursor and code > from_code:
             continue
         start = from_position if code == from_code else 0
         if min(room, room_bytes, max_runs := MAX_RUNS_TO_READ - len(runs)) > 0:
-            positions, size_bytes = table.select([code], room, room_bytes, (start, NEVER), max_runs)
-            runs += table.runs(positions)
+            positions, size_bytes = index.select([code], room, room_bytes, (start, NEVER), max_runs)
+            runs += index.runs(positions)
             room, room_bytes = room - ranges.total(positions), room_bytes - size_bytes
             start = positions[-1][1] if positions else start
-        if table.select([code], 1, within=(start, NEVER))[0]:
+        if index.select([code], 1, within=(start, NEVER))[0]:
             return runs, code << _CURSOR_BITS | start
     return runs, 0
 
@@ -143,7 +143,7 @@ def find(state: State, name: str, id: str) -> list[Run]:
     """One message, in whatever state."""
     queue = queue_admin.queue_or_blank(state, name)
     position = queue_admin.locate(queue, [id])[id]
-    return list(queue.table.runs([(position, position + 1)]))
+    return list(queue.index.runs([(position, position + 1)]))
 
 
 # Listing queues, in steps. Only the names are needed, so other rules may run between them.

@@ -17,7 +17,7 @@ class Snapshot(msgspec.Struct):
     """As the shard's row has it. This is the storage format."""
 
     table: str = ""
-    mark: ReplayPoint = msgspec.field(default_factory=ReplayPoint)
+    replay_point: ReplayPoint = msgspec.field(default_factory=ReplayPoint, name="mark")
     chunks: int = 0
     size_bytes: int = 0
     needed: list[int] = []  # The starts of extents.
@@ -44,13 +44,13 @@ async def read(ownership: ShardOwnership, snapshot: Snapshot) -> AsyncIterator[b
 
 async def write(
     ownership: ShardOwnership,
-    mark: ReplayPoint,
+    replay_point: ReplayPoint,
     parts: AsyncIterable[bytes],
     needed: Iterable[Extent],
     premise: str,
 ) -> Snapshot:
-    table = f"headrace.snapshot_{ownership.shard}_{ownership.epoch}_{mark.sequence}"
-    snapshot = Snapshot(table, mark, needed=sorted(extent.start for extent in needed))
+    table = f"headrace.snapshot_{ownership.shard}_{ownership.epoch}_{replay_point.sequence}"
+    snapshot = Snapshot(table, replay_point, needed=sorted(extent.start for extent in needed))
     await ownership.alter(schema.SNAPSHOT.format(table=table))
     fence = ownership.fence()
     insert = f"INSERT INTO {table} SELECT %s, %s, %b, %s FROM {fence} ON CONFLICT DO NOTHING"
@@ -64,7 +64,7 @@ async def write(
     await ownership.run(
         f"UPDATE headrace.shards SET snapshot = %s::jsonb FROM {fence} WHERE number = %s "
         "AND coalesce((snapshot #>> '{mark,1}')::bigint, 0) <= %s",
-        [msgspec.json.encode(snapshot).decode(), ownership.shard, mark.sequence],
+        [msgspec.json.encode(snapshot).decode(), ownership.shard, replay_point.sequence],
     )
     for other in await _tables(ownership):
         if other != table:

@@ -68,7 +68,7 @@ class PostgresStore:
         if not (self._extents or self._snapshot.table):
             await ownership.alter(schema.EXTENT.format(table=self._table(0)))
             self._extents.append(Extent(0, 0))
-        return self._snapshot.mark
+        return self._snapshot.replay_point
 
     async def read_snapshot(self) -> AsyncIterator[bytes]:
         async for part in snapshots.read(self.ownership, self._snapshot):
@@ -76,9 +76,9 @@ class PostgresStore:
         for start in set(self._snapshot.needed) - dict(self._extents).keys():
             raise Damaged(f"the table {self._table(start)} is missing")
 
-    async def replay(self, mark: ReplayPoint) -> AsyncIterator[Frame]:
+    async def replay(self, replay_point: ReplayPoint) -> AsyncIterator[Frame]:
         """Without the blocks, so a takeover does not wait for bodies."""
-        address, sequence = mark.address, mark.sequence
+        address, sequence = replay_point.address, replay_point.sequence
         for start, stop in self._extents[max(0, self._index_of(address)) :]:
             if start > address:
                 raise Damaged(f"the table {self._table(address)} is missing, or the end of another")
@@ -93,7 +93,7 @@ class PostgresStore:
                         raise Damaged(f"the journal is damaged in {self.describe(address)}")
                     yield (frame := Frame(at + blocks_bytes, sequence, records, len(records)))
                     self._last_address, address, sequence = at, frame.end, sequence + 1
-        if self._snapshot.table and sequence == mark.sequence:
+        if self._snapshot.table and sequence == replay_point.sequence:
             raise Damaged(f"the journal of shard {self.ownership.shard} ends before its snapshot")
 
     # Writing
@@ -143,10 +143,10 @@ class PostgresStore:
         self._rotate = True
 
     async def write_snapshot(
-        self, mark: ReplayPoint, parts: AsyncIterable[bytes], needed: Iterable[Extent]
+        self, replay_point: ReplayPoint, parts: AsyncIterable[bytes], needed: Iterable[Extent]
     ) -> None:
         premise = self._has_frame(self._last_address)
-        self._snapshot = await snapshots.write(self.ownership, mark, parts, needed, premise)
+        self._snapshot = await snapshots.write(self.ownership, replay_point, parts, needed, premise)
 
     def expect_snapshot(self, size_bytes: int) -> None:
         """The quota never refuses one."""

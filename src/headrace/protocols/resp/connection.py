@@ -113,7 +113,7 @@ class Connection(asyncio.Protocol):
         ends = (transport.get_extra_info(end) or "??" for end in ("peername", "sockname"))
         address, local_address = ("{}:{}".format(*end) for end in ends)
         self.identity = ClientInfo(next(_ids), address, local_address, self._scheduler.now_ms())
-        self.session.holder.label = address
+        self.session.connection.label = address
 
     def data_received(self, data: bytes) -> None:
         self._heard = self._progressed = True
@@ -479,7 +479,7 @@ class Connection(asyncio.Protocol):
             self._heard = False
             self.expect_heartbeats(timeout_ms)
         else:
-            log.warning("dropped a silent connection", label=self.session.holder.label)
+            log.warning("dropped a silent connection", label=self.session.connection.label)
             self._transport.abort()
 
 

@@ -74,7 +74,7 @@ def reset(call: Call) -> Any:
     peer = call.peer
     peer.protocol, peer.transaction, peer.subscriber = 2, None, None
     peer.expect_heartbeats(0)
-    call.session.holder.label = peer.identity.address
+    call.session.connection.label = peer.identity.address
     return reply(call.session.reset(), lambda _: replies.simple("RESET"))
 
 
@@ -106,7 +106,7 @@ def client(call: Call) -> Any:
             _set_label(call)
             return OK
         case "GETNAME":
-            return call.session.holder.label
+            return call.session.connection.label
         case "SETINFO":
             if call.more and (field := call.text().lower()) in _LIBRARY_FIELDS:
                 call.peer.identity.library[field] = call.text()[:200]
@@ -137,12 +137,12 @@ def info(call: Call) -> str:
 
 def _describe(call: Call) -> str:
     """With the names that Redis gives its fields. Buffers are not measured, and show as zero."""
-    peer, identity, holder = call.peer, call.peer.identity, call.session.holder
+    peer, identity, connection = call.peer, call.peer.identity, call.session.connection
     fields = {
         "id": identity.id,
         "addr": identity.address,
         "laddr": identity.local_address,
-        "name": "" if holder.label == identity.address else holder.label,
+        "name": "" if connection.label == identity.address else connection.label,
         "age": (call.session.scheduler.now_ms() - identity.opened_at_ms) // 1000,
         "idle": 0,
         "flags": "x" if peer.is_executing else "N",
@@ -163,4 +163,4 @@ def _describe(call: Call) -> str:
 def _set_label(call: Call) -> None:
     label = call.text()
     check_name(label, "a label")
-    call.session.holder.label = label
+    call.session.connection.label = label

@@ -165,13 +165,13 @@ def messages_of(
 
 
 def _first_id(runs: list[IdRun]) -> str:
-    return format_id(runs[0].serial, runs[0].writer)
+    return format_id(runs[0].serial, runs[0].boot_id)
 
 
 def _ids_by_queue(runs: dict[str, IdRun]) -> Steps[dict[str, str]]:
     ids = {}
     for queue, run in runs.items():
-        ids[queue] = format_id(run.serial, run.writer)
+        ids[queue] = format_id(run.serial, run.boot_id)
         yield 1
     return ids
 

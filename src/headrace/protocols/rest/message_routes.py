@@ -45,7 +45,7 @@ async def publish_topic(
     """Publish the request's body to every queue that is bound by a matching pattern."""
     options = _options(query, _headers(query))
     ids = await request.durable(request.session.publish_topic(routing_key, body, options))
-    return schemas.Routed({queue: format_id(id.serial, id.writer) for queue, id in ids.items()})
+    return schemas.Routed({queue: format_id(id.serial, id.boot_id) for queue, id in ids.items()})
 
 
 @operation("POST", "/queues/{queue}/receive")

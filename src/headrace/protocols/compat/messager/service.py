@@ -56,7 +56,7 @@ class _Stream:
         self._receipts: dict[str, Receipt] = {}
         self._acks: list[Receipt] = []
         self._ack_timer: asyncio.TimerHandle | None = None
-        self._session.holder.label = call.peer
+        self._session.connection.label = call.peer
         self.inbox = MessageStream(self._session, self._queue, self._prefetch)
 
     async def deliver(self) -> NoReturn:

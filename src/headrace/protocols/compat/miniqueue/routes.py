@@ -102,7 +102,7 @@ async def _delete(request: HttpRequest, topic: str) -> Response:
 
 async def _subscribe(request: HttpRequest, topic: str) -> Response:
     request.session.check_can_consume(topic)  # While a status can still say so.
-    request.session.holder.label = "{}:{}".format(*request.client)
+    request.session.connection.label = "{}:{}".format(*request.client)
     return Response(200, _converse(request, topic), JSON)
 
 
