@@ -33,8 +33,7 @@ test: lint $(TEST_TOOLS)  ## Every check and test
 	$(BIN)/$(PYTEST)
 
 test-matrix: $(LOWEST)/installed $(TEST_TOOLS)  ## The tests again, on the lowest versions that pyproject.toml allows
-	@# The generated code is that of the pinned protoc.
-	$(LOWEST)/bin/$(PYTEST) -k "not test_the_generated_code" $(TESTS)
+	$(LOWEST)/bin/$(PYTEST) $(TESTS)
 
 lint: setup clients/node/node_modules/installed
 	$(BIN)/ruff check .
@@ -84,8 +83,7 @@ lock:  ## Pin requirements.txt afresh from pyproject.toml
 		--all-extras --group dev --output-file requirements.txt pyproject.toml
 
 protos: setup  ## Generate Python afresh from the .proto files
-	$(BIN)/python -m grpc_tools.protoc -I src --python_out=src --pyi_out=src \
-		$(wildcard src/headrace/protocols/compat/*/*.proto)
+	scripts/make-protos src
 
 clean:
 	rm -rf .venv .peers .*_cache .hypothesis dist clients/node/dist clients/node/node_modules

@@ -12,6 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 HEADRACE = [sys.executable, "-m", "headrace"]
+UV = shutil.which("uv", path=Path(sys.executable).parent) or "uv"
 FREE_PORTS = [f"--{name}-addr=127.0.0.1:0" for name in ("resp", "http", "grpc")]
 
 

@@ -1,7 +1,7 @@
 """What gRPC clients rely on: names and field numbers, health and reflection."""
 
+import os
 import subprocess
-import sys
 
 import pytest
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto
@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from tests.support import ROOT
+from tests.support import ROOT, UV, require
 
 _SETTLING = "1 topic string, 2 lease_token string"
 MESSAGES = {
@@ -78,10 +78,11 @@ def test_health(rpc, service):
     assert reply.status == health_pb2.HealthCheckResponse.SERVING
 
 
+@pytest.mark.slow
 def test_the_generated_code_follows_the_proto_files(tmp_path):
-    protos = sorted((source := ROOT / "src").rglob("*.proto"))
-    protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{source}", f"--python_out={tmp_path}"]
-    subprocess.run([*protoc, f"--pyi_out={tmp_path}", *protos], check=True, timeout=60)
+    require(UV)
+    source, command = ROOT / "src", [ROOT / "scripts/make-protos", tmp_path]
+    subprocess.run(command, env={**os.environ, "UV": UV}, check=True, timeout=280)
     made = {path.relative_to(tmp_path): path.read_text() for path in tmp_path.rglob("*.py*")}
     assert len(made) == 4
     assert made == {path: (source / path).read_text() for path in made}, "run `make protos`"
