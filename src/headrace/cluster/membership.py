@@ -2,15 +2,15 @@
 
 import msgspec
 
-from headrace.journal.postgres import schema
 from headrace.journal.postgres.database import Database
 from headrace.journal.store import StoreError
 from headrace.wire.cluster import Cluster, ClusterBroker, ClusterShard
+from headrace.wire.features import BASE_LEVEL, NEWEST_STORED_VERSION
 
 _RENEW = """
 INSERT INTO headrace.brokers
 SELECT %s, clock_timestamp() + make_interval(secs => %s), %s::jsonb
-FROM headrace.cluster WHERE id = %s AND version = %s
+FROM headrace.cluster WHERE id = %s AND version <= %s
 ON CONFLICT (id) DO UPDATE SET lease_until = excluded.lease_until, card = excluded.card
 RETURNING true
 """
@@ -50,6 +50,7 @@ class MemberInfo(msgspec.Struct):
     serving: list[int] = []
     messages: int = 0
     stored_bytes: int = 0
+    level: int = BASE_LEVEL  # Its feature level.
 
 
 class ClusterView(msgspec.Struct):
@@ -98,7 +99,7 @@ class MemberRegistry:
 
     async def renew(self, card: MemberInfo, lease_seconds: float) -> None:
         text = msgspec.json.encode(card).decode()
-        values = [card.id, lease_seconds, text, self._cluster_id, schema.VERSION]
+        values = [card.id, lease_seconds, text, self._cluster_id, NEWEST_STORED_VERSION]
         if not await self._database.attempt(_RENEW, values):
             raise Replaced(
                 f"the database at {self._database.location} now has another cluster, or a newer "

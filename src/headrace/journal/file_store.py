@@ -17,6 +17,7 @@ from headrace.journal.disk import Disk, File
 from headrace.journal.disk_reserve import NoRoom, Retrier, Space, is_full, shortage_in
 from headrace.journal.segment import SegmentScan
 from headrace.journal.store import Extent, Frame, ReplayPoint, Shortage, StoreError
+from headrace.wire.features import BASE_LEVEL
 from headrace.wire.sections import Bytes
 
 log = structlog.get_logger()
@@ -56,9 +57,11 @@ class FileStore:
         self._extents: list[Extent] = []
         self._readers: dict[int, File] = {}  # By start, least recently opened first.
         self._has_snapshot = False
+        self._version = BASE_LEVEL  # Of the files that are written from now on.
         # The last segment, which is being written.
         self._file: File | None = None
         self._salt = 0
+        self._segment_version = BASE_LEVEL
         self._file_bytes = 0
         self._rotate = False
         self._loop_is_wanted = False
@@ -203,7 +206,8 @@ class FileStore:
         # After a failed sync, Linux may show this frame from a cache that it will never write.
         self._put(self._file, end - len(scan.last_frame), scan.last_frame)
         self._file.sync()
-        self._file_bytes = end
+        self._file_bytes, self._segment_version = end, scan.version
+        self.require_version(scan.version)
         self._space.measure()
 
     # Writing
@@ -211,9 +215,10 @@ class FileStore:
     async def append(self, frame: Frame) -> None:
         try:
             start, stop = self._extents[-1]
-            if stop > start and (self._rotate or stop - start >= self.extent_bytes):
-                begin = partial(self._begin_segment, frame.address, frame.sequence)
-                self._extents.append(await self._retrier.run(begin))
+            if self._segment_version < self._version or (
+                stop > start and (self._rotate or stop - start >= self.extent_bytes)
+            ):
+                await self._rotate_at(frame)
                 start = frame.address
             self._rotate = False
             # Every reply waits for this sync anyway. While syncs are quicker than a hand-off to
@@ -234,6 +239,19 @@ class FileStore:
             advice = f"nothing more was confirmed, so {_FIX_THE_DISK}"
             raise self._failure(error, "write the journal in {}", advice) from error
         self._extents[-1] = Extent(start, frame.end)
+
+    async def _rotate_at(self, frame: Frame) -> None:
+        """An empty segment has the name that the new one needs, so it is replaced."""
+        if is_empty := not self._extents[-1].size_bytes:
+            self._close_segment()
+        begin = partial(self._begin_segment, frame.address, frame.sequence)
+        extent = await self._retrier.run(begin)
+        if not is_empty:
+            self._extents.append(extent)
+
+    def require_version(self, version: int) -> None:
+        """The next frame begins a segment of this version. Every recovery reads the last one."""
+        self._version = max(self._version, version)
 
     async def check_owner(self) -> None:
         """Nobody can take the folder's lock away."""
@@ -276,9 +294,9 @@ class FileStore:
         self._space.retry_with_reserve(partial(file.write, offset, data), len(data))
 
     def _begin_segment(self, start: int, sequence: int) -> Extent:
-        name, salt = segment.name(start), self._random_bits(32)
+        name, salt, version = segment.name(start), self._random_bits(32), self._version
         with closing(self._create(name + _UNFINISHED)) as file:
-            self._put(file, 0, segment.encode_header(start, sequence, salt))
+            self._put(file, 0, segment.encode_header(start, sequence, salt, version))
             file.sync()
         self._space.retry_with_reserve(partial(self._disk.rename, name + _UNFINISHED, name))
         self._disk.sync_folder()
@@ -286,6 +304,7 @@ class FileStore:
             self._seal(self._extents[-1])
         self._close_segment()
         self._file, self._salt, self._file_bytes = self._disk.open(name), salt, file_header.SIZE
+        self._segment_version = version
         return Extent(start, start)
 
     def _seal(self, extent: Extent) -> None:
@@ -333,7 +352,7 @@ class FileStore:
             self._disk.sync_folder()
 
         try:
-            await write(snapshot_file.encode_header(replay_point))
+            await write(snapshot_file.encode_header(replay_point, self._version))
             async for chunk in snapshot_file.in_chunks(parts):
                 await write(snapshot_file.encode_chunk(chunk))
             await write(snapshot_file.encode_closing(needed))

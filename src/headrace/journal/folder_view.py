@@ -76,6 +76,13 @@ class ReadOnlyFolder:
         elif not self.snapshot:
             raise NotFound(f"{self.disk.path} is not a data folder: it has no journal")
 
+    def stored_version(self) -> int:
+        """The version that a copy of its data must have. The newest files have the highest."""
+        headers = [self._newest[: file_header.SIZE]] if self.starts else []
+        if self.snapshot:
+            headers.append(self.snapshot.read(0, file_header.SIZE))
+        return max(map(file_header.version_of, headers))
+
     async def segment(self, start: int) -> bytes:
         if start == self.starts[-1]:
             return self._newest

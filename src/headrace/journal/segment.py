@@ -10,6 +10,7 @@ from zlib_ng.zlib_ng import crc32
 from headrace.journal import file_header
 from headrace.journal.disk import Readable
 from headrace.journal.store import FRAME_HEADER_BYTES, Frame
+from headrace.wire.features import BASE_LEVEL
 
 _SEGMENT_MAGIC = b"HRJOURNL"
 _FRAME_MAGIC = b"\xf3HRF"
@@ -44,8 +45,8 @@ def offset_of(address: int, start: int) -> int:
     return file_header.SIZE + address - start
 
 
-def encode_header(start: int, first_sequence: int, salt: int) -> bytes:
-    return file_header.encode(_SEGMENT_MAGIC, start, first_sequence, salt)
+def encode_header(start: int, first_sequence: int, salt: int, version: int = BASE_LEVEL) -> bytes:
+    return file_header.encode(_SEGMENT_MAGIC, version, start, first_sequence, salt)
 
 
 def decode_header(data: bytes, path: str) -> tuple[int, int, int]:
@@ -133,7 +134,9 @@ class SegmentScan:
         self, file: Readable, path: str, address: int, start: int, sequence: int, window_bytes: int
     ) -> None:
         """From the frame with this address and sequence, in the segment that begins at `start`."""
-        _, _, self.salt = decode_header(file.read(0, file_header.SIZE), path)
+        header = file.read(0, file_header.SIZE)
+        _, _, self.salt = decode_header(header, path)
+        self.version = file_header.version_of(header)
         self.address, self.sequence = address, sequence  # Of the next frame.
         self.last_frame = memoryview(b"")  # As it was read and checked.
         self.rest = b""  # All that follows the last frame, once there are no more.

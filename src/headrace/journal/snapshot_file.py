@@ -11,6 +11,7 @@ from headrace.journal import file_header
 from headrace.journal.disk import Readable
 from headrace.journal.store import Extent, ReplayPoint
 from headrace.wire import sections
+from headrace.wire.features import BASE_LEVEL
 from headrace.wire.sections import Bytes
 
 NAME = "snapshot"
@@ -21,8 +22,8 @@ _CHUNK = struct.Struct("<III")  # Checksum of all that follows, length, number o
 _CLOSING = 0xFFFFFFFF  # In place of the number of parts. This chunk lists the extents needed.
 
 
-def encode_header(replay_point: ReplayPoint) -> bytes:
-    return file_header.encode(_MAGIC, *replay_point)
+def encode_header(replay_point: ReplayPoint, version: int = BASE_LEVEL) -> bytes:
+    return file_header.encode(_MAGIC, version, *replay_point)
 
 
 async def in_chunks(parts: AsyncIterable[bytes]) -> AsyncIterator[list[bytes]]:

@@ -104,6 +104,9 @@ class Store(Source, Protocol):
         After a failure, never call it again.
         """
 
+    def require_version(self, version: int) -> None:
+        """Raise the stored version to at least this, durably, before the next frame is written."""
+
     async def check_owner(self) -> None:
         """Raises if the journal has been taken over, so that what is in memory may be stale."""
 

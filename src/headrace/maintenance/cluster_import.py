@@ -14,6 +14,7 @@ from headrace.maintenance.inspection import Inspection, Report
 from headrace.maintenance.store_rebuild import rebuild
 from headrace.maintenance.verify_backup_repair import Maintenance
 from headrace.wire.cluster import DEFAULT_SHARDS, Placement
+from headrace.wire.features import LEVEL
 from headrace.wire.units import plural
 
 _TIMEOUT_SECONDS = 30
@@ -55,16 +56,17 @@ async def _copy(
 ) -> None:
     whole, me, shards = inspection.state, database.client, range(cluster_record.shard_count)
     member_registry = MemberRegistry(database, cluster_record.id)
-    await member_registry.renew(
-        MemberInfo(me, "", "", "", "", ""), lease_seconds=0
-    )  # No broker can evict it.
+    info = MemberInfo(me, "", "", "", "", "", level=LEVEL)
+    await member_registry.renew(info, lease_seconds=0)  # No broker can evict it.
     await member_registry.assign(await member_registry.view(), dict.fromkeys(shards, me))
     whole.dedup_ids.sweep(whole.now.wall_ms, dedup.BUCKETS)
     for shard in shards:
         state = split_for_shard.split_for_shard(
             whole, Placement(shard, len(shards)), secrets.randbits(128)
         )
-        await rebuild(state, inspection.loader, PostgresStore(database, shard, StorageQuota(0)))
+        store = PostgresStore(database, shard, StorageQuota(0))
+        store.require_version(inspection.image.stored_version())
+        await rebuild(state, inspection.loader, store)
     await member_registry.resign(me)
     await schema.finish_import(database, cluster_record)
 

@@ -29,7 +29,7 @@ _BACKOFF = Backoff(first_seconds=0.02, longest_seconds=0.25)
 
 # The classes of SQLSTATE that time can cure: the connection, a server that is now a standby, a
 # deadlock, a lack of resources, a lock, a shutdown, and the server's own I/O.
-_PASSING = ("08", "25", "40", "53", "55", "57", "58")
+_TRANSIENT = ("08", "25", "40", "53", "55", "57", "58")
 _SESSION = """
 SELECT current_setting('fsync'),
     set_config('synchronous_commit', CASE current_setting('synchronous_commit')
@@ -54,6 +54,8 @@ class Refused(StoreError):
 
 
 class Database:
+    """A pool of connections, which tells failures that time can cure from those that it cannot."""
+
     def __init__(self, url: str, client: str, timeout_seconds: float) -> None:
         """`client` names the connections, so that others can end them."""
         try:
@@ -74,11 +76,11 @@ class Database:
         self._options: dict[str, Any] = {"connect_timeout": 2, **given, **fixed}
         self._timeout_seconds = timeout_seconds
         self._idle: list[_Connection] = []
-        self._turns = asyncio.Semaphore(MAX_CONNECTIONS)
+        self._slots = asyncio.Semaphore(MAX_CONNECTIONS)
         self._is_failing = False
 
     async def run(self, statement: str, values: Sequence[object] | None = None) -> Rows:
-        """Until it has succeeded, been refused, or been cancelled."""
+        """Repeats the statement until it has succeeded, been refused, or been cancelled."""
         pause_seconds, timeout_seconds = 0.0, self._timeout_seconds
         while True:
             try:
@@ -102,7 +104,7 @@ class Database:
     ) -> Rows:
         """One try. Without values it may be several statements, which commit together."""
         try:
-            async with self._turns:
+            async with self._slots:
                 connection = self._idle.pop() if self._idle else await self._connect()
                 try:
                     return await self._guard(connection, statement, values, timeout_seconds)
@@ -141,7 +143,7 @@ class Database:
         values: Sequence[object] | None,
         timeout_seconds: float | None,
     ) -> Rows:
-        """Cancelled itself, psycopg would wait for the server. So its socket is cut instead."""
+        """If it were cancelled, psycopg would wait for the server, so its socket is cut."""
         running = asyncio.create_task(_execute(connection, statement, values))
         try:
             async with asyncio.timeout(timeout_seconds or self._timeout_seconds):
@@ -162,7 +164,7 @@ class Database:
     def _explain(self, error: psycopg.Error) -> StoreError:
         cause = error.diag.message_primary or str(error).partition("\n")[0]
         text = f"cannot use the database at {self.location}: {' '.join(cause.split())}"
-        if error.sqlstate is None or error.sqlstate.startswith(_PASSING):
+        if error.sqlstate is None or error.sqlstate.startswith(_TRANSIENT):
             return Interrupted(text)
         return Refused(text, error.sqlstate)
 

@@ -1,4 +1,4 @@
-"""One broker's hold on one shard, from an epoch's start until it is found to be over."""
+"""One broker's ownership of one shard, for one epoch, and the fence that guards its writes."""
 
 from collections.abc import Sequence
 
@@ -8,15 +8,19 @@ from headrace.journal.postgres import schema
 from headrace.journal.postgres.database import Database, Refused, Rows
 from headrace.journal.store import StoreError
 
-_IS_HELD = "SELECT true FROM headrace.shards WHERE number = %s AND owner = %s AND epoch = %s"
+_IS_OWNED = "SELECT true FROM headrace.shards WHERE number = %s AND owner = %s AND epoch = %s"
 
 
 class Fenced(StoreError):
+    """The shard has a later epoch, so this broker may no longer write to it."""
+
     def __init__(self, shard: int) -> None:
         super().__init__(f"shard {shard} has been taken over")
 
 
 class CommitsLost(StoreError):
+    """This broker still owns the shard, but the database lacks what a write builds on."""
+
     def __init__(self, shard: int) -> None:
         super().__init__(
             f"the database has lost commits of shard {shard} that it had confirmed: it was "
@@ -25,6 +29,8 @@ class CommitsLost(StoreError):
 
 
 class ShardOwnership:
+    """Runs a shard's statements for as long as this broker's epoch is the current one."""
+
     def __init__(self, database: Database, shard: int) -> None:
         self.database = database
         self.shard = shard
@@ -53,7 +59,7 @@ class ShardOwnership:
         return f"headrace.fence({self.shard}, {self._owner}, {epoch})"
 
     async def check(self) -> None:
-        if not await self.run(_IS_HELD, self._claim()):
+        if not await self.run(_IS_OWNED, self._identity()):
             raise Fenced(self.shard)
 
     async def alter(self, statements: str, premise: str = "true") -> None:
@@ -66,11 +72,11 @@ class ShardOwnership:
                 return await self.database.run(statement, values)
             except Refused as refusal:
                 self._failure = refusal
-                if refusal.sqlstate == schema.DEPOSED:
+                if refusal.sqlstate == schema.FENCED:
                     self._failure = Fenced(self.shard)
-                    if await self.database.run(_IS_HELD, self._claim()):
+                    if await self.database.run(_IS_OWNED, self._identity()):
                         self._failure = CommitsLost(self.shard)
         raise self._failure
 
-    def _claim(self) -> list[object]:
+    def _identity(self) -> list[object]:
         return [self.shard, self.database.client, self.epoch]

@@ -25,6 +25,8 @@ class _Window(NamedTuple):
 
 
 class ReadAheadCache:
+    """Keeps the last few windows of one shard's journal that were read."""
+
     def __init__(self, ownership: ShardOwnership) -> None:
         self._ownership = ownership
         self._recent: deque[_Window] = deque(maxlen=_MAX_WINDOWS)

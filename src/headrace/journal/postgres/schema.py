@@ -1,12 +1,15 @@
-"""The tables of a cluster, and their version. A change here needs a migration."""
+"""The tables of a cluster, and the version of what they hold.
+
+A change to the tables needs a migration. `wire.features` explains the version.
+"""
 
 import secrets
 from typing import NamedTuple
 
 from headrace.journal.postgres.database import Database, Refused
+from headrace.wire.features import BASE_LEVEL, NEWEST_STORED_VERSION
 
-VERSION = 1
-DEPOSED = "HR001"  # The SQLSTATE of `fence`.
+FENCED = "HR001"  # The SQLSTATE of `fence`.
 
 _ALREADY_THERE = ("23505", "42P06", "42P07")
 
@@ -39,7 +42,7 @@ CREATE FUNCTION headrace.fence(shard bigint, broker text, held bigint) RETURNS v
 BEGIN
     PERFORM FROM headrace.shards WHERE number = shard AND owner = broker AND epoch = held FOR SHARE;
     IF NOT FOUND THEN
-        RAISE 'epoch % of shard % is over', held, shard USING ERRCODE = '{deposed}';
+        RAISE 'epoch % of shard % is over', held, shard USING ERRCODE = '{fenced}';
     END IF;
 END
 $$ LANGUAGE plpgsql;
@@ -70,6 +73,15 @@ CREATE TABLE IF NOT EXISTS {table} (
 ALTER TABLE {table} ALTER parts SET STORAGE EXTERNAL
 """
 
+# A broker can register only while it reads the cluster's version. The lock makes one that is
+# joining at this moment come wholly before or wholly after. If it came before, it is removed here.
+# That takes its shards and fences its writes, so it never reads what is stored next.
+RAISE_VERSION = """
+LOCK TABLE headrace.brokers IN EXCLUSIVE MODE;
+UPDATE headrace.cluster SET version = {version} WHERE version < {version};
+DELETE FROM headrace.brokers WHERE coalesce((card ->> 'level')::integer, 1) < {version}
+"""
+
 
 class ClusterRecord(NamedTuple):
     """What is settled when a cluster is made."""
@@ -84,10 +96,10 @@ async def find(database: Database) -> ClusterRecord | None:
     if not exists:
         return None
     [(version,)] = await database.attempt("SELECT version FROM headrace.cluster")
-    if version != VERSION:
+    if version > NEWEST_STORED_VERSION:
         raise Refused(
             f"the cluster at {database.location} has schema version {version}, and this Headrace "
-            f"reads version {VERSION}; upgrade Headrace"
+            f"reads version {NEWEST_STORED_VERSION}; upgrade Headrace"
         )
     [row] = await database.attempt("SELECT id, shards, importing FROM headrace.cluster")
     return ClusterRecord(*row)
@@ -96,11 +108,11 @@ async def find(database: Database) -> ClusterRecord | None:
 async def find_or_create(
     database: Database, shard_count: int, importing: bool = False
 ) -> ClusterRecord:
-    """Of several that start at once, one makes it."""
+    """If several brokers start at once, one of them creates the cluster."""
     while (cluster_record := await find(database)) is None:
         fields = {"id": secrets.token_hex(8), "shard_count": shard_count, "importing": importing}
         try:
-            await database.attempt(_CREATE.format(deposed=DEPOSED, version=VERSION, **fields))
+            await database.attempt(_CREATE.format(fenced=FENCED, version=BASE_LEVEL, **fields))
         except Refused as refusal:
             if refusal.sqlstate not in _ALREADY_THERE or await find(database) is None:
                 raise
@@ -114,14 +126,14 @@ async def finish_import(database: Database, cluster_record: ClusterRecord) -> No
 
 
 async def tables_like(database: Database, prefix: str) -> list[str]:
-    """With their schema, in order."""
+    """The qualified names of the tables that begin with this prefix, in order."""
     query = "SELECT tablename::text FROM pg_tables WHERE schemaname = 'headrace'"
     rows = await database.run(f"{query} AND starts_with(tablename, %s)", [prefix])
     return sorted(f"headrace.{name}" for (name,) in rows)
 
 
 async def remove(database: Database) -> None:
-    """A table at a time, since one transaction can hold only so many locks."""
+    """Drops a table at a time, since one transaction can hold only so many locks."""
     for prefix in ("journal_", "snapshot_"):
         for table in await tables_like(database, prefix):
             await database.run(f"DROP TABLE IF EXISTS {table}")

@@ -14,7 +14,7 @@ from headrace.wire import sections
 
 
 class Snapshot(msgspec.Struct):
-    """As the shard's row has it. This is the storage format."""
+    """What a shard's row says of its snapshot. The field names belong to the storage format."""
 
     table: str = ""
     replay_point: ReplayPoint = msgspec.field(default_factory=ReplayPoint, name="mark")
@@ -73,7 +73,7 @@ async def write(
 
 
 def is_current(ownership: ShardOwnership, snapshot: Snapshot) -> str:
-    """As a premise."""
+    """The premise, for `ShardOwnership.fence`, that the shard's row names this snapshot."""
     named = f"SELECT snapshot ->> 'table' FROM headrace.shards WHERE number = {ownership.shard}"
     return f"coalesce(({named}), '') = '{snapshot.table}'"
 

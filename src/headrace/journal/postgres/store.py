@@ -11,6 +11,7 @@ from headrace.journal.postgres.database import Database
 from headrace.journal.postgres.ownership import ShardOwnership
 from headrace.journal.postgres.read_ahead import ReadAheadCache
 from headrace.journal.store import FRAME_HEADER_BYTES, Extent, Frame, ReplayPoint
+from headrace.wire.features import BASE_LEVEL
 
 EXTENT_BYTES = 16 * 2**20
 
@@ -26,6 +27,8 @@ class StorageQuota:
 
 
 class PostgresStore:
+    """The `Store` of one shard. Opening it begins a new epoch, which fences the last owner."""
+
     advice_if_full = (
         "the cluster is at its max_store_size; consume or purge messages, or raise that setting"
     )
@@ -39,11 +42,12 @@ class PostgresStore:
         self.extent_bytes = extent_bytes
         self.ownership = ShardOwnership(database, shard)
         self._quota = quota
-        self._windows = ReadAheadCache(self.ownership)
+        self._read_ahead = ReadAheadCache(self.ownership)
         self._snapshot = snapshots.Snapshot()
         self._extents: list[Extent] = []
         self._last_address: int | None = None  # Of the latest frame.
         self._rotate = False
+        self._version = self._wanted_version = BASE_LEVEL  # The cluster's is at least `_version`.
 
     @property
     def snapshot_bytes(self) -> int:
@@ -77,7 +81,7 @@ class PostgresStore:
             raise Damaged(f"the table {self._table(start)} is missing")
 
     async def replay(self, replay_point: ReplayPoint) -> AsyncIterator[Frame]:
-        """Without the blocks, so a takeover does not wait for bodies."""
+        """The frames come without their blocks, so a takeover does not wait for bodies."""
         address, sequence = replay_point.address, replay_point.sequence
         for start, stop in self._extents[max(0, self._index_of(address)) :]:
             if start > address:
@@ -99,6 +103,9 @@ class PostgresStore:
     # Writing
 
     async def append(self, frame: Frame) -> None:
+        if self._version < (wanted := self._wanted_version):
+            await self.ownership.alter(schema.RAISE_VERSION.format(version=wanted))
+            self._version = wanted
         start, stop = self._extents[-1]
         if stop > start and (self._rotate or stop - start >= self.extent_bytes):
             start = frame.address
@@ -127,17 +134,20 @@ class PostgresStore:
         )
 
     def _has_frame(self, address: int | None, spelled: str = "") -> str:
-        """As a premise."""
+        """The premise, for `ShardOwnership.fence`, that the frame at this address is stored."""
         if address is None:
             return "true"
         table = self._table(self._extents[self._index_of(address)].start)
         return f"EXISTS (SELECT FROM {table} WHERE address = {spelled or address})"
 
+    def require_version(self, version: int) -> None:
+        self._wanted_version = max(self._wanted_version, version)
+
     async def check_owner(self) -> None:
         await self.ownership.check()
 
     def keep_loop_free(self) -> None:
-        """It always is."""
+        """An append never blocks the loop."""
 
     def begin_extent(self) -> None:
         self._rotate = True
@@ -162,7 +172,7 @@ class PostgresStore:
 
     async def read(self, address: int, length: int) -> bytearray:
         start, stop = self._extents[self._index_of(address)]
-        return await self._windows.read(self._table(start), stop, address, length)
+        return await self._read_ahead.read(self._table(start), stop, address, length)
 
     def describe(self, address: int) -> str:
         table = self._table(self._extents[self._index_of(address)].start)
@@ -181,10 +191,10 @@ class PostgresStore:
         return max(0, self._quota.max_bytes * 5 // 4 - self._quota.used_bytes)
 
     async def check_room(self) -> None:
-        """Whoever has the quota keeps it up to date."""
+        """The member keeps the quota up to date."""
 
     def close(self) -> None:
-        """The connections are the database's."""
+        """The connections belong to the `Database`, which outlives the store."""
 
     def _index_of(self, address: int) -> int:
         return bisect_right(self._extents, address, key=lambda extent: extent.start) - 1
