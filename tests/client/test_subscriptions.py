@@ -48,7 +48,7 @@ def test_one_thread_that_leaves_its_loop_does_not_strand_another(client, queue):
         for message in subscription:
             message.ack()
             other = threads.submit(subscription.get, 10)
-            eventually(lambda: subscription._feed.inbox._waiters)
+            eventually(lambda: subscription._stream.buffer._waiters)
             break
         client.publish(queue, b"b")
         assert other.result().body == b"b"

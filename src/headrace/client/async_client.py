@@ -32,7 +32,7 @@ class AsyncClient:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._pools: dict[asyncio.AbstractEventLoop, AsyncPool] = {}
-        self._feeds: WeakSet[SubscriptionStream[AsyncMessage]] = WeakSet()
+        self._streams: WeakSet[SubscriptionStream[AsyncMessage]] = WeakSet()
         self._closed = False
 
     @property
@@ -84,12 +84,12 @@ class AsyncClient:
         """Have messages pushed, with at most `prefetch` unsettled at a time."""
         self._check_open()
         unpack = partial(AsyncMessage._unpack, client=self)
-        feed = SubscriptionStream(self._endpoint, queue, prefetch, lease, unpack)
-        self._feeds.add(feed)
-        return AsyncSubscription(feed)
+        stream = SubscriptionStream(self._endpoint, queue, prefetch, lease, unpack)
+        self._streams.add(stream)
+        return AsyncSubscription(stream)
 
     async def close(self) -> None:
-        for closing in [feed.close() for feed in list(self._feeds)]:
+        for closing in [stream.close() for stream in list(self._streams)]:
             await wait_closed_async(closing)
         self._closed = True
         pools, self._pools = self._pools, {}

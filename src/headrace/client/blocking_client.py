@@ -39,7 +39,7 @@ class Client:
     def __init__(self, endpoint: Endpoint) -> None:
         self._pool = Pool(endpoint)
         self._run = self._pool.run
-        self._feeds: WeakSet[SubscriptionStream[Message]] = WeakSet()
+        self._streams: WeakSet[SubscriptionStream[Message]] = WeakSet()
 
     @property
     def url(self) -> str:
@@ -94,15 +94,15 @@ class Client:
         """Have messages pushed, with at most `prefetch` unsettled at a time."""
         self._pool.check_open()
         unpack = partial(Message._unpack, client=self)
-        feed = SubscriptionStream(self._pool.endpoint, queue, prefetch, lease, unpack)
-        self._feeds.add(feed)
-        return Subscription(feed)
+        stream = SubscriptionStream(self._pool.endpoint, queue, prefetch, lease, unpack)
+        self._streams.add(stream)
+        return Subscription(stream)
 
     def _call(self, command: Command) -> Any:
         return self._run(just(command))
 
     def close(self) -> None:
-        for closing in [feed.close() for feed in list(self._feeds)]:
+        for closing in [stream.close() for stream in list(self._streams)]:
             wait_closed(closing)
         self._pool.close()
 

@@ -30,7 +30,7 @@ class Delivery:
     __slots__ = (
         "__weakref__",
         "_firsts",
-        "_stretches",
+        "_id_spans",
         "async_client",
         "batch",
         "client",
@@ -43,22 +43,22 @@ class Delivery:
         self.client = self.async_client = client
         self.settled = bytearray(len(batch))
         self.refusals: dict[int, Refusal] = {}  # By index.
-        self._stretches: list[IdSpan] | None = None  # Read when they are first needed.
+        self._id_spans: list[IdSpan] | None = None  # Read when they are first needed.
 
     def locate(self, index: int) -> tuple[IdSpan, int]:
-        """A message's stretch, and its place in that."""
-        if self._stretches is None:
-            stretches = list(self.batch.iter_stretches())
-            self._firsts = list(accumulate([each.length for each in stretches], initial=0))
-            self._stretches = stretches  # Last, since another thread may be looking.
+        """A message's span of ids, and its place in that."""
+        if self._id_spans is None:
+            id_spans = list(self.batch.iter_stretches())
+            self._firsts = list(accumulate([each.length for each in id_spans], initial=0))
+            self._id_spans = id_spans  # Last, since another thread may be looking.
         number = bisect_right(self._firsts, index) - 1
-        return self._stretches[number], index - self._firsts[number]
+        return self._id_spans[number], index - self._firsts[number]
 
     def receipts(self, start: int, stop: int) -> Iterator[Receipt]:
         """For the messages with these indexes."""
         while start < stop:
-            stretch, offset = self.locate(start)
-            position, some = stretch.position + offset, min(stop - start, stretch.length - offset)
+            span, offset = self.locate(start)
+            position, some = span.position + offset, min(stop - start, span.length - offset)
             yield Receipt(self.batch.lease, position, position + some)
             start += some
 
@@ -84,8 +84,8 @@ class StoredMessage:
 
     @property
     def id(self) -> str:
-        stretch, offset = self._delivery.locate(self._index)
-        return format_id(stretch.serial + offset, stretch.boot_id)
+        span, offset = self._delivery.locate(self._index)
+        return format_id(span.serial + offset, span.boot_id)
 
     @property
     def queue(self) -> str:

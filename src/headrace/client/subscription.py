@@ -11,24 +11,24 @@ from headrace.client.message import AsyncMessage, Message
 from headrace.client.subscription_stream import SubscriptionStream
 from headrace.client.values import Duration, seconds
 
-PARTING_SECONDS = 5.0
+CLOSE_SECONDS = 5.0
 
 
 class Subscription:
     """Iterate over it. Leaving the loop gives back the messages that were prefetched."""
 
-    def __init__(self, feed: SubscriptionStream[Message]) -> None:
-        self._feed = feed
-        feed.start().result()
-        feed.inbox.check()
+    def __init__(self, stream: SubscriptionStream[Message]) -> None:
+        self._stream = stream
+        stream.start().result()
+        stream.buffer.check()
 
     def get(self, timeout: Duration | None = None) -> Message | None:
         """The next message, or None if the time runs out or the subscription is closed."""
-        return self._feed.get(None if timeout is None else seconds(timeout, "timeout"))
+        return self._stream.get(None if timeout is None else seconds(timeout, "timeout"))
 
     def close(self) -> None:
         """Messages that were taken and not settled are redelivered, with an attempt spent."""
-        wait_closed(self._feed.close())
+        wait_closed(self._stream.close())
 
     def __next__(self) -> Message:
         if (message := self.get()) is None:
@@ -41,7 +41,7 @@ class Subscription:
                 yield message
         finally:
             if not sys.is_finalizing():
-                wait_closed(self._feed.suspend())
+                wait_closed(self._stream.suspend())
 
     def __enter__(self) -> Self:
         return self
@@ -53,15 +53,17 @@ class Subscription:
 class AsyncSubscription:
     """A `Subscription` for `async for`. `async with` waits until the broker has accepted it."""
 
-    def __init__(self, feed: SubscriptionStream[AsyncMessage]) -> None:
-        self._feed = feed
-        self._started = feed.start()
+    def __init__(self, stream: SubscriptionStream[AsyncMessage]) -> None:
+        self._stream = stream
+        self._started = stream.start()
 
     async def get(self, timeout: Duration | None = None) -> AsyncMessage | None:
-        return await self._feed.get_async(None if timeout is None else seconds(timeout, "timeout"))
+        return await self._stream.get_async(
+            None if timeout is None else seconds(timeout, "timeout")
+        )
 
     async def close(self) -> None:
-        await wait_closed_async(self._feed.close())
+        await wait_closed_async(self._stream.close())
 
     async def __anext__(self) -> AsyncMessage:
         if (message := await self.get()) is None:
@@ -73,11 +75,11 @@ class AsyncSubscription:
             while (message := await self.get()) is not None:
                 yield message
         finally:
-            self._feed.suspend()
+            self._stream.suspend()
 
     async def __aenter__(self) -> Self:
         await asyncio.wrap_future(self._started)
-        self._feed.inbox.check()
+        self._stream.buffer.check()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -86,8 +88,8 @@ class AsyncSubscription:
 
 def wait_closed(done: Future[None]) -> None:
     with suppress(TimeoutError):
-        done.result(PARTING_SECONDS)
+        done.result(CLOSE_SECONDS)
 
 
 async def wait_closed_async(done: Future[None]) -> None:
-    await asyncio.wait([asyncio.wrap_future(done)], timeout=PARTING_SECONDS)
+    await asyncio.wait([asyncio.wrap_future(done)], timeout=CLOSE_SECONDS)

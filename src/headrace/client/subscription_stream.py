@@ -32,7 +32,7 @@ M = TypeVar("M", bound=LeasedMessage)
 
 log = logging.getLogger("headrace")
 
-_feeds: "WeakSet[SubscriptionStream[Any]]" = WeakSet()
+_streams: "WeakSet[SubscriptionStream[Any]]" = WeakSet()
 
 
 # Messages that have been pushed and not yet taken, between the background thread and the
@@ -47,7 +47,7 @@ class PrefetchBuffer(Generic[M]):
         self._messages: deque[M] = deque()
         self._lock = threading.RLock()
         self._waiters: dict[Callable[[], object], None] = {}
-        self._visited_at = time.monotonic()
+        self._polled_at = time.monotonic()
 
     def __bool__(self) -> bool:
         return bool(self._messages)
@@ -62,12 +62,12 @@ class PrefetchBuffer(Generic[M]):
         return bool(self._waiters) and not self.closed
 
     @property
-    def neglected_for(self) -> float:
+    def unpolled_seconds(self) -> float:
         """Seconds since the app last came for a message."""
-        return 0 if self._waiters else time.monotonic() - self._visited_at
+        return 0 if self._waiters else time.monotonic() - self._polled_at
 
-    def visit(self) -> None:
-        self._visited_at = time.monotonic()
+    def mark_polled(self) -> None:
+        self._polled_at = time.monotonic()
 
     def put(self, messages: list[M]) -> None:
         with self._lock:
@@ -93,13 +93,13 @@ class PrefetchBuffer(Generic[M]):
             self._wake()
 
     def check(self) -> None:
-        """Raise the error that closed the inbox, if one did."""
+        """Raise the error that closed the buffer, if one did."""
         if self._error:
             raise self._error
 
     def poll(self) -> M | None:
         with self._lock:
-            self.visit()
+            self.mark_polled()
             self.check()
             if not self._messages or self.closed:
                 return None
@@ -109,7 +109,7 @@ class PrefetchBuffer(Generic[M]):
             return message
 
     def get(self, timeout: float | None, ask: Callable[[], None]) -> M | None:
-        """None if the time runs out or the inbox is closed. Calls `ask` whenever it must wait."""
+        """None if the time runs out or the buffer is closed. Calls `ask` whenever it must wait."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while (message := self.poll()) is None and not self.closed:
             # It wakes a thread sooner than an Event. gevent may replace it after we are imported.
@@ -149,7 +149,7 @@ class PrefetchBuffer(Generic[M]):
     def _stop_watching(self, wake: Callable[[], object]) -> None:
         with self._lock:
             del self._waiters[wake]
-            self.visit()
+            self.mark_polled()
 
     def _wake(self) -> None:
         for wake in list(self._waiters):
@@ -165,7 +165,7 @@ class SubscriptionStream(Generic[M]):
         lease: Duration | None,
         unpack: Callable[[bytes], list[M]],
     ) -> None:
-        self.inbox: PrefetchBuffer[M] = PrefetchBuffer()
+        self.buffer: PrefetchBuffer[M] = PrefetchBuffer()
         self.also_renew: Callable[[], list[M]] = list
         # With this set, the broker is told that the process has other subscriptions. A message
         # that it suspects of a crash then waits in `suspect`, until `admit_suspect`.
@@ -188,12 +188,12 @@ class SubscriptionStream(Generic[M]):
         self._deliveries: WeakSet[Delivery] = WeakSet()
         self._lease_seconds = 0.0
         self._ever_subscribed = False
-        _feeds.add(self)
+        _streams.add(self)
 
     # For any thread. Each future is done once the broker has agreed, or cannot be reached.
 
     def start(self) -> Future[None]:
-        self.inbox.visit()
+        self.buffer.mark_polled()
         return self._request(wanted=True)
 
     def suspend(self) -> Future[None]:
@@ -217,21 +217,21 @@ class SubscriptionStream(Generic[M]):
     def close(self) -> Future[None]:
         self._closed = True
         if self._pid == os.getpid():
-            self.inbox.close()
+            self.buffer.close()
         return self._request(wanted=False)
 
     def get(self, timeout: float | None) -> M | None:
         self._ensure_started()
-        return self.inbox.get(timeout, self._ensure_started)
+        return self.buffer.get(timeout, self._ensure_started)
 
     async def get_async(self, timeout: float | None) -> M | None:
         self._ensure_started()
-        return await self.inbox.get_async(timeout, self._ensure_started)
+        return await self.buffer.get_async(timeout, self._ensure_started)
 
     def _ensure_started(self) -> None:
         if self._pid != os.getpid():
             raise HeadraceError("a subscription does not survive a fork; subscribe in the child")
-        if not (self._wanted or self.inbox.closed):
+        if not (self._wanted or self.buffer.closed):
             self.start()
 
     def _request(self, wanted: bool) -> Future[None]:
@@ -254,15 +254,15 @@ class SubscriptionStream(Generic[M]):
 
     def _is_wanted(self) -> bool:
         """Whoever is waiting overrules a suspension. Whoever comes later undoes it."""
-        return (self._wanted or self.inbox.awaited) and not (self._closed or self._paused)
+        return (self._wanted or self.buffer.awaited) and not (self._closed or self._paused)
 
     async def _run(self) -> None:
         give_up_at, pause = time.monotonic() + self._endpoint.retry_for, 0.0
-        while self._is_wanted() and not self.inbox.closed:
+        while self._is_wanted() and not self.buffer.closed:
             try:
                 connection = await self._connect()
                 pause = 0.0 if self._ever_subscribed else pause
-                with self._shunning(connection):
+                with self._marking_down_on_failure(connection):
                     await self._serve(connection)
                 continue
             except (OSError, LimitReached, Unavailable) as failure:
@@ -272,12 +272,12 @@ class SubscriptionStream(Generic[M]):
                     else failure
                 )
                 if not self._ever_subscribed and time.monotonic() >= give_up_at:
-                    self.inbox.close(cause)
+                    self.buffer.close(cause)
                 elif not pause:
                     log.warning("resubscribing to %r: %s", self._queue, cause)
             except Exception as error:
-                self.inbox.close(error)
-            if not self.inbox.closed:
+                self.buffer.close(error)
+            if not self.buffer.closed:
                 pause = RECONNECT_BACKOFF.after(pause)
                 await self._sleep(pause)
         self._answer(self._requests[:])
@@ -288,7 +288,7 @@ class SubscriptionStream(Generic[M]):
             connection = await AsyncConnection.reach(endpoint, self._subscribe, known)
             if endpoint.directory.owners:
                 # This is answered once the queue has an owner, which may then be another broker.
-                with self._shunning(connection):
+                with self._marking_down_on_failure(connection):
                     await connection.ask(["HR.SETTINGS", self._queue])
                     await connection.greet()
                 connection = await AsyncConnection.reach(endpoint, self._subscribe, known)
@@ -298,7 +298,7 @@ class SubscriptionStream(Generic[M]):
                 other.close()
 
     @contextmanager
-    def _shunning(self, connection: AsyncConnection) -> Iterator[None]:
+    def _marking_down_on_failure(self, connection: AsyncConnection) -> Iterator[None]:
         """A broker that only hangs up may have handed this queue over, and be well."""
         try:
             yield
@@ -317,16 +317,16 @@ class SubscriptionStream(Generic[M]):
             )
             while True:
                 self._changed.clear()
-                if self.inbox and self.inbox.neglected_for > self._lease_seconds:
+                if self.buffer and self.buffer.unpolled_seconds > self._lease_seconds:
                     self._wanted = False
                 requests, wanted = self._requests[:], self._is_wanted()
                 if wanted and not subscribed:
-                    await self._say_shared(connection)
+                    await self._declare_shared(connection)
                     await connection.ask(self._subscribe)
                     self._ever_subscribed = True
                 elif subscribed and not wanted:
                     await connection.ask(["HR.UNSUBSCRIBE", self._queue])
-                    await connection.settle(operations.release(self.inbox.remove()))
+                    await connection.settle(operations.release(self.buffer.remove()))
                 subscribed = wanted
                 if self.on_suspect:
                     await self._pass_on_suspect(connection)
@@ -338,20 +338,20 @@ class SubscriptionStream(Generic[M]):
         finally:
             background_loop.connections.discard(connection)
             connection.close()
-            self.inbox.remove()  # Their leases end with the connection.
+            self.buffer.remove()  # Their leases end with the connection.
             self._remove_suspect()
 
-    async def _say_shared(self, connection: AsyncConnection, *options: Word) -> None:
+    async def _declare_shared(self, connection: AsyncConnection, *options: Word) -> None:
         """A refusal is ignored: an older broker does not know the command, and works without."""
         if self.on_suspect:
             await connection.call(pack(["HR.SHARED", self._queue, *options]), 0)
 
     async def _pass_on_suspect(self, connection: AsyncConnection) -> None:
         if self._admitting:
-            await self._say_shared(connection, "OFF")
-            self.inbox.put(self._remove_suspect())
-        if self.inbox.closed:
-            unused = [*self._remove_suspect(), *self.inbox.remove()]
+            await self._declare_shared(connection, "OFF")
+            self.buffer.put(self._remove_suspect())
+        if self.buffer.closed:
+            unused = [*self._remove_suspect(), *self.buffer.remove()]
             await connection.settle(operations.release(unused))
 
     def _remove_suspect(self) -> list[M]:
@@ -359,9 +359,9 @@ class SubscriptionStream(Generic[M]):
         return [suspect] if suspect else []
 
     async def _keep_alive(self, connection: AsyncConnection) -> None:
-        if held := [*self.inbox.waiting(), *self.also_renew(), *filter(None, [self.suspect])]:
+        if held := [*self.buffer.waiting(), *self.also_renew(), *filter(None, [self.suspect])]:
             if lost := await connection.settle(operations.extend(held, self._lease_seconds)):
-                self.inbox.remove(set(lost))
+                self.buffer.remove(set(lost))
                 if self.suspect and self.suspect.receipt in lost:
                     self._remove_suspect()
         else:
@@ -381,7 +381,7 @@ class SubscriptionStream(Generic[M]):
             [self.suspect] = messages
             self.on_suspect()
         else:
-            self.inbox.put(messages)
+            self.buffer.put(messages)
 
     def _answer(self, requests: list[Future[None]]) -> None:
         for done in requests:
@@ -398,6 +398,6 @@ class SubscriptionStream(Generic[M]):
 @atexit.register
 def _close_all() -> None:
     """Give back what is waiting, so that a normal exit spends nobody's attempts."""
-    for closing in [feed.close() for feed in list(_feeds) if not feed._closed]:
+    for closing in [stream.close() for stream in list(_streams) if not stream._closed]:
         with suppress(TimeoutError):
             closing.result(timeout=1)

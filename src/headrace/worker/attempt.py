@@ -25,8 +25,8 @@ class Middleware:
     its own. So the generators have a context to themselves, and values are copied to and from it.
     """
 
-    def __init__(self, arounds: list[Around], message: object) -> None:
-        self._arounds = arounds
+    def __init__(self, generators: list[Around], message: object) -> None:
+        self._generators = generators
         self._message = message
         self._context = copy_context()
         self._left = threading.Lock()
@@ -61,7 +61,7 @@ class Middleware:
 
     def _enter_all(self) -> ExitStack:
         with ExitStack() as stack:
-            for around in self._arounds:
+            for around in self._generators:
                 stack.enter_context(around(self._message))
             return stack.pop_all()
 
@@ -101,7 +101,7 @@ class Attempt:
     def holds_loop(self) -> bool:
         return self.task is not None and asyncio.current_task(self.task.get_loop()) is self.task
 
-    def whereabouts(self) -> TracebackType | None:
+    def current_traceback(self) -> TracebackType | None:
         """Where it is at this moment. Safe from any thread."""
         if self.task is None or self.holds_loop:
             return stack_of(self.thread)

@@ -24,22 +24,22 @@ class Suspects:
         self._arrived = asyncio.Event()
         if len(pools) > 1:
             for pool in pools:
-                pool.feed.on_suspect = self._arrived.set
+                pool.stream.on_suspect = self._arrived.set
 
     async def run(self) -> NoReturn:
         while True:
             await self._arrived.wait()
-            while pool := next((each for each in self._pools if each.feed.suspect), None):
+            while pool := next((each for each in self._pools if each.stream.suspect), None):
                 await self._run_alone(pool)
-                await wait_closed_async(pool.feed.resume())
+                await wait_closed_async(pool.stream.resume())
                 await asyncio.sleep(_LINGER_SECONDS)
             self._arrived.clear()
             for pool in self._pools:
-                pool.feed.resume()
+                pool.stream.resume()
 
     async def _run_alone(self, pool: HandlerPool) -> None:
-        await asyncio.gather(*[wait_closed_async(each.feed.pause()) for each in self._pools])
+        await asyncio.gather(*[wait_closed_async(each.stream.pause()) for each in self._pools])
         for each in self._pools:
             await each.until_idle()
-        await asyncio.wrap_future(pool.feed.admit_suspect())
+        await asyncio.wrap_future(pool.stream.admit_suspect())
         await pool.until_idle()

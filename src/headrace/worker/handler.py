@@ -33,11 +33,13 @@ class Handler:
 class Invoker:
     """Calls a handler. It is made on the worker's event loop, which is where coroutines run."""
 
-    def __init__(self, handler: Handler, async_client: AsyncClient, health: StuckHandlers) -> None:
+    def __init__(
+        self, handler: Handler, async_client: AsyncClient, stuck_handlers: StuckHandlers
+    ) -> None:
         self.uses_loop = handler.is_async
         self._handler = handler
         self._async_client = async_client
-        self._health = health
+        self._stuck_handlers = stuck_handlers
         self._loop = asyncio.get_running_loop()
 
     def call(self, attempt: Attempt) -> None:
@@ -85,7 +87,7 @@ class Invoker:
         except TimeoutError as error:
             if not limit.expired():
                 raise
-            self._health.check_loop(attempt)
+            self._stuck_handlers.check_loop(attempt)
             cancelled = error.__context__ or error
             raise self.timeout_error().with_traceback(cancelled.__traceback__) from None
         except asyncio.CancelledError as error:

@@ -41,39 +41,39 @@ class HandlerPool:
         self,
         handler: Handler,
         default_concurrency: int,
-        arounds: list[Around],
+        generators: list[Around],
         client: Client,
         async_client: AsyncClient,
-        health: StuckHandlers,
+        stuck_handlers: StuckHandlers,
     ) -> None:
         self._size = default_concurrency if handler.concurrency is None else handler.concurrency
         prefetch = self._size if handler.prefetch is None else handler.prefetch
         if not 1 <= self._size <= prefetch:
             raise InvalidArgument("concurrency must be at least 1, and prefetch at least that")
         self._handler = handler
-        self._arounds = arounds
-        self._health = health
+        self._generators = generators
+        self._stuck_handlers = stuck_handlers
         self._loop = asyncio.get_running_loop()
-        self.invoker = Invoker(handler, async_client, health)
+        self.invoker = Invoker(handler, async_client, stuck_handlers)
         self._pid = background_loop.pid
         unpack: Callable[[bytes], list[Any]] = partial(Message._unpack, client=client)
         if handler.is_async:
             unpack = partial(AsyncMessage._unpack, client=async_client)
-        self.feed = SubscriptionStream(
+        self.stream = SubscriptionStream(
             async_client._endpoint, handler.queue, prefetch, handler.lease, unpack
         )
-        self.feed.also_renew = lambda: list(self._running)
-        self.feed.inbox.on_take = self._begin
+        self.stream.also_renew = lambda: list(self._running)
+        self.stream.buffer.on_take = self._begin
         self._ack_batcher = AckBatcher(async_client)
         self._failures = FailureLog(handler.queue, async_client)
         self._running: dict[LeasedMessage, Attempt] = {}
-        self._workers: set[asyncio.Future[None]] = set()  # Abandoned ones too, until they return.
+        self._runners: set[asyncio.Future[None]] = set()  # Abandoned ones too, until they return.
         self._watchers: set[asyncio.Task[None]] = set()
 
     # For any thread
 
     def begin_no_more(self) -> None:
-        self.feed.inbox.close()
+        self.stream.buffer.close()
 
     def attempts(self) -> list[Attempt]:
         return list(self._running.values())
@@ -83,24 +83,24 @@ class HandlerPool:
     async def start(self, context: Context) -> None:
         """Async handlers see the variables of this context."""
         self._context = context
-        await asyncio.wrap_future(self.feed.start())
-        self.feed.inbox.check()
+        await asyncio.wrap_future(self.stream.start())
+        self.stream.buffer.check()
         fields = {"queue": self._handler.queue, "concurrency": self._size}
         await _log(logging.INFO, "working", **fields)
         for _ in range(self._size):
-            self._add_hand()
+            self._add_runner()
         if self._handler.timeout is not None:
             self._watch(self._enforce_timeout(self._handler.timeout))
 
     async def until_idle(self) -> None:
         """Until no message is in hand, and the broker has heard how each one ended."""
-        while self.feed.inbox.has_more or self._running:
+        while self.stream.buffer.has_more or self._running:
             await asyncio.sleep(_POLL_SECONDS)
         await wait_closed_async(self._ack_batcher.flush())
 
     async def drain(self, timeout: float) -> None:
         self.begin_no_more()
-        self.feed.suspend()
+        self.stream.suspend()
         deadline = time.monotonic() + timeout
         while self._running and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
@@ -113,29 +113,29 @@ class HandlerPool:
         for watcher in self._watchers:
             watcher.cancel()
         await wait_closed_async(self._ack_batcher.flush())
-        await wait_closed_async(self.feed.close())
+        await wait_closed_async(self.stream.close())
 
-    def _add_hand(self) -> None:
+    def _add_runner(self) -> None:
         def start_task() -> None:
             self._keep(asyncio.create_task(self._work_async(), context=self._context.copy()))
 
-        if self.feed.inbox.closed:
+        if self.stream.buffer.closed:
             return
         if self._handler.is_async:
             self._loop.call_soon_threadsafe(start_task)
         else:
             self._keep(asyncio.wrap_future(background_loop.start_thread(self._work)))
 
-    def _keep(self, hand: asyncio.Future[None]) -> None:
+    def _keep(self, runner: asyncio.Future[None]) -> None:
         def ended(_: object) -> None:
-            self._workers.discard(hand)
-            if hand.cancelled():  # By a handler, which was not waiting at the time.
-                self._add_hand()
-            elif error := hand.exception():
-                self._health.fail(error)
+            self._runners.discard(runner)
+            if runner.cancelled():  # By a handler, which was not waiting at the time.
+                self._add_runner()
+            elif error := runner.exception():
+                self._stuck_handlers.fail(error)
 
-        self._workers.add(hand)
-        hand.add_done_callback(ended)
+        self._runners.add(runner)
+        runner.add_done_callback(ended)
 
     def _watch(self, work: Coroutine[Any, Any, None]) -> None:
         self._watchers.add(watcher := asyncio.create_task(work))
@@ -144,17 +144,17 @@ class HandlerPool:
     async def _enforce_timeout(self, timeout: float) -> None:
         while True:
             now = time.monotonic()
-            next_look = now + timeout
+            next_check = now + timeout
             for attempt in self.attempts():
                 due = attempt.began + timeout + (_CANCEL_SECONDS if attempt.task else 0)
                 if due > now:
-                    next_look = min(next_look, due)
+                    next_check = min(next_check, due)
                 elif attempt.end():
                     self._watch(self._abandon(attempt))
-            await asyncio.sleep(max(_POLL_SECONDS, next_look - now))
+            await asyncio.sleep(max(_POLL_SECONDS, next_check - now))
 
     async def _abandon(self, attempt: Attempt) -> None:
-        error = self.invoker.timeout_error().with_traceback(attempt.whereabouts())
+        error = self.invoker.timeout_error().with_traceback(attempt.current_traceback())
         failure = Failure(error)
 
         def report() -> None:
@@ -169,24 +169,24 @@ class HandlerPool:
         self._settle(attempt, failure)
         if attempt.task:
             self._cancel(attempt)
-            self._health.check_loop(attempt)
-        self._health.check_stuck(
-            self._handler.queue, len(self._workers) + 1 - self._size, self._size
+            self._stuck_handlers.check_loop(attempt)
+        self._stuck_handlers.check_stuck(
+            self._handler.queue, len(self._runners) + 1 - self._size, self._size
         )
         try:
-            self._add_hand()
+            self._add_runner()
         except RuntimeError as no_thread:
-            self._health.fail(no_thread)
+            self._stuck_handlers.fail(no_thread)
 
     def _cancel(self, attempt: Attempt) -> None:
         if attempt.task:
             with suppress(RuntimeError):  # Its loop has closed.
                 self._loop.call_soon_threadsafe(attempt.task.cancel)
 
-    # On a hand. Each returns if its attempt was ended for it, since it has then been replaced.
+    # On a runner. Each returns if its attempt was ended for it, since it has then been replaced.
 
     def _work(self) -> None:
-        while attempt := self._attempt_at(self.feed.get(None)):
+        while attempt := self._attempt_at(self.stream.get(None)):
             error = None
             try:
                 with attempt.middleware or _NO_MIDDLEWARE:
@@ -199,7 +199,7 @@ class HandlerPool:
                 return
 
     async def _work_async(self) -> None:
-        while attempt := self._attempt_at(await self.feed.get_async(None)):
+        while attempt := self._attempt_at(await self.stream.get_async(None)):
             attempt.move_to_current_task()
             error = None
             try:
@@ -220,7 +220,7 @@ class HandlerPool:
             await asyncio.sleep(0)  # A handler that never waits must not starve the others.
 
     def _begin(self, message: LeasedMessage) -> None:
-        middleware = Middleware(self._arounds, message) if self._arounds else None
+        middleware = Middleware(self._generators, message) if self._generators else None
         self._running[message] = Attempt(message, middleware)
 
     def _attempt_at(self, message: LeasedMessage | None) -> Attempt | None:

@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from headrace.client import background_loop
-from headrace.client.subscription import PARTING_SECONDS
+from headrace.client.subscription import CLOSE_SECONDS
 from headrace.worker.failure_log import log_safely
 
 _GRACE_SECONDS = 2.0  # For a step that takes no time unless a handler has left something running.
@@ -32,7 +32,7 @@ class Process:
     def __init__(self) -> None:
         self._pid = os.getpid()
         self._status: int | None = None
-        self._patient_until = 0.0
+        self._drain_ends_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
     def run(self, work: Coroutine[Any, Any, None], survive_exits: Callable[[], bool]) -> None:
@@ -65,8 +65,8 @@ class Process:
         """Safe from any thread. Unless the worker has failed, no step is cut before the timeout."""
         if self._status is None:
             self._status = status
-            self._patient_until = 0 if status else time.monotonic() + drain_timeout
-            self.allow(drain_timeout + 2 * PARTING_SECONDS + _GRACE_SECONDS)
+            self._drain_ends_at = 0 if status else time.monotonic() + drain_timeout
+            self.allow(drain_timeout + 2 * CLOSE_SECONDS + _GRACE_SECONDS)
 
     def allow(self, seconds: float = 0) -> None:
         """Begin a step that may take this long. Safe from any thread."""
@@ -99,7 +99,7 @@ class Process:
             threading._register_atexit(exiting)  # type: ignore[attr-defined]
 
     def _seconds_left(self) -> float:
-        return max(_GRACE_SECONDS, self._patient_until - time.monotonic())
+        return max(_GRACE_SECONDS, self._drain_ends_at - time.monotonic())
 
     def _set_timer(self, seconds: float) -> None:
         if self._timer:
@@ -111,13 +111,13 @@ class Process:
         def exit(_: object = None) -> None:
             os._exit(self._status or 0)
 
-        def last_words() -> None:
+        def clean_up() -> None:
             terminate_children()
             log_safely(logging.WARNING, "exiting without waiting for what is still running")
             sys.stdout.flush()
 
         background_loop.loop().call_later(1, exit)  # A stuck thread may hold the log's lock.
-        background_loop.in_thread(last_words).add_done_callback(exit)
+        background_loop.in_thread(clean_up).add_done_callback(exit)
 
 
 # SIGTERM and SIGINT, heard whatever the main thread is doing, and never by a child.

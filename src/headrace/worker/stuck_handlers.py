@@ -12,7 +12,7 @@ from headrace.worker.attempt import Attempt, stack_of
 from headrace.worker.failure_log import log_safely
 
 _MAX_STUCK = 32  # For each handler, beyond its concurrency.
-_PATIENCE_SECONDS = 5.0
+_PROBE_SECONDS = 5.0
 
 
 class Stuck(HeadraceError):
@@ -68,7 +68,7 @@ class StuckHandlers:
         answered = asyncio.wrap_future(executor_answered)
         while True:
             excused = [each for each in excused if not each.has_ended]
-            await asyncio.wait([answered], timeout=_PATIENCE_SECONDS)
+            await asyncio.wait([answered], timeout=_PROBE_SECONDS)
             if answered.done():
                 return
             if not excused or overdue.holds_loop:

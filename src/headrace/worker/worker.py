@@ -152,7 +152,7 @@ class Worker:
             self._pools, self._stop_requested, self._wake = [], False, lambda: None
 
     async def _work(
-        self, stopping: asyncio.Event, health: StuckHandlers, allow: Callable[[float], None]
+        self, stopping: asyncio.Event, stuck_handlers: StuckHandlers, allow: Callable[[float], None]
     ) -> None:
         drain_timeout = seconds(self.drain_timeout, "drain_timeout")
         async with AsyncExitStack() as stack:
@@ -161,13 +161,15 @@ class Worker:
             )
             client = stack.enter_context(connect(self.url, label=self.label))
             pools = self._pools = [
-                HandlerPool(handler, self.concurrency, self._around, client, async_client, health)
+                HandlerPool(
+                    handler, self.concurrency, self._around, client, async_client, stuck_handlers
+                )
                 for handler in self._handlers.values()
             ]
             await _call_all(self._startup)
             stack.push_async_callback(_call_all, self._shutdown)
             stack.callback(allow, max(drain_timeout, _MIN_SHUTDOWN_SECONDS))
-            stack.callback(health.close)
+            stack.callback(stuck_handlers.close)
             serving = background_loop.submit(_serve(pools, copy_context(), stopping, drain_timeout))
             serving.add_done_callback(lambda _: allow(0))  # The loop may be blocked.
             await self._wait_for(serving)
