@@ -65,7 +65,7 @@ async def _copy(
             whole, Placement(shard, len(shards)), secrets.randbits(128)
         )
         store = PostgresStore(database, shard, StorageQuota(0))
-        store.require_version(inspection.image.stored_version())
+        store.require_version(inspection.folder.stored_version())
         await rebuild(state, inspection.loader, store)
     await member_registry.resign(me)
     await schema.finish_import(database, cluster_record)

@@ -54,7 +54,7 @@ class Maintenance:
             async with self.inspected(with_tail=True) as inspection, self._filling(target):
                 store = stack.enter_context(closing(FileStore(target)))
                 store.stop_waiting()  # A command should fail on a full disk.
-                store.require_version(inspection.image.stored_version())
+                store.require_version(inspection.folder.stored_version())
                 await rebuild(inspection.state, inspection.loader, store)
                 text = msgspec.json.format(msgspec.json.encode(inspection.report))
                 await new_folder.write(target, REPORT_NAME, [text, b"\n"])
