@@ -158,7 +158,7 @@ class Embedded:
 
     def counts(self, queue):
         """How many are in each state that has any."""
-        stats = self.stats(queue)
+        stats = self.stats(queue).to_map()
         states = ("ready", "delayed", "leased", "claimed", "dead")
         return {state: stats[state] for state in states if stats[state]}
 

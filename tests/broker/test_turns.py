@@ -10,13 +10,13 @@ import pytest
 from headrace.core.entities import Now
 from headrace.core.index.keyed_heap import NEVER
 from headrace.core.request_outcomes import RequestId
-from headrace.core.rules.publishing import PublishOptions
 from headrace.core.state import State
 from headrace.errors import QueueFull
 from headrace.protocols.http.gateway import Gateway
 from headrace.protocols.resp import replies
 from headrace.protocols.rest import api
 from headrace.protocols.rest.typed_route import refuse
+from headrace.wire.options import PublishOptions
 from tests.embedded import Peer, embed, hr, receipts  # noqa: F401
 from tests.raw import pack
 from tests.support import bodies
@@ -187,7 +187,7 @@ def test_a_long_list_of_receipts_is_settled_over_turns_and_once(hr):
     assert len(leased) > 3
     assert hr.call("ack", held * 2, request) == []
     assert hr.call("ack", held) == sorted(held)
-    assert hr.stats("q")["acked"] == 3000
+    assert hr.stats("q").acked == 3000
 
 
 @pytest.mark.parametrize(
@@ -227,4 +227,4 @@ def test_dead_letters_that_died_apart_are_redriven_over_turns_and_in_order(hr):
 def test_many_queues_are_listed_in_order(hr):
     names = sorted([*bind_many(hr, 9000), "source"])
     assert hr.call("queue_names") == names
-    assert [row["name"] for row in hr.call("queues", names[10], 500)] == names[11:511]
+    assert [row.name for row in hr.call("queues", names[10], 500)] == names[11:511]

@@ -11,9 +11,9 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from headrace.core.index.keyed_heap import NEVER
 from headrace.core.rules.claiming import ClaimId, ClaimRequest
-from headrace.core.rules.publishing import PublishOptions
 from headrace.errors import InvalidArgument, QueueFull
 from headrace.wire.ids import format_ids
+from headrace.wire.options import PublishOptions
 from tests.core.model import Model
 from tests.embedded import Embedded, receipts, unpack
 
@@ -225,13 +225,13 @@ class Machine(RuleBasedStateMachine):
             stats, entries = self.real.stats(name), self.model.queue(name).entries
             for state in STATES:
                 expected = self.model.queue(name).in_state(state)
-                assert stats[state] == len(expected)
+                assert getattr(stats, state) == len(expected)
                 if expected:
                     self.match(expected, self.real.browse(name, state, page_size=7))
             ended = ("acked", "dead_lettered", "redriven", "expired", "purged")
-            gone = sum(stats[counter] for counter in ended)
-            assert stats["published"] + stats["moved_in"] == len(entries) + gone
-            assert stats["size_bytes"] == sum(map(size_of, entries))
+            gone = sum(getattr(stats, counter) for counter in ended)
+            assert stats.published + stats.moved_in == len(entries) + gone
+            assert stats.size_bytes == sum(map(size_of, entries))
         self.before = {name: set(self.model.queue(name).entries) for name in NAMES}
 
 

@@ -2,14 +2,14 @@
 
 import pytest
 
-from headrace.core.rules.publishing import PublishOptions
+from headrace.wire.options import PublishOptions
 from tests.embedded import receipts
 
 MINUTE, DAY = 60_000, 86_400_000
 
 
 def age(hr, queue="q"):
-    return hr.stats(queue)["oldest_age_ms"]
+    return hr.stats(queue).oldest_age_ms
 
 
 def delay(hr, delay_ms, count=1):

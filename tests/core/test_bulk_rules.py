@@ -2,9 +2,9 @@
 
 import pytest
 
-from headrace.core.rules.publishing import PublishOptions
 from headrace.errors import CheckpointMismatch, InvalidArgument, NotFound, QueueFull
 from headrace.wire.ids import format_ids
+from headrace.wire.options import PublishOptions
 from tests.embedded import Embedded, receipts, unpack
 from tests.support import bodies
 
@@ -36,7 +36,7 @@ def test_staged_messages_appear_at_the_commit_and_only_once(real, interruption):
     real.call("stage", "job:failed", "q", [b"never"], ())
     real.pass_time(5000)
     interruption(real)
-    assert not real.stats("q")["exists"]
+    assert not real.stats("q").exists
 
     assert real.call("commit_stages", ["job:b", "job:a"], "w", 3) == 3
     assert real.call("abort_stages", "job:") == 1
@@ -47,7 +47,7 @@ def test_staged_messages_appear_at_the_commit_and_only_once(real, interruption):
     with pytest.raises(CheckpointMismatch):
         real.call("commit_stages", ["again"], "w", 2)
     assert real.call("commit_stages", ["again"], "w", 3) is None
-    assert real.stats("q")["published"] == real.broker.engine.state.depth == 3
+    assert real.stats("q").published == real.broker.engine.state.depth == 3
 
 
 def test_a_commit_is_all_or_nothing_and_an_abandoned_stage_expires(real):
@@ -56,10 +56,10 @@ def test_a_commit_is_all_or_nothing_and_an_abandoned_stage_expires(real):
     real.call("stage", "t", "b", [b"x", b"y"], ())
     with pytest.raises(QueueFull, match="'b' is full"):
         real.call("commit_stages", ["t"], "", 0)
-    assert not real.stats("a")["exists"]
+    assert not real.stats("a").exists
 
     real.pass_time(DAY_MS + 1)
-    assert real.call("compact")["after_bytes"] < 1000
+    assert real.call("compact").after_bytes < 1000
     with pytest.raises(NotFound, match="expired"):
         real.call("commit_stages", ["t"], "", 0)
 
@@ -70,7 +70,7 @@ def test_a_look_holds_its_messages_until_it_is_closed(real):
     real.call("ack", receipts(real.receive("q", 100)[::2]))
     view = real.call("open_look", "q")
     real.call("purge", "q")
-    assert real.call("compact")["after_bytes"] > 290_000
+    assert real.call("compact").after_bytes > 290_000
 
     pieces = [real.call("read_look", view["token"], skip, 1000) for skip in (0, 1000, 2000)]
     assert view["count"] == 2950
@@ -79,7 +79,7 @@ def test_a_look_holds_its_messages_until_it_is_closed(real):
     ]
 
     real.call("close_look", view["token"])
-    assert real.call("compact")["after_bytes"] < 1000
+    assert real.call("compact").after_bytes < 1000
     with pytest.raises(NotFound, match="load the queue again"):
         real.call("read_look", view["token"], 0, 1)
 
@@ -95,7 +95,7 @@ def test_a_repair_changes_only_the_named_messages(real):
     compact_and_crash(real)
     [message] = real.browse("q")
     assert (message.id, message.body, message.key, message.headers) == (ids[1], b"mended", "k", {})
-    assert (real.stats("q")["size_bytes"], real.stats("q.dlq")["size_bytes"]) == (7, 2)
+    assert (real.stats("q").size_bytes, real.stats("q.dlq").size_bytes) == (7, 2)
     assert [(each.body, each.headers["headrace-reason"]) for each in real.browse("q.dlq")] == [
         (b"a", "bad"),
         (b"c", "bad"),

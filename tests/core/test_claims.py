@@ -59,7 +59,7 @@ def test_rejects_take_effect_once_and_only_with_the_ack(hr):
     claim(hr, first, count=0)
     [dead] = hr.browse("q.dlq")
     assert (dead.body, dead.headers["headrace-reason"]) == (b"b", "bad row")
-    assert hr.stats("q")["acked"] == 1
+    assert hr.stats("q").acked == 1
 
 
 def test_a_message_outside_the_claim_cannot_be_rejected(hr):

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.core.index.topic_trie import TopicTrie
-from headrace.core.rules.publishing import PublishOptions
 from headrace.core.steps import finish
 from headrace.errors import InvalidArgument, QueueFull, Unroutable
+from headrace.wire.options import PublishOptions
 from tests.support import bodies
 
 
@@ -69,7 +69,7 @@ def test_a_topic_message_reaches_each_queue_once_with_its_own_id(hr):
         hr.call("bind", queue, pattern)
     ids = hr.restart().call("publish_topic", "orders.eu.paid", b"x", PublishOptions())
     assert (list(ids), len(set(ids.values()))) == (["a", "b"], 2)
-    assert [hr.stats(queue)["ready"] for queue in "abc"] == [1, 1, 0]
+    assert [hr.stats(queue).ready for queue in "abc"] == [1, 1, 0]
 
 
 def test_deleting_a_queue_unbinds_it(hr):

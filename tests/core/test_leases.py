@@ -73,7 +73,7 @@ def test_a_ttl_spares_a_message_only_while_it_is_leased(hr):
     hr.pass_time(2000)
     assert hr.counts("q") == {"leased": 1}
     hr.call("release", held, None, False)
-    assert (hr.receive("q"), hr.stats("q")["expired"]) == ([], 2)
+    assert (hr.receive("q"), hr.stats("q").expired) == ([], 2)
 
 
 def test_one_ack_settles_leases_of_several_queues_in_any_order_and_survives_a_restart(hr):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from headrace.core.rules.publishing import PublishOptions
 from headrace.core.settings import Limits
 from headrace.errors import InvalidArgument, LimitReached, QueueFull, TooLarge
+from headrace.wire.options import PublishOptions
 from tests.embedded import receipts
 from tests.support import bodies
 
@@ -81,7 +81,7 @@ def test_the_limit_of_queues_counts_copies_and_frees_up_on_delete(embed):
 def test_a_bad_setting_is_named_and_changes_nothing(hr, setting, text, problem):
     with pytest.raises(InvalidArgument, match=f"^{setting}: .*{problem}"):
         hr.configure("q", backoff="5s", **{setting: text})
-    assert not hr.stats("q")["exists"]
+    assert not hr.stats("q").exists
 
 
 @pytest.mark.alone("it looks at the data folder")

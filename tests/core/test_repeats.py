@@ -5,9 +5,9 @@ import pytest
 from headrace.core import request_outcomes
 from headrace.core.request_outcomes import WINDOW_MS, RequestId
 from headrace.core.rules import timers
-from headrace.core.rules.publishing import PublishOptions
 from headrace.core.settings import Limits
 from headrace.errors import LimitReached, OutcomeUnknown, QueueFull
+from headrace.wire.options import PublishOptions
 from tests.embedded import receipts
 from tests.support import bodies
 

@@ -99,7 +99,7 @@ def test_only_the_message_that_kills_its_consumer_is_dead_lettered(hr, max_attem
     assert dead.body == b"poison"
     assert dead.headers["headrace-error"] == "the consumer was lost while it held the message"
     assert dead.headers["headrace-attempts"] == str(max_attempts)
-    assert (hr.counts("q"), hr.stats("q")["acked"]) == ({"dead": 1}, 9)
+    assert (hr.counts("q"), hr.stats("q").acked) == ({"dead": 1}, 9)
 
 
 def test_repeated_losses_back_off(hr):
@@ -130,6 +130,4 @@ def test_a_traceback_is_kept_apart_from_the_error_that_groups_dead_letters(hr):
     notes = [each.headers for each in hr.browse("q.dlq")]
     assert [each["headrace-error"] for each in notes] == ["boom", "boom"]
     assert [each["headrace-traceback"] for each in notes] == ["x" * 4096, "y" * 4096]
-    assert [(each["text"], each["count"]) for each in hr.call("status", "q")["errors"]] == [
-        ("boom", 2)
-    ]
+    assert [(each.text, each.count) for each in hr.call("status", "q").errors] == [("boom", 2)]

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.core.consumers import Consumer, share_out
-from headrace.core.rules.publishing import PublishOptions
+from headrace.wire.options import PublishOptions
 from tests.embedded import Subscriber
 from tests.support import bodies
 

@@ -3,7 +3,7 @@
 from headrace.core.entities import Now
 from headrace.core.index.run import Status
 from headrace.core.rules import timers
-from headrace.core.rules.publishing import PublishOptions
+from headrace.wire.options import PublishOptions
 from tests.embedded import receipts
 from tests.support import bodies
 

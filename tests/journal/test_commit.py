@@ -128,4 +128,4 @@ def test_a_client_that_has_stopped_sending_still_gets_its_confirms(hr, last, rep
         peer.send("PUBLISH q x", last)
         peer.stop_sending()
     assert (peer.received, peer.closed) == (b"+OK\r\n" + reply, True)
-    assert hr.stats("z")["consumers"] == 0
+    assert hr.stats("z").consumers == 0

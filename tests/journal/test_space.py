@@ -7,9 +7,9 @@ from unittest.mock import Mock
 import pytest
 
 from headrace.core.entities import Now
-from headrace.core.rules.publishing import PublishOptions
 from headrace.errors import DiskFull, HeadraceError
 from headrace.protocols.compat.fsmq.pool_import import Ledger, import_pool
+from headrace.wire.options import PublishOptions
 from tests.embedded import Peer, Subscriber, receipts
 from tests.journal.disks import Hardware, damage, segments
 from tests.support import bodies, eventually
@@ -50,7 +50,7 @@ def test_parked_messages_do_not_pin_the_disk(hr, monkeypatch, on_demand):
     churn(hr, 40)
     if on_demand:
         sizes = hr.call("compact")
-        assert sizes["after_bytes"] < SEGMENT < 100 * SEGMENT < sizes["before_bytes"]
+        assert sizes.after_bytes < SEGMENT < 100 * SEGMENT < sizes.before_bytes
     else:
         monkeypatch.setattr("headrace.broker.broker._TICK_SECONDS", 0.01)
         hr.restart()
@@ -115,7 +115,7 @@ def test_a_note_that_is_not_yet_synced_is_not_taken_for_damage(hr, monkeypatch):
 
     monkeypatch.setattr(compactor, "_evacuate", evacuate_after_a_reject)
     monkeypatch.setattr("headrace.broker.compactor.log.error", errors)
-    assert hr.call("compact")["after_bytes"] < SEGMENT
+    assert hr.call("compact").after_bytes < SEGMENT
     assert (errors.call_args, bodies(hr.browse("q.dlq"))) == (None, [b"older", b"survivor"])
 
 
@@ -142,7 +142,7 @@ def test_a_full_disk_refuses_publishes_yet_drains_and_then_recovers(hr, hardware
             hr.publish("q", [b"x"])
         assert hr.call("ack", receipts(hr.receive("q", 10))) == []
         hr.restart()
-    assert (hr.counts("q"), hr.stats("q")["acked"]) == ({}, 20)
+    assert (hr.counts("q"), hr.stats("q").acked) == ({}, 20)
     hardware.leave_free(2**30)
     measure(hr)
     hr.publish("q", [b"x"])
@@ -207,7 +207,7 @@ def test_compact_frees_a_full_disk_whose_every_segment_has_a_survivor(hr, hardwa
     hardware.leave_free(0)
     measure(hr)
     hr.call("purge", "drained")
-    assert hr.call("compact")["after_bytes"] < 70_000
+    assert hr.call("compact").after_bytes < 70_000
     assert bodies(hr.restart().browse("kept")) == [bytes(1000)] * 50
 
 
@@ -223,7 +223,7 @@ def test_a_snapshot_that_does_not_fit_leaves_room_for_acks(hr, hardware, monkeyp
     assert list(hr.folder.glob("snapshot*")) == []
     hardware.leave_free(0)  # Another writer takes what the snapshot had.
     assert hr.call("ack", receipts(hr.receive("q", 10_000))) == []
-    assert hr.call("compact")["after_bytes"] < SEGMENT
+    assert hr.call("compact").after_bytes < SEGMENT
 
 
 def test_compact_works_on_the_last_of_the_reserve(hr, hardware):
@@ -233,7 +233,7 @@ def test_compact_works_on_the_last_of_the_reserve(hr, hardware):
     os.truncate(hr.folder / "reserve", 2**18)
     hardware.leave_free(0)
     sizes = hr.call("compact")
-    assert sizes["before_bytes"] - sizes["after_bytes"] > 19 * SEGMENT
+    assert sizes.before_bytes - sizes.after_bytes > 19 * SEGMENT
 
 
 def test_compaction_does_not_spend_the_reserve_on_copies_of_long_reasons(

@@ -5,12 +5,12 @@ import random
 
 import pytest
 
-from headrace.core.rules.publishing import PublishOptions
 from headrace.errors import Damaged
 from headrace.journal.disk import Disk
 from headrace.journal.file_store import FileStore
 from headrace.journal.frame_builder import BLOCK_HEADER, FrameBuilder, records_of
 from headrace.journal.store import ReplayPoint
+from headrace.wire.options import PublishOptions
 from tests.embedded import receipts
 from tests.support import bodies
 
@@ -152,7 +152,7 @@ def test_compaction_keeps_parked_messages_and_frees_the_rest(embed, make_store):
         hr.publish("busy", [bytes(EXTENT)])
         hr.call("ack", receipts(hr.receive("busy")))
     sizes = hr.call("compact")
-    assert sizes["after_bytes"] < EXTENT < 20 * EXTENT < sizes["before_bytes"]
+    assert sizes.after_bytes < EXTENT < 20 * EXTENT < sizes.before_bytes
     hr.restart()
     assert bodies(hr.browse("q", "delayed") + hr.browse("q.dlq")) == [b"delayed", b"dead"]
     assert hr.call("ack", receipts([held])) == []

@@ -5,7 +5,7 @@ import pytest
 from headrace.core.queue_activity import kind_of
 from headrace.core.rules import timers
 from headrace.core.rules.claiming import ClaimId, ClaimRequest
-from headrace.core.rules.publishing import PublishOptions
+from headrace.wire.options import PublishOptions
 from tests.embedded import Subscriber, receipts
 
 
@@ -23,7 +23,7 @@ def q(hr):
             return hr.call("status", "q")
 
         def causes(self):
-            return {each["code"]: each["text"] for each in self.status()["causes"]}
+            return {each.code: each.text for each in self.status().causes}
 
         def flow(self, arriving, leaving, seconds=20):
             """So many a second, for long enough that nothing earlier counts."""
@@ -39,26 +39,26 @@ def q(hr):
 
 
 def test_the_trend_and_the_time_to_drain_follow_the_latest_rates(q):
-    assert (q.status()["summary"], q.status()["drain_ms"]) == ("Empty.", 0)
+    assert (q.status().summary, q.status().drain_ms) == ("Empty.", 0)
     q.flow(60, 10)
-    assert q.status()["summary"] == (
+    assert q.status().summary == (
         "Growing: 60/s in, 10/s out. With no more publishes it would be empty in about 100s."
     )
-    assert (q.status()["trend"], q.status()["drain_ms"]) == ("growing", None)
+    assert (q.status().trend, q.status().drain_ms) == ("growing", None)
     q.flow(10, 10)
-    assert q.status()["summary"].startswith("Level at 1,000 messages: 10/s in, 10/s out.")
+    assert q.status().summary.startswith("Level at 1,000 messages: 10/s in, 10/s out.")
     q.flow(10, 20)
-    assert q.status()["summary"] == "Draining: 10/s in, 20/s out. It will be empty in about 80s."
-    assert q.status()["drain_ms"] == 80_000
+    assert q.status().summary == "Draining: 10/s in, 20/s out. It will be empty in about 80s."
+    assert q.status().drain_ms == 80_000
     q.flow(0, 0)
-    assert q.status()["summary"] == "Standing still at 800 messages."
+    assert q.status().summary == "Standing still at 800 messages."
 
 
 def test_neither_a_restart_nor_a_purge_counts_as_flow(q):
     q.publish([b"x"] * 100)
     q.broker.restart()
     q.broker.call("purge", "q")
-    assert (q.status()["in_rate"], q.status()["out_rate"]) == (0, 0)
+    assert (q.status().in_rate, q.status().out_rate) == (0, 0)
 
 
 def test_no_consumers_then_a_pause_then_busy_consumers(q):
@@ -86,7 +86,7 @@ def test_a_consumer_that_polls_too_slowly_is_named_as_the_cause(q):
 def test_a_consumer_that_settles_nothing_is_not_keeping_up(q, prefetch):
     Subscriber(q.broker, "q", prefetch, 600_000)
     q.flow(5, 0)
-    assert (q.status()["trend"], list(q.causes())) == ("growing", ["stuck_consumers"])
+    assert (q.status().trend, list(q.causes())) == ("growing", ["stuck_consumers"])
 
 
 def test_messages_that_die_or_expire_are_not_kept_up_with(q):
@@ -94,12 +94,12 @@ def test_messages_that_die_or_expire_are_not_kept_up_with(q):
     q.publish([b"x"] * 4)
     q.broker.call("reject", receipts(q.receive(3)), "bad schema")
     q.broker.pass_time(2000)
-    assert q.status()["summary"].startswith("Failing: 2.0/s in, 2.0/s out, and most leave")
+    assert q.status().summary.startswith("Failing: 2.0/s in, 2.0/s out, and most leave")
     assert q.causes() == {
         "dying": "75% of messages end as dead letters.",
         "expiring": "25% of messages expire unconsumed.",
     }
-    assert [each["text"] for each in q.status()["errors"]] == ["bad schema"]
+    assert [each.text for each in q.status().errors] == ["bad schema"]
 
 
 def test_retries_come_with_their_latest_errors_until_those_are_old(q):
@@ -114,19 +114,19 @@ def test_retries_come_with_their_latest_errors_until_those_are_old(q):
     assert q.causes()["delayed"] == "3 messages are waiting out a delay or a backoff."
     q.flow(0, 0, seconds=70)
     assert "wait to be tried again" in q.causes()["retries"]
-    assert q.status()["errors"] == [
+    assert [each.to_map() for each in q.status().errors] == [
         {"text": "order 10002 is unknown", "count": 2, "age_ms": 70_000},
         {"text": "HTTP 500", "count": 1, "age_ms": 70_000},
     ]
     q.broker.pass_time(60_000)
-    assert q.status()["errors"] == []
+    assert q.status().errors == []
 
 
 def test_only_a_few_short_errors_are_kept(q):
     q.publish([b"x"] * 20)
     for letter, message in zip("abcdefghijklmnopqrst", q.receive(), strict=True):
         q.broker.call("nack", receipts([message]), letter * 5000, None, False)
-    assert [each["text"] for each in q.status()["errors"]] == [each * 300 for each in "tsrqp"]
+    assert [each.text for each in q.status().errors] == [each * 300 for each in "tsrqp"]
 
 
 def test_a_lease_that_lapses_or_is_held_very_long_is_reported(q):
@@ -135,7 +135,7 @@ def test_a_lease_that_lapses_or_is_held_very_long_is_reported(q):
     q.receive(1)
     q.broker.pass_time(59_000)
     assert "long_lease" not in q.causes()
-    assert [each["text"] for each in q.status()["errors"]] == ["the lease expired"]
+    assert [each.text for each in q.status().errors] == ["the lease expired"]
     q.broker.pass_time(300_000)
     assert q.causes()["long_lease"] == "A consumer has held 1 message for 5m, and may be stuck."
 

@@ -8,10 +8,10 @@ from headrace.broker.session import Session
 from headrace.core.index.keyed_heap import NEVER
 from headrace.core.request_outcomes import RequestId
 from headrace.core.rules.claiming import ClaimId, ClaimRequest
-from headrace.core.rules.publishing import PublishOptions
 from headrace.errors import DiskFull, HeadraceError, NotFound, OutcomeUnknown, QueueFull
 from headrace.journal.store import Unreadable
 from headrace.wire.ids import format_ids
+from headrace.wire.options import PublishOptions
 from tests.embedded import receipts, unpack
 from tests.simulation.model import require
 

@@ -8,7 +8,7 @@ import itertools
 from dataclasses import dataclass, field
 from math import inf
 
-from headrace.core.rules.publishing import PublishOptions
+from headrace.wire.options import PublishOptions
 
 
 class Violation(Exception):

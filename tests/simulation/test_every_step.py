@@ -5,8 +5,8 @@ import itertools
 from contextlib import suppress
 
 from headrace.broker.session import Session
-from headrace.core.rules.publishing import PublishOptions
 from headrace.wire.ids import format_ids
+from headrace.wire.options import PublishOptions
 from tests.embedded import receipts, unpack
 from tests.simulation.drive import Halted
 from tests.simulation.world import World

@@ -143,8 +143,8 @@ class Case:
         async with self.world.serving(drive.mount()) as broker:
             session = Session(broker)
             for reader in session.readers(None):
-                number = reader["acked"] + bool(reader["claimed"])
-                done = ClaimId(reader["queue"], reader["name"], reader["epoch"], number)
+                number = reader.acked + bool(reader.claimed)
+                done = ClaimId(reader.queue, reader.name, reader.epoch, number)
                 await session.claim(ClaimRequest(done, "query", max_messages=0), 0)
             await session.compact()
             for queue in session.queue_names():

@@ -168,9 +168,11 @@ class World:
         session, pages = Session(broker), []
         for queue in session.queue_names():
             stats = session.stats(queue)
-            depth, ended = (sum(map(stats.get, keys)) for keys in (_STATES, _ENDINGS))
-            require(stats["published"] + stats["moved_in"] == depth + ended, "bad counters", stats)
-            pages += [session.browse(queue, each, 0, 10_000) for each in _STATES if stats[each]]
+            depth, ended = (sum(map(stats.to_map().get, keys)) for keys in (_STATES, _ENDINGS))
+            require(stats.published + stats.moved_in == depth + ended, "bad counters", stats)
+            pages += [
+                session.browse(queue, each, 0, 10_000) for each in _STATES if getattr(stats, each)
+            ]
         return [message for page in pages for message in unpack((await page)[0])]
 
     # One life of the broker

@@ -13,9 +13,9 @@ import pytest
 
 from headrace.core.request_outcomes import RequestId
 from headrace.core.rules.claiming import ClaimId, ClaimRequest
-from headrace.core.rules.publishing import PublishOptions
 from headrace.testing import Broker
 from headrace.wire.ids import format_ids
+from headrace.wire.options import PublishOptions
 from tests.embedded import Subscriber, embed, receipts, unpack  # noqa: F401
 from tests.support import bodies, succeed
 
@@ -78,7 +78,7 @@ def test_every_message_is_in_its_state(hr, q):
         ]
         for name in hr.call("queue_names")
         for state in ("ready", "delayed", "leased", "claimed")
-        if name.startswith(q) and hr.stats(name)[state]
+        if name.startswith(q) and getattr(hr.stats(name), state)
     }
     assert found == {
         place: [(f"{FIRST_SERIALS[q] + n:012x}-000000000001", *rest) for n, *rest in messages]
@@ -87,8 +87,8 @@ def test_every_message_is_in_its_state(hr, q):
 
 
 def test_queues_know_the_size_of_their_messages(hr, q):
-    assert hr.stats(q + "/lake")["size_bytes"] == len("unclaimed" + "claimed" + "rejected")
-    assert hr.stats(q + "/suspects")["size_bytes"] == len("a" + "b")
+    assert hr.stats(q + "/lake").size_bytes == len("unclaimed" + "claimed" + "rejected")
+    assert hr.stats(q + "/suspects").size_bytes == len("a" + "b")
 
 
 def test_messages_keep_their_details(hr, q):
@@ -104,23 +104,23 @@ def test_messages_keep_their_details(hr, q):
 
 def test_queues_keep_their_settings_and_counters(hr, q):
     own = {"lease_ms": 60_000, "max_attempts": 2, "backoff_ms": 2000, "max_backoff_ms": 9000}
-    assert own.items() <= hr.call("settings", q).items()
-    capped = hr.call("settings", q + "/é")
+    assert own.items() <= hr.call("settings", q).to_map().items()
+    capped = hr.call("settings", q + "/é").to_map()
     assert [capped[name] for name in ("max_depth", "max_bytes", "ttl_ms")] == [
         9,
         2**20,
         777_600_000,
     ]
-    assert hr.stats(q + "/é")["paused"]
+    assert hr.stats(q + "/é").paused
     counters = {"published": 12, "acked": 1, "dead_lettered": 3, "moved_in": 2, "expired": 1}
-    assert counters.items() <= hr.stats(q).items()
+    assert counters.items() <= hr.stats(q).to_map().items()
     assert list(hr.call("publish_topic", q + ".x", b"new", PublishOptions())) == [q + "/é"]
     assert bodies(hr.browse(q + "/copy")) == [b"copied", b"new"]
 
 
 def test_leases_and_locks_run_on(hr, q):
     hr.pass_time(2 * HOUR_MS - 5)
-    assert hr.stats(q)["leased"] == 2
+    assert hr.stats(q).leased == 2
     hr.pass_time(10)
     [locked] = hr.browse(q, "leased")
     hr.call("unlock", q, locked.id)
@@ -143,7 +143,7 @@ def test_repeats_are_still_known(hr, q):
 @pytest.mark.parametrize("name", ["/lake", "/deleted"])
 def test_an_open_claim_reads_the_same_and_keeps_its_rejects(hr, q, name):
     [reader] = hr.call("readers", q + name)
-    claim = ClaimId(q + name, "spark", reader["epoch"], 2)
+    claim = ClaimId(q + name, "spark", reader.epoch, 2)
     assert bodies(unpack(hr.call("read_claim", claim, 0, 9))) == [b"claimed", b"rejected"]
     hr.call("claim", ClaimRequest(claim, "query", 0), 0)
     [dead] = hr.browse(q + name + ".dlq")

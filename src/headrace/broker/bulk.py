@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 from headrace.broker.caller import Caller
 from headrace.broker.futures import MaybeFuture
@@ -12,10 +12,11 @@ from headrace.core.name_checks import with_dead_letters
 from headrace.core.request_outcomes import RequestId
 from headrace.core.rules import claiming, dead_letters, frozen_views, staging
 from headrace.core.rules.claiming import ClaimId, ClaimRequest
-from headrace.core.rules.publishing import PublishOptions
 from headrace.core.state import State
 from headrace.core.views import queue_views
+from headrace.wire import views
 from headrace.wire.batch import Batch
+from headrace.wire.options import PublishOptions
 
 
 class BulkOperations(Caller):
@@ -45,12 +46,12 @@ class BulkOperations(Caller):
         self.grants().require(Right.CONSUME, id.queue)
         self._apply(claiming.note_rejects, id, reasons, replace)
 
-    def readers(self, queue: str | None) -> list[dict[str, Any]]:
+    def readers(self, queue: str | None) -> list[views.Reader]:
         grants = self.grants()
         if queue is not None:
             grants.require(Right.LOOK, queue)
         found = self._apply(queue_views.readers, queue)
-        return [each for each in found if grants.allow(Right.LOOK, each["queue"])]
+        return [each for each in found if grants.allow(Right.LOOK, each.queue)]
 
     def release_reader(
         self, queue: str, reader: str, requeue: bool, request: RequestId | None = None

@@ -13,6 +13,7 @@ from headrace.core.rules import dead_letters
 from headrace.core.views import diagnosis, overview, queue_views
 from headrace.core.views.overview import Order, Overview, OverviewBuilder
 from headrace.errors import Damaged
+from headrace.wire import views
 from headrace.wire.cluster import Cluster
 from headrace.wire.ids import IdRun
 
@@ -22,22 +23,22 @@ _Groups = list[tuple[dead_letters.DeadLetterReason, list[IdRun]]]
 
 
 class Monitoring(Caller):
-    def vitals(self) -> dict[str, int]:
+    def vitals(self) -> views.Vitals:
         """Of the broker as a whole. They tell nothing of any one queue, so any key will do."""
         self.grants()
         broker, store = self._broker, self._engine.store
         journal_bytes = broker.compactor.disk_bytes()
         live_bytes = min(broker.compactor.live_bytes(), journal_bytes)
-        return {
-            "connections": len(broker.sessions),
-            "max_connections": self.limits.max_connections,
-            "messages": self._engine.state.depth,
-            "max_messages": self.limits.max_messages,
-            "live_bytes": live_bytes,
-            "dead_bytes": journal_bytes - live_bytes,
-            "snapshot_bytes": store.snapshot_bytes,
-            "room_bytes": store.room_bytes(),
-        }
+        return views.Vitals(
+            connections=len(broker.sessions),
+            max_connections=self.limits.max_connections,
+            messages=self._engine.state.depth,
+            max_messages=self.limits.max_messages,
+            live_bytes=live_bytes,
+            dead_bytes=journal_bytes - live_bytes,
+            snapshot_bytes=store.snapshot_bytes,
+            room_bytes=store.room_bytes(),
+        )
 
     def cluster(self) -> Cluster:
         self.grants()
@@ -50,7 +51,7 @@ class Monitoring(Caller):
     def look_locally(self) -> None:
         """From now on, leave out what other brokers own."""
 
-    def status(self, queue: str) -> dict[str, Any]:
+    def status(self, queue: str) -> views.Status:
         (grants := self.grants()).require(Right.LOOK, queue)
         return self._apply(diagnosis.status, queue, grants.allow(Right.CONSUME, queue))
 
@@ -70,7 +71,7 @@ class Monitoring(Caller):
             await scheduler.admit()
             rows += self._apply(overview.rows, names)
         await self.synced()
-        return Overview(dict(tally.totals), tally.matching, rows, ranks)
+        return Overview(tally.totals, tally.matching, rows, ranks)
 
     def dead_letter_groups(
         self, queue: str, cursor: int, limit: int

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from headrace.core.rules import publishing
-from headrace.core.rules.publishing import PLAIN, PublishOptions
+from headrace.core.rules.publishing import PLAIN
 from headrace.core.state import State
 from headrace.core.steps import RECORD_WORK, Steps
 from headrace.errors import HeadraceError, LimitReached, QueueFull
+from headrace.wire.options import PublishOptions
 
 Refused = Callable[[int, HeadraceError], None]
 """Told the index of a body that was not stored, and why."""

@@ -32,7 +32,6 @@ from headrace.core.rules import (
     queue_admin,
     settling,
 )
-from headrace.core.rules.publishing import PublishOptions
 from headrace.core.state import State
 from headrace.core.steps import RECORD_WORK, Steps, chunks, finish, sort
 from headrace.core.views import queue_views
@@ -42,8 +41,10 @@ from headrace.errors import (
     ShuttingDown,
     Unavailable,
 )
+from headrace.wire import views
 from headrace.wire.batch import Batch
 from headrace.wire.ids import IdRun, Receipt, format_id, format_ids, merge_receipts
+from headrace.wire.options import PublishOptions
 
 if TYPE_CHECKING:
     from headrace.broker.broker import Broker
@@ -364,12 +365,12 @@ class Session(BulkOperations, Monitoring):
 
     # Looking
 
-    def stats(self, queue: str) -> dict[str, Any]:
+    def stats(self, queue: str) -> views.Stats:
         self.grants().require(Right.LOOK, queue)
         return self._apply(queue_views.stats, queue)
 
-    def queues(self, after: str, limit: int) -> MaybeFuture[list[dict[str, Any]]]:
-        def rows() -> Steps[list[dict[str, Any]]]:
+    def queues(self, after: str, limit: int) -> MaybeFuture[list[views.Stats]]:
+        def rows() -> Steps[list[views.Stats]]:
             found = []
             names = yield from self._names(after, min(limit, queue_views.MAX_QUEUES))
             for name in names:
@@ -388,11 +389,11 @@ class Session(BulkOperations, Monitoring):
         names = self._apply(lambda state: list(state.queues))
         return queue_views.names_in_order(names, wanted, after, limit)
 
-    def settings(self, queue: str) -> dict[str, Any]:
+    def settings(self, queue: str) -> views.Settings:
         self.grants().require(Right.LOOK, queue)
         return self._apply(queue_views.settings, queue)
 
-    def consumers(self, queue: str) -> list[dict[str, Any]]:
+    def consumers(self, queue: str) -> list[views.Consumer]:
         self.grants().require(Right.LOOK, queue)
         return self._apply(queue_views.consumers, queue)
 
@@ -463,7 +464,7 @@ class Session(BulkOperations, Monitoring):
         steps = dead_letters.redrive(self._state, queue, limit, ids, before)
         return self._run_once(request, int, steps)
 
-    async def compact(self) -> dict[str, int]:
+    async def compact(self) -> views.Compaction:
         self.grants().require_everywhere(Right.ADMIN)
         compactor = self._broker.compactor
         before_bytes = compactor.disk_bytes()
@@ -471,7 +472,7 @@ class Session(BulkOperations, Monitoring):
             await compactor.compact()
         except OSError as error:
             raise HeadraceError(f"could not write a snapshot: {error.strerror}") from error
-        return {"before_bytes": before_bytes, "after_bytes": compactor.disk_bytes()}
+        return views.Compaction(before_bytes, compactor.disk_bytes())
 
 
 def _settle_in_parts(

@@ -12,7 +12,7 @@ from headrace.cli.options import Json, Queue, Url, Yes
 from headrace.client import operations
 from headrace.errors import NotFound
 from headrace.name_matching import composed, suggestion
-from headrace.wire.units import format_age, format_duration, format_size, in_seconds, plural
+from headrace.wire.units import format_age, format_duration, format_size, plural
 
 commands = typer.Typer()
 command = commands.command
@@ -54,19 +54,19 @@ def status(queue: Queue, url: Url = None, as_json: Json = False) -> None:
         stats = existing(client, queue)
         found = client._run(operations.status(queue))
     if as_json:
-        output.print_json(in_seconds(found))
+        output.print_json(found.in_seconds())
         return
     counts = [f"{getattr(stats, each):,} {each}" for each in _STATES]
     has_age = stats.depth > stats.delayed
     oldest = f"; the oldest is {format_age(stats.oldest_age)} old" if has_age else ""
-    lines = [f"{queue}: {', '.join(counts)}{oldest}", found["summary"]]
-    lines += [f"- {each['text']}" for each in found["causes"]]
+    lines = [f"{queue}: {', '.join(counts)}{oldest}", found.summary]
+    lines += [f"- {each.text}" for each in found.causes]
     print("\n".join(map(output.printable, lines)))
-    if found["errors"]:
+    if found.errors:
         print()
         rows = [
-            (each["count"], f"{format_age(each['age_ms'] / 1000)} ago", each["text"] or "(none)")
-            for each in found["errors"]
+            (each.count, f"{format_age(each.age_ms / 1000)} ago", each.text or "(none)")
+            for each in found.errors
         ]
         output.print_table(["FAILURES", "LATEST", "ERROR"], rows)
 

@@ -32,8 +32,9 @@ from headrace.client.values import (
     seconds,
 )
 from headrace.errors import InvalidArgument, LeaseLost
-from headrace.wire import tracebacks
+from headrace.wire import tracebacks, views
 from headrace.wire.ids import format_receipt, merge_receipts, parse_receipt
+from headrace.wire.options import changes_as_pairs
 
 M = TypeVar("M", bound=StoredMessage)
 Held = LeasedMessage | str | Iterable[LeasedMessage | str]
@@ -42,8 +43,6 @@ Held = LeasedMessage | str | Iterable[LeasedMessage | str]
 _LEASED_KINDS = frozenset([Message, AsyncMessage])
 _LONGEST_POLL_SECONDS = 10.0  # A longer wait is several polls, so that a dead link is noticed.
 
-_DURATIONS = ("lease", "backoff", "max_backoff", "ttl", "dedup_window")
-_REMOVABLE = ("ttl", "max_depth", "max_bytes")
 _REDRIVE_STEP = 5000
 
 P = ParamSpec("P")
@@ -273,17 +272,7 @@ class Page:
 
 def configure(queue: str, **changes: Unpack[SettingChanges]) -> Operation[Settings]:
     """Change the settings that are named, and leave the others. Returns them all."""
-    pairs: list[tuple[str, Word]] = []
-    given: dict[str, Any] = dict(changes)
-    for name, value in given.items():
-        if name == "copy_to":
-            targets = [value] if isinstance(value, str) else list(value or [""])
-            pairs += [(name, target) for target in targets]
-        elif value is None:
-            pairs.append((name, "none" if name in _REMOVABLE else "default"))
-        else:
-            pairs.append((name, format_duration(value, name) if name in _DURATIONS else value))
-    return configure_by_text(queue, pairs)
+    return configure_by_text(queue, changes_as_pairs(changes, format_duration))
 
 
 def configure_by_text(queue: str, pairs: Iterable[tuple[str, Word]]) -> Operation[Settings]:
@@ -300,9 +289,9 @@ def stats(queue: str) -> Operation[Stats]:
     return from_reply(Stats, (yield Command(["HR.STATS", queue])))
 
 
-def status(queue: str) -> Operation[dict[str, Any]]:
+def status(queue: str) -> Operation[views.Status]:
     """Why the queue holds what it does. For the command line, and not a method."""
-    return dict(decoded((yield Command(["HR.STATUS", queue]))))
+    return views.Status.from_map(decoded((yield Command(["HR.STATUS", queue]))))
 
 
 def queues() -> Operation[list[Stats]]:

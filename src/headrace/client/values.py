@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, TypedDict, TypeVar
 
 from headrace.errors import InvalidArgument
+from headrace.wire import views
 
 Body = bytes | bytearray | memoryview | str
 Duration = float | timedelta
@@ -146,16 +147,28 @@ def decoded(reply: Any) -> Any:
     return reply.decode() if isinstance(reply, bytes) else reply
 
 
+_VIEWS: dict[type, type[views.View]] = {
+    Settings: views.Settings,
+    Stats: views.Stats,
+    ConsumerInfo: views.Consumer,
+    ReaderInfo: views.Reader,
+    Compaction: views.Compaction,
+}
+
+
 def from_reply(kind: type[T], reply: Any) -> T:
-    """Fill a dataclass from a map. Times come in milliseconds, and unknown keys are ignored."""
-    given = decoded(reply)
+    """Fill one of the dataclasses above from a broker's map.
+
+    The broker may be of another version. Its view has a default for each field that an older one
+    leaves out, and skips those that a newer one adds.
+    """
+    view = _VIEWS[kind].from_map(decoded(reply))
     values = {}
     for field in fields(kind):  # type: ignore[arg-type]
-        if field.name in given:
-            values[field.name] = (
-                bool(given[field.name]) if field.type is bool else given[field.name]
-            )
-        elif (milliseconds := given[field.name + "_ms"]) is None:
+        if hasattr(view, field.name):
+            value = getattr(view, field.name)
+            values[field.name] = list(value) if isinstance(value, tuple) else value
+        elif (milliseconds := getattr(view, field.name + "_ms")) is None:
             values[field.name] = None
         else:
             is_instant = field.type is datetime

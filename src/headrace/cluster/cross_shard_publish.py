@@ -13,17 +13,13 @@ from headrace.cluster.shard_client import ShardClient, gather_all
 from headrace.cluster.shard_service import ShardService
 from headrace.core.request_outcomes import RequestId
 from headrace.core.rules.idempotency import part_of
-from headrace.core.rules.publishing import (
-    CrossShardPublish,
-    PublishOptions,
-    ValidatedBatch,
-    validate,
-)
+from headrace.core.rules.publishing import CrossShardPublish, ValidatedBatch, validate
 from headrace.core.settings import Limits
 from headrace.core.sharding.fan_out import AdmissionResult, PublishSize
 from headrace.core.steps import sort
 from headrace.errors import Unroutable
 from headrace.wire.ids import IdRun
+from headrace.wire.options import PublishOptions
 
 Prospects = dict[str, AdmissionResult]
 

@@ -1,11 +1,11 @@
 """The part of a cluster's session that only passes requests on, to one shard or to all."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from heapq import merge
 from itertools import chain, islice
-from operator import itemgetter
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 
 from headrace.broker.auth import Identity
@@ -19,6 +19,7 @@ from headrace.cluster.shard_service import ShardService
 from headrace.core.rules.claiming import ClaimId
 from headrace.core.views import queue_views
 from headrace.core.views.overview import Order, Overview
+from headrace.wire import views
 from headrace.wire.cluster import Cluster, shard_of_token
 
 if TYPE_CHECKING:
@@ -27,8 +28,6 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 K = TypeVar("K", str, int, ClaimId)
-
-Row = dict[str, Any]
 
 
 @overload
@@ -110,9 +109,9 @@ class Forwarding(Identity):
     def look_locally(self) -> None:
         self._looks_locally = True
 
-    def queues(self, after: str, limit: int) -> asyncio.Future[list[Row]]:
-        def join(pages: list[list[Row]]) -> list[Row]:
-            in_order = merge(*pages, key=itemgetter("name"))
+    def queues(self, after: str, limit: int) -> asyncio.Future[list[views.Stats]]:
+        def join(pages: list[list[views.Stats]]) -> list[views.Stats]:
+            in_order = merge(*pages, key=attrgetter("name"))
             return list(islice(in_order, min(limit, queue_views.MAX_QUEUES)))
 
         return self._of_all(join, ShardService.queues, after, limit)
@@ -120,28 +119,26 @@ class Forwarding(Identity):
     def queue_names(self) -> asyncio.Future[list[str]]:
         return self._of_all(lambda names: sorted(chain(*names)), ShardService.queue_names)
 
-    def readers(self, queue: str | None) -> asyncio.Future[list[Row]]:
+    def readers(self, queue: str | None) -> asyncio.Future[list[views.Reader]]:
         if queue is not None:
             shard = self._shard_of(queue)
             return self._turns.take(
                 lambda: self._shard_client.call(shard, ShardService.readers, queue)
             )
-        by_name = itemgetter("queue", "name")
+        by_name = attrgetter("queue", "name")
         return self._of_all(
             lambda rows: list(merge(*rows, key=by_name)), ShardService.readers, None
         )
 
-    def vitals(self) -> asyncio.Future[dict[str, int]]:
-        def join(parts: list[dict[str, int]]) -> dict[str, int]:
-            summed = ("messages", "max_messages", "live_bytes", "dead_bytes", "snapshot_bytes")
-            sums = _summed(parts, summed)
-            if fill := max((part["messages"] / part["max_messages"] for part in parts), default=0):
-                sums["max_messages"] = round(sums["messages"] / fill)  # One full shard is a limit.
-            return sums | {
-                "connections": len(self._member.sessions),
-                "max_connections": self.limits.max_connections,
-                "room_bytes": self._member.room_bytes(),
-            }
+    def vitals(self) -> asyncio.Future[views.Vitals]:
+        def join(parts: list[views.Vitals]) -> views.Vitals:
+            whole = views.add_up(views.Vitals, parts)
+            if fill := max((part.messages / part.max_messages for part in parts), default=0):
+                whole.max_messages = round(whole.messages / fill)  # One full shard is a limit.
+            whole.connections = len(self._member.sessions)
+            whole.max_connections = self.limits.max_connections
+            whole.room_bytes = self._member.room_bytes()
+            return whole
 
         return self._of_all(join, ShardService.vitals)
 
@@ -153,7 +150,7 @@ class Forwarding(Identity):
 
         return await self._of_all(join, ShardService.survey, order, 0, skip + limit, match, folded)
 
-    async def compact(self) -> dict[str, int]:
+    async def compact(self) -> views.Compaction:
         """A shard at a time, since the database has to hold each one's copies."""
         self.grants().require_everywhere(Right.ADMIN)
         await self.synced()
@@ -161,7 +158,7 @@ class Forwarding(Identity):
             await self._shard_client.call(each, ShardService.compact)
             for each in self._shard_client.shards
         ]
-        return _summed(sizes, ("before_bytes", "after_bytes"))
+        return views.add_up(views.Compaction, sizes)
 
     def _of_all(
         self, join: Callable[[list[Any]], T], method: Callable[..., Any], *args: Any
@@ -191,7 +188,3 @@ class Forwarding(Identity):
         if isinstance(subject, int):
             return shard_of_token(subject, len(self._shard_client.shards))
         return self._shard_client.shard_of(subject if isinstance(subject, str) else subject.queue)
-
-
-def _summed(parts: Sequence[Mapping[str, int]], names: Sequence[str]) -> dict[str, int]:
-    return {name: sum(part[name] for part in parts) for name in names}

@@ -13,11 +13,12 @@ from headrace.broker.futures import try_set_result
 from headrace.broker.publish_batcher import Refused
 from headrace.cluster import cross_shard_publish
 from headrace.cluster.shard_client import ShardClient
-from headrace.core.rules.publishing import PLAIN, PublishOptions, validate
+from headrace.core.rules.publishing import PLAIN, validate
 from headrace.core.settings import Limits
 from headrace.core.steps import finish
 from headrace.errors import HeadraceError, OutcomeUnknown, Unavailable
 from headrace.wire.ids import format_ids
+from headrace.wire.options import PublishOptions
 
 _BATCH_BYTES = 4 * 2**20
 

@@ -23,11 +23,11 @@ from headrace.core.name_checks import check_name
 from headrace.core.request_outcomes import RequestId
 from headrace.core.rules import publishing, staging
 from headrace.core.rules.claiming import ClaimRequest
-from headrace.core.rules.publishing import PublishOptions
 from headrace.core.steps import finish
 from headrace.errors import HeadraceError, ShuttingDown
 from headrace.wire.batch import Batch
 from headrace.wire.ids import IdRun, Receipt, format_ids
+from headrace.wire.options import PublishOptions
 
 if TYPE_CHECKING:
     from headrace.cluster.member import Member

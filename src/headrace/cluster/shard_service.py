@@ -15,7 +15,6 @@ from headrace.broker.grants import UNRESTRICTED, Grants, Right
 from headrace.broker.session import Session
 from headrace.core.request_outcomes import RequestId
 from headrace.core.rules import publishing, staging
-from headrace.core.rules.publishing import PublishOptions
 from headrace.core.sharding import fan_out, stage_registry
 from headrace.core.sharding.fan_out import AdmissionResult, PublishSize
 from headrace.core.sharding.stage_registry import StageShards
@@ -24,6 +23,7 @@ from headrace.core.steps import Steps
 from headrace.errors import HeadraceError
 from headrace.wire.batch import Batch
 from headrace.wire.ids import IdRun
+from headrace.wire.options import PublishOptions
 
 _SETTLING_POLL_SECONDS = 0.02
 

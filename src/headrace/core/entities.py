@@ -11,6 +11,7 @@ from headrace.core.index.queue_index import QueueIndex
 from headrace.core.index.ranges import RangeMap, Ranges
 from headrace.core.queue_activity import Failure, Rates, Sample
 from headrace.core.settings import Overrides, Settings
+from headrace.wire.views import Counters
 
 
 class Now(msgspec.Struct, frozen=True, gc=False):
@@ -19,23 +20,6 @@ class Now(msgspec.Struct, frozen=True, gc=False):
 
     def since(self, wall_ms: int) -> int:
         return max(0, self.wall_ms - wall_ms)
-
-
-class Counters(msgspec.Struct, array_like=True, gc=False):
-    """Totals since a queue was made. Stored in snapshots: add fields only at the end.
-
-    published + moved_in = depth + acked + dead_lettered + redriven + expired + purged
-    """
-
-    published: int = 0
-    moved_in: int = 0
-    acked: int = 0
-    dead_lettered: int = 0
-    redriven: int = 0
-    expired: int = 0
-    purged: int = 0
-    delivered: int = 0
-    retried: int = 0
 
 
 @dataclass(slots=True, eq=False)

@@ -1,46 +1,41 @@
-"""A queue's settings, and the broker's limits."""
+"""How a queue's settings follow from defaults and a user's choices, and the broker's limits."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from headrace.core.name_checks import check_queue_name, is_dead_letter_queue
 from headrace.errors import InvalidArgument
 from headrace.wire.block import DEFAULT_MAX_BODY_BYTES
-from headrace.wire.units import parse_count, parse_duration, parse_size
+from headrace.wire.options import SETTINGS, QueueNames, QueueSettings
 
-Overrides = dict[str, int | list[str] | None]
-"""The settings that a user chose, by field name. The rest follow the broker's defaults."""
+Overrides = dict[str, int | str | list[str] | None]
+"""The settings that a user chose, by attribute. The rest follow the broker's defaults."""
 
 DEAD_LETTER_TTL_MS = 30 * 86_400_000
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
-    lease_ms: int = 30_000
-    max_attempts: int = 12  # 0 for unlimited.
-    backoff_ms: int = 1000
-    max_backoff_ms: int = 300_000
-    ttl_ms: int | None = None
-    dedup_window_ms: int = 300_000
-    max_depth: int | None = None
-    max_bytes: int | None = None
-    copy_to: tuple[str, ...] = ()
-    dead_letter_ttl_ms: int | None = DEAD_LETTER_TTL_MS  # The broker's default, for their `ttl_ms`.
+class Settings(QueueSettings):
+    """The settings in force for one queue, or a broker's defaults for all of them."""
+
+    dead_letter_ttl_ms: int | None = DEAD_LETTER_TTL_MS  # A dead-letter queue's default `ttl_ms`.
 
     def for_queue(self, name: str, overrides: Overrides) -> "Settings":
         """These defaults, with one queue's own choices on top."""
-        changes: dict[str, Any] = dict(overrides)
+        changes: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in overrides.items()
+        }
         if is_dead_letter_queue(name):
             changes.setdefault("ttl_ms", self.dead_letter_ttl_ms)
-        if "copy_to" in changes:
-            changes["copy_to"] = tuple(changes["copy_to"])
         return replace(self, **changes) if changes else self
 
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    """The most that a broker takes of each thing. Sizes are in bytes."""
+
     max_body: int = DEFAULT_MAX_BODY_BYTES
     max_headers: int = 64 * 2**10
     max_request: int = 64 * 2**20
@@ -51,53 +46,30 @@ class Limits:
     max_dedup_ids: int = 10_000_000
 
 
-def positive_duration(text: str) -> int:
-    if milliseconds := parse_duration(text):
-        return milliseconds
-    raise InvalidArgument("the duration must be more than zero")
-
-
-def _optional(parse: Callable[[str], int]) -> Callable[[str], int | None]:
-    return lambda text: None if text.lower() == "none" else parse(text)
-
-
-# The public name of each setting, its field, and how its text is read.
-_SPELLINGS: Mapping[str, tuple[str, Callable[[str], int | None]]] = {
-    "lease": ("lease_ms", positive_duration),
-    "max_attempts": ("max_attempts", partial(parse_count, what="it", high=2**31)),
-    "backoff": ("backoff_ms", parse_duration),
-    "max_backoff": ("max_backoff_ms", parse_duration),
-    "ttl": ("ttl_ms", _optional(positive_duration)),
-    "dedup_window": ("dedup_window_ms", parse_duration),
-    "max_depth": ("max_depth", _optional(partial(parse_count, what="it", low=1))),
-    "max_bytes": ("max_bytes", _optional(parse_size)),
-}
-
-
 def revise(overrides: Overrides, changes: Iterable[tuple[str, str]]) -> Overrides:
-    """Apply settings given as text.
+    """Apply settings that are given as text.
 
-    The value `default` withdraws a choice. `copy_to` is given once for each target, or once with
-    no text to stop copying.
+    The text `default` withdraws a choice, and `none` removes an optional setting. A list is given
+    once for each of its names, or once with no text to empty it.
     """
     revised = dict(overrides)
-    targets: list[str] = []
-    known: set[str] = set()
+    lists: dict[str, dict[str, None]] = {}  # The inner ones are sets that keep their order.
     for name, text in changes:
         try:
-            if name == "copy_to":
-                if text and text not in known:
+            if (setting := SETTINGS.get(name)) is None:
+                *others, last = SETTINGS
+                raise InvalidArgument(f"no such setting; use {', '.join(others)} or {last}")
+            if isinstance(setting.kind, QueueNames):
+                names = lists.setdefault(setting.attribute, {})
+                if text and text not in names:
                     check_queue_name(text)
-                    targets.append(text)
-                    known.add(text)
-                revised[name] = targets
-            elif name not in _SPELLINGS:
-                raise InvalidArgument(f"no such setting; use {', '.join(_SPELLINGS)} or copy_to")
+                    names[text] = None
             elif text.lower() == "default":
-                revised.pop(_SPELLINGS[name][0], None)
+                revised.pop(setting.attribute, None)
+            elif text.lower() == "none" and setting.is_optional:
+                revised[setting.attribute] = None
             else:
-                field, parse = _SPELLINGS[name]
-                revised[field] = parse(text)
+                revised[setting.attribute] = setting.kind.parse(text, "it")
         except InvalidArgument as error:
             raise InvalidArgument(f"{name:.60}: {error}") from None
-    return revised
+    return revised | {attribute: list(names) for attribute, names in lists.items()}

@@ -7,14 +7,12 @@ a tag or reorder fields, and add fields only at the end, with a default.
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from copy import copy
 from dataclasses import dataclass
 
 import msgspec
 
 from headrace.core.entities import (
     Claim,
-    Counters,
     FrozenView,
     Lease,
     LeaseDeadline,
@@ -31,6 +29,7 @@ from headrace.core.state import State
 from headrace.errors import InvalidArgument
 from headrace.wire.batch import Column
 from headrace.wire.sections import Bytes, to_array
+from headrace.wire.views import Counters
 
 
 class _Part(msgspec.Struct, array_like=True, gc=False):
@@ -50,7 +49,7 @@ class _QueuePart(_Part, tag=2):
     overrides: Overrides
     paused: bool
     patterns: list[str]
-    counters: Counters
+    counters: list[int]
     next_position: int
 
 
@@ -170,7 +169,7 @@ def freeze(state: State) -> FrozenState:
                 queue.overrides,
                 queue.paused,
                 queue.patterns,
-                copy(queue.counters),
+                queue.counters.to_list(),
                 index.next_position,
             )
         )
@@ -201,7 +200,8 @@ def restore(state: State, data: Bytes) -> None:
                 state.outcomes.crowded_out_ms = state.now.monotonic_ms
         case _QueuePart():
             queue = state.add_generation(part.generation, part.name)
-            queue.counters, queue.index.next_position = part.counters, part.next_position
+            queue.counters = Counters.from_list(part.counters)
+            queue.index.next_position = part.next_position
             if not part.nameless:
                 state.queues[part.name] = queue
                 state.configure(queue, part.overrides, part.paused, part.patterns)

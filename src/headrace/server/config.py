@@ -8,14 +8,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 
-from headrace.core.settings import DEAD_LETTER_TTL_MS, Limits, Settings, positive_duration
+from headrace.core.settings import DEAD_LETTER_TTL_MS, Limits, Settings
 from headrace.errors import InvalidArgument
 from headrace.protocols.tls import TlsFiles
 from headrace.server.config_values import ConfigValue, Layer, layer_of
 from headrace.server.profiles.profile import Profile
 from headrace.wire.address import DEFAULT_HOST, DEFAULT_PORT, Address
 from headrace.wire.cluster import MAX_SHARDS
-from headrace.wire.units import parse_duration, parse_size
+from headrace.wire.units import parse_duration, parse_positive_duration, parse_size
 from headrace.yaml_file import YamlFile, explain
 
 Listener = Literal["resp", "http", "grpc", "metrics"]
@@ -55,7 +55,7 @@ def _split(value: object) -> object:
 
 
 _Milliseconds = Annotated[int, BeforeValidator(lambda value: parse_duration(str(value)))]
-_Patience = Annotated[int, BeforeValidator(lambda value: positive_duration(str(value)))]
+_Patience = Annotated[int, BeforeValidator(lambda value: parse_positive_duration(str(value)))]
 _Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value))), Field(gt=0)]
 _RequestSize = Annotated[_Size, Field(le=2**30)]  # A frame's length has 32 bits.
 _Count = Annotated[int, Field(gt=0)]

@@ -1,9 +1,7 @@
 """Durations and sizes as people write them: `30s`, `1h30m`, `16MiB`."""
 
 import re
-from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
 
 from headrace.errors import InvalidArgument
 
@@ -38,24 +36,18 @@ def _read_duration(text: str) -> int:
 _recall_duration = lru_cache(256)(_read_duration)  # Clients send the same few again and again.
 
 
+def parse_positive_duration(text: str) -> int:
+    if milliseconds := parse_duration(text):
+        return milliseconds
+    raise InvalidArgument("the duration must be more than zero")
+
+
 def format_duration(milliseconds: int) -> str:
     """The largest unit that spells the duration exactly."""
     for unit, length in _MS.items():
         if milliseconds and milliseconds % length == 0:
             return f"{milliseconds // length}{unit}"
     return "0s"
-
-
-def in_seconds(view: Mapping[str, Any]) -> dict[str, Any]:
-    """The core counts in milliseconds, and users in seconds: `age_ms` becomes `age`."""
-    converted = {}
-    for name, value in view.items():
-        if isinstance(value, list):
-            value = [in_seconds(each) if isinstance(each, dict) else each for each in value]
-        elif value and name.endswith("_ms"):
-            value /= 1000
-        converted[name.removesuffix("_ms")] = value
-    return converted
 
 
 def format_age(seconds: float) -> str:

@@ -25,7 +25,6 @@ class Status(IntEnum):
 AVAILABLE = (Status.ISOLATED, Status.READY)
 WAITING = (*AVAILABLE, Status.DELAYED)
 STATUS_BITS = 0xF0
-MAX_PRIORITY = 9
 
 # Tables for bytes.translate, which changes a whole range of codes in one call.
 WITH_STATUS = {status: bytes(status | code & 0x0F for code in range(256)) for status in Status}

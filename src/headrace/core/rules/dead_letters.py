@@ -21,6 +21,7 @@ from headrace.errors import InvalidArgument
 from headrace.wire import tracebacks
 from headrace.wire.batch import Column
 from headrace.wire.block import Block
+from headrace.wire.options import PublishOptions
 
 MAX_ATTEMPTS = "max_attempts"
 REJECTED = "rejected"
@@ -108,7 +109,7 @@ def repair(
     name: str,
     ids: list[str],
     bodies: Sequence[bytes],
-    options: Sequence[publishing.PublishOptions],
+    options: Sequence[PublishOptions],
 ) -> int:
     """Redrive these dead letters with new bodies, keys and headers. They keep their ids."""
     dead = _dead_letters_of(state, name)

@@ -5,7 +5,7 @@ They run in steps, and every check comes before the first write.
 
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate, groupby, takewhile
 from operator import attrgetter
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from headrace.core import records
 from headrace.core.entities import Queue
 from headrace.core.index import dedup
-from headrace.core.index.run import MAX_PRIORITY, Origin
+from headrace.core.index.run import Origin
 from headrace.core.rules import queue_admin
 from headrace.core.settings import Limits
 from headrace.core.state import State
@@ -21,6 +21,7 @@ from headrace.core.steps import RECORD_WORK, Steps, chunks
 from headrace.errors import HeadraceError, InvalidArgument, LimitReached, TooLarge, Unroutable
 from headrace.wire.block import MAX_KEY_BYTES, Block
 from headrace.wire.ids import IdRun
+from headrace.wire.options import PUBLISH_OPTIONS, Count, PublishOptions
 
 # A block is read and checked whole, so these bound the cost of fetching one message.
 BLOCK_BYTES = 256 * 2**10
@@ -35,17 +36,12 @@ class CrossShardPublish(HeadraceError):
     code = "scattered"
 
 
-@dataclass(slots=True)
-class PublishOptions:
-    headers: dict[str, str] = field(default_factory=dict)
-    key: str | None = None
-    priority: int = 0
-    delay_ms: int = 0
-    ttl_ms: int | None = None
-    dedup_id: str | None = None
-
-
 PLAIN = PublishOptions()
+_BOUNDS = [
+    (each.attribute, each.kind.low, each.kind.high)
+    for each in PUBLISH_OPTIONS.values()
+    if isinstance(each.kind, Count)
+]
 _key, _headers, _dedup_id = attrgetter("key"), attrgetter("headers"), attrgetter("dedup_id")
 _schedule = attrgetter("priority", "delay_ms", "ttl_ms")
 
@@ -219,8 +215,9 @@ def _body_sizes(limits: Limits, bodies: Sequence[bytes]) -> "array[int]":
 
 def _check_options(limits: Limits, options: PublishOptions) -> int:
     """Returns the bytes that the key and the headers add to a message."""
-    if not 0 <= options.priority <= MAX_PRIORITY:
-        raise InvalidArgument(f"priority must be from 0 to {MAX_PRIORITY}, not {options.priority}")
+    for name, low, high in _BOUNDS:
+        if (value := getattr(options, name)) is not None and not low <= value <= high:
+            raise InvalidArgument(f"{name} must be from {low} to {high}, not {value}")
     if "" in options.headers:
         raise InvalidArgument("a header needs a name")
     key_bytes = len((options.key or "").encode())

@@ -7,12 +7,13 @@ from headrace.core.entities import Queue
 from headrace.core.index.run import PRIORITY_OF
 from headrace.core.name_checks import check_name, check_queue_name
 from headrace.core.rules import publishing, queue_admin
-from headrace.core.rules.publishing import PublishOptions, ValidatedBatch, Written
+from headrace.core.rules.publishing import ValidatedBatch, Written
 from headrace.core.settings import Limits
 from headrace.core.state import State
 from headrace.core.steps import RECORD_WORK, Steps
 from headrace.errors import CheckpointMismatch, InvalidArgument, LimitReached, NotFound
 from headrace.wire.batch import Column
+from headrace.wire.options import PublishOptions
 
 ABANDONED_MS = 86_400_000
 MAX_WRITERS = 100_000

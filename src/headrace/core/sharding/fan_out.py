@@ -9,10 +9,11 @@ from collections.abc import Sequence
 import msgspec
 
 from headrace.core.rules import publishing, queue_admin
-from headrace.core.rules.publishing import LOOKUP_WORK, PublishOptions, ValidatedBatch
+from headrace.core.rules.publishing import LOOKUP_WORK, ValidatedBatch
 from headrace.core.state import State
 from headrace.core.steps import Steps
 from headrace.wire.ids import IdRun
+from headrace.wire.options import PublishOptions
 
 
 class PublishSize(msgspec.Struct):

@@ -1,7 +1,6 @@
 """Why a queue holds what it does, and when it will be empty, in words for an operator."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
 
 from headrace.core.entities import Queue
 from headrace.core.index.run import AVAILABLE, WAITING, Status
@@ -10,10 +9,9 @@ from headrace.core.queue_activity import Failure, Rates
 from headrace.core.rules import queue_admin
 from headrace.core.state import State
 from headrace.core.views import queue_views
+from headrace.wire import views
 from headrace.wire.units import format_age, format_size, plural
-
-Trend = Literal["empty", "growing", "steady", "draining"]
-Cause = tuple[str, str]  # A stable code, and a sentence or two.
+from headrace.wire.views import Cause, RecentError, Trend
 
 _NOISE = 0.02  # The share by which two rates may differ and still count as equal.
 _LONG_CLAIM_MS = 300_000
@@ -22,7 +20,7 @@ _SILENCE_MS = 10_000  # The least that rates cover.
 _NEARLY_FULL = 0.95
 
 
-def status(state: State, name: str, with_errors: bool) -> dict[str, Any]:
+def status(state: State, name: str, with_errors: bool) -> views.Status:
     """An error may quote a message, so not everyone who may count messages may read errors."""
     queue = queue_admin.queue_or_blank(state, name)
     rates = queue.rates(state.now)
@@ -39,19 +37,17 @@ def status(state: State, name: str, with_errors: bool) -> dict[str, Any]:
         *_caps(queue),
     ]
     if trend == "growing" and rates.left and not causes:
-        causes.append(("slow_consumers", "Messages arrive faster than consumers finish them."))
-    return {
-        "trend": trend,
-        "summary": _summary(queue, rates, trend, drain_ms),
-        "drain_ms": drain_ms,
-        "in_rate": rates.arrived,
-        "out_rate": rates.left,
-        "causes": [{"code": code, "text": text} for code, text in causes],
-        "errors": [
-            {"text": each.error, "count": each.count, "age_ms": state.now.since(each.at_ms)}
-            for each in (failures if with_errors else ())
-        ],
-    }
+        causes.append(Cause("slow_consumers", "Messages arrive faster than consumers finish them."))
+    errors = [RecentError(each.error, each.count, state.now.since(each.at_ms)) for each in failures]
+    return views.Status(
+        trend=trend,
+        summary=_summary(queue, rates, trend, drain_ms),
+        drain_ms=drain_ms,
+        in_rate=rates.arrived,
+        out_rate=rates.left,
+        causes=causes,
+        errors=errors if with_errors else [],
+    )
 
 
 def _trend(queue: Queue, rates: Rates) -> Trend:
@@ -94,22 +90,24 @@ def _standstill(state: State, queue: Queue, rates: Rates) -> Iterator[Cause]:
     """Why messages that are ready are not being delivered."""
     consumers = state.consumers.by_queue.get(queue.name, ())
     if queue.paused:
-        yield "paused", "The queue is paused, so nothing is delivered. Publishing goes on."
+        yield Cause("paused", "The queue is paused, so nothing is delivered. Publishing goes on.")
     elif consumers and _is_stuck(state, queue, rates):
         held = plural(queue.index.count(Status.LEASED), "message")
-        yield "stuck_consumers", f"Consumers hold {held} and have finished none lately."
+        yield Cause("stuck_consumers", f"Consumers hold {held} and have finished none lately.")
     elif not queue.index.count(*AVAILABLE):
         return
     elif consumers:
         if not state.consumers.with_room[queue.name]:
             held = plural(sum(each.in_flight for each in consumers), "message")
             who = "Its one consumer is" if len(consumers) == 1 else "All of its consumers are"
-            yield "busy_consumers", f"{who} busy, with {held} in hand. More consumers would help."
+            yield Cause(
+                "busy_consumers", f"{who} busy, with {held} in hand. More consumers would help."
+            )
     elif is_dead_letter_queue(queue.name):
-        yield "dead_letters", "Dead letters stay until they are redriven, deleted or expire."
+        yield Cause("dead_letters", "Dead letters stay until they are redriven, deleted or expire.")
     elif not (queue.leases and rates.delivered) and not queue_views.readers(state, queue.name):
         lately = " The latest deliveries went to one that has left, or that polls."
-        yield "no_consumers", f"No consumer is connected.{lately if rates.delivered else ''}"
+        yield Cause("no_consumers", f"No consumer is connected.{lately if rates.delivered else ''}")
 
 
 def _is_stuck(state: State, queue: Queue, rates: Rates) -> bool:
@@ -119,14 +117,18 @@ def _is_stuck(state: State, queue: Queue, rates: Rates) -> bool:
 
 def _stalled_readers(state: State, queue: Queue) -> Iterator[Cause]:
     for reader in queue_views.readers(state, queue.name):
-        who, claim = f"The Spark reader {reader['name']!r}", plural(reader["claimed"], "message")
-        claimed_for_ms = state.now.since(reader["claimed_at_ms"])
-        if reader["lag"] and not reader["running"]:
-            seen = _age(state.now.since(reader["seen_at_ms"]))
-            holding = f" It holds a claim of {claim}." if reader["claimed"] else ""
-            yield "stalled_reader", f"{who} is not running, and was last seen {seen} ago.{holding}"
-        elif reader["claimed"] and claimed_for_ms > _LONG_CLAIM_MS:
-            yield "stalled_reader", f"{who} has held a claim of {claim} for {_age(claimed_for_ms)}."
+        who, claim = f"The Spark reader {reader.name!r}", plural(reader.claimed, "message")
+        claimed_for_ms = state.now.since(reader.claimed_at_ms)
+        if reader.lag and not reader.running:
+            seen = _age(state.now.since(reader.seen_at_ms))
+            holding = f" It holds a claim of {claim}." if reader.claimed else ""
+            yield Cause(
+                "stalled_reader", f"{who} is not running, and was last seen {seen} ago.{holding}"
+            )
+        elif reader.claimed and claimed_for_ms > _LONG_CLAIM_MS:
+            yield Cause(
+                "stalled_reader", f"{who} has held a claim of {claim} for {_age(claimed_for_ms)}."
+            )
 
 
 def _recent_failures(state: State, queue: Queue) -> list[Failure]:
@@ -140,16 +142,20 @@ def _recent_failures(state: State, queue: Queue) -> list[Failure]:
 def _retries(queue: Queue, rates: Rates, failures: list[Failure]) -> Iterator[Cause]:
     if rates.retried and rates.delivered:
         share = _share(rates.retried, rates.delivered)
-        yield "retries", f"{share} of deliveries fail, and are tried again."
+        yield Cause("retries", f"{share} of deliveries fail, and are tried again.")
     elif failures and queue.index.count(Status.DELAYED):
-        yield "retries", "Attempts have failed, and their messages wait to be tried again."
+        yield Cause("retries", "Attempts have failed, and their messages wait to be tried again.")
 
 
 def _losses(rates: Rates) -> Iterator[Cause]:
     if rates.dead_lettered:
-        yield "dying", f"{_share(rates.dead_lettered, rates.left)} of messages end as dead letters."
+        yield Cause(
+            "dying", f"{_share(rates.dead_lettered, rates.left)} of messages end as dead letters."
+        )
     if rates.expired:
-        yield "expiring", f"{_share(rates.expired, rates.left)} of messages expire unconsumed."
+        yield Cause(
+            "expiring", f"{_share(rates.expired, rates.left)} of messages expire unconsumed."
+        )
 
 
 def _long_lease(state: State, queue: Queue) -> Iterator[Cause]:
@@ -158,22 +164,24 @@ def _long_lease(state: State, queue: Queue) -> Iterator[Cause]:
         connection = lease.consumer and lease.consumer.connection
         who = f"The consumer {connection.label!r}" if connection else "A consumer"
         held = plural(lease.held.total(), "message")
-        yield "long_lease", f"{who} has held {held} for {_age(held_ms)}, and may be stuck."
+        yield Cause("long_lease", f"{who} has held {held} for {_age(held_ms)}, and may be stuck.")
 
 
 def _delays(queue: Queue) -> Iterator[Cause]:
     if 2 * (delayed := queue.index.count(Status.DELAYED)) > queue.index.depth:
         verb = "is" if delayed == 1 else "are"
-        yield "delayed", f"{plural(delayed, 'message')} {verb} waiting out a delay or a backoff."
+        yield Cause(
+            "delayed", f"{plural(delayed, 'message')} {verb} waiting out a delay or a backoff."
+        )
 
 
 def _caps(queue: Queue) -> Iterator[Cause]:
     max_depth, max_bytes = queue.settings.max_depth, queue.settings.max_bytes
     refusal = "The queue is at or near its {} of {}, beyond which publishes are refused."
     if max_depth and queue.index.depth >= _NEARLY_FULL * max_depth:
-        yield "full", refusal.format("max_depth", f"{max_depth:,}")
+        yield Cause("full", refusal.format("max_depth", f"{max_depth:,}"))
     elif max_bytes and queue.index.size_bytes >= _NEARLY_FULL * max_bytes:
-        yield "full", refusal.format("max_bytes", format_size(max_bytes))
+        yield Cause("full", refusal.format("max_bytes", format_size(max_bytes)))
 
 
 def _share(part: float, whole: float) -> str:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from heapq import nsmallest
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
@@ -11,29 +11,29 @@ from headrace.core.entities import Queue
 from headrace.core.name_checks import DEAD_LETTER_SUFFIX, is_dead_letter_queue
 from headrace.core.state import State
 from headrace.core.views import queue_views
+from headrace.wire import views
 
 Order = Literal["depth", "dead", "oldest", "name"]
 
-_COUNTERS = ("published", "acked", "retried", "dead_lettered")
-_TOTALS = ("queues", *queue_views.STATES, "dead", "size_bytes", "consumers", *_COUNTERS)
+_COUNTERS = [name for name in views.Counters().to_map() if name in views.Totals().to_map()]
 
 
 class Overview(msgspec.Struct):
-    """A finished overview, with the rows of some of its leaders."""
+    """Totals over all the queues, and the rows of one page of those that match."""
 
-    totals: dict[str, int]
+    totals: views.Totals
     matching: int
-    rows: list[dict[str, Any]]
-    ranks: dict[str, int]
+    rows: list[views.OverviewRow]
+    ranks: dict[str, int]  # By name. The lowest comes first.
 
     @classmethod
-    def join(cls, surveys: Sequence["Overview"], skip: int, limit: int) -> "Overview":
-        """Each has its own first `skip + limit` rows."""
-        totals = {name: sum(each.totals[name] for each in surveys) for name in _TOTALS}
-        ranks = {name: rank for each in surveys for name, rank in each.ranks.items()}
-        rows = [row for each in surveys for row in each.rows]
-        rows = nsmallest(skip + limit, rows, key=lambda row: (ranks[row["name"]], row["name"]))
-        return cls(totals, sum(each.matching for each in surveys), rows[skip:], ranks)
+    def join(cls, parts: Sequence["Overview"], skip: int, limit: int) -> "Overview":
+        """One overview from those of several shards, each with its first `skip + limit` rows."""
+        totals = views.add_up(views.Totals, [each.totals for each in parts])
+        ranks = {name: rank for each in parts for name, rank in each.ranks.items()}
+        rows = [row for each in parts for row in each.rows]
+        rows = nsmallest(skip + limit, rows, key=lambda row: (ranks[row.name], row.name))
+        return cls(totals, sum(each.matching for each in parts), rows[skip:], ranks)
 
 
 class OverviewBuilder:
@@ -42,7 +42,7 @@ class OverviewBuilder:
     def __init__(
         self, wanted: Callable[[str], bool], order: Order, keep: int, match: str, folded: bool
     ) -> None:
-        self.totals = Counter(dict.fromkeys(_TOTALS, 0))
+        self._sums: Counter[str] = Counter()
         self.matching = 0
         self._wanted = wanted
         self._rank = _RANKS[order]
@@ -51,17 +51,21 @@ class OverviewBuilder:
         self._folded = folded
         self._ranked: list[tuple[int, str]] = []
 
+    @property
+    def totals(self) -> views.Totals:
+        return views.Totals(**self._sums)
+
     def count(self, state: State, names: Iterable[str]) -> None:
         queues = [each for each in map(state.queues.get, filter(self._wanted, names)) if each]
         if self._folded:
             dead = [each for each in queues if is_dead_letter_queue(each.name)]
             queues = [each for each in queues if not is_dead_letter_queue(each.name)]
             listed = queues + [each for each in dead if self._stands_alone(state, each)]
-            self.totals["dead"] += sum([_count_dead(state, each) for each in listed])
+            self._sums["dead"] += sum([_count_dead(state, each) for each in listed])
         else:
             listed = queues
         self._add_up(state, queues)
-        self.totals["queues"] += len(listed)
+        self._sums["queues"] += len(listed)
         matches = [each for each in listed if self._match in each.name.casefold()]
         self.matching += len(matches)
         self._ranked += [(self._rank(state, each), each.name) for each in matches]
@@ -77,7 +81,7 @@ class OverviewBuilder:
         return bool(dead.index.depth) and not (source in state.queues and self._wanted(source))
 
     def _add_up(self, state: State, queues: list[Queue]) -> None:
-        totals, indexes = self.totals, [each.index for each in queues if each.index.depth]
+        totals, indexes = self._sums, [each.index for each in queues if each.index.depth]
         for label, statuses in queue_views.STATES.items():
             totals[label] += sum([index.count(*statuses) for index in indexes])
         for name in _COUNTERS:
@@ -87,14 +91,18 @@ class OverviewBuilder:
         totals["consumers"] += sum([len(by_queue.get(each.name, ())) for each in queues])
 
 
-def rows(state: State, names: Iterable[str]) -> list[dict[str, Any]]:
-    found = []
-    for queue in filter(None, map(state.queues.get, names)):
-        rates, lease = queue.rates(state.now), queue.oldest_lease
-        lately = {"in_rate": rates.arrived, "out_rate": rates.left}
-        held = {"oldest_lease_ms": state.now.since(lease.since_ms) if lease else 0}
-        found.append(queue_views.stats(state, queue.name) | lately | held)
-    return found
+def rows(state: State, names: Iterable[str]) -> list[views.OverviewRow]:
+    return [_row(state, queue) for queue in filter(None, map(state.queues.get, names))]
+
+
+def _row(state: State, queue: Queue) -> views.OverviewRow:
+    rates, lease = queue.rates(state.now), queue.oldest_lease
+    return views.OverviewRow(
+        **queue_views.stats(state, queue.name).to_map(),
+        in_rate=rates.arrived,
+        out_rate=rates.left,
+        oldest_lease_ms=state.now.since(lease.since_ms) if lease else 0,
+    )
 
 
 def _count_dead(state: State, queue: Queue) -> int:

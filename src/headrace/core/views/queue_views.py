@@ -1,11 +1,7 @@
 """Looking at queues without changing them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from heapq import nsmallest
-from typing import Any
-
-import msgspec
 
 from headrace.core.consumers import ConnectionState
 from headrace.core.entities import Queue, Reader
@@ -19,6 +15,8 @@ from headrace.core.rules.delivery import MAX_DELIVERY_BYTES
 from headrace.core.state import State
 from headrace.core.steps import Steps, chunks, sort
 from headrace.errors import InvalidArgument, NotFound
+from headrace.wire import views
+from headrace.wire.options import SETTINGS
 
 MAX_PAGE = 10_000
 MAX_QUEUES = 1000
@@ -31,45 +29,47 @@ STATES = {
 }
 
 
-def stats(state: State, name: str) -> dict[str, Any]:
+def stats(state: State, name: str) -> views.Stats:
     """A queue that does not exist yet counts as empty."""
     queue = queue_admin.queue_or_blank(state, name)
     index = queue.index
     dead = dead_letters_of(state, name)
-    return {
-        "name": name,
-        "exists": name in state.queues,
-        "paused": queue.paused,
-        **{label: index.count(*statuses) for label, statuses in STATES.items()},
-        "dead": dead.index.depth if dead else 0,
-        "size_bytes": index.size_bytes,
-        "oldest_age_ms": state.now.since(index.ready_since_ms()),
-        "consumers": len(state.consumers.by_queue.get(name, ())),
-        "next_position": index.next_position,
-        **msgspec.structs.asdict(queue.counters),
-    }
+    return views.Stats(
+        name=name,
+        exists=name in state.queues,
+        paused=queue.paused,
+        ready=index.count(*STATES["ready"]),
+        delayed=index.count(*STATES["delayed"]),
+        leased=index.count(*STATES["leased"]),
+        claimed=index.count(*STATES["claimed"]),
+        dead=dead.index.depth if dead else 0,
+        size_bytes=index.size_bytes,
+        oldest_age_ms=state.now.since(index.ready_since_ms()),
+        consumers=len(state.consumers.by_queue.get(name, ())),
+        next_position=index.next_position,
+        **queue.counters.to_map(),
+    )
 
 
 def dead_letters_of(state: State, name: str) -> Queue | None:
     return state.queues.get(name + DEAD_LETTER_SUFFIX)
 
 
-def settings(state: State, name: str) -> dict[str, Any]:
+def settings(state: State, name: str) -> views.Settings:
     queue = queue_admin.queue_or_blank(state, name)
-    chosen = asdict(queue.settings)
-    chosen.pop("dead_letter_ttl_ms", None)  # A dead-letter queue shows it as its ttl.
-    return {**chosen, "patterns": queue.patterns}
+    values = {each.attribute: getattr(queue.settings, each.attribute) for each in SETTINGS.values()}
+    return views.Settings(**values, patterns=queue.patterns)
 
 
-def consumers(state: State, name: str) -> list[dict[str, Any]]:
+def consumers(state: State, name: str) -> list[views.Consumer]:
     return [
-        {
-            "label": each.connection.label,
-            "prefetch": each.prefetch,
-            "in_flight": each.in_flight,
-            "id": f"{each.id:x}",
-            "delivered": each.delivered,
-        }
+        views.Consumer(
+            label=each.connection.label,
+            prefetch=each.prefetch,
+            in_flight=each.in_flight,
+            id=f"{each.id:x}",
+            delivered=each.delivered,
+        )
         for each in state.consumers.by_queue.get(name, ())
         if each.connection
     ]
@@ -84,7 +84,7 @@ def connection_of(state: State, name: str, consumer_id: str) -> ConnectionState:
 
 def queues(
     state: State, after: str, limit: int, wanted: Callable[[str], bool]
-) -> list[dict[str, Any]]:
+) -> list[views.Stats]:
     """The stats of the wanted queues whose names follow `after`, in order."""
     following = filter(wanted, filter(after.__lt__, state.queues))
     return [stats(state, name) for name in nsmallest(min(limit, MAX_QUEUES), following)]
@@ -94,25 +94,25 @@ def queue_names(state: State, wanted: Callable[[str], bool]) -> list[str]:
     return sorted(filter(wanted, state.queues))
 
 
-def readers(state: State, name: str | None) -> list[dict[str, Any]]:
+def readers(state: State, name: str | None) -> list[views.Reader]:
     keys = sorted(key for key in state.readers if name in (None, key[0]))
     return [_reader(state, state.readers[key]) for key in keys]
 
 
-def _reader(state: State, reader: Reader) -> dict[str, Any]:
+def _reader(state: State, reader: Reader) -> views.Reader:
     queue = state.queues.get(reader.queue_name)
     claimed = ranges.total(reader.claim.positions) if reader.claim else 0
-    return {
-        "queue": reader.queue_name,
-        "name": reader.name,
-        "epoch": reader.epoch,
-        "acked": reader.acked,
-        "claimed": claimed,
-        "lag": claimed + (queue.index.count(*AVAILABLE) if queue else 0),
-        "running": bool(reader.connection and reader.connection.open),
-        "claimed_at_ms": reader.claimed_at_ms,
-        "seen_at_ms": max(reader.seen_at_ms, reader.claimed_at_ms),
-    }
+    return views.Reader(
+        queue=reader.queue_name,
+        name=reader.name,
+        epoch=reader.epoch,
+        acked=reader.acked,
+        claimed=claimed,
+        lag=claimed + (queue.index.count(*AVAILABLE) if queue else 0),
+        running=bool(reader.connection and reader.connection.open),
+        claimed_at_ms=reader.claimed_at_ms,
+        seen_at_ms=max(reader.seen_at_ms, reader.claimed_at_ms),
+    )
 
 
 def browse(

@@ -11,7 +11,6 @@ from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from grpc.aio import ServicerContext
 
-from headrace import errors
 from headrace.broker.client_errors import to_client_error
 from headrace.broker.grants import Right
 from headrace.errors import HeadraceError, InvalidArgument, PermissionDenied
@@ -21,21 +20,6 @@ from headrace.protocols.read_timeout import ReadTimeout
 
 M = TypeVar("M", bound=Message)
 Context = ServicerContext[bytes, bytes]
-
-_Status = grpc.StatusCode
-_STATUSES = {
-    errors.InvalidArgument.code: _Status.INVALID_ARGUMENT,
-    errors.Unauthenticated.code: _Status.UNAUTHENTICATED,
-    errors.PermissionDenied.code: _Status.PERMISSION_DENIED,
-    errors.Stalled.code: _Status.DEADLINE_EXCEEDED,
-    errors.TooLarge.code: _Status.RESOURCE_EXHAUSTED,
-    errors.QueueFull.code: _Status.RESOURCE_EXHAUSTED,
-    errors.LimitReached.code: _Status.RESOURCE_EXHAUSTED,
-    errors.DiskFull.code: _Status.RESOURCE_EXHAUSTED,
-    errors.Unavailable.code: _Status.UNAVAILABLE,
-    errors.OutcomeUnknown.code: _Status.UNAVAILABLE,
-    errors.ShuttingDown.code: _Status.UNAVAILABLE,
-}
 
 
 class Call:
@@ -143,7 +127,7 @@ class Gateway:
 
 
 async def abort(context: Context, refusal: HeadraceError) -> NoReturn:
-    status = _STATUSES.get(refusal.code, _Status.INTERNAL)
+    status = getattr(grpc.StatusCode, refusal.grpc_status)
     await context.abort(status, str(refusal), (("headrace-code", refusal.code),))
 
 

@@ -22,10 +22,10 @@ def routes(broker: AnyBroker) -> list[Route]:
         session = request.session
         session.look_locally()  # Each broker of a cluster is scraped, so none counts another's.
         vitals, readers = await outcome(session.vitals()), await outcome(session.readers(None))
-        readers = nlargest(_MAX_READERS, readers, key=lambda each: each["lag"])
+        readers = nlargest(_MAX_READERS, readers, key=lambda each: each.lag)
         survey = await session.survey("depth", 0, _MAX_QUEUES)
-        vitals |= {"queues": survey.matching, "omitted": max(0, survey.matching - _MAX_QUEUES)}
-        scrape = Scrape(broker, vitals, [*survey.rows], [*readers], session.cluster())
+        omitted = max(0, survey.matching - _MAX_QUEUES)
+        scrape = Scrape(broker, vitals, survey, omitted, readers, session.cluster())
         return Response(200, await asyncio.to_thread(scrape.text), _CONTENT_TYPE)
 
     return [Route("GET", "/metrics", metrics)]

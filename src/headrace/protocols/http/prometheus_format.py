@@ -15,45 +15,20 @@ from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
 from headrace.broker.latency_histograms import BOUNDS_SECONDS, Histogram
+from headrace.core.views.overview import Overview
 from headrace.core.views.queue_views import STATES
 from headrace.protocols.hosts import AnyBroker
 from headrace.version import VERSION
+from headrace.wire import views
 from headrace.wire.cluster import Cluster
-from headrace.wire.units import in_seconds
 
 Row = Mapping[str, Any]
 
-# Each metric's name after its prefix, with its field and its meaning.
-_QUEUE_GAUGES = {
-    "size_bytes": ("size_bytes", "The size of a queue's messages."),
-    "consumers": ("consumers", "Subscriptions and long polls."),
-    "paused": ("paused", "1 if a queue is paused."),
-    "oldest_age_seconds": ("oldest_age", "Since the oldest message became ready."),
-    "oldest_lease_seconds": ("oldest_lease", "How long the oldest lease has been held."),
-}
-_QUEUE_COUNTERS = {
-    "published": ("published", "Messages published."),
-    "delivered": ("delivered", "Deliveries, repeats included."),
-    "acked": ("acked", "Messages acked."),
-    "retried": ("retried", "Attempts that failed and were followed by another."),
-    "dead_lettered": ("dead_lettered", "Messages moved to the dead-letter queue."),
-    "expired": ("expired", "Messages whose TTL ended."),
-    "purged": ("purged", "Messages purged."),
-}
-_READER_GAUGES = {
-    "lag_messages": ("lag", "Messages that a Spark reader has yet to ack."),
-    "running": ("running", "1 while a reader's query is connected."),
-    "last_seen_timestamp_seconds": ("seen_at", "When a reader last asked for a claim."),
-}
-_BROKER_GAUGES = {
-    "connections": ("connections", "RESP connections, and HTTP and gRPC requests in progress."),
-    "max_connections": ("max_connections", "The limit on connections."),
-    "messages": ("messages", "Messages held, in all queues."),
-    "max_messages": ("max_messages", "The limit on messages."),
-    "disk_live_bytes": ("live_bytes", "Of the journal, what messages still need."),
-    "disk_dead_bytes": ("dead_bytes", "Of the journal, what compaction can free."),
-    "disk_snapshot_bytes": ("snapshot_bytes", "The size of the snapshot."),
-    "disk_room_bytes": ("room_bytes", "What the disk can take before publishes are refused."),
+# Most metrics are declared with their views. These are the rest: each one's name after its prefix,
+# with its key in a row and its meaning.
+_BUILD = {"build_info": ("one", "The broker's version.")}
+_DEPTH = {"messages": ("count", "Messages in a queue.")}
+_QUEUE_COUNTS = {
     "queues": ("queues", "Queues, dead-letter queues included."),
     "queues_omitted": ("omitted", "Queues with no series here, since others are deeper."),
 }
@@ -71,14 +46,15 @@ class Scrape(Collector):
     def __init__(
         self,
         broker: AnyBroker,
-        vitals: Row,
-        queues: list[Row],
-        readers: list[Row],
+        vitals: views.Vitals,
+        overview: Overview,
+        omitted: int,
+        readers: list[views.Reader],
         cluster: Cluster,
     ) -> None:
         self._cluster = cluster
-        self._vitals = vitals
-        self._queues = queues
+        self._vitals = vitals.to_map() | {"queues": overview.matching, "omitted": omitted}
+        self._queues = overview.rows
         self._readers = readers
         syncs, requests = broker.syncs, vars(broker.timings)
         self._histograms = [
@@ -95,17 +71,17 @@ class Scrape(Collector):
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
-        queues = [in_seconds(each) | {"queue": each["name"]} for each in self._queues]
-        readers = [in_seconds(each) | {"reader": each["name"]} for each in self._readers]
+        queues = [each.in_seconds() | {"queue": each.name} for each in self._queues]
+        readers = [each.in_seconds() | {"reader": each.name} for each in self._readers]
         by_state = [{**each, "state": of, "count": each[of]} for each in queues for of in STATES]
-        build = {"build_info": ("one", "The broker's version.")}
-        depth = {"messages": ("count", "Messages in a queue.")}
-        yield from _families("", build, ["version"], [{"version": VERSION, "one": 1}])
-        yield from _families("", _BROKER_GAUGES, [], [self._vitals])
-        yield from _families("queue_", depth, ["queue", "state"], by_state)
-        yield from _families("queue_", _QUEUE_GAUGES, ["queue"], queues)
-        yield from _families("queue_", _QUEUE_COUNTERS, ["queue"], queues, CounterMetricFamily)
-        yield from _families("reader_", _READER_GAUGES, ["queue", "reader"], readers)
+        counters, of_rows = _declared_by(views.Counters), _declared_by(views.OverviewRow)
+        gauges = {name: each for name, each in of_rows.items() if name not in counters}
+        yield from _families("", _BUILD, ["version"], [{"version": VERSION, "one": 1}])
+        yield from _families("", _declared_by(views.Vitals) | _QUEUE_COUNTS, [], [self._vitals])
+        yield from _families("queue_", _DEPTH, ["queue", "state"], by_state)
+        yield from _families("queue_", gauges, ["queue"], queues)
+        yield from _families("queue_", counters, ["queue"], queues, CounterMetricFamily)
+        yield from _families("reader_", _declared_by(views.Reader), ["queue", "reader"], readers)
         if shards := self._cluster.shards:
             counts = {
                 "brokers": sum(each.state == "up" for each in self._cluster.brokers),
@@ -116,6 +92,10 @@ class Scrape(Collector):
             yield from _families("cluster_", _CLUSTER_GAUGES, [], [counts])
         yield from self._histograms
         yield from ProcessCollector(registry=None).collect()
+
+
+def _declared_by(view: type[views.View]) -> dict[str, tuple[str, str]]:
+    return {each.name: (each.attribute.removesuffix("_ms"), each.help) for each in view.metrics()}
 
 
 def _families(

@@ -9,40 +9,18 @@ from enum import Enum, auto
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from headrace import errors
 from headrace.errors import HeadraceError
 from headrace.protocols.http import percent_encoding
 from headrace.protocols.http.request import Response
 
 ANY_METHOD = "*"
 
-_STATUSES = {
-    errors.InvalidArgument.code: 400,
-    errors.Unauthenticated.code: 401,
-    errors.PermissionDenied.code: 403,
-    errors.NotFound.code: 404,
-    errors.Unroutable.code: 404,
-    errors.Stalled.code: 408,
-    errors.LeaseLost.code: 409,
-    errors.ReaderBusy.code: 409,
-    errors.TooLarge.code: 413,
-    errors.QueueFull.code: 429,
-    errors.LimitReached.code: 429,
-    errors.Unavailable.code: 503,
-    errors.ShuttingDown.code: 503,
-    errors.OutcomeUnknown.code: 504,
-    errors.DiskFull.code: 507,
-}
 _REMEMBERED_PATHS = 1024
 _PLACEHOLDER = re.compile(r"\{(\w+)(\.\.\.)?\}")
 
 
-def status_of(error: HeadraceError) -> int:
-    return _STATUSES.get(error.code, 500)
-
-
 def refuse_in_text(error: HeadraceError) -> Response:
-    return Response(status_of(error), f"{error}\n".encode(errors="replace"))
+    return Response(error.http_status, f"{error}\n".encode(errors="replace"))
 
 
 class AuthMode(Enum):

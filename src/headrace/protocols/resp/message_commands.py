@@ -5,10 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from headrace.broker.futures import MaybeFuture
-from headrace.core.index.run import MAX_PRIORITY
 from headrace.core.request_outcomes import RequestId
-from headrace.core.rules.publishing import PublishOptions
-from headrace.core.settings import positive_duration
 from headrace.core.steps import Steps, chunks
 from headrace.errors import LeaseLost, TooLarge
 from headrace.protocols.resp import replies
@@ -22,12 +19,23 @@ from headrace.wire.ids import (
     format_receipt,
     parse_receipt,
 )
+from headrace.wire.options import PUBLISH_OPTIONS, Count, Field, PublishOptions
+from headrace.wire.units import parse_positive_duration
 
 _SETTLE_KEYWORDS = {b"ERROR", b"REASON", b"DELAY", b"BACK", b"LEASE"}
 
 BATCH = "count body... [option]... [FOR index option...]..."
-OPTIONS = "[KEY key] [PRIORITY 0-9] [DELAY time] [TTL time] [DEDUP_ID id] [HEADER name value]..."
-_OPTION_KEYWORDS = ("KEY", "PRIORITY", "DELAY", "TTL", "DEDUP_ID", "HEADER")
+_OPTIONS_BY_KEYWORD = {name.upper(): option for name, option in PUBLISH_OPTIONS.items()}
+_OPTION_KEYWORDS = (*_OPTIONS_BY_KEYWORD, "HEADER")
+
+
+def _usage_of(option: Field) -> str:
+    kind = option.kind
+    value = f"{kind.low}-{kind.high}" if isinstance(kind, Count) else kind.placeholder
+    return f"[{option.name.upper()} {value}]"
+
+
+OPTIONS = " ".join([*map(_usage_of, PUBLISH_OPTIONS.values()), "[HEADER name value]..."])
 
 
 @command("HR.ONCE producer sequence age_ms command...")
@@ -181,7 +189,7 @@ def _count(call: Call) -> int:
 
 
 def _lease(call: Call) -> int:
-    return positive_duration(call.text())
+    return parse_positive_duration(call.text())
 
 
 def _read_receipts(call: Call) -> Steps[tuple[list[Receipt], list[str]]]:
@@ -248,17 +256,8 @@ def _check_multiplied(call: Call, shared: PublishOptions, count: int) -> None:
 
 
 def _read_option(call: Call, keyword: str, options: PublishOptions) -> None:
-    match keyword:
-        case "KEY":
-            options.key = call.text()
-        case "PRIORITY":
-            options.priority = call.number("priority", 0, MAX_PRIORITY)
-        case "DELAY":
-            options.delay_ms = call.duration()
-        case "TTL":
-            options.ttl_ms = positive_duration(call.text())
-        case "DEDUP_ID":
-            options.dedup_id = call.text()
-        case _:
-            name = call.text()
-            options.headers[name] = call.text()
+    if option := _OPTIONS_BY_KEYWORD.get(keyword):
+        setattr(options, option.attribute, option.kind.parse(call.text(), option.name))
+    else:
+        name = call.text()
+        options.headers[name] = call.text()

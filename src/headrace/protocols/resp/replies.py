@@ -9,6 +9,7 @@ from headrace.errors import HeadraceError
 from headrace.protocols.single_messages import iter_messages
 from headrace.wire.batch import Batch
 from headrace.wire.ids import IdRun, format_ids, format_receipt
+from headrace.wire.views import View
 
 
 class Encoded(bytes):
@@ -86,6 +87,8 @@ def encode(value: Any, protocol: int) -> bytes:
             items = [encode(each, protocol) for pair in value.items() for each in pair]
             head = b"%%%d\r\n" % len(value) if protocol == 3 else b"*%d\r\n" % len(items)
             return b"".join([head, *items])
+        case View():
+            return encode(value.to_map(), protocol)
         case _:
             return b"".join([b"*%d\r\n" % len(value), *(encode(each, protocol) for each in value)])
 
@@ -105,7 +108,8 @@ def encode_in_steps(value: Any, protocol: int) -> Steps[Encoded]:
     if isinstance(value, dict):
         items = chain.from_iterable(value.items())
         pieces = [b"%%%d\r\n" % len(value) if protocol == 3 else b"*%d\r\n" % (2 * len(value))]
-    for each in items:
+    for item in items:
+        each = item.to_map() if isinstance(item, View) else item
         if is_long(each):
             pieces.append((yield from encode_in_steps(each, protocol)))
         else:

@@ -4,8 +4,6 @@ from bisect import bisect_left
 from collections.abc import Callable
 
 from headrace.broker.futures import MaybeFuture, outcome
-from headrace.core.rules.publishing import PublishOptions
-from headrace.core.settings import positive_duration
 from headrace.core.steps import Steps
 from headrace.errors import InvalidArgument, LeaseLost
 from headrace.protocols.http.request import HttpRequest
@@ -14,7 +12,8 @@ from headrace.protocols.rest.typed_route import TypedRoutes
 from headrace.protocols.single_messages import UNPACK_WORK, iter_messages
 from headrace.wire.batch import Batch
 from headrace.wire.ids import Receipt, format_id, format_ids, parse_receipt
-from headrace.wire.units import parse_count, parse_duration
+from headrace.wire.options import PUBLISH_OPTIONS, PublishOptions
+from headrace.wire.units import parse_count, parse_duration, parse_positive_duration
 
 operation = TypedRoutes()
 
@@ -124,8 +123,12 @@ def _read_batch(batch: schemas.Batch) -> Steps[tuple[list[bytes], list[PublishOp
 def _options(
     given: schemas.PublishOptions | schemas.Outgoing, headers: dict[str, str]
 ) -> PublishOptions:
-    delay_ms, ttl_ms = _delay(given.delay or None) or 0, _lifetime(given.ttl)
-    return PublishOptions(headers, given.key, given.priority, delay_ms, ttl_ms, given.dedup_id)
+    options = PublishOptions(headers)
+    for name, option in PUBLISH_OPTIONS.items():
+        # Where the default is 0, an empty parameter means the same.
+        if (value := getattr(given, name)) or (value is not None and option.default != 0):
+            setattr(options, option.attribute, option.kind.parse(schemas.spell(value), name))
+    return options
 
 
 def _headers(query: schemas.PublishOptions) -> dict[str, str]:
@@ -140,7 +143,7 @@ def _delay(given: float | str | None) -> int | None:
 
 
 def _lifetime(given: float | str | None) -> int | None:
-    return None if given is None else positive_duration(schemas.spell(given))
+    return None if given is None else parse_positive_duration(schemas.spell(given))
 
 
 async def _shown(request: HttpRequest, batch: Batch | None) -> list[schemas.Message]:

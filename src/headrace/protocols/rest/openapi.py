@@ -7,24 +7,17 @@ from typing import Any
 
 import msgspec
 
+from headrace import errors
 from headrace.protocols.rest import schemas
 from headrace.protocols.rest.typed_route import TypedRoute
 
 Json = dict[str, Any]
 
 _REFERENCE = "#/components/schemas/{name}"
-_FAILURES = {
-    400: "`invalid_argument`",
-    401: "`unauthenticated`: the broker has keys, and got none of them",
-    403: "`permission_denied`",
-    404: "`not_found`, or `unroutable` for a routing key that reaches no queue",
-    408: "`stalled`",
-    409: "`lease_lost` or `reader_busy`",
-    413: "`too_large`",
-    429: "`queue_full` or `limit_reached`",
-    503: "`unavailable` or `shutting_down`",
-    504: "`outcome_unknown`: in a cluster, the queue's owner did not answer",
-    507: "`disk_full`",
+_REMARKS = {
+    errors.Unauthenticated.code: ": the broker has keys, and got none of them",
+    errors.Unroutable.code: " for a routing key that reaches no queue",
+    errors.OutcomeUnknown.code: ": in a cluster, the queue's owner did not answer",
 }
 _RAW = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 
@@ -42,7 +35,7 @@ def document(operations: Sequence[TypedRoute]) -> Json:
         paths.setdefault(each.path, {})[each.method.lower()] = _describe(each, content)
     failures = {
         str(status): {"description": meaning, "content": content(schemas.Error)}
-        for status, meaning in _FAILURES.items()
+        for status, meaning in _failures().items()
     }
     return {
         "openapi": "3.1.0",
@@ -57,11 +50,22 @@ def document(operations: Sequence[TypedRoute]) -> Json:
     }
 
 
+def _failures() -> dict[int, str]:
+    """Each status that a refusal can have, and the codes that come with it."""
+    statuses = {kind.code: kind.http_status for kind in errors.all_kinds()}
+    described = {}
+    for status in sorted({*statuses.values()} - {errors.HeadraceError.http_status}):
+        codes = [code for code in statuses if statuses[code] == status]
+        separator = ", or " if _REMARKS.keys() & codes else " or "
+        described[status] = separator.join(f"`{code}`{_REMARKS.get(code, '')}" for code in codes)
+    return described
+
+
 def _describe(operation: TypedRoute, content: Callable[[Any], Json]) -> Json:
     success: Json = {"description": "Done, and durable."}
     if operation.result:
         success["content"] = content(operation.result)
-    failures = {str(status): {"$ref": f"#/components/responses/{status}"} for status in _FAILURES}
+    failures = {str(status): {"$ref": f"#/components/responses/{status}"} for status in _failures()}
     described: Json = {
         "operationId": operation.function.__name__,
         "summary": operation.function.__doc__,

@@ -3,13 +3,11 @@
 The dashboard is made of them. A broker runs one load test at a time, and remembers the last.
 """
 
-import msgspec
-
 from headrace.broker.grants import Right
 from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.http.request import HttpRequest
 from headrace.protocols.load_test import LoadTest
-from headrace.protocols.rest import schemas as shapes
+from headrace.protocols.rest import schemas
 from headrace.protocols.rest.schemas import Affected, from_view
 from headrace.protocols.rest.typed_route import TypedRoutes
 from headrace.version import VERSION
@@ -22,12 +20,12 @@ operation = TypedRoutes()
 
 
 @operation("GET", "/broker")
-async def broker(request: HttpRequest) -> shapes.BrokerInfo:
+async def broker(request: HttpRequest) -> schemas.BrokerInfo:
     """Show the broker's version and use of its disk, and who is calling."""
     grants = request.session.grants()
     caller = {"key": grants.name, "admin": grants.allow_everywhere(Right.ADMIN)}
     vitals = await request.durable(request.session.vitals())
-    return from_view(shapes.BrokerInfo, {"version": VERSION, **caller, **vitals})
+    return from_view(schemas.BrokerInfo, vitals, version=VERSION, **caller)
 
 
 @operation("GET", "/cluster")
@@ -37,18 +35,18 @@ async def cluster(request: HttpRequest) -> Cluster:
 
 
 @operation("GET", "/overview")
-async def overview(request: HttpRequest, query: shapes.OverviewOptions) -> shapes.Overview:
+async def overview(request: HttpRequest, query: schemas.OverviewOptions) -> schemas.Overview:
     """Add up all queues, and list a page of them in some order."""
     page = query.sort, query.skip, query.limit, query.match
     survey = await request.session.survey(*page, folded=True)
-    rows = [from_view(shapes.OverviewRow, row) for row in survey.rows]
-    return shapes.Overview(msgspec.convert(survey.totals, shapes.Totals), survey.matching, rows)
+    rows = [from_view(schemas.OverviewRow, row) for row in survey.rows]
+    return schemas.Overview(from_view(schemas.Totals, survey.totals), survey.matching, rows)
 
 
 @operation("GET", "/queues/{queue}/status")
-async def status(request: HttpRequest, queue: str) -> shapes.Status:
+async def status(request: HttpRequest, queue: str) -> schemas.Status:
     """Say why a queue is growing, and when it will be empty."""
-    return from_view(shapes.Status, await request.durable(request.session.status(queue)))
+    return from_view(schemas.Status, await request.durable(request.session.status(queue)))
 
 
 @operation("DELETE", "/queues/{queue}/consumers/{consumer}")
@@ -59,17 +57,17 @@ async def disconnect(request: HttpRequest, queue: str, consumer: str) -> None:
 
 @operation("GET", "/queues/{queue}/dead-letters")
 async def dead_letters(
-    request: HttpRequest, queue: str, query: shapes.DeadLetterOptions
-) -> shapes.DeadLetters:
+    request: HttpRequest, queue: str, query: schemas.DeadLetterOptions
+) -> schemas.DeadLetters:
     """Group a page of a queue's dead letters by why they died."""
     cursor = parse_count(query.cursor, "the cursor")
     page, cursor = await request.session.dead_letter_groups(queue, cursor, query.limit)
-    groups = [shapes.DeadLetterGroup(*why, format_ids(ids)) for why, ids in page]
-    return shapes.DeadLetters(groups, str(cursor) if cursor else None)
+    groups = [schemas.DeadLetterGroup(*why, format_ids(ids)) for why, ids in page]
+    return schemas.DeadLetters(groups, str(cursor) if cursor else None)
 
 
 @operation("POST", "/queues/{queue}/discard")
-async def discard(request: HttpRequest, queue: str, body: shapes.Discard) -> Affected:
+async def discard(request: HttpRequest, queue: str, body: schemas.Discard) -> Affected:
     """Purge these waiting messages: all of them, or none."""
     return Affected(await request.durable(request.session.discard(queue, body.ids)))
 
@@ -79,13 +77,13 @@ def load_test_operations(broker: AnyBroker) -> TypedRoutes:
     latest: LoadTest | None = None
 
     @operation("GET", "/load-test")
-    async def load_test(request: HttpRequest) -> shapes.LoadTest:
+    async def load_test(request: HttpRequest) -> schemas.LoadTest:
         """Show the load test that is running, or else the last one."""
         _require_admin(request)
         return _show(latest)
 
     @operation("PUT", "/load-test")
-    async def plan_load_test(request: HttpRequest, body: LoadPlan) -> shapes.LoadTest:
+    async def plan_load_test(request: HttpRequest, body: LoadPlan) -> schemas.LoadTest:
         """Start a load test on a scratch queue, or change the clients of the running one."""
         nonlocal latest
         _require_admin(request)
@@ -96,7 +94,7 @@ def load_test_operations(broker: AnyBroker) -> TypedRoutes:
         return _show(latest)
 
     @operation("DELETE", "/load-test")
-    async def stop_load_test(request: HttpRequest) -> shapes.LoadTest:
+    async def stop_load_test(request: HttpRequest) -> schemas.LoadTest:
         """Stop the load test, and delete its queue."""
         _require_admin(request)
         if latest:
@@ -110,8 +108,8 @@ def _require_admin(request: HttpRequest) -> None:
     request.session.grants().require_everywhere(Right.ADMIN)
 
 
-def _show(test: LoadTest | None) -> shapes.LoadTest:
+def _show(test: LoadTest | None) -> schemas.LoadTest:
     if test is None:
-        return shapes.LoadTest(False, 0, None, None, [], [], None)
+        return schemas.LoadTest(False, 0, None, None, [], [], None)
     progress = test.samples, test.clients, test.problem
-    return shapes.LoadTest(test.running, test.remaining_seconds, test.queue, test.plan, *progress)
+    return schemas.LoadTest(test.running, test.remaining_seconds, test.queue, test.plan, *progress)

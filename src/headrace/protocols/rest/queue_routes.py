@@ -7,10 +7,9 @@ from headrace.core.name_checks import with_dead_letters
 from headrace.protocols.http.request import HttpRequest
 from headrace.protocols.rest import schemas
 from headrace.protocols.rest.typed_route import TypedRoutes
+from headrace.wire.options import changes_as_pairs
 
 operation = TypedRoutes()
-
-_REMOVABLE = ("ttl", "max_depth", "max_bytes")
 
 
 @operation("GET", "/queues")
@@ -55,14 +54,8 @@ async def configure(
     request: HttpRequest, queue: str, body: schemas.SettingChanges
 ) -> schemas.Settings:
     """Change the settings that are named, and leave the others."""
-    changes: list[tuple[str, str]] = []
-    for name, value in msgspec.to_builtins(body).items():
-        if name == "copy_to":
-            changes += [(name, target) for target in value or [""]]
-        elif value is None:
-            changes.append((name, "none" if name in _REMOVABLE else "default"))
-        else:
-            changes.append((name, schemas.spell(value)))
+    pairs = changes_as_pairs(msgspec.to_builtins(body), lambda value, _: schemas.spell(value))
+    changes = [(name, str(value)) for name, value in pairs]
     await request.durable(request.session.configure(queue, changes))
     return await settings(request, queue)
 
@@ -105,7 +98,7 @@ async def redrive(request: HttpRequest, queue: str, body: schemas.Redrive) -> sc
         ids = body.ids[:limit]
         return schemas.Affected(await session.durable(session.redrive(queue, len(ids), ids, NEVER)))
     dead = await session.durable(session.stats(with_dead_letters(queue)[1]))
-    moved, before = 0, dead["next_position"]
+    moved, before = 0, dead.next_position
     while moved < limit:
         if not (step := await session.durable(session.redrive(queue, limit - moved, [], before))):
             break
@@ -116,17 +109,19 @@ async def redrive(request: HttpRequest, queue: str, body: schemas.Redrive) -> sc
 @operation("POST", "/compact")
 async def compact(request: HttpRequest) -> schemas.Compaction:
     """Free now the disk space of messages that are gone."""
-    return schemas.Compaction(**await request.session.compact())
+    return schemas.from_view(schemas.Compaction, await request.session.compact())
 
 
 @operation("GET", "/readers")
 async def readers(request: HttpRequest, query: schemas.ReaderFilter) -> schemas.Readers:
     """List the Spark queries and pipelines that have read a queue, or any queue."""
     found = [
-        each | {"epoch": str(each["epoch"]), "seen_at": schemas.instant(each.pop("seen_at_ms"))}
+        schemas.from_view(
+            schemas.Reader, each, epoch=str(each.epoch), seen_at=schemas.instant(each.seen_at_ms)
+        )
         for each in await request.durable(request.session.readers(query.queue))
     ]
-    return schemas.Readers(msgspec.convert(found, list[schemas.Reader]))
+    return schemas.Readers(found)
 
 
 @operation("DELETE", "/queues/{queue}/readers/{reader}")

@@ -1,32 +1,93 @@
-"""What the REST API takes and gives. The OpenAPI file is made from these, docstrings included."""
+"""What the REST API takes and gives. Times are seconds, and rates are messages a second.
+
+The OpenAPI file is made from these classes, so their names and docstrings are public. Those that
+hold queue settings, publish options or stats get those fields from the declarations in `wire`.
+"""
 
 import base64
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import fields
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, cast
 
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from headrace.core.index.run import MAX_PRIORITY
-from headrace.core.views.diagnosis import Trend
 from headrace.core.views.overview import Order
 from headrace.errors import InvalidArgument
 from headrace.protocols import single_messages
+from headrace.wire import options, views
 from headrace.wire.ids import format_receipt
 from headrace.wire.load_test import LoadClient, LoadPlan, LoadSample
-from headrace.wire.units import in_seconds
 
 T = TypeVar("T")
 
 MAX_BATCH = 10_000  # JSON is made and read message by message, on the event loop.
+_MAX_EXACT = 2**53  # JavaScript rounds whole numbers above this.
 
 _SPELLED = Meta(description="Like `500ms`, `30s` or `1h30m`, or seconds.", examples=["30s"])
 Time = Annotated[str, _SPELLED]
 Duration = Annotated[float, Meta(ge=0, description="Seconds.")] | Time
 Count = Annotated[int, Meta(ge=1, le=MAX_BATCH)]
-Priority = Annotated[int, Meta(ge=0, le=MAX_PRIORITY, description="The highest goes first.")]
-_Positive = Annotated[int, Meta(ge=1, le=2**53)]
+_Seconds = Annotated[float, Meta(description="Seconds.")]
+_Positive = Annotated[int, Meta(ge=1, le=_MAX_EXACT)]
 _EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+_Field = tuple[str, Any] | tuple[str, Any, Any]  # A name, a type and perhaps a default.
+
+
+def _with_fields(more: Iterable[_Field]) -> Callable[[type[T]], type[T]]:
+    """Give a class these fields, after its own."""
+
+    def extend(base: type[T]) -> type[T]:
+        namespace = {"__doc__": base.__doc__}
+        extended = msgspec.defstruct(
+            base.__name__, more, bases=(base,), module=__name__, namespace=namespace
+        )
+        return cast(type[T], extended)
+
+    return extend
+
+
+def _input_type(kind: options.Kind, description: str | None = None) -> Any:
+    match kind:
+        case options.Duration():
+            return Duration
+        case options.Count(low, high):
+            return Annotated[int, Meta(ge=low, le=min(high, _MAX_EXACT), description=description)]
+        case options.Size():
+            return _Positive | str
+        case options.Text():
+            return str
+        case options.QueueNames():
+            return list[str]
+
+
+def _publish_options(in_query: bool) -> Iterator[_Field]:
+    for name, option in options.PUBLISH_OPTIONS.items():
+        shape = _input_type(option.kind, option.help)
+        if in_query and isinstance(option.kind, options.Duration):
+            yield name, Time | None, None
+        else:
+            yield name, shape | None if option.is_optional else shape, option.default
+
+
+def _setting_changes() -> Iterator[_Field]:
+    for name, setting in options.SETTINGS.items():
+        yield name, _input_type(setting.kind) | UnsetType | None, UNSET
+
+
+def _fields_of(view: type[views.View], omit: str = "", **shapes: Any) -> Iterator[_Field]:
+    """A view's fields, with times in seconds. `shapes` replace the types of some."""
+    for each in fields(view):
+        name, shape = each.name.removesuffix("_ms"), each.type
+        if name != each.name:
+            shape = float if each.type is int else float | None
+        elif shape == tuple[str, ...]:
+            shape = list[str]
+        if name != omit:
+            yield name, shapes.get(name, shape)
 
 
 class Input(Struct, forbid_unknown_fields=True, gc=False):
@@ -36,13 +97,13 @@ class Input(Struct, forbid_unknown_fields=True, gc=False):
 # Query strings
 
 
+_Headers = Annotated[list[str], Meta(description="`name=value`. Repeat it for more.")]
+
+
+@_with_fields([*_publish_options(in_query=True), ("header", _Headers, [])])
 class PublishOptions(Input):
-    key: str | None = None
-    priority: Priority = 0
-    delay: Time | None = None
-    ttl: Time | None = None
-    dedup_id: str | None = None
-    header: Annotated[list[str], Meta(description="`name=value`. Repeat it for more.")] = []
+    if TYPE_CHECKING:
+        header: _Headers
 
 
 class ReceiveOptions(Input):
@@ -77,17 +138,13 @@ class ReaderFate(Input):
 # Bodies
 
 
+@_with_fields(_publish_options(in_query=False))
 class Outgoing(Input):
     """A message to publish. Give its body as text or in base64."""
 
     body: str | None = None
     body_base64: bytes | None = None
     headers: dict[str, str] = {}
-    key: str | None = None
-    priority: Priority = 0
-    delay: Duration = 0
-    ttl: Duration | None = None
-    dedup_id: str | None = None
 
     def content(self) -> bytes:
         if self.body is not None and self.body_base64 is None:
@@ -124,18 +181,9 @@ class Extend(Ack):
     lease: Duration
 
 
+@_with_fields(_setting_changes())
 class SettingChanges(Input):
     """Null removes a TTL, a cap or the copies, and restores any other setting's default."""
-
-    lease: Duration | UnsetType | None = UNSET
-    max_attempts: Annotated[int, Meta(ge=0, le=2**31)] | UnsetType | None = UNSET
-    backoff: Duration | UnsetType | None = UNSET
-    max_backoff: Duration | UnsetType | None = UNSET
-    ttl: Duration | UnsetType | None = UNSET
-    dedup_window: Duration | UnsetType | None = UNSET
-    max_depth: _Positive | UnsetType | None = UNSET
-    max_bytes: _Positive | str | UnsetType | None = UNSET
-    copy_to: list[str] | UnsetType | None = UNSET
 
 
 class Redrive(Input):
@@ -221,29 +269,16 @@ class Page(Messages):
     cursor: Annotated[str, Meta(description="Pass it on for the next page.")] | None
 
 
+@_with_fields(_fields_of(views.Stats, omit="next_position", oldest_age=_Seconds))
 class Stats(Struct):
     """A queue now, and its totals since it was made. One that does not exist counts as empty."""
 
+    # These come first, since REST has `leased` before `delayed`, unlike the view.
     name: str
     exists: bool
     paused: bool
     ready: int
     leased: int
-    delayed: int
-    claimed: int
-    dead: int
-    size_bytes: int
-    oldest_age: Annotated[float, Meta(description="Seconds.")]
-    consumers: int
-    published: int
-    moved_in: int
-    acked: int
-    dead_lettered: int
-    redriven: int
-    expired: int
-    purged: int
-    delivered: int
-    retried: int
 
 
 class Queues(Struct):
@@ -251,19 +286,9 @@ class Queues(Struct):
     after: Annotated[str, Meta(description="Pass it on for the next page.")] | None
 
 
+@_with_fields(_fields_of(views.Settings))
 class Settings(Struct):
     """Durations are seconds. `patterns` are those that the queue is bound by."""
-
-    lease: float
-    max_attempts: int
-    backoff: float
-    max_backoff: float
-    ttl: float | None
-    dedup_window: float
-    max_depth: int | None
-    max_bytes: int | None
-    copy_to: list[str]
-    patterns: list[str]
 
 
 class Consumer(Struct):
@@ -308,8 +333,9 @@ class Compaction(Struct):
     after_bytes: int
 
 
-def from_view(shape: type[T], view: dict[str, Any]) -> T:
-    return msgspec.convert(in_seconds(view), shape)
+def from_view(shape: type[T], view: views.View, **others: Any) -> T:
+    """`others` are the fields that the view lacks, or that REST shows in another way."""
+    return msgspec.convert(view.in_seconds() | others, shape)
 
 
 def instant(wall_ms: int) -> datetime:
@@ -321,8 +347,7 @@ def spell(value: float | str) -> str:
     return f"{value:.6f}" if isinstance(value, float) else str(value)
 
 
-# What the routes for operators take and give. Times are seconds, and rates messages a
-# second.
+# For the operators' routes
 
 
 class OverviewOptions(Input):
@@ -400,7 +425,7 @@ class RecentError(Struct):
 class Status(Struct):
     """`errors` is empty unless the caller may consume from the queue."""
 
-    trend: Trend
+    trend: views.Trend
     summary: str
     drain: Annotated[float, Meta(description="Until it is empty, at these rates.")] | None
     in_rate: float

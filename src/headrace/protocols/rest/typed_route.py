@@ -16,7 +16,7 @@ from headrace.errors import HeadraceError, InvalidArgument, LeaseLost
 from headrace.name_matching import suggestion
 from headrace.protocols.http import percent_encoding
 from headrace.protocols.http.request import JSON, HttpRequest, Response
-from headrace.protocols.http.routing import Route, status_of
+from headrace.protocols.http.routing import Route
 from headrace.protocols.rest import schemas
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
@@ -29,7 +29,7 @@ def refuse(error: HeadraceError) -> Response:
     problem = schemas.Problem(error.code, str(error))
     if isinstance(error, LeaseLost):
         problem.receipts = error.receipts
-    return Response(status_of(error), _encode(schemas.Error(problem)), JSON)
+    return Response(error.http_status, _encode(schemas.Error(problem)), JSON)
 
 
 class TypedRoute:

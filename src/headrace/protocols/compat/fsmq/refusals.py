@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from headrace.errors import HeadraceError
 from headrace.protocols.http.request import Response
-from headrace.protocols.http.routing import refuse_in_text, status_of
+from headrace.protocols.http.routing import refuse_in_text
 
 _STATUSES = {401: 403, 404: 503}  # FSMQ's, where they are not ours.
 
@@ -29,7 +29,7 @@ def worded(text: str, *kinds: type[HeadraceError]) -> Iterator[None]:
 def refuse(error: HeadraceError) -> Response:
     if isinstance(error, Refusal):
         cause = (b"headrace-error", str(error.cause).encode("unicode_escape"))
-        reply = Response(status_of(error.cause), str(error).encode(), headers=[cause])
+        reply = Response(error.cause.http_status, str(error).encode(), headers=[cause])
     else:
         reply = refuse_in_text(error)
     return reply._replace(status=_STATUSES.get(reply.status, reply.status))

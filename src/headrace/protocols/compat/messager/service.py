@@ -8,12 +8,12 @@ from headrace.broker.futures import outcome
 from headrace.broker.grants import Right
 from headrace.core.name_checks import is_dead_letter_queue
 from headrace.core.rules.delivery import MAX_PREFETCH
-from headrace.core.rules.publishing import PublishOptions
 from headrace.errors import HeadraceError, InvalidArgument
 from headrace.protocols.compat.messager import messager_pb2 as pb
 from headrace.protocols.grpc.gateway import Call, Service
 from headrace.protocols.single_messages import Message, MessageStream
 from headrace.wire.ids import Receipt
+from headrace.wire.options import PublishOptions
 from headrace.wire.units import parse_count
 
 _ACK_DELAY_SECONDS = 0.005

@@ -11,7 +11,7 @@ from headrace.broker.futures import MaybeFuture, outcome
 from headrace.errors import HeadraceError, InvalidArgument
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber
 from headrace.protocols.http.request import JSON, ClientGone, HttpRequest, Response, until
-from headrace.protocols.http.routing import Route, status_of
+from headrace.protocols.http.routing import Route
 from headrace.wire.ids import Receipt
 from headrace.wire.units import MAX_DURATION_MS
 
@@ -149,7 +149,7 @@ def _settle(subscriber: Subscriber, name: str, delay_ms: int | None) -> MaybeFut
 
 
 def _refuse(error: HeadraceError) -> Response:
-    return Response(status_of(error), _Reply(error=str(error)).line(), JSON)
+    return Response(error.http_status, _Reply(error=str(error)).line(), JSON)
 
 
 ROUTES = [

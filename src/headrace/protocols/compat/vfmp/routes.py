@@ -4,13 +4,13 @@ from importlib.metadata import version
 
 import msgspec
 
-from headrace.core.rules.publishing import PublishOptions
 from headrace.errors import InvalidArgument, NotFound
 from headrace.protocols.compat.vfmp import naming
 from headrace.protocols.http import percent_encoding
 from headrace.protocols.http.request import JSON, HttpRequest, Response
 from headrace.protocols.http.routing import AuthMode, Route
 from headrace.protocols.single_messages import unpack
+from headrace.wire.options import PublishOptions
 
 _VERSION = version("headrace").encode()
 _PROBES = "GET", "HEAD", "POST"  # The methods that monitors use.
@@ -32,7 +32,9 @@ async def _look(request: HttpRequest, topic: str) -> Response:
     session, queue = request.session, naming.queue_of(topic)
     match dict(percent_encoding.fields(request.query)).get("data"):
         case b"count":
-            reply = {"count": (await session.durable(session.stats(queue)))["ready"]}
+            reply: dict[str, object] = {
+                "count": (await session.durable(session.stats(queue))).ready
+            }
         case b"peek":
             page, _ = await session.browse(queue, "ready", 0, 1)
             if not (found := unpack(page)):

@@ -1,0 +1,236 @@
+"""Queue settings and publish options, each declared once.
+
+The fields of `QueueSettings` and `PublishOptions` are the declarations. The core reads them as
+plain attributes. Everything else reads the tables that are made from them, `SETTINGS` and
+`PUBLISH_OPTIONS`: RESP, REST and its OpenAPI file, the command line and the dashboard's form. Only
+the SDK spells the fields out again, for its users' type checkers. A test holds it to the tables.
+
+An attribute's name is stored in the journal and sent between brokers, so it never changes. Users
+know it without `_ms`. A new field needs a `level` above any that has been released, so that a
+cluster refuses it until every broker understands it.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, TypeVar
+
+from headrace.wire.units import parse_count, parse_duration, parse_positive_duration, parse_size
+
+T = TypeVar("T")
+
+BASE_LEVEL = 1  # The feature level of the first release.
+MAX_PRIORITY = 9
+
+
+@dataclass(frozen=True)
+class Duration:
+    """Milliseconds, which users write like `30s`."""
+
+    positive: bool = False
+    placeholder: ClassVar[str] = "time"
+
+    def parse(self, text: str, what: str) -> int:
+        return parse_positive_duration(text) if self.positive else parse_duration(text)
+
+
+@dataclass(frozen=True)
+class Count:
+    """A whole number within bounds."""
+
+    low: int = 0
+    high: int = 2**62
+    placeholder: ClassVar[str] = "n"
+
+    def parse(self, text: str, what: str) -> int:
+        return parse_count(text, what, self.low, self.high)
+
+
+@dataclass(frozen=True)
+class Size:
+    """Bytes, which users write like `16MiB`."""
+
+    placeholder: ClassVar[str] = "size"
+
+    def parse(self, text: str, what: str) -> int:
+        return parse_size(text)
+
+
+@dataclass(frozen=True)
+class Text:
+    placeholder: str = "text"
+
+    def parse(self, text: str, what: str) -> str:
+        return text
+
+
+@dataclass(frozen=True)
+class QueueNames:
+    """A list. As text it is given once for each name, or once with no text to empty it."""
+
+    placeholder: ClassVar[str] = "queue"
+
+    def parse(self, text: str, what: str) -> str:
+        return text
+
+
+Kind = Duration | Count | Size | Text | QueueNames
+
+
+@dataclass(frozen=True)
+class Field:
+    """One row of a table."""
+
+    name: str  # What users call it.
+    attribute: str
+    kind: Kind
+    default: Any
+    help: str
+    _: KW_ONLY
+    flag_help: str  # For `--help`, where room is short.
+    label: str  # For a form.
+    level: int  # The lowest feature level of a broker that understands it.
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether it can have no value, which as text is `none`."""
+        return self.default is None
+
+
+def _declare(
+    kind: Kind,
+    default: T,
+    help: str,
+    *,
+    flag_help: str | None = None,
+    label: str = "",
+    level: int = BASE_LEVEL,
+) -> T:
+    def row(attribute: str) -> Field:
+        name = attribute.removesuffix("_ms")
+        return Field(
+            *(name, attribute, kind, default, help),
+            flag_help=help if flag_help is None else flag_help,
+            label=label or name.replace("_", " ").capitalize(),
+            level=level,
+        )
+
+    return dataclasses.field(default=default, metadata={"row": row})
+
+
+@dataclass(frozen=True, slots=True)
+class QueueSettings:
+    lease_ms: int = _declare(
+        Duration(positive=True),
+        30_000,
+        "How long a consumer has to settle a message.",
+        flag_help="To settle a message.",
+    )
+    max_attempts: int = _declare(
+        Count(high=2**31),
+        12,
+        "Then it is dead-lettered. 0 is unlimited.",
+        flag_help="0: unlimited.",
+    )
+    backoff_ms: int = _declare(
+        Duration(),
+        1000,
+        "The wait before the first retry. It then doubles.",
+        flag_help="Then it doubles.",
+    )
+    max_backoff_ms: int = _declare(
+        Duration(), 300_000, "The longest wait between retries.", flag_help=""
+    )
+    ttl_ms: int | None = _declare(
+        Duration(positive=True),
+        None,
+        "New messages expire after this long.",
+        flag_help="Or none.",
+        label="TTL",
+    )
+    dedup_window_ms: int = _declare(
+        Duration(), 300_000, "How long a dedup id is remembered.", flag_help=""
+    )
+    max_depth: int | None = _declare(
+        Count(low=1),
+        None,
+        "Beyond this many messages, publishes are refused.",
+        flag_help="Or none.",
+    )
+    max_bytes: int | None = _declare(
+        Size(), None, "The same by size, like 500MiB.", flag_help="Or none."
+    )
+    copy_to: tuple[str, ...] = _declare(
+        QueueNames(),
+        (),
+        "Queues that get a copy of each new message, one a line.",
+        flag_help="Repeat for more; '' for none.",
+    )
+
+
+@dataclass(slots=True)
+class PublishOptions:
+    """What a message has besides its body. Each protocol has its own syntax for `headers`."""
+
+    headers: dict[str, str] = dataclasses.field(default_factory=dict)
+    key: str | None = _declare(Text("key"), None, "Text that travels with it.", flag_help="")
+    priority: int = _declare(
+        Count(high=MAX_PRIORITY), 0, "The highest goes first.", flag_help="9 goes first."
+    )
+    delay_ms: int = _declare(Duration(), 0, "Deliver no sooner than this.")
+    ttl_ms: int | None = _declare(
+        Duration(positive=True), None, "Drop it if still waiting after this."
+    )
+    dedup_id: str | None = _declare(Text("id"), None, "A repeat stores nothing.")
+
+
+def _table(declarations: type) -> dict[str, Field]:
+    declared = [each for each in dataclasses.fields(declarations) if each.metadata]
+    rows = [each.metadata["row"](each.name) for each in declared]
+    return {row.name: row for row in rows}
+
+
+SETTINGS = _table(QueueSettings)
+PUBLISH_OPTIONS = _table(PublishOptions)
+HIGHEST_LEVEL = max(each.level for each in (*SETTINGS.values(), *PUBLISH_OPTIONS.values()))
+
+_NEWER_OPTIONS = [each for each in PUBLISH_OPTIONS.values() if each.level > BASE_LEVEL]
+
+
+def newer_settings(changes: Iterable[tuple[str, str]]) -> list[Field]:
+    """The settings above the base level that these changes name."""
+    named = {name for name, _ in changes}
+    return [each for each in SETTINGS.values() if each.level > BASE_LEVEL and each.name in named]
+
+
+def newer_options(options: Sequence[PublishOptions]) -> list[Field]:
+    """The options above the base level that any of these messages uses."""
+    return [
+        option
+        for option in _NEWER_OPTIONS
+        if any(getattr(each, option.attribute) != option.default for each in options)
+    ]
+
+
+def changes_as_pairs(
+    changes: Mapping[str, Any], spell_duration: Callable[[Any, str], str]
+) -> list[tuple[str, Any]]:
+    """Changes of settings, as the name and value pairs that a broker takes.
+
+    `None` removes an optional setting or empties a list, and restores the default of any other. A
+    name that is not in the table is passed on, since the broker may be newer.
+    """
+    pairs: list[tuple[str, Any]] = []
+    for name, value in changes.items():
+        setting = SETTINGS.get(name)
+        if setting and isinstance(setting.kind, QueueNames):
+            pairs += [
+                (name, each) for each in ([value] if isinstance(value, str) else value or [""])
+            ]
+        elif value is None:
+            pairs.append((name, "none" if setting and setting.is_optional else "default"))
+        elif setting and isinstance(setting.kind, Duration):
+            pairs.append((name, spell_duration(value, name)))
+        else:
+            pairs.append((name, value))
+    return pairs
