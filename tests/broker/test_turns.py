@@ -9,7 +9,7 @@ import pytest
 
 from headrace.core.entities import Now
 from headrace.core.index.keyed_heap import NEVER
-from headrace.core.request_outcomes import RequestId
+from headrace.core.rules.idempotency import RequestId
 from headrace.core.state import State
 from headrace.errors import QueueFull
 from headrace.protocols.http.gateway import Gateway

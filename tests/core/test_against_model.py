@@ -218,6 +218,7 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def agrees(self):
+        self.real.broker.engine.state.check_invariants()
         self.model.advance(self.model.now)
         for name in NAMES:
             if name.endswith(".dlq"):

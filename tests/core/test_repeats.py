@@ -2,9 +2,10 @@
 
 import pytest
 
-from headrace.core import request_outcomes
-from headrace.core.request_outcomes import WINDOW_MS, RequestId
+from headrace.core import entities
+from headrace.core.entities import OUTCOME_WINDOW_MS
 from headrace.core.rules import timers
+from headrace.core.rules.idempotency import RequestId
 from headrace.core.settings import Limits
 from headrace.errors import LimitReached, OutcomeUnknown, QueueFull
 from headrace.wire.options import PublishOptions
@@ -92,14 +93,14 @@ def test_a_request_that_was_overtaken_is_not_carried_out(hr):
 
 def test_a_retry_from_before_the_window_has_an_unknown_outcome(hr):
     request(hr, b"p", 1)
-    hr.pass_time(WINDOW_MS)
+    hr.pass_time(OUTCOME_WINDOW_MS)
     hr.do(hr.broker.engine.apply, timers.sweep)
     with pytest.raises(OutcomeUnknown, match="no longer remembers"):
-        request(hr, b"p", 1, age_ms=WINDOW_MS)
+        request(hr, b"p", 1, age_ms=OUTCOME_WINDOW_MS)
 
 
 def test_a_retry_whose_outcome_was_crowded_out_is_not_repeated(hr, monkeypatch):
-    monkeypatch.setattr(request_outcomes, "_MAX_BYTES", 1000)
+    monkeypatch.setattr(entities, "_MAX_OUTCOME_BYTES", 1000)
     for producer in b"abcde":
         request(hr, bytes([producer]), 1)
     hr.call("compact")

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from headrace.broker.session import Session
 from headrace.core.index.keyed_heap import NEVER
-from headrace.core.request_outcomes import RequestId
 from headrace.core.rules.claiming import ClaimId, ClaimRequest
+from headrace.core.rules.idempotency import RequestId
 from headrace.errors import DiskFull, HeadraceError, NotFound, OutcomeUnknown, QueueFull
 from headrace.journal.store import Unreadable
 from headrace.wire.ids import format_ids

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import headrace
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, QueueFull
 from headrace.journal.disk import Disk
 from tests.simulation.__main__ import try_seed
 from tests.simulation.drive import STEPS
@@ -38,6 +38,7 @@ def test_nothing_is_lost_invented_or_brought_back():
     reached += ["compactions", "backups", "claims", "retries", "reject", "disk_full", "queue_full"]
     reached += ["waiting for room on the disk", "waiting for a file descriptor"]
     reached += ["postponed unreadable messages", "left unreadable messages in place"]
+    reached += ["checks of invariants", "refused rules"]
     assert [each for each in reached if not seen[each]] == []
 
 
@@ -54,6 +55,16 @@ def test_a_failure_names_its_seed(monkeypatch, capsys):
     monkeypatch.setattr("headrace.core.state.State._end", lambda state, record: None)
     seed = next(seed for seed in range(3, 8) if try_seed(seed) == {"failures": 1})
     assert f"Replay it with: python -m tests.simulation {seed}" in capsys.readouterr().err
+
+
+def test_a_rule_that_refuses_after_a_write_is_noticed(monkeypatch, capsys):
+    def refuse_late(state, receipts):
+        state.output.add_block(b"written")
+        raise QueueFull("too late")
+
+    monkeypatch.setattr("headrace.core.rules.settling.plan_ack", refuse_late)
+    assert any(try_seed(seed) == {"failures": 1} for seed in range(3, 8))
+    assert "a refused rule changed the state" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("call", SYNC_CALLS)

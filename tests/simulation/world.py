@@ -13,7 +13,7 @@ from unittest import mock
 from headrace.broker.broker import Broker
 from headrace.broker.session import Session
 from headrace.core.entities import Now
-from headrace.errors import Damaged
+from headrace.errors import Damaged, HeadraceError
 from headrace.journal import file_header, segment
 from headrace.journal.disk_reserve import RESERVE_NAME
 from headrace.journal.file_store import FileStore
@@ -29,6 +29,7 @@ from tests.simulation.model import Model, Violation, require
 _MIN_FREE_BYTES = 2**16
 _RESERVE_BYTES = [2**11, 2**14, 16 * 2**20]  # The small ones run out.
 _MAX_WALL_STEPS = 10  # So that no dead letter reaches its 30 days.
+_FRAMES_PER_CHECK = 32  # Invariants are checked this often, since that reads the whole state.
 _ENDINGS = ("acked", "dead_lettered", "redriven", "expired", "purged")
 _EVENTS = ("step the clock", "fill the disk", "free the disk", "back up", "run short")
 _STATES = ("ready", "delayed", "leased", "claimed")
@@ -160,7 +161,9 @@ class World:
     async def serving(self, mount):
         store = FileStore(mount, self._segment_bytes, _MIN_FREE_BYTES, self.random.getrandbits)
         broker = Broker(store, clock=self.clocks.read, seed=self.random.getrandbits(128))
+        self._watch_core(broker.engine)
         async with broker.running():
+            broker.engine.state.check_invariants()
             yield broker
 
     async def holdings(self, broker):
@@ -333,6 +336,31 @@ class World:
                 self.seen["torn tails"] += 1
 
     # Checks
+
+    def _watch_core(self, engine):
+        """The invariants hold between rules, and a rule that refuses has changed nothing."""
+        state, apply, frames = engine.state, engine.apply, itertools.count(1)
+
+        def check_now_and_then():
+            if next(frames) % _FRAMES_PER_CHECK == 0:
+                state.check_invariants()
+                self.seen["checks of invariants"] += 1
+
+        def fingerprint():
+            return state.output.size_bytes, state.depth, state.next_serial, len(state.leases)
+
+        def watch(state, rule, arguments, keywords):
+            before = fingerprint()
+            try:
+                return rule(state, *arguments, **keywords)
+            except HeadraceError as refusal:
+                self.seen["refused rules"] += 1
+                if fingerprint() != before:
+                    self._fail(Violation(f"a refused rule changed the state: {refusal!r}"))
+                raise
+
+        engine.before_seal.append(check_now_and_then)
+        engine.apply = lambda rule, *arguments, **keywords: apply(watch, rule, arguments, keywords)
 
     def _check_folder(self):
         contents = self.drive.contents()

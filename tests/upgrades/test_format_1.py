@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from headrace.core.request_outcomes import RequestId
 from headrace.core.rules.claiming import ClaimId, ClaimRequest
+from headrace.core.rules.idempotency import RequestId
 from headrace.testing import Broker
 from headrace.wire.ids import format_ids
 from headrace.wire.options import PublishOptions

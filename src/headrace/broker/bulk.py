@@ -9,9 +9,9 @@ from headrace.broker.futures import MaybeFuture
 from headrace.broker.grants import Right
 from headrace.core.index import ranges
 from headrace.core.name_checks import with_dead_letters
-from headrace.core.request_outcomes import RequestId
 from headrace.core.rules import claiming, dead_letters, frozen_views, staging
 from headrace.core.rules.claiming import ClaimId, ClaimRequest
+from headrace.core.rules.idempotency import RequestId
 from headrace.core.state import State
 from headrace.core.views import queue_views
 from headrace.wire import views

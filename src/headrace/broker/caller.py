@@ -9,8 +9,8 @@ from headrace.broker.auth import Identity
 from headrace.broker.futures import MaybeFuture, copy_outcome
 from headrace.broker.grants import Grants
 from headrace.core.index.run import Run
-from headrace.core.request_outcomes import RequestId
 from headrace.core.rules import idempotency
+from headrace.core.rules.idempotency import RequestId
 from headrace.core.state import State
 from headrace.core.steps import Steps
 from headrace.wire.batch import Batch

@@ -12,6 +12,7 @@ from headrace.broker.scheduler import Scheduler, TimeSlicer
 from headrace.broker.step_runner import StepRunner
 from headrace.core import records, snapshot
 from headrace.core.rules import settling, timers
+from headrace.core.rules.planning import BrokenInvariant
 from headrace.core.settings import Limits, Settings
 from headrace.core.state import State
 from headrace.errors import HeadraceError
@@ -97,7 +98,7 @@ class Engine:
         except HeadraceError:
             raise
         except Exception as error:
-            if frame_builder.size_bytes != written:
+            if isinstance(error, BrokenInvariant) or frame_builder.size_bytes != written:
                 self.abandon(error)
             raise
 

@@ -22,7 +22,6 @@ from headrace.broker.one_time_tokens import new_token
 from headrace.broker.publish_batcher import PendingPublish, Refused
 from headrace.core.consumers import Consumer
 from headrace.core.name_checks import check_name, with_dead_letters
-from headrace.core.request_outcomes import RequestId
 from headrace.core.rules import (
     dead_letters,
     delivery,
@@ -32,6 +31,7 @@ from headrace.core.rules import (
     queue_admin,
     settling,
 )
+from headrace.core.rules.idempotency import RequestId
 from headrace.core.state import State
 from headrace.core.steps import RECORD_WORK, Steps, chunks, finish, sort
 from headrace.core.views import queue_views

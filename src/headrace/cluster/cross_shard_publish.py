@@ -11,8 +11,7 @@ from hashlib import blake2b
 from headrace.cluster.request_ids import partly_done
 from headrace.cluster.shard_client import ShardClient, gather_all
 from headrace.cluster.shard_service import ShardService
-from headrace.core.request_outcomes import RequestId
-from headrace.core.rules.idempotency import part_of
+from headrace.core.rules.idempotency import RequestId, part_of
 from headrace.core.rules.publishing import CrossShardPublish, ValidatedBatch, validate
 from headrace.core.settings import Limits
 from headrace.core.sharding.fan_out import AdmissionResult, PublishSize

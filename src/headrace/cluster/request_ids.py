@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from headrace.core.request_outcomes import RequestId
+from headrace.core.rules.idempotency import RequestId
 from headrace.errors import OutcomeUnknown, Unavailable
 
 

@@ -20,9 +20,9 @@ from headrace.cluster.shard_client import gather_all, grouped
 from headrace.cluster.shard_service import ShardService
 from headrace.cluster.subscriptions import Subscription, Subscriptions
 from headrace.core.name_checks import check_name
-from headrace.core.request_outcomes import RequestId
 from headrace.core.rules import publishing, staging
 from headrace.core.rules.claiming import ClaimRequest
+from headrace.core.rules.idempotency import RequestId
 from headrace.core.steps import finish
 from headrace.errors import HeadraceError, ShuttingDown
 from headrace.wire.batch import Batch

@@ -13,8 +13,8 @@ from headrace.broker.broker import Broker
 from headrace.broker.futures import MaybeFuture
 from headrace.broker.grants import UNRESTRICTED, Grants, Right
 from headrace.broker.session import Session
-from headrace.core.request_outcomes import RequestId
 from headrace.core.rules import publishing, staging
+from headrace.core.rules.idempotency import RequestId, outcome_of
 from headrace.core.sharding import fan_out, stage_registry
 from headrace.core.sharding.fan_out import AdmissionResult, PublishSize
 from headrace.core.sharding.stage_registry import StageShards
@@ -210,4 +210,4 @@ class ShardService(Session):
 
 
 def _outcome_of(state: State, request: RequestId) -> bytes | None:
-    return state.outcomes.find(request, state.now.monotonic_ms)
+    return outcome_of(state, request)

@@ -12,9 +12,8 @@ from headrace.cluster.shard import Shard
 from headrace.cluster.shard_client import ShardClient, gather_all
 from headrace.cluster.shard_manager import ShardManager
 from headrace.cluster.shard_service import ShardService
-from headrace.core.request_outcomes import RequestId
 from headrace.core.rules import staging
-from headrace.core.rules.idempotency import part_of
+from headrace.core.rules.idempotency import RequestId, part_of
 from headrace.core.rules.publishing import ValidatedBatch
 from headrace.core.sharding import stage_registry
 from headrace.core.sharding.stage_registry import StageShards

@@ -9,7 +9,7 @@ from headrace.core.index.keyed_heap import KeyedHeap
 
 @dataclass(slots=True, eq=False)
 class ConnectionState:
-    """A connection. Its subscriptions, and their leases, end with it."""
+    """What the core knows of a connection. Its subscriptions and their leases end with it."""
 
     room_bytes: int  # Deliveries wait while this is not positive.
     label: str = ""
@@ -20,7 +20,7 @@ class ConnectionState:
 
 
 class Consumer(msgspec.Struct, eq=False):
-    """A subscription, or with no connection a `receive`, which is served once."""
+    """A subscription. Without a connection it is a `receive`, which is served only once."""
 
     queue: str
     prefetch: int
@@ -42,7 +42,7 @@ class Consumer(msgspec.Struct, eq=False):
 
 
 class Consumers:
-    """Kept by queue name, so that consumers carry on when a queue is deleted and made again."""
+    """All consumers. They are kept by queue name, so they carry on if a queue is made again."""
 
     def __init__(self) -> None:
         self.by_queue: dict[str, dict[Consumer, None]] = {}
@@ -78,6 +78,13 @@ class Consumers:
         consumer.in_flight -= count
         consumer.isolating = False
         self.refresh(consumer)
+
+    def check_invariants(self) -> None:
+        assert self.by_queue.keys() == self.with_room.keys(), "a queue's consumers have no heap"
+        for name, consumers in self.by_queue.items():
+            assert all(each.active for each in consumers), "a removed consumer is still listed"
+            wanting = {each for each in consumers if each.has_room}
+            assert wanting == set(self.with_room[name]), "the heap of consumers with room is wrong"
 
     def mark_dirty(self, queue: str) -> None:
         if queue in self.by_queue:

@@ -1,5 +1,6 @@
-"""The things that the state is made of."""
+"""The things that the state is made of: queues, leases, claims, readers, stages and outcomes."""
 
+from collections import OrderedDict
 from dataclasses import dataclass, field
 
 import msgspec
@@ -13,8 +14,14 @@ from headrace.core.queue_activity import Failure, Rates, Sample
 from headrace.core.settings import Overrides, Settings
 from headrace.wire.views import Counters
 
+OUTCOME_WINDOW_MS = 600_000
+_MAX_OUTCOME_BYTES = 32 * 2**20  # Of all together.
+_OUTCOME_OVERHEAD_BYTES = 300
+
 
 class Now(msgspec.Struct, frozen=True, gc=False):
+    """Both clocks. Stored times use the wall clock, and leases the monotonic one."""
+
     wall_ms: int
     monotonic_ms: int
 
@@ -24,6 +31,8 @@ class Now(msgspec.Struct, frozen=True, gc=False):
 
 @dataclass(slots=True, eq=False)
 class Queue:
+    """One generation of a queue. A queue that is deleted and made again is a new generation."""
+
     generation: int
     name: str
     settings: Settings
@@ -42,12 +51,12 @@ class Queue:
         return next(iter(self.leases.values()), None)
 
     def sample(self, now: Now) -> Sample:
-        """A purge is left out, since it says nothing of how fast the queue drains."""
+        """The totals at this time. A purge is left out, since it says nothing of the drain rate."""
         totals = self.counters
         arrived = totals.published + totals.moved_in
         left = totals.acked + totals.dead_lettered + totals.redriven + totals.expired
-        mishaps = totals.retried, totals.dead_lettered, totals.expired
-        return Sample(now.monotonic_ms, arrived, left, totals.delivered, *mishaps)
+        failures = totals.retried, totals.dead_lettered, totals.expired
+        return Sample(now.monotonic_ms, arrived, left, totals.delivered, *failures)
 
     def rates(self, now: Now) -> Rates:
         return Rates.between(self.samples[0], self.sample(now))
@@ -103,6 +112,8 @@ class Lease(msgspec.Struct, eq=False):
 
 @dataclass(slots=True, eq=False)
 class Claim:
+    """A fixed set of messages that one reader holds, with no deadline, until it acks them all."""
+
     queue: Queue
     positions: Ranges
     rejects: RangeMap[int] = field(default_factory=RangeMap)  # To the address of a note.
@@ -117,7 +128,7 @@ class Stage:
 
 
 class StageEntry(msgspec.Struct, array_like=True, frozen=True):
-    """A stage, in a cluster's register. It is stored: add fields only at the end."""
+    """A stage, in a cluster's stage registry. It is stored: add fields only at the end."""
 
     queues: list[str]  # Those named by the writer, and not their copies.
     shards: list[int]
@@ -154,3 +165,42 @@ class Reader:
     @property
     def acked(self) -> int:
         return self.number - (self.claim is not None)
+
+
+class Outcome(msgspec.Struct, frozen=True, gc=False):
+    """The encoded result of a numbered request."""
+
+    sequence: int
+    result: bytes
+    at_ms: int  # Monotonic, so that a step of the wall clock forgets nothing.
+
+
+class Outcomes:
+    """The outcome of each producer's latest request, within bounds of age and size."""
+
+    def __init__(self) -> None:
+        self.latest: OrderedDict[bytes, Outcome] = OrderedDict()
+        self.crowded_out_ms: int | None = None  # The newest outcome that went for lack of room.
+        self._size_bytes = 0
+
+    def add(self, producer: bytes, outcome: Outcome) -> None:
+        self._forget(producer)
+        self.latest[producer] = outcome
+        self._size_bytes += len(outcome.result) + _OUTCOME_OVERHEAD_BYTES
+        while self._size_bytes > _MAX_OUTCOME_BYTES:
+            oldest = next(iter(self.latest))
+            self.crowded_out_ms = self.latest[oldest].at_ms
+            self._forget(oldest)
+
+    def sweep(self, now_ms: int) -> None:
+        while self.latest:
+            producer, outcome = next(iter(self.latest.items()))
+            if outcome.at_ms > now_ms - OUTCOME_WINDOW_MS:
+                break
+            self._forget(producer)
+        if self.crowded_out_ms is not None and self.crowded_out_ms <= now_ms - OUTCOME_WINDOW_MS:
+            self.crowded_out_ms = None
+
+    def _forget(self, producer: bytes) -> None:
+        if outcome := self.latest.pop(producer, None):
+            self._size_bytes -= len(outcome.result) + _OUTCOME_OVERHEAD_BYTES

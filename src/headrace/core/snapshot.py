@@ -16,6 +16,7 @@ from headrace.core.entities import (
     FrozenView,
     Lease,
     LeaseDeadline,
+    Outcome,
     Reader,
     Stage,
     StageEntry,
@@ -23,7 +24,6 @@ from headrace.core.entities import (
 from headrace.core.index.page import IndexPage
 from headrace.core.index.ranges import RangeMap, Ranges
 from headrace.core.name_checks import check_queue_name
-from headrace.core.request_outcomes import Outcome
 from headrace.core.settings import Overrides
 from headrace.core.state import State
 from headrace.errors import InvalidArgument

@@ -1,18 +1,22 @@
 """All durable state, and how each record changes it. Nothing here decides anything."""
 
 from array import array
+from collections import Counter, defaultdict
+from itertools import chain
 from typing import Protocol, assert_never
 
 from msgspec.structs import replace
 
 from headrace.core import records
-from headrace.core.consumers import Consumers
+from headrace.core.consumers import Consumer, Consumers
 from headrace.core.entities import (
     Claim,
     FrozenView,
     Lease,
     LeaseDeadline,
     Now,
+    Outcome,
+    Outcomes,
     Queue,
     Reader,
     Stage,
@@ -25,7 +29,6 @@ from headrace.core.index.ranges import RangeMap, Ranges
 from headrace.core.index.run import WITH_STATUS, Run, Status
 from headrace.core.index.topic_trie import TopicTrie
 from headrace.core.records import Ending, Move, Record
-from headrace.core.request_outcomes import Outcome, Outcomes
 from headrace.core.settings import Limits, Overrides, Settings
 from headrace.wire.batch import Column
 from headrace.wire.cluster import MAX_SHARDS, Placement
@@ -42,6 +45,8 @@ class Output(Protocol):
 
 
 class State:
+    """Everything that one journal holds. Rules read it freely, and change it through `commit`."""
+
     def __init__(
         self,
         output: Output,
@@ -67,10 +72,9 @@ class State:
         self.leases: dict[int, Lease] = {}
         self.readers: dict[tuple[str, str], Reader] = {}  # By queue name and reader name.
         self.stages: dict[str, Stage] = {}
-        self.stage_entries: dict[
-            str, StageEntry
-        ] = {}  # The register. Decided ones are in their order.
-        self.writers: dict[str, int] = {}  # The number of each one's last commit.
+        # A cluster's stage registry. Decided stages are in the order of their decisions.
+        self.stage_entries: dict[str, StageEntry] = {}
+        self.writers: dict[str, int] = {}  # The last commit of each streaming writer.
         self.dedup_ids = DedupIds()
         self.outcomes = Outcomes()
 
@@ -84,15 +88,17 @@ class State:
         self.lease_alarms: KeyedHeap[Lease] = KeyedHeap()  # Monotonic clock.
 
     def new_token(self) -> int:
-        """Positive, never repeated and far from the one before. Its lowest byte is the shard."""
+        """A positive number, unique and far from the last. Its lowest byte is the shard."""
         self._token = (self._token + 0x1E3779B97F4A7D00) % 2**63
         return self._token or self.new_token()
 
     def commit(self, record: Record) -> None:
+        """Journal a record and apply it."""
         self.output.add_record(records.encode(record))
         self.apply(record)
 
     def apply(self, record: Record) -> None:
+        """Change the state as a record says. Recovery calls this directly."""
         match record:
             case records.Published():
                 self._publish(record)
@@ -186,10 +192,61 @@ class State:
         self.lease_alarms.set(lease, lease.first_end_ms)
 
     def on_queue_changed(self, queue: Queue) -> None:
-        """Messages may have become ready, or gained a deadline."""
+        """Call when messages may have become ready, or gained a deadline."""
         self.consumers.mark_dirty(queue.name)
         if queue.index.alarms and self.queues.get(queue.name) is queue:
             self.queue_alarms.lower(queue, queue.index.alarms.lowest())
+
+    # Invariants
+
+    def check_invariants(self) -> None:
+        """Raise `AssertionError` if any part of the state disagrees with another.
+
+        They hold between rules. This reads every page, so it is for tests and not for a broker.
+        """
+        claims = [reader.claim for reader in self.readers.values() if reader.claim]
+        claimed: defaultdict[Queue, Ranges] = defaultdict(list)
+        for claim in claims:
+            claimed[claim.queue] += claim.positions
+        staged = {queue for stage in self.stages.values() for queue in stage.queues.values()}
+        in_use = {*self.queues.values(), *staged, *claimed}
+        assert in_use == set(self.generations.values()), "a generation is lost or has no user"
+        assert self.depth == sum(each.index.depth for each in in_use), "the total depth is wrong"
+        leases = {token: lease for each in in_use for token, lease in each.leases.items()}
+        assert self.leases == leases, "the queues' leases differ from the state's"
+        for queue in in_use:
+            self._check_queue(queue, claimed.get(queue, []))
+        self._check_leases()
+        self.consumers.check_invariants()
+        self.dedup_ids.check_invariants()
+
+    def _check_queue(self, queue: Queue, claimed: Ranges) -> None:
+        index, totals = queue.index, queue.counters
+        index.check_invariants()
+        assert queue.generation < self.next_generation, "a generation would be used twice"
+        serials_end = max((page.serials[1] for page in index.pages), default=0)
+        assert serials_end <= self.next_serial, "an id would be used twice"
+        ended = totals.acked + totals.dead_lettered + totals.redriven + totals.expired
+        entered = totals.published + totals.moved_in
+        assert entered == index.depth + ended + totals.purged, "the counters do not add up"
+        leased = [span for lease in queue.leases.values() for span in lease.held.ranges()]
+        for status, positions in ((Status.LEASED, leased), (Status.CLAIMED, claimed)):
+            agree = index.with_status(status) == ranges.joined(positions)
+            assert agree, f"the index is wrong about what is {status.name.lower()}"
+        if self.queues.get(queue.name) is queue:
+            assert self.queue_alarms.rank(queue) <= index.alarms.lowest(), "a queue's alarm is late"
+
+    def _check_leases(self) -> None:
+        assert set(self.lease_alarms) <= set(self.leases.values()), "an ended lease has an alarm"
+        in_flight: Counter[Consumer] = Counter()
+        for lease in self.leases.values():
+            assert lease.held, "a lease holds nothing"
+            assert self.lease_alarms.rank(lease) <= lease.first_end_ms, "a lease's alarm is late"
+            if lease.consumer and (connection := lease.consumer.connection):
+                assert lease.token in connection.leases, "a connection does not know its lease"
+                in_flight[lease.consumer] += lease.held.total()
+        for consumer in chain(in_flight, *self.consumers.by_queue.values()):
+            assert consumer.in_flight == in_flight[consumer], "a consumer miscounts what it holds"
 
     # Messages
 

@@ -218,7 +218,7 @@ class Inspection:
 
     def _publish(self, queue: Queue, address: int, block: Block, slots: range) -> None:
         sizes = array("I", map(block.size_bytes, slots))
-        publishing.index(self.state, queue, [publishing.Written(address, slots[0], sizes)])
+        publishing.index(self.state, queue, publishing.Written(address, slots[0], sizes))
 
     async def _check_contents(self) -> None:
         for queue in list(self.state.generations.values()):

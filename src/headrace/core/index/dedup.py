@@ -16,6 +16,8 @@ def entry(digest: bytes, expires_at_ms: int, serial: int, boot_id: int) -> bytes
 
 
 class DedupIds:
+    """The dedup ids of all queues. A digest is salted with its queue's generation."""
+
     def __init__(self) -> None:
         # Immutable values, so that a snapshot needs only a shallow copy.
         self.buckets: dict[int, bytes] = {}
@@ -55,6 +57,10 @@ class DedupIds:
             self.buckets[self._swept] = b"".join(kept)
             if not kept:
                 del self.buckets[self._swept]
+
+    def check_invariants(self) -> None:
+        size_bytes = sum(map(len, self.buckets.values()))
+        assert size_bytes == self.count * _ENTRY.size, "the dedup ids are miscounted"
 
 
 def _bucket(digest: bytes) -> int:

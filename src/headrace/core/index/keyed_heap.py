@@ -1,6 +1,6 @@
 """A priority queue whose entries can be changed and withdrawn."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from heapq import heapify, heappop, heappush
 from typing import Generic, TypeVar
 
@@ -21,6 +21,9 @@ class KeyedHeap(Generic[K]):
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    def __iter__(self) -> Iterator[K]:
+        return iter(self._entries)
 
     def rank(self, key: K) -> int:
         entry = self._entries.get(key)

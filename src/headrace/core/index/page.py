@@ -1,6 +1,6 @@
 """Up to 1,024 messages of one queue, packed in arrays.
 
-A message takes a slot: one byte for its code and four for its size, plus whichever extra columns
+A message takes a slot: one byte for its code and four for its size, plus whichever optional columns
 the page has. A run of messages published together shares one origin, which applies from the run's
 first position up to the next run's.
 """
@@ -27,6 +27,8 @@ _TIMED = {  # Which messages each kind of deadline applies to, as tables for byt
 
 
 class IndexPage:
+    """The slots of some neighbouring messages. One that has gone leaves a code and size of 0."""
+
     __slots__ = (
         "_shared",
         "codes",
@@ -54,11 +56,10 @@ class IndexPage:
         self._shared = False
 
     def freeze(self) -> "IndexPage":
-        """A twin that never changes. The columns are copied only if this page changes."""
+        """A copy that never changes. The arrays are copied only if this page changes."""
         self._shared = True
-        twin = IndexPage.__new__(
-            IndexPage
-        )  # Several times faster than copy(), and every page pays it.
+        # This is several times faster than copy(), and a snapshot freezes every page.
+        twin = IndexPage.__new__(IndexPage)
         twin.positions, twin.codes, twin.sizes = self.positions, self.codes, self.sizes
         twin.columns, twin.run_starts, twin.origins = self.columns, self.run_starts, self.origins
         twin.serials, twin.live, twin.size_bytes = self.serials, self.live, self.size_bytes
@@ -66,7 +67,7 @@ class IndexPage:
         return twin
 
     def own(self) -> None:
-        """Call before changing a column."""
+        """Stop sharing the arrays with a frozen copy. Call this before changing any."""
         if self._shared:
             self._shared = False
             self.positions, self.codes = self.positions[:], self.codes[:]
@@ -89,15 +90,16 @@ class IndexPage:
                 self.positions = array("q", self.positions)
             self.positions.extend(range(start, stop))
         for kind in run.columns:
-            self.column(kind)
+            if kind not in self.columns:
+                self.column(kind)
         for kind, column in self.columns.items():
             column += run.columns.get(kind) or kind.zeros(stop - start)
         self.codes += run.codes
         self.sizes += run.sizes
         self.run_starts.append(start)
         self.origins += ORIGIN.pack(*run.origin)
-        serial = run.origin.serial
-        self.serials = min(self.serials[0], serial), max(self.serials[1], serial + stop - start)
+        (low, high), first, end = self.serials, run.origin.serial, run.origin.serial + stop - start
+        self.serials = (first if first < low else low), (end if end > high else high)
         self.live += stop - start
         self.size_bytes += sum(run.sizes)
 
@@ -184,6 +186,19 @@ class IndexPage:
         positions = compress(self.positions, applies)
         passed = compress(positions, [0 < time <= now_ms for time in pending])
         return ranges.coalesce(passed), min(filter(now_ms.__lt__, pending), default=NEVER)
+
+    def check_invariants(self) -> None:
+        slots = len(self.codes)
+        lengths = {len(self.positions), len(self.sizes), *map(len, self.columns.values())}
+        assert lengths == {slots}, "a page's arrays differ in length"
+        assert self.live == slots - self.codes.count(0) > 0, "a page miscounts its messages"
+        assert self.size_bytes == sum(compress(self.sizes, self.codes)), "a page miscounts bytes"
+        assert len(self.origins) == len(self.run_starts) * ORIGIN.size, "a run has no origin"
+        assert self.run_starts[0] <= self.positions[0], "a message is in no run"
+
+    def next_deadline_ms(self) -> int:
+        """The earliest time at which a message here is due or expires, or NEVER."""
+        return min(self.elapsed(kind, 0)[1] for kind in _TIMED)
 
     def _origin(self, number: int) -> Origin:
         return Origin._make(ORIGIN.unpack_from(self.origins, number * ORIGIN.size))

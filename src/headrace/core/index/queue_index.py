@@ -1,4 +1,4 @@
-"""The index of one queue: every message's status, size and whereabouts, by position.
+"""The index of one queue: every message's status, size and address, by position.
 
 Position is also the order of delivery within a priority, so there is no separate ready list: the
 next message is the first with the right code, found by scanning bytes from a cursor.
@@ -7,6 +7,7 @@ next message is the first with the right code, found by scanning bytes from a cu
 import re
 from array import array
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import accumulate, groupby, takewhile
@@ -27,6 +28,8 @@ _UNCLAIMED = re.compile(rb"[\x10-\x4f]+")
 
 
 class QueueIndex:
+    """Pages in order of position, with totals and cursors that spare most scans of them."""
+
     __slots__ = (
         "_counts",
         "_cursors",
@@ -51,7 +54,7 @@ class QueueIndex:
         self._counts: dict[int, int] = {}  # Messages by code.
         self._cursors: dict[int, int] = {}  # No message with the code is before this position.
 
-    # Looking
+    # Reading
 
     def count(self, *statuses: Status) -> int:
         total = 0
@@ -94,6 +97,15 @@ class QueueIndex:
                 if is_enough or first + len(sizes) < last:
                     return found, size_bytes
         return found, size_bytes
+
+    def with_status(self, status: Status) -> Ranges:
+        """The positions of all such messages. This reads every page, and moves no cursor."""
+        found: Ranges = []
+        for code in self.codes(status):
+            for page in self.pages:
+                for stretch in _stretches(code).finditer(page.codes):
+                    found += page.ranges(*stretch.span())
+        return ranges.joined(found)
 
     def runs(self, wanted: Iterable[Range]) -> Iterator[Run]:
         for page, first, last in self._slots(wanted):
@@ -174,9 +186,9 @@ class QueueIndex:
         """Add messages at the back, whatever position the run had before."""
         run.position = self.next_position
         self._account(run.codes, run.position)
-        self.depth += len(run.codes)
+        self.depth += (count := len(run.codes))
         self.size_bytes += sum(run.sizes)
-        self.next_position += len(run.codes)
+        self.next_position += count
         while True:
             if not self.pages or len(self.pages[-1].codes) == PAGE_SLOTS:
                 self.pages.append(IndexPage(run.position))
@@ -185,9 +197,8 @@ class QueueIndex:
             room = PAGE_SLOTS - len(page.codes)
             fits = len(run.codes) <= room
             page.append(run if fits else run.cut(0, room))
-            for kind, column in run.public_columns.items():
-                if kind in (Column.DUE_AT, Column.EXPIRES_AT):
-                    self.alarms.lower(page, min(filter(None, column), default=NEVER))
+            if run.columns:
+                self.alarms.lower(page, run.first_deadline_ms)
             if fits:
                 return
             run = run.cut(room, len(run))
@@ -276,6 +287,25 @@ class QueueIndex:
         self.alarms.lower(heir, self.alarms.rank(page))
         self.alarms.discard(page)
 
+    def check_invariants(self) -> None:
+        pages, end = self.pages, 0
+        assert self._firsts == [page.positions[0] for page in pages], "a page cannot be found"
+        counts: Counter[int] = Counter()
+        for page in pages:
+            page.check_invariants()
+            assert end <= page.positions[0], "pages overlap"
+            end = page.positions[-1] + 1
+            assert self.alarms.rank(page) <= page.next_deadline_ms(), "a page's alarm is late"
+            for code, count in _tally(page.codes.replace(b"\0", b"")):
+                counts[code] += count
+                first = page.positions[page.codes.index(code)]
+                assert self._cursors.get(code, NEVER) <= first, "a cursor has passed a message"
+        assert end <= self.next_position, "a position would be used twice"
+        assert self._counts == dict(counts), "the counts by status differ from the pages"
+        assert self.depth == counts.total(), "the depth differs from the pages"
+        assert self.size_bytes == sum(page.size_bytes for page in pages), "the bytes differ"
+        assert set(self.alarms) <= set(pages), "a page that has gone has an alarm"
+
     def _slots(self, wanted: Iterable[Range]) -> Iterator[tuple[IndexPage, int, int]]:
         """Translate positions to slots. The caller may drop the page that it was just given."""
         for start, stop in wanted:
@@ -322,6 +352,8 @@ class QueueIndex:
 
 def _tally(codes: bytes | bytearray) -> list[tuple[int, int]]:
     """How often each code occurs. A pass for each code beats a step for each message."""
+    if len(codes) == 1:
+        return [(codes[0], 1)]
     tally = []
     while codes:
         tally.append((codes[0], count := codes.count(codes[0])))

@@ -4,11 +4,13 @@ import struct
 from array import array
 from collections.abc import Iterable
 from enum import IntEnum
+from itertools import compress
 from operator import mul
 from typing import NamedTuple
 
 import msgspec
 
+from headrace.core.index.keyed_heap import NEVER
 from headrace.wire.batch import Column
 
 
@@ -78,6 +80,17 @@ class Run(msgspec.Struct):
             return self.columns
         due = array("q", map(mul, self.columns[Column.DUE_AT], self.codes.translate(IS_DELAYED)))
         return self.columns | {Column.DUE_AT: due}
+
+    @property
+    def first_deadline_ms(self) -> int:
+        """The earliest time at which one of them is due or expires, or NEVER."""
+        earliest = NEVER
+        if due := self.columns.get(Column.DUE_AT):
+            delayed = compress(due, self.codes.translate(IS_DELAYED))
+            earliest = min(filter(None, delayed), default=NEVER)
+        if expires := self.columns.get(Column.EXPIRES_AT):
+            earliest = min(earliest, min(filter(None, expires), default=NEVER))
+        return earliest
 
     def cut(self, start: int, stop: int) -> "Run":
         return Run(

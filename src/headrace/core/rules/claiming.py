@@ -13,6 +13,7 @@ from headrace.core.index.run import AVAILABLE, Run, Status, one_reply
 from headrace.core.name_checks import check_name
 from headrace.core.records import Ending, Move
 from headrace.core.rules import dead_letters, delivery, queue_admin
+from headrace.core.rules.planning import committing
 from headrace.core.state import State
 from headrace.errors import CheckpointMismatch, NotFound, ReaderBusy
 from headrace.wire.batch import Column
@@ -22,6 +23,8 @@ MAX_CLAIM = 1_000_000
 
 @dataclass(frozen=True, slots=True)
 class ClaimId:
+    """Names one claim. The epoch tells a reader from an earlier one of the same name."""
+
     queue: str
     reader: str
     epoch: int  # 0, with number 0, for a reader that has no checkpoint yet.
@@ -30,6 +33,8 @@ class ClaimId:
 
 @dataclass(frozen=True, slots=True)
 class ClaimRequest:
+    """A reader's request to ack one claim and be given the next."""
+
     done: ClaimId  # The last claim whose output the reader has committed.
     instance: str  # Tells one live query from another.
     max_messages: int = MAX_CLAIM  # 0 to ack and claim no more.
@@ -56,18 +61,20 @@ def advance(state: State, connection: ConnectionState, request: ClaimRequest) ->
             "stop it, or give this one another reader name"
         )
     _check_progress(reader, done)
-    if reader and reader.claim and reader.number == done.number:
-        _ack(state, reader, reader.claim)
-    if not (reader and reader.claim):
-        reader = _claim(state, reader, request) or reader
-    if reader is None:
-        return None
-    reader.connection, reader.instance, reader.seen_at_ms = (
-        connection,
-        request.instance,
-        state.now.wall_ms,
-    )
-    return reader if reader.claim else None
+    claim = reader.claim if reader else None
+    is_acking = claim is not None and reader is not None and reader.number == done.number
+    wants_next = is_acking or claim is None
+    if wants_next:
+        queue_admin.check_usable(state, done.queue)
+    with committing:
+        if reader and claim and is_acking:
+            _ack(state, reader, claim)
+        if wants_next:
+            reader = _claim(state, reader, request) or reader
+        if reader:
+            reader.connection, reader.instance = connection, request.instance
+            reader.seen_at_ms = state.now.wall_ms
+    return reader if reader and reader.claim else None
 
 
 def read(state: State, id: ClaimId, skip: int, count: int) -> list[Run]:
@@ -89,15 +96,14 @@ def note_rejects(state: State, id: ClaimId, reasons: Mapping[str, str], replace:
         if not claimed.split(position, position + 1)[0]:
             raise NotFound(f"message {message_id} is not in claim {id.number}")
         by_reason.setdefault(reasons[message_id] or dead_letters.REJECTED, []).append(position)
-    rejects = []
-    for reason, positions in by_reason.items():
-        groups = claim.queue.index.group_by(
-            Column.ATTEMPTS_SPENT, ranges.coalesce(sorted(positions))
-        )
-        for spent, alike in groups.items():
-            note = dead_letters.write_note(state, claim.queue, reason, "", spent + 1)
-            rejects += [(start, stop, note) for start, stop in alike]
-    state.commit(records.RejectsNoted(id.queue, id.reader, rejects, replace))
+    index, rejects = claim.queue.index, []
+    with committing:
+        for reason, positions in by_reason.items():
+            groups = index.group_by(Column.ATTEMPTS_SPENT, ranges.coalesce(sorted(positions)))
+            for spent, alike in groups.items():
+                note = dead_letters.write_note(state, claim.queue, reason, "", spent + 1)
+                rejects += [(start, stop, note) for start, stop in alike]
+        state.commit(records.RejectsNoted(id.queue, id.reader, rejects, replace))
 
 
 def release_reader(state: State, queue_name: str, name: str, requeue: bool) -> int:
@@ -107,11 +113,11 @@ def release_reader(state: State, queue_name: str, name: str, requeue: bool) -> i
         raise NotFound(f"queue {queue_name!r} has no reader {name!r}")
     if reader.connection and reader.connection.open:
         raise ReaderBusy(f"reader {name!r} is running; stop its query first")
-    count = 0
-    if claim := reader.claim:
-        count = ranges.total(claim.positions)
-        (_requeue if requeue else _ack)(state, reader, claim)
-    state.commit(records.ReaderRemoved(queue_name, name))
+    count = ranges.total(reader.claim.positions) if reader.claim else 0
+    with committing:
+        if reader.claim:
+            (_requeue if requeue else _ack)(state, reader, reader.claim)
+        state.commit(records.ReaderRemoved(queue_name, name))
     return count
 
 
@@ -143,7 +149,7 @@ def _check_progress(reader: Reader | None, done: ClaimId) -> None:
 
 def _claim(state: State, reader: Reader | None, request: ClaimRequest) -> Reader | None:
     done = request.done
-    queue = queue_admin.open_queue(state, done.queue)
+    queue = queue_admin.ensure_queue(state, done.queue)
     if queue.paused or not request.max_messages:
         return None
     count = min(request.max_messages, MAX_CLAIM)

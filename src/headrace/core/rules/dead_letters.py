@@ -15,6 +15,7 @@ from headrace.core.index.run import WAITING
 from headrace.core.name_checks import DEAD_LETTER_SUFFIX, is_dead_letter_queue, with_dead_letters
 from headrace.core.records import Move
 from headrace.core.rules import publishing, queue_admin
+from headrace.core.rules.planning import Reservations, committing
 from headrace.core.state import State
 from headrace.core.steps import Steps, finish
 from headrace.errors import InvalidArgument
@@ -94,8 +95,12 @@ def redrive(state: State, name: str, limit: int, ids: list[str], before: int) ->
     for run in dead.index.runs(positions):
         size_bytes += sum(run.sizes)
         yield _RUN_WORK // 4
-    if positions:
-        target = _admit(state, dead, positions, size_bytes)
+    if not positions:
+        return 0
+    source = with_dead_letters(name)[0]
+    yield from publishing.reserve_room(state, {source: (total, size_bytes)}, Reservations())
+    with committing:
+        target = queue_admin.ensure_queue(state, source)
         for done in range(0, total, _MOVED_PER_STEP):
             some = list(ranges.window(positions, done, _MOVED_PER_STEP))
             runs = sum(1 for _ in dead.index.runs(some))
@@ -117,23 +122,22 @@ def repair(
         raise InvalidArgument("name at least one message to repair, and each only once")
     validated = finish(publishing.validate(state.limits, bodies, options))
     positions = queue_admin.locate_waiting(dead, ids)
-    target = _admit(state, dead, positions, sum(validated.sizes))
-    contents = [
-        (run.address, slot, size)
-        for run in publishing.write(state, validated)
-        for slot, size in enumerate(run.sizes, run.slot)
-    ]
-    pairs = zip(queue_admin.locate(dead, ids).values(), contents, strict=True)
-    state.commit(records.Rewritten(dead.generation, [(at, *content) for at, content in pairs]))
-    queue_admin.move(state, dead, positions, target, Move.REDRIVE)
+    source = with_dead_letters(name)[0]
+    growth = {source: (len(ids), sum(validated.sizes))}
+    finish(publishing.reserve_room(state, growth, Reservations()))
+    located = queue_admin.locate(dead, ids).values()
+    with committing:
+        target = queue_admin.ensure_queue(state, source)
+        contents = [
+            (run.address, slot, size)
+            for run in publishing.write(state, validated)
+            for slot, size in enumerate(run.sizes, run.slot)
+        ]
+        rewritten = [(at, *content) for at, content in zip(located, contents, strict=True)]
+        state.commit(records.Rewritten(dead.generation, rewritten))
+        queue_admin.move(state, dead, positions, target, Move.REDRIVE)
     return len(ids)
 
 
 def _dead_letters_of(state: State, name: str) -> Queue:
     return queue_admin.queue_or_blank(state, with_dead_letters(name)[1])
-
-
-def _admit(state: State, dead: Queue, positions: Ranges, size_bytes: int) -> Queue:
-    name = dead.name.removesuffix(DEAD_LETTER_SUFFIX)
-    finish(publishing.admit(state, {name: (ranges.total(positions), size_bytes)}))
-    return queue_admin.ensure_queue(state, name)

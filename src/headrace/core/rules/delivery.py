@@ -11,12 +11,13 @@ from headrace.core.index.queue_index import MAX_RUNS_TO_READ
 from headrace.core.index.ranges import Range, Ranges
 from headrace.core.index.run import AVAILABLE, Run, Status
 from headrace.core.rules import queue_admin, timers
+from headrace.core.rules.planning import committing
 from headrace.core.state import State
 from headrace.errors import InvalidArgument
 
 MAX_PREFETCH = 100_000
 MAX_DELIVERY_BYTES = 4 * 2**20  # Of one push. A larger message goes on its own.
-_BATCHES_PER_STEP = 250  # The other queues stay dirty, for the next group.
+_BATCHES_PER_STEP = 250  # The other queues stay dirty, for the next frame.
 _WIRE_BYTES = 100  # Per message beyond its content, so that empty messages are not free.
 
 
@@ -33,11 +34,13 @@ class LeasedBatch(msgspec.Struct):
 def add_consumer(state: State, consumer: Consumer) -> None:
     if not 1 <= consumer.prefetch <= MAX_PREFETCH:
         raise InvalidArgument(f"ask for 1 to {MAX_PREFETCH:,} messages, not {consumer.prefetch}")
-    queue_admin.open_queue(state, consumer.queue)
-    if consumer.connection:
-        consumer.id = state.new_token()
-        consumer.connection.consumers.append(consumer)
-    state.consumers.add(consumer)
+    queue_admin.check_usable(state, consumer.queue)
+    with committing:
+        queue_admin.ensure_queue(state, consumer.queue)
+        if consumer.connection:
+            consumer.id = state.new_token()
+            consumer.connection.consumers.append(consumer)
+        state.consumers.add(consumer)
 
 
 def remove_consumer(state: State, consumer: Consumer) -> None:
@@ -80,10 +83,12 @@ def serve_at_once(state: State, poll: Consumer) -> LeasedBatch | None:
         return None
     if index.count(Status.ISOLATED) or timers.next_alarm_ms(state) <= 0:
         return None
-    positions, size_bytes = select_unexpired(
-        state, queue, (Status.READY,), wanted, state.limits.max_unsent, max_runs=MAX_RUNS_TO_READ
-    )
-    return _lease(state, queue, poll, positions, size_bytes) if positions else None
+    max_bytes = state.limits.max_unsent
+    with committing:
+        positions, size_bytes = select_unexpired(
+            state, queue, (Status.READY,), wanted, max_bytes, max_runs=MAX_RUNS_TO_READ
+        )
+        return _lease(state, queue, poll, positions, size_bytes) if positions else None
 
 
 def take(state: State, consumer: Consumer, id: str) -> LeasedBatch:
@@ -91,9 +96,9 @@ def take(state: State, consumer: Consumer, id: str) -> LeasedBatch:
     queue = queue_admin.queue_or_blank(state, consumer.queue)
     positions = queue_admin.locate_waiting(queue, [id])
     if queue.index.first_expiry(positions) <= state.now.wall_ms:
-        timers.expire(state, queue, positions)
-        return take(state, consumer, id)
-    return _lease(state, queue, consumer, positions, 0)
+        raise queue_admin.no_such_message(queue, id)  # Its timer is about to end it.
+    with committing:
+        return _lease(state, queue, consumer, positions, 0)
 
 
 def select_unexpired(
@@ -105,7 +110,7 @@ def select_unexpired(
     within: Range = (0, NEVER),
     max_runs: int = NEVER,
 ) -> tuple[Ranges, int]:
-    """The next messages in order. Timers can lag, so expiry is checked here too."""
+    """The next messages in order. Timers can lag, so this ends any expired ones that it meets."""
     index = queue.index
     while True:
         codes = index.codes(*statuses)

@@ -1,6 +1,7 @@
-"""A look is a whole queue, frozen at one instant, to be read in slices while the queue moves on.
+"""A frozen view is a whole queue as it was at one instant, to be read in slices.
 
-It shares the queue's pages until they change, and keeps their content from being compacted away.
+The queue moves on meanwhile. The view shares the queue's pages until they change, and keeps their
+content from being compacted away. Views are not journalled, so a restart ends them.
 """
 
 from bisect import bisect_right
@@ -36,7 +37,7 @@ def open_view(state: State, name: str) -> dict[str, int]:
 
 
 def read(state: State, token: int, skip: int, count: int) -> tuple[str, list[Run]]:
-    """Messages by their place in the look, oldest first: perhaps fewer than asked."""
+    """Messages by their place in the view, oldest first: perhaps fewer than asked."""
     view = state.frozen_views.get(token)
     if view is None:
         raise NotFound(

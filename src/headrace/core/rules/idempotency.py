@@ -1,4 +1,9 @@
-"""The rule that makes any other rule safe to retry."""
+"""The rule that makes any other rule safe to retry.
+
+A client numbers its requests, and the outcome of each producer's latest request is journalled with
+its effects. A retry is then answered from that outcome, and not carried out again. A producer has
+one request outstanding at a time, so a client that wants more uses more producers.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -7,12 +12,23 @@ import msgspec
 from msgspec.structs import replace
 
 from headrace.core import records
-from headrace.core.request_outcomes import RequestId
+from headrace.core.entities import OUTCOME_WINDOW_MS
+from headrace.core.rules.planning import committing
 from headrace.core.state import State
 from headrace.core.steps import Steps
-from headrace.errors import InvalidArgument
+from headrace.errors import InvalidArgument, OutcomeUnknown
 
 T = TypeVar("T")
+
+_TRANSIT_MS = 60_000  # A retry may be this much older than its sender could say.
+
+
+class RequestId(msgspec.Struct, frozen=True, gc=False):
+    """Names a request, and is the same in each of its retries but for the age."""
+
+    producer: bytes
+    sequence: int
+    age_ms: int  # Since it was first sent; 0 unless this is a retry.
 
 
 def once(
@@ -21,7 +37,7 @@ def once(
     """Run the rule, unless it already ran for this request. A refusal is not remembered."""
     if request is None:
         return rule(state)
-    if (known := state.outcomes.find(request, state.now.monotonic_ms)) is not None:
+    if (known := outcome_of(state, request)) is not None:
         return _recall(known, result_type)
     return _record(state, request, rule(state))
 
@@ -31,9 +47,25 @@ def once_in_steps(
 ) -> Steps[T]:
     if request is None:
         return (yield from steps)
-    if (known := state.outcomes.find(request, state.now.monotonic_ms)) is not None:
+    if (known := outcome_of(state, request)) is not None:
         return _recall(known, result_type)
     return _record(state, request, (yield from steps))
+
+
+def outcome_of(state: State, request: RequestId) -> bytes | None:
+    """The encoded result of a request that was carried out, or None if it surely was not."""
+    outcomes, now_ms = state.outcomes, state.now.monotonic_ms
+    known = outcomes.latest.get(request.producer)
+    if known and known.sequence == request.sequence:
+        return known.result
+    if known and known.sequence > request.sequence:
+        raise OutcomeUnknown("this producer has since made a later request")
+    if request.age_ms and not known:
+        first_sent_ms = now_ms - request.age_ms - _TRANSIT_MS
+        crowded_out_ms = outcomes.crowded_out_ms or first_sent_ms - 1
+        if first_sent_ms <= max(now_ms - OUTCOME_WINDOW_MS, crowded_out_ms):
+            raise OutcomeUnknown("the broker no longer remembers requests as old as this one")
+    return None
 
 
 def part_of(request: RequestId, part: bytes) -> RequestId:
@@ -49,6 +81,7 @@ def _recall(outcome: bytes, result_type: type[T]) -> T:
 
 
 def _record(state: State, request: RequestId, result: T) -> T:
-    outcome = msgspec.msgpack.encode(result)
-    state.commit(records.Answered(request.producer, request.sequence, outcome))
+    with committing:
+        outcome = msgspec.msgpack.encode(result)
+        state.commit(records.Answered(request.producer, request.sequence, outcome))
     return result

@@ -9,6 +9,7 @@ from headrace.core.entities import Lease, Queue
 from headrace.core.index.run import Status
 from headrace.core.records import Ending
 from headrace.core.rules import delivery, queue_admin, settling
+from headrace.core.rules.planning import committing
 from headrace.core.state import State
 from headrace.core.views import queue_views
 from headrace.errors import NotFound
@@ -36,14 +37,14 @@ def unlock(state: State, name: str, id: str) -> None:
 
 
 def ack(state: State, name: str, id: str) -> None:
-    """Whether it waits or is leased. A claim is Spark's alone."""
+    """End a message that waits or is leased. One that is claimed belongs to its reader."""
     queue, position = _locate(state, name, id)
     if lease := _lease_on(queue, position):
         settling.ack(state, [Receipt(lease.token, position, position + 1)])
     else:
-        state.commit(
-            records.Ended(queue.generation, queue_admin.locate_waiting(queue, [id]), Ending.ACKED)
-        )
+        positions = queue_admin.locate_waiting(queue, [id])
+        with committing:
+            state.commit(records.Ended(queue.generation, positions, Ending.ACKED))
 
 
 def _locate(state: State, name: str, id: str) -> tuple[Queue, int]:

@@ -1,20 +1,23 @@
 """Rules for new messages: limits, dedup ids, copies and topics. A publish is all or nothing.
 
-They run in steps, and every check comes before the first write.
+A plan checks the messages, drops the duplicates, finds every queue that they reach, and gives them
+their ids. Its commit writes their content once, as blocks, and then indexes it in each queue. Both
+run in steps, since a publish may have many messages or reach many queues.
 """
 
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, groupby, takewhile
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from headrace.core import records
 from headrace.core.entities import Queue
 from headrace.core.index import dedup
 from headrace.core.index.run import Origin
 from headrace.core.rules import queue_admin
+from headrace.core.rules.planning import Reservations, committing
 from headrace.core.settings import Limits
 from headrace.core.state import State
 from headrace.core.steps import RECORD_WORK, Steps, chunks
@@ -22,6 +25,8 @@ from headrace.errors import HeadraceError, InvalidArgument, LimitReached, TooLar
 from headrace.wire.block import MAX_KEY_BYTES, Block
 from headrace.wire.ids import IdRun
 from headrace.wire.options import PUBLISH_OPTIONS, Count, PublishOptions
+
+T = TypeVar("T")
 
 # A block is read and checked whole, so these bound the cost of fetching one message.
 BLOCK_BYTES = 256 * 2**10
@@ -63,7 +68,7 @@ class ValidatedBatch:
 
 
 class Written(NamedTuple):
-    """Neighbours in one block that are scheduled alike."""
+    """Messages that are neighbours in one block, with the same priority, delay and TTL."""
 
     address: int
     slot: int
@@ -71,6 +76,16 @@ class Written(NamedTuple):
     priority: int = 0
     delay_ms: int = 0
     ttl_ms: int | None = None
+
+
+@dataclass(slots=True)
+class PublishPlan(Generic[T]):
+    """A publish that has passed every check."""
+
+    ids: T  # What the publisher will be told.
+    fresh: ValidatedBatch  # The messages that are not duplicates.
+    targets: list[str] = field(default_factory=list)  # The queues that get them, in order.
+    dedup_serials: dict[str, dict[str, int]] = field(default_factory=dict)  # By queue and dedup id.
 
 
 def publish(
@@ -84,74 +99,112 @@ def publish(
             queue_admin.check_room(queue, len(bodies), size_bytes)
             check_total(state, len(bodies))
             ids = [IdRun(state.next_serial, state.boot_id, len(bodies))]
-            index(state, queue, [_write_plain(state, bodies, sizes)])
+            with committing:
+                index(state, queue, _write_plain(state, bodies, sizes))
             yield indexing_work(len(bodies)) + size_bytes // 2000
             return ids
-    validated = yield from validate(state.limits, bodies, options)
-    if options and any(map(_dedup_id, options)):
-        return (yield from _publish_unseen(state, name, validated))
-    if not bodies:
-        queue_admin.find_queue(state, name)
-        return []
-    targets = yield from with_copies(state, [name])
-    return [IdRun((yield from _store(state, targets, validated)), state.boot_id, len(bodies))]
+    plan = yield from plan_publish(state, name, bodies, options, Reservations())
+    with committing:
+        yield from commit_publish(state, plan)
+    return plan.ids
 
 
 def publish_topic(
     state: State, routing_key: str, routed: list[str], body: bytes, options: PublishOptions
 ) -> Steps[dict[str, IdRun]]:
     """Store one message in the queues that its key was routed to. Returns its id in each."""
+    plan = yield from plan_publish_topic(state, routing_key, routed, body, options, Reservations())
+    with committing:
+        yield from commit_publish(state, plan)
+    return plan.ids
+
+
+def plan_publish(
+    state: State,
+    name: str,
+    bodies: Sequence[bytes],
+    options: Sequence[PublishOptions],
+    reserved: Reservations,
+) -> Steps[PublishPlan[list[IdRun]]]:
+    validated = yield from validate(state.limits, bodies, options)
+    if not bodies:
+        queue_admin.find_queue(state, name)  # Even so, the name must be valid.
+        return PublishPlan([], validated)
+    if any(map(_dedup_id, options)):
+        ids, places, serials = yield from split_duplicates(state, name, validated, reserved)
+        plan = PublishPlan(ids, validated.only(places))
+        if not places:
+            return plan
+        plan.dedup_serials[name] = serials
+        yield from _reserve_dedup_ids(state, plan.dedup_serials, reserved)
+    else:
+        first_serial = state.next_serial + reserved.serials
+        plan = PublishPlan([IdRun(first_serial, state.boot_id, len(bodies))], validated)
+    plan.targets = yield from with_copies(state, [name])
+    yield from _reserve_messages(state, plan, reserved)
+    return plan
+
+
+def plan_publish_topic(
+    state: State,
+    routing_key: str,
+    routed: list[str],
+    body: bytes,
+    options: PublishOptions,
+    reserved: Reservations,
+) -> Steps[PublishPlan[dict[str, IdRun]]]:
     validated = yield from validate(state.limits, [body], [options])
-    ids: dict[str, IdRun] = {}
-    fresh: dict[str, None] = {}
-    dedup_id = options.dedup_id
+    repeats: dict[str, IdRun] = {}
+    fresh: dict[str, IdRun] = {}
+    dedup_id, first_serial = options.dedup_id, state.next_serial + reserved.serials
     for name in filter(state.queues.__contains__, routed):  # Some may have been deleted since.
-        if dedup_id and (first := seen(state, name, dedup_id)):
-            ids[name] = first
-        else:
-            fresh[name] = None
-        yield LOOKUP_WORK if dedup_id else 1
-    if not (ids or fresh):
+        if dedup_id and (first := _seen_or_reserved(state, name, dedup_id, reserved)):
+            repeats[name] = first
+        else:  # These come first among the targets, so their serials are consecutive.
+            fresh.setdefault(name, IdRun(first_serial + len(fresh), state.boot_id, 1))
+        yield LOOKUP_WORK
+    if not (repeats or fresh):
         raise Unroutable(f"no queue is bound to the routing key {routing_key!r}")
+    plan = PublishPlan(repeats | fresh, validated)
     if fresh:
         if dedup_id:
-            check_dedup_room(state, len(fresh))
+            plan.dedup_serials = {name: {dedup_id: id.serial} for name, id in fresh.items()}
+            yield from _reserve_dedup_ids(state, plan.dedup_serials, reserved)
         reached = yield from with_copies(state, list(fresh))
-        targets = [name for name in reached if name not in ids]
-        first_serial = yield from _store(state, targets, validated)
-        for serial, name in enumerate(fresh, first_serial):  # These come first among the targets.
-            ids[name] = IdRun(serial, state.boot_id, 1)
-            if dedup_id:
-                yield from remember(state, name, {dedup_id: serial})
-            yield 1
-    return ids
+        plan.targets = [name for name in reached if name not in repeats]
+        yield from _reserve_messages(state, plan, reserved)
+    return plan
 
 
-def _publish_unseen(state: State, name: str, validated: ValidatedBatch) -> Steps[list[IdRun]]:
-    ids, fresh, serials = yield from split_duplicates(state, name, validated)
-    if fresh:
-        check_dedup_room(state, len(serials))
-        targets = yield from with_copies(state, [name])
-        yield from _store(state, targets, validated.only(fresh))
+def commit_publish(state: State, plan: PublishPlan[T]) -> Steps[None]:
+    if not plan.targets:
+        return
+    runs = yield from write_all(state, plan.fresh)
+    for name in plan.targets:
+        yield from index_all(state, queue_admin.ensure_queue(state, name), runs)
+    for name, serials in plan.dedup_serials.items():
         yield from remember(state, name, serials)
-    return ids
+
+
+# Duplicates
 
 
 def split_duplicates(
-    state: State, name: str, validated: ValidatedBatch
+    state: State, name: str, validated: ValidatedBatch, reserved: Reservations
 ) -> Steps[tuple[list[IdRun], list[int], dict[str, int]]]:
-    """If it is stored next: each message's id, the places of the new ones, and their dedup ids."""
+    """Returns each message's id, the places of the new ones, and their serials by dedup id."""
     ids: list[IdRun] = []
     fresh: list[int] = []
     serials: dict[str, int] = {}
+    first_serial = state.next_serial + reserved.serials
     for place, options in enumerate(validated.options):
         dedup_id = options.dedup_id
         if dedup_id in serials:
             ids.append(IdRun(serials[dedup_id], state.boot_id, 1))
-        elif dedup_id and (first := seen(state, name, dedup_id)):
+        elif dedup_id and (first := _seen_or_reserved(state, name, dedup_id, reserved)):
             ids.append(first)
         else:
-            serial = state.next_serial + len(fresh)
+            serial = first_serial + len(fresh)
             fresh.append(place)
             ids.append(IdRun(serial, state.boot_id, 1))
             if dedup_id:
@@ -161,6 +214,7 @@ def split_duplicates(
 
 
 def seen(state: State, name: str, dedup_id: str) -> IdRun | None:
+    """The id of the message that first had this dedup id, while its window is open."""
     queue = state.queues.get(name)
     if queue is None:
         return None
@@ -171,6 +225,7 @@ def seen(state: State, name: str, dedup_id: str) -> IdRun | None:
 def remember(
     state: State, name: str, serials: dict[str, int], window_ms: int | None = None
 ) -> Steps[None]:
+    """Record dedup ids, each with the serial of its message."""
     queue = state.queues[name]
     window_ms = queue.settings.dedup_window_ms if window_ms is None else window_ms
     until_ms = state.now.wall_ms + window_ms
@@ -189,6 +244,28 @@ def check_dedup_room(state: State, count: int) -> None:
             f"the broker is at its max_dedup_ids of {state.limits.max_dedup_ids:,}; "
             "raise it or shorten the queue's dedup_window"
         )
+
+
+def _seen_or_reserved(
+    state: State, name: str, dedup_id: str, reserved: Reservations
+) -> IdRun | None:
+    if reserved.dedup_serials and (serial := reserved.dedup_serials.get(name, {}).get(dedup_id)):
+        return IdRun(serial, state.boot_id, 1)
+    return seen(state, name, dedup_id)
+
+
+def _reserve_dedup_ids(
+    state: State, dedup_serials: dict[str, dict[str, int]], reserved: Reservations
+) -> Steps[None]:
+    counted = (*reserved.dedup_serials.values(), *dedup_serials.values())
+    check_dedup_room(state, sum(map(len, counted)))
+    for name, serials in dedup_serials.items():
+        if queue_admin.queue_or_blank(state, name).settings.dedup_window_ms:
+            reserved.dedup_serials.setdefault(name, {}).update(serials)
+        yield LOOKUP_WORK
+
+
+# Checks on the messages
 
 
 def validate(
@@ -232,6 +309,9 @@ def _check_options(limits: Limits, options: PublishOptions) -> int:
     return key_bytes + header_bytes
 
 
+# Checks on the queues
+
+
 def with_copies(state: State, names: list[str]) -> Steps[list[str]]:
     """These queues, then all that they copy to, directly or not. Each appears once."""
     targets = list(names)
@@ -248,21 +328,35 @@ def with_copies(state: State, names: list[str]) -> Steps[list[str]]:
     return targets
 
 
-def admit(state: State, loads: Mapping[str, tuple[int, int]]) -> Steps[None]:
-    """Check that each queue can take so many messages, of so many bytes."""
+def reserve_room(
+    state: State, growth: Mapping[str, tuple[int, int]], reserved: Reservations
+) -> Steps[None]:
+    """Check that each queue can take so many more messages and bytes, and can be made if new."""
     missing = []
-    for name, (count, size_bytes) in loads.items():
-        queue_admin.check_room(queue_admin.queue_or_blank(state, name), count, size_bytes)
+    for name, (count, size_bytes) in growth.items():
+        queue = queue_admin.queue_or_blank(state, name)
+        queue_admin.check_room(queue, *reserved.grow(name, count, size_bytes))
         if name not in state.queues:
             missing.append(name)
         yield LOOKUP_WORK
     if missing:
-        queue_admin.check_creatable(state, missing)
+        reserved.new_queues.update(missing)
+        queue_admin.check_creatable(state, missing[0], len(reserved.new_queues))
 
 
 def check_total(state: State, added: int) -> None:
     if state.depth + added > state.limits.max_messages:
         raise LimitReached(f"the broker is at its max_messages of {state.limits.max_messages:,}")
+
+
+def _reserve_messages(state: State, plan: PublishPlan[T], reserved: Reservations) -> Steps[None]:
+    sizes = plan.fresh.sizes
+    yield from reserve_room(state, dict.fromkeys(plan.targets, (len(sizes), sum(sizes))), reserved)
+    check_total(state, reserved.total_growth)
+    reserved.serials += len(sizes) * len(plan.targets)
+
+
+# Writing and indexing
 
 
 def write(state: State, validated: ValidatedBatch) -> Iterator[Written]:
@@ -288,50 +382,37 @@ def write_all(state: State, validated: ValidatedBatch) -> Steps[list[Written]]:
     runs = []
     for run in write(state, validated) if validated.bodies else ():
         runs.append(run)
-        work_each = (1 if validated.options else 1 / 8) + run.sizes[
-            0
-        ] / 2000  # Sizes tend to be alike.
+        # The first size stands for all, since sizes tend to be alike.
+        work_each = (1 if validated.options else 1 / 8) + run.sizes[0] / 2000
         yield 2 + int(work_each * len(run.sizes))
     return runs
 
 
-def index(state: State, queue: Queue, runs: Iterable[Written]) -> None:
-    """Give written messages their ids and their places in a queue."""
+def index(state: State, queue: Queue, run: Written) -> None:
+    """Give written messages their ids and their positions in a queue."""
     now_ms = state.now.wall_ms
-    for run in runs:
-        state.commit(
-            records.Published(
-                queue.generation,
-                queue.index.next_position,
-                Origin(state.next_serial, state.boot_id, now_ms, run.address, run.slot),
-                run.sizes.tobytes(),
-                run.priority,
-                now_ms + run.delay_ms if run.delay_ms else 0,
-                queue_admin.expiry(state, queue, run.ttl_ms),
-            )
+    state.commit(
+        records.Published(
+            queue.generation,
+            queue.index.next_position,
+            Origin(state.next_serial, state.boot_id, now_ms, run.address, run.slot),
+            run.sizes.tobytes(),
+            run.priority,
+            now_ms + run.delay_ms if run.delay_ms else 0,
+            queue_admin.expiry(state, queue, run.ttl_ms),
         )
+    )
 
 
 def index_all(state: State, queue: Queue, runs: Iterable[Written]) -> Steps[None]:
     for run in runs:
-        index(state, queue, [run])
+        index(state, queue, run)
         yield indexing_work(len(run.sizes))
 
 
 def indexing_work(count: int) -> int:
     """For a run of so many messages, in one queue."""
     return RECORD_WORK + count // 16
-
-
-def _store(state: State, targets: list[str], validated: ValidatedBatch) -> Steps[int]:
-    """Write the content once and index it in each queue in turn. Returns the first serial."""
-    yield from admit(state, dict.fromkeys(targets, (len(validated.sizes), sum(validated.sizes))))
-    check_total(state, len(validated.sizes) * len(targets))
-    first_serial = state.next_serial
-    runs = yield from write_all(state, validated)
-    for name in targets:
-        yield from index_all(state, queue_admin.ensure_queue(state, name), runs)
-    return first_serial
 
 
 def _block_bounds(sizes: "array[int]") -> Iterator[tuple[int, int]]:

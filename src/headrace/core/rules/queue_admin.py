@@ -10,6 +10,7 @@ from headrace.core.index.run import WAITING, Status
 from headrace.core.index.topic_trie import check_pattern
 from headrace.core.name_checks import check_queue_name
 from headrace.core.records import Ending, Move
+from headrace.core.rules.planning import committing
 from headrace.core.state import State
 from headrace.core.steps import Steps
 from headrace.errors import InvalidArgument, LimitReached, NotFound, QueueFull
@@ -31,24 +32,24 @@ def queue_or_blank(state: State, name: str) -> Queue:
     return find_queue(state, name) or Queue(0, name, state.defaults.for_queue(name, {}))
 
 
-def open_queue(state: State, name: str) -> Queue:
-    """The queue of this name, which appears on first use."""
+def check_usable(state: State, name: str) -> None:
+    """A queue appears on first use, if its name is valid and the broker has room for another."""
     if find_queue(state, name) is None:
-        check_creatable(state, [name])
-    return ensure_queue(state, name)
+        check_creatable(state, name)
 
 
 def ensure_queue(state: State, name: str) -> Queue:
-    """Like `open_queue`, but past any limit: for messages that must go somewhere."""
+    """The queue of this name, which is made if need be. Limits are for the plan to check."""
     if name not in state.queues:
         state.commit(records.QueueCreated(state.next_generation, name))
     return state.queues[name]
 
 
-def check_creatable(state: State, names: list[str]) -> None:
-    if len(state.queues) + len(names) > state.limits.max_queues:
+def check_creatable(state: State, name: str, count: int = 1) -> None:
+    """Check that `count` more queues can be made. `name` is the one that an error names."""
+    if len(state.queues) + count > state.limits.max_queues:
         raise LimitReached(
-            f"cannot make the queue {names[0]!r}: the broker is at its max_queues of "
+            f"cannot make the queue {name!r}: the broker is at its max_queues of "
             f"{state.limits.max_queues:,}"
         )
 
@@ -76,7 +77,7 @@ def expiry(state: State, queue: Queue, ttl_ms: int | None = None) -> int:
 def move(
     state: State, source: Queue, positions: Ranges, target: Queue, how: Move, note: int = 0
 ) -> None:
-    """To the back of the target. Entering or leaving a dead-letter queue replaces the TTL."""
+    """Move messages to the back of the target. A dead-lettering or a redrive replaces the TTL."""
     expires_at_ms = 0 if how is Move.TO_BACK else expiry(state, target)
     where = target.generation, target.index.next_position
     times = expires_at_ms, state.now.wall_ms
@@ -87,30 +88,41 @@ def configure(state: State, name: str, changes: Iterable[tuple[str, str]]) -> No
     overrides = settings.revise(queue_or_blank(state, name).overrides, changes)
     if name in state.defaults.for_queue(name, overrides).copy_to:
         raise InvalidArgument(f"copy_to: {name!r} cannot copy to itself")
-    queue = open_queue(state, name)
-    state.commit(records.QueueConfigured(queue.generation, overrides, queue.paused, queue.patterns))
+    check_usable(state, name)
+    with committing:
+        queue = ensure_queue(state, name)
+        state.commit(
+            records.QueueConfigured(queue.generation, overrides, queue.paused, queue.patterns)
+        )
 
 
 def set_paused(state: State, name: str, paused: bool) -> None:
-    queue = open_queue(state, name)
-    state.commit(records.QueueConfigured(queue.generation, queue.overrides, paused, queue.patterns))
+    check_usable(state, name)
+    with committing:
+        queue = ensure_queue(state, name)
+        state.commit(
+            records.QueueConfigured(queue.generation, queue.overrides, paused, queue.patterns)
+        )
 
 
 def bind(state: State, name: str, pattern: str) -> None:
     check_pattern(pattern)
-    queue = open_queue(state, name)
-    if pattern in queue.patterns:
+    check_usable(state, name)
+    patterns = queue_or_blank(state, name).patterns
+    if pattern in patterns:
         return
-    if len(queue.patterns) >= MAX_PATTERNS:
+    if len(patterns) >= MAX_PATTERNS:
         raise LimitReached(f"a queue can be bound by at most {MAX_PATTERNS:,} patterns")
-    _set_patterns(state, queue, [*queue.patterns, pattern])
+    with committing:
+        _set_patterns(state, ensure_queue(state, name), [*patterns, pattern])
 
 
 def unbind(state: State, name: str, pattern: str) -> bool:
     queue = find_queue(state, name)
     if queue is None or pattern not in queue.patterns:
         return False
-    _set_patterns(state, queue, [each for each in queue.patterns if each != pattern])
+    with committing:
+        _set_patterns(state, queue, [each for each in queue.patterns if each != pattern])
     return True
 
 
@@ -120,7 +132,8 @@ def purge(state: State, name: str) -> int:
     if queue is None:
         return 0
     count = queue.index.depth - queue.index.count(Status.CLAIMED)
-    state.commit(records.QueuePurged(queue.generation))
+    with committing:
+        state.commit(records.QueuePurged(queue.generation))
     return count
 
 
@@ -128,13 +141,18 @@ def discard(state: State, name: str, ids: Iterable[str]) -> int:
     """Purge these waiting messages: all of them, or none."""
     queue = queue_or_blank(state, name)
     if positions := locate_waiting(queue, ids):
-        state.commit(records.Ended(queue.generation, positions, Ending.PURGED))
+        with committing:
+            state.commit(records.Ended(queue.generation, positions, Ending.PURGED))
     return ranges.total(positions)
 
 
 def delete(state: State, name: str) -> Steps[int]:
-    count = purge(state, name)
-    if queue := state.queues.get(name):
+    """Purge the queue and free its name. Returns how many messages were dropped."""
+    queue = find_queue(state, name)
+    if queue is None:
+        return 0
+    with committing:
+        count = purge(state, name)
         while len(queue.patterns) > _UNBOUND_PER_STEP:
             unbound = queue.patterns[-_UNBOUND_PER_STEP:]
             _set_patterns(state, queue, queue.patterns[:-_UNBOUND_PER_STEP])
@@ -150,7 +168,7 @@ def locate(queue: Queue, ids: Iterable[str]) -> dict[str, int]:
     positions = {}
     for id, pair in parsed.items():
         if pair is None or pair not in found:
-            raise NotFound(f"queue {queue.name!r} has no message {id!r:.60}")
+            raise no_such_message(queue, id)
         positions[id] = found[pair]
     return positions
 
@@ -161,6 +179,10 @@ def locate_waiting(queue: Queue, ids: Iterable[str]) -> Ranges:
         if (status := queue.index.status(position)) not in WAITING:
             raise NotFound(f"message {id} of {queue.name!r} is already {status.name.lower()}")
     return ranges.coalesce(sorted(positions.values()))
+
+
+def no_such_message(queue: Queue, id: str) -> NotFound:
+    return NotFound(f"queue {queue.name!r} has no message {id!r:.60}")
 
 
 def _set_patterns(state: State, queue: Queue, patterns: list[str]) -> None:

@@ -1,19 +1,23 @@
 """Rules for how a lease ends: ack, nack, release, reject, or loss.
 
-Each call that takes receipts acts on those still held and returns the others, untouched.
+A receipt is stale once its lease no longer holds the message. Each rule that takes receipts acts on
+those that are still held, and returns the stale ones.
 """
 
 from collections.abc import Iterable, Iterator
+
+import msgspec
 
 from headrace.core import queue_activity, records
 from headrace.core.consumers import ConnectionState
 from headrace.core.entities import Lease, Queue
 from headrace.core.index import ranges
-from headrace.core.index.ranges import Ranges
+from headrace.core.index.ranges import RangeMap, Ranges
 from headrace.core.index.run import Status
 from headrace.core.name_checks import is_dead_letter_queue
 from headrace.core.records import Ending, Move
 from headrace.core.rules import dead_letters, queue_admin
+from headrace.core.rules.planning import Reservations, committing
 from headrace.core.settings import Settings
 from headrace.core.state import State
 from headrace.wire import tracebacks
@@ -22,17 +26,51 @@ from headrace.wire.ids import Receipt, merge_receipts
 
 LEASE_EXPIRED = "the lease expired"
 CONSUMER_LOST = "the consumer was lost while it held the message"
-_ISOLATE_AFTER = 2  # Attempts spent, after which messages that are lost together are parted.
+_ISOLATE_AFTER = 2  # Attempts spent, after which messages that are lost together are isolated.
+
+
+class AckPlan(msgspec.Struct):
+    """The positions to end, under each lease, and the receipts that were stale."""
+
+    held: dict[Lease, Ranges]
+    stale: list[Receipt]
 
 
 def ack(state: State, receipts: Iterable[Receipt]) -> list[Receipt]:
-    held, lost = _verify(state, receipts)
+    plan = plan_ack(state, receipts)
+    with committing:
+        commit_ack(state, plan)
+    return plan.stale
+
+
+def plan_ack(
+    state: State, receipts: Iterable[Receipt], reserved: Reservations | None = None
+) -> AckPlan:
+    """With `reserved`, later plans count the messages' room as free and their receipts as stale."""
+    held, stale = _verify(state, receipts)
+    if reserved is None:
+        return AckPlan(held, stale)
+    plan = AckPlan({}, stale)
+    for lease, positions in held.items():
+        acked = reserved.acked.setdefault(lease.token, RangeMap())
+        for start, stop in positions:
+            repeated, fresh = acked.split(start, stop)
+            acked.put(start, stop, None)
+            stale += [Receipt(lease.token, *each) for each in repeated]
+            if fresh:
+                plan.held.setdefault(lease, []).extend(fresh)
+                size_bytes = sum(sum(run.sizes) for run in lease.queue.index.runs(fresh))
+                reserved.grow(lease.queue.name, -ranges.total(fresh), -size_bytes)
+    return plan
+
+
+def commit_ack(state: State, plan: AckPlan) -> None:
     acked: dict[Queue, Ranges] = {}  # Messages pushed one by one have a lease each.
-    for queue, positions in _unlease(state, held):
-        acked.setdefault(queue, []).extend(positions)
+    for lease, positions in plan.held.items():
+        state.commit(records.Unleased(lease.token, positions))
+        acked.setdefault(lease.queue, []).extend(positions)
     for queue, positions in acked.items():
         state.commit(records.Ended(queue.generation, ranges.joined(positions), Ending.ACKED))
-    return lost
 
 
 def nack(
@@ -43,52 +81,59 @@ def nack(
     to_back: bool = False,
 ) -> list[Receipt]:
     """Spend an attempt. With no delay given, the queue's backoff applies."""
-    held, lost = _verify(state, receipts)
-    for queue, positions in _unlease(state, held):
-        _note_failure(state, queue, positions, error)
-        for spent, alike in queue.index.group_by(Column.ATTEMPTS_SPENT, positions).items():
-            if _attempts_left(queue, spent) == 0:
-                dead_letters.move(state, queue, alike, dead_letters.MAX_ATTEMPTS, error)
-                continue
-            wait_ms = backoff(state, queue.settings, spent) if delay_ms is None else delay_ms
-            _requeue(state, queue, alike, wait_ms, spent=True, to_back=to_back)
-    return lost
+    held, stale = _verify(state, receipts)
+    with committing:
+        for queue, positions in _unlease(state, held):
+            _note_failure(state, queue, positions, error)
+            for spent, alike in queue.index.group_by(Column.ATTEMPTS_SPENT, positions).items():
+                if _attempts_left(queue, spent) == 0:
+                    dead_letters.move(state, queue, alike, dead_letters.MAX_ATTEMPTS, error)
+                    continue
+                wait_ms = backoff(state, queue.settings, spent) if delay_ms is None else delay_ms
+                _requeue(state, queue, alike, wait_ms, spent=True, to_back=to_back)
+    return stale
 
 
 def release(
     state: State, receipts: Iterable[Receipt], delay_ms: int | None = None, to_back: bool = False
 ) -> list[Receipt]:
     """Spend no attempt. With a delay given, it counts as a deferral."""
-    held, lost = _verify(state, receipts)
+    held, stale = _verify(state, receipts)
     deferred = delay_ms is not None
-    for queue, positions in _unlease(state, held):
-        _requeue(state, queue, positions, delay_ms or 0, deferred=deferred, to_back=to_back)
-    return lost
+    with committing:
+        for queue, positions in _unlease(state, held):
+            _requeue(state, queue, positions, delay_ms or 0, deferred=deferred, to_back=to_back)
+    return stale
 
 
 def postpone(state: State, receipts: Iterable[Receipt], delay_ms: int) -> None:
     """The broker could not deliver them. That spends no attempt, and is no deferral."""
-    for queue, positions in _unlease(state, _verify(state, receipts)[0]):
-        _requeue(state, queue, positions, delay_ms)
+    held, _ = _verify(state, receipts)
+    with committing:
+        for queue, positions in _unlease(state, held):
+            _requeue(state, queue, positions, delay_ms)
 
 
 def reject(state: State, receipts: Iterable[Receipt], reason: str) -> list[Receipt]:
-    held, lost = _verify(state, receipts)
+    """Dead-letter them, however many attempts they have left."""
+    held, stale = _verify(state, receipts)
     for lease in held:
         dead_letters.check_can_reject(lease.queue)
-    for queue, positions in _unlease(state, held):
-        _note_failure(state, queue, positions, reason)
-        dead_letters.move(state, queue, positions, reason or dead_letters.REJECTED)
-    return lost
+    with committing:
+        for queue, positions in _unlease(state, held):
+            _note_failure(state, queue, positions, reason)
+            dead_letters.move(state, queue, positions, reason or dead_letters.REJECTED)
+    return stale
 
 
 def extend(state: State, receipts: Iterable[Receipt], length_ms: int) -> list[Receipt]:
     """Make the leases end `length_ms` from now."""
-    held, lost = _verify(state, receipts)
+    held, stale = _verify(state, receipts)
     deadline_ms = state.now.wall_ms + length_ms
-    for lease, positions in held.items():
-        state.commit(records.Extended(lease.token, positions, deadline_ms, length_ms))
-    return lost
+    with committing:
+        for lease, positions in held.items():
+            state.commit(records.Extended(lease.token, positions, deadline_ms, length_ms))
+    return stale
 
 
 def still_held(state: State, receipts: Iterable[Receipt]) -> list[Receipt]:
@@ -102,14 +147,15 @@ def queues_of(state: State, receipts: Iterable[Receipt]) -> set[str]:
 
 def lose_connection(state: State, connection: ConnectionState) -> None:
     """A connection has gone: its subscriptions end, and what they held is redelivered."""
-    connection.open = False
-    for consumer in connection.consumers:
-        state.consumers.remove(consumer)
-    connection.consumers.clear()
     leases = [state.leases[token] for token in connection.leases]
-    in_flight = sum(lease.held.total() for lease in leases)
-    for lease in leases:
-        lose(state, lease, lease.held.ranges(), CONSUMER_LOST, in_flight == 1, backs_off=True)
+    alone = sum(lease.held.total() for lease in leases) == 1
+    with committing:
+        connection.open = False
+        for consumer in connection.consumers:
+            state.consumers.remove(consumer)
+        connection.consumers.clear()
+        for lease in leases:
+            lose(state, lease, lease.held.ranges(), CONSUMER_LOST, alone, backs_off=True)
 
 
 def release_orphans(state: State) -> None:
@@ -130,11 +176,11 @@ def lose(
     alone: bool = True,
     backs_off: bool = False,
 ) -> None:
-    """Redeliver what a consumer never answered for: at once, unless it backs off a repeated loss.
+    """Redeliver what a consumer never answered for. With `backs_off`, a repeated loss is delayed.
 
-    If its process died holding several messages, any one of them may have killed it. So each has
-    its last attempt on its own, and only a message that was held alone is dead-lettered. They are
-    parted sooner if it keeps happening, or the healthy ones would wait out every backoff too.
+    If its process died holding several messages, any one of them may have killed it. So each is
+    isolated for its last attempt, and only a message that was held alone is dead-lettered. They are
+    isolated sooner if it keeps happening, or the healthy ones would wait out every backoff too.
     """
     queue, connection = lease.queue, lease.consumer.connection if lease.consumer else None
     alone = alone and not (connection and connection.shared)
@@ -162,7 +208,7 @@ def backoff(state: State, settings: Settings, spent: int) -> int:
 
 
 def _attempts_left(queue: Queue, spent: int) -> int | None:
-    """Once the current attempt has failed too. None for unlimited."""
+    """How many will be left once the current attempt has failed too, or None for unlimited."""
     if not queue.settings.max_attempts or is_dead_letter_queue(queue.name):
         return None
     return max(0, queue.settings.max_attempts - spent - 1)
@@ -174,8 +220,9 @@ def _note_failure(state: State, queue: Queue, positions: Ranges, error: str) -> 
 
 
 def _give_back(state: State, leases: list[Lease]) -> None:
-    for queue, positions in _unlease(state, {each: each.held.ranges() for each in leases}):
-        _requeue(state, queue, positions, 0)
+    with committing:
+        for queue, positions in _unlease(state, {each: each.held.ranges() for each in leases}):
+            _requeue(state, queue, positions, 0)
 
 
 def _requeue(
@@ -196,19 +243,20 @@ def _requeue(
 
 
 def _verify(state: State, receipts: Iterable[Receipt]) -> tuple[dict[Lease, Ranges], list[Receipt]]:
+    """The positions that each lease still holds, and the receipts that are stale."""
     held: dict[Lease, Ranges] = {}
-    lost: list[Receipt] = []
+    stale: list[Receipt] = []
     for receipt in merge_receipts(receipts):
         lease = state.leases.get(receipt.lease)
         if lease is None:
-            lost.append(receipt)
+            stale.append(receipt)
             continue
         inside, outside = lease.held.split(receipt.start, receipt.stop)
         if inside:
             held.setdefault(lease, []).extend(inside)
         for start, stop in outside:
-            lost.append(Receipt(receipt.lease, start, stop))
-    return held, lost
+            stale.append(Receipt(receipt.lease, start, stop))
+    return held, stale
 
 
 def _unlease(state: State, held: dict[Lease, Ranges]) -> Iterator[tuple[Queue, Ranges]]:

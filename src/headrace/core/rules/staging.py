@@ -7,6 +7,7 @@ from headrace.core.entities import Queue
 from headrace.core.index.run import PRIORITY_OF
 from headrace.core.name_checks import check_name, check_queue_name
 from headrace.core.rules import publishing, queue_admin
+from headrace.core.rules.planning import Reservations, committing
 from headrace.core.rules.publishing import ValidatedBatch, Written
 from headrace.core.settings import Limits
 from headrace.core.state import State
@@ -45,13 +46,15 @@ def validate(
 
 
 def add(state: State, token: str, names: list[str], validated: ValidatedBatch) -> Steps[None]:
-    runs = yield from publishing.write_all(state, validated)
-    for name in names:
-        known = state.stages[token].queues.get(name) if token in state.stages else None
-        generation = known.generation if known else state.next_generation
-        state.commit(records.StageTouched(token, generation, name, state.now.wall_ms))
-        yield RECORD_WORK
-        yield from publishing.index_all(state, state.generations[generation], runs)
+    """Add messages to a stage's part for each of these queues, past any limit."""
+    with committing:
+        runs = yield from publishing.write_all(state, validated)
+        for name in names:
+            known = state.stages[token].queues.get(name) if token in state.stages else None
+            generation = known.generation if known else state.next_generation
+            state.commit(records.StageTouched(token, generation, name, state.now.wall_ms))
+            yield RECORD_WORK
+            yield from publishing.index_all(state, state.generations[generation], runs)
 
 
 def commit(state: State, tokens: list[str], writer: str, number: int) -> Steps[int | None]:
@@ -70,11 +73,12 @@ def commit(state: State, tokens: list[str], writer: str, number: int) -> Steps[i
     for each in staged:
         copies += [(each, name) for name in (yield from publishing.with_copies(state, [each.name]))]
     total = sum(queue.index.depth for queue in staged)
-    yield from _admit(state, copies)
+    yield from _check_room(state, copies)
     publishing.check_total(state, sum(source.index.depth for source, _ in copies) - total)
-    yield from _publish(state, tokens, copies)
-    if writer:
-        state.commit(records.WriterAdvanced(writer, number))
+    with committing:
+        yield from _publish(state, tokens, copies)
+        if writer:
+            state.commit(records.WriterAdvanced(writer, number))
     return total
 
 
@@ -100,13 +104,14 @@ def check_present(tokens: list[str], present: Container[str]) -> None:
 
 
 def admit_parts(state: State, tokens: list[str]) -> Steps[None]:
-    """In a cluster, where copies were staged too, and the register has the say."""
-    yield from _admit(state, [(each, each.name) for each in _staged(state, tokens)])
+    """Check that this shard's parts fit. In a cluster, the copies were staged too."""
+    yield from _check_room(state, [(each, each.name) for each in _staged(state, tokens)])
 
 
 def publish_parts(state: State, tokens: list[str]) -> Steps[None]:
-    """Past any cap, since it has been decided. Those that are gone were published before."""
-    yield from _publish(state, tokens, [(each, each.name) for each in _staged(state, tokens)])
+    """Publish this shard's parts of a decided commit, past any cap. Missing ones are done."""
+    with committing:
+        yield from _publish(state, tokens, [(each, each.name) for each in _staged(state, tokens)])
 
 
 def abort(state: State, prefix: str) -> int:
@@ -133,15 +138,16 @@ def idle_for(state: State, idle_ms: int) -> list[str]:
 
 
 def expire(state: State) -> None:
-    """In a cluster, only the register knows that a stage is not partly committed."""
+    """In a cluster, only the stage registry knows that a stage is not partly committed."""
     if state.placement is None:
         close(state, idle_for(state, ABANDONED_MS))
 
 
 def close(state: State, tokens: list[str]) -> None:
-    for token in tokens:
-        if token in state.stages:
-            state.commit(records.StageClosed(token))
+    with committing:
+        for token in tokens:
+            if token in state.stages:
+                state.commit(records.StageClosed(token))
 
 
 def _staged(state: State, tokens: list[str]) -> list[Queue]:
@@ -149,12 +155,12 @@ def _staged(state: State, tokens: list[str]) -> list[Queue]:
     return [queue for each in stages for queue in each.queues.values()]
 
 
-def _admit(state: State, copies: list[tuple[Queue, str]]) -> Steps[None]:
-    loads: dict[str, tuple[int, int]] = {}
+def _check_room(state: State, copies: list[tuple[Queue, str]]) -> Steps[None]:
+    growth: dict[str, tuple[int, int]] = {}
     for source, name in copies:
-        count, size_bytes = loads.get(name, (0, 0))
-        loads[name] = count + source.index.depth, size_bytes + source.index.size_bytes
-    yield from publishing.admit(state, loads)
+        count, size_bytes = growth.get(name, (0, 0))
+        growth[name] = count + source.index.depth, size_bytes + source.index.size_bytes
+    yield from publishing.reserve_room(state, growth, Reservations())
 
 
 def _publish(state: State, tokens: list[str], copies: list[tuple[Queue, str]]) -> Steps[None]:

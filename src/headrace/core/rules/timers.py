@@ -13,7 +13,7 @@ from headrace.wire.batch import Column
 
 # One call does only so much, so that a mass expiry stalls nobody. The unit is a changed range.
 _BUDGET = 500
-_COST_OF_A_LOOK = 10  # At a lease or a page.
+_COST_OF_A_CHECK = 10  # Of one lease or one page.
 _SWEEPS_PER_SAMPLE = 10  # So a queue's rates are those of the last 10 to 20 seconds.
 
 
@@ -28,10 +28,10 @@ def next_alarm_ms(state: State) -> int:
 def advance(state: State) -> None:
     budget = _BUDGET
     while budget > 0 and state.lease_alarms.lowest() <= state.now.monotonic_ms:
-        budget -= _COST_OF_A_LOOK + _check_lease(state, state.lease_alarms.pop())
+        budget -= _COST_OF_A_CHECK + _check_lease(state, state.lease_alarms.pop())
     budget = _BUDGET
     while budget > 0 and state.queue_alarms.lowest() <= state.now.wall_ms:
-        budget -= _COST_OF_A_LOOK + _check_queue(state, state.queue_alarms.pop())
+        budget -= _COST_OF_A_CHECK + _check_queue(state, state.queue_alarms.pop())
 
 
 def sweep(state: State) -> None:
@@ -45,7 +45,7 @@ def sweep(state: State) -> None:
 
 
 def restart_rates(state: State) -> None:
-    """After a recovery, since what was replayed did not happen just now."""
+    """Call after a recovery, since what was replayed did not happen just now."""
     for queue in state.queues.values():
         queue.restart_rates(state.now)
 

@@ -1,15 +1,16 @@
-"""Rules for a cluster's register of stages, which one shard keeps for all.
+"""Rules for a cluster's registry of stages, which one shard keeps for all.
 
-A stage has a part on each shard that it writes to, and is listed before it has any. A commit is one
-record here: the decision. The parts are published afterwards, by whoever comes to it, and then the
-stage is unlisted. A part is dropped only if its stage is not listed, and a decided stage is never
-aborted and never expires. So a commit that has reached one shard will reach them all.
+A stage has a part on each shard that it writes to, and is registered before it has any. Committing
+stages takes one record here, the decision. Any broker may then publish the parts, and afterwards
+unregister the stages. A part is dropped only if its stage is not registered, and a decided stage is
+never aborted and never expires. So a commit that has reached one shard will reach them all.
 """
 
 from headrace.core import records
 from headrace.core.entities import StageEntry
 from headrace.core.name_checks import check_name
 from headrace.core.rules import staging
+from headrace.core.rules.planning import committing
 from headrace.core.state import State
 from headrace.errors import InvalidArgument, LimitReached
 
@@ -29,7 +30,8 @@ def register_stage(state: State, token: str, queue: str, shards: list[int], coun
     entry = entry or StageEntry([], [], 0, 0)
     queues, shards = sorted({*entry.queues, queue}), sorted({*entry.shards, *shards})
     revised = StageEntry(queues, shards, entry.messages + count, state.now.wall_ms)
-    state.commit(records.StageListed(token, revised))
+    with committing:
+        state.commit(records.StageListed(token, revised))
 
 
 def undecided(state: State, tokens: list[str]) -> StageShards:
@@ -49,9 +51,10 @@ def decide(state: State, tokens: list[str], writer: str, number: int) -> int | N
         unlist(state, list(undecided(state, tokens)))
         return None
     staging.check_present(tokens, state.stage_entries)
-    state.commit(records.StagesDecided(tokens))
-    if writer:
-        state.commit(records.WriterAdvanced(writer, number))
+    with committing:
+        state.commit(records.StagesDecided(tokens))
+        if writer:
+            state.commit(records.WriterAdvanced(writer, number))
     return sum(state.stage_entries[token].messages for token in tokens)
 
 
@@ -70,7 +73,8 @@ def expire(state: State) -> None:
 
 def unlist(state: State, tokens: list[str]) -> None:
     if listed := [token for token in tokens if token in state.stage_entries]:
-        state.commit(records.StagesUnlisted(listed))
+        with committing:
+            state.commit(records.StagesUnlisted(listed))
 
 
 def tokens_like(state: State, prefix: str) -> list[str]:

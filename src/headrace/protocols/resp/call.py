@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import msgspec
 
 from headrace.broker.futures import MaybeFuture
-from headrace.core.request_outcomes import RequestId
+from headrace.core.rules.idempotency import RequestId
 from headrace.errors import InvalidArgument
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber
 from headrace.protocols.hosts import AnySession

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from headrace.broker.futures import MaybeFuture
-from headrace.core.request_outcomes import RequestId
+from headrace.core.rules.idempotency import RequestId
 from headrace.core.steps import Steps, chunks
 from headrace.errors import LeaseLost, TooLarge
 from headrace.protocols.resp import replies
