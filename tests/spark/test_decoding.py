@@ -94,6 +94,11 @@ def test_a_value_is_accepted_where_nothing_is_lost(kind, sent, value):
         (TEXT, "[1]", "x: is not text (got [1])"),
         (TEXT, r'"\ud800"', r'x: has half of a surrogate pair (got "\ud800")'),
         (INSTANT, '"2010"', 'x: is not a timestamp (got "2010")'),
+        (
+            INSTANT,
+            "0",
+            "x: is not a timestamp; if it counts from 1970, set source.epoch_unit (got 0)",
+        ),
         (INSTANT, '"08:26:00"', 'x: is not a timestamp (got "08:26:00")'),
         (INSTANT, '"2010-02-30 00:00:00"', 'x: is not a timestamp (got "2010-02-30 00:00:00")'),
         (INSTANT, '"2010-12-01 08:26 CST"', 'x: is not a timestamp (got "2010-12-01 08:26 CST")'),
@@ -173,6 +178,7 @@ def test_the_source_settles_the_zone_and_the_order_of_day_and_month():
         ("s", INSTANT, "1293265560000", None),
         ("s", INSTANT, "1e9999", None),
         ("s", INSTANT, "true", None),
+        ("s", INSTANT, '"\u22121"', datetime(1969, 12, 31, 23, 59, 59, tzinfo=UTC)),
     ],
 )
 def test_the_source_settles_the_unit_of_numbers_in_time_columns(unit, kind, sent, value):

@@ -54,7 +54,7 @@ def test_a_column_can_be_added_and_nothing_else_changed(tables, spark, client, q
     for changed, error in (
         (
             tables(schema="n int"),
-            "the column tip, which the rows now lack; undo the change, or write",
+            "the column tip, which the rows now lack .if another.*; undo the change, or write",
         ),
         (tables(schema="n string, tip int"), "n is int in the table, and now string"),
         (tables(schema="n int, tip int", dedupe={"keys": "tip"}), "by n int; .*pipeline reset"),

@@ -1,12 +1,14 @@
 """What a pipeline says when it works, but perhaps not as was meant."""
 
 import json
+import shutil
 from datetime import UTC, datetime
 
 import pytest
 from pyarrow import parquet
 
-from tests.spark.support import numbered
+from headrace import HeadraceError
+from tests.spark.support import in_delta, in_queue, numbered
 
 
 @pytest.fixture
@@ -104,3 +106,38 @@ def test_a_stated_unit_is_not_guessed_at(pipeline, client, queue, tmp_path):
         {"at": datetime(1970, 2, 1, tzinfo=UTC)}
     ]
     assert not summary.epoch_units
+
+
+def test_a_delta_table_that_lacks_earlier_batches_is_warned_of_until_it_is_rebuilt(
+    command, write, client, queue, tmp_path
+):
+    write(sinks=[{"delta": "table"}], archive="raw")
+    client.publish(queue, '{"n": 1}')
+    command("pipeline", "run", "p.yaml", "--until-empty")
+    shutil.rmtree(tmp_path / "table")
+    command("pipeline", "check", "p.yaml")
+    assert "warning: delta table lacks batches" in command.err
+    command("pipeline", "rebuild", "p.yaml")
+    command("pipeline", "check", "p.yaml")
+    assert "lacks batches" not in command.err
+
+
+def test_a_batch_that_only_some_sinks_have_is_warned_of(pipeline, client, queue, tmp_path):
+    sinks = [{"delta": tmp_path / "table", "where": "n = 0"}, {"queue": queue + "-out"}]
+    routed = pipeline(schema="n int", sinks=sinks)
+    client.configure(queue + "-out", max_depth=1)
+    client.publish_many(queue, numbered(0, 2))
+    with pytest.raises(HeadraceError, match=r"published whole, so make room .* or raise the cap"):
+        routed.run()
+    client.configure(queue + "-out", max_depth=2)
+    with pytest.warns(UserWarning, match="batch 1 may be in some sinks already"):
+        routed.run()
+    assert (in_delta(tmp_path / "table"), in_queue(client, queue + "-out")) == ([0], [0, 1])
+
+
+@pytest.mark.filterwarnings("ignore:the transform has GROUP BY")
+def test_a_batch_that_fails_only_as_a_whole_says_so(pipeline, client, queue):
+    client.publish_many(queue, ['{"n": 1}', '{"n": -1}'])
+    with pytest.raises(HeadraceError, match=r"no row does alone.*DIVIDE_BY_ZERO"):
+        pipeline(schema="n int", transform="SELECT 10 / sum(n) AS n FROM messages").run()
+    assert client.stats(queue).depth == 2

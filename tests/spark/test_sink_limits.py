@@ -6,7 +6,9 @@ import os
 
 import pytest
 
+from headrace import InvalidArgument
 from headrace.pipeline import Pipeline
+from headrace.pipeline.sinks.limits import SinkLimits
 from headrace.pipeline.storage import LocalStorage
 from headrace.testing import Broker
 from tests.spark.support import dead_letters, in_delta, in_parquet, in_queue, numbered
@@ -116,6 +118,16 @@ def test_a_partition_value_beyond_ascii_in_the_c_locale(broker, client, queue, t
     options = {"url": broker.url, "cwd": tmp_path, "env": {"LC_ALL": "C"}}
     succeed("pipeline", "run", "p.yaml", "--until-empty", **options)
     assert in_parquet(tmp_path / "out", "city") == ["Zürich"]
+
+
+@pytest.mark.parametrize(("folder", "column"), [("données", "region"), ("out", "région")])
+def test_names_that_java_cannot_spell_are_refused_before_a_claim(
+    pipeline, tmp_path, monkeypatch, folder, column
+):
+    monkeypatch.setattr(SinkLimits, "_has_ascii_file_names", True)
+    sinks = [{"parquet": tmp_path / folder, "partition_by": column}]
+    with pytest.raises(InvalidArgument, match=r"is not ASCII.*LC_ALL=C\.UTF-8"):
+        pipeline(schema=f"n int, `{column}` string", sinks=sinks).check()
 
 
 def test_on_macos_files_and_folders_are_flushed_from_the_drives_cache(tmp_path, monkeypatch):

@@ -76,12 +76,16 @@ class BoundPipeline:
             self.checkpoint.storage.write(probe, b"")
             self.checkpoint.storage.remove([probe])
             if self.seen:
+                self.limits.check_names(self.seen.files.folder)
                 self.seen.files.check_access()
         if self.archive:
             with self._blaming("archive"):
+                self.limits.check_names(self.archive.files.folder)
                 self.archive.check_access()
         for index, (_, sink, target) in enumerate(self.sinks):
             with self._blaming("sinks", index, sink.kind):
+                if not sink.queue:
+                    self.limits.check_names(sink.target, self.plan.partitions(sink))
                 target.check_access()
                 if sink.queue and source.queue in self._reached_from(sink.queue):
                     raise HeadraceError(
@@ -154,7 +158,7 @@ class BoundPipeline:
                 f"the transform has {' and '.join(operations)}, but sees one batch at a time, so "
                 "each batch appends a partial result; do that where the table is read"
             )
-        return found
+        return found + self._warnings_of_gaps()
 
     def rows_for(self, sink: Sink, output: DataFrame) -> DataFrame:
         return self.limits.guarded(sink, self.plan.for_sink(sink, output))
@@ -192,6 +196,28 @@ class BoundPipeline:
             archive=saved.archive if saved.archive == self.spec.archive else None,
             archived=saved.archived + read if self.spec.archive else 0,
         )
+
+    def _warnings_of_gaps(self) -> list[str]:
+        """Of sinks that may lack rows, or disagree with each other."""
+        saved = self.checkpoint.load() or Saved(self.reader.queue, self.reader.name)
+        remedy = "`headrace pipeline rebuild` mends the tables" if self.archive else "check them"
+        found = [
+            f"{label} lacks batches that this pipeline has already written, so it is new or was "
+            f"restored, and may have a gap in its rows; {remedy}"
+            for label, sink, target in self.sinks
+            if sink.delta and saved.number and not cast("DeltaTarget", target).has(saved.progress)
+        ]
+        may_vary = self.spec.transform or any(sink.where for sink in self.spec.sinks)
+        known = self.known_to_broker()
+        if may_vary and len(self.sinks) > 1 and known and known.claimed:
+            batch = Progress(known.epoch, known.acked + 1)
+            if batch != saved.progress and self.checkpoint.load_rejects(batch) is not None:
+                found.append(
+                    f"batch {batch.number} may be in some sinks already, and the others will get "
+                    "what the pipeline makes of it now; if the file or a lookup has changed, or "
+                    f"its SQL uses the clock or chance, their rows may disagree; {remedy}"
+                )
+        return found
 
     def _similar_queue(self) -> str:
         used = [each.name for each in self.client.queues() if each.published or each.depth]

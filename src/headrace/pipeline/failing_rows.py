@@ -47,6 +47,11 @@ class Isolator:
                 f"it fails on every row, so the run has stopped with nothing lost: {cause}"
             )
         self._search(rows, cause, found)
+        if not found:
+            raise SparkFailed(
+                "the batch fails as a whole and no row does alone, as when an aggregate throws, so "
+                f"the run has stopped with nothing lost: {cause}"
+            )
         return found
 
     def _unwritable(self, decoded: DataFrame) -> dict[str, str]:

@@ -67,6 +67,7 @@ def _rebuild(bound: BoundPipeline, force: bool) -> Summary:
     bound.check_access()
     saved = bound.check_progress()
     claim = bound.hold_reader(saved.progress)
+    open_batch = claim.progress if claim else None
     bound.check_rebuild(force)
     every_file = list(archive.files.own())
     unsettled = archive.files.own(batch_label(claim.progress)) if claim else {}
@@ -110,7 +111,7 @@ def _rebuild(bound: BoundPipeline, force: bool) -> Summary:
     try:
         # Every table is staged before any is replaced, so a transform that throws changes nothing.
         replacements = {
-            label: target.rebuild(partial(rows_for, sink), claim.progress if claim else None, force)
+            label: target.rebuild(partial(rows_for, sink), saved.progress, open_batch, force)
             for label, sink, target in bound.sinks
             if isinstance(target, Table)
         }

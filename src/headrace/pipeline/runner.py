@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, QueueFull
 from headrace.pipeline.bound_pipeline import BoundPipeline
 from headrace.pipeline.checkpoint import Saved
 from headrace.pipeline.decoding.decoder import ID, ORDER, REASON, UNITS, UNKNOWN, guessed_units
@@ -35,13 +35,10 @@ from headrace.spark.slices import read_slices, split
 _POLL_SECONDS = 1.0  # Also the longest wait for an idle run to notice that it should stop.
 
 
-# One claim's way into the sinks.  Everything is staged first, where nobody looks. Then the
-# rejects are noted against the claim, and each sink is committed. Any of this can be repeated, so
-# after a crash the claim is done again.
-
-
 @dataclass
 class Prepared:
+    """A batch that is staged in every sink, and committed in none."""
+
     summary: Summary
     rejects: list[tuple[str, str]]
     passed: DataFrame
@@ -51,6 +48,13 @@ class Prepared:
 
 
 class BatchProcessor:
+    """Takes one claim into the sinks.
+
+    Everything is staged first, where no reader sees it. Then the rejects are noted against the
+    claim, and each sink is committed. Any of this can be repeated, so after a crash the claim is
+    done again.
+    """
+
     def __init__(self, bound: BoundPipeline) -> None:
         self._bound = bound
         self._plan = bound.plan
@@ -70,13 +74,9 @@ class BatchProcessor:
                 prepared = self._stage(claim, decoded, earlier)
             except SPARK_ERRORS:
                 # Nearly every batch has no row that throws, so none pays to look for one.
-                if not (
-                    find_failing_rows := self._isolator.find_failing_rows(
-                        decoded, self._known_good()
-                    )
-                ):
+                if not (reasons := self._isolator.find_failing_rows(decoded, self._known_good())):
                     raise
-                prepared = self._stage(claim, with_reasons(decoded, find_failing_rows), earlier)
+                prepared = self._stage(claim, with_reasons(decoded, reasons), earlier)
             if not self._has_example and prepared.summary.passed:
                 self._bound.checkpoint.save_example(prepared.passed.drop(UNITS).limit(1).toArrow())
                 self._has_example = True
@@ -98,6 +98,11 @@ class BatchProcessor:
         for (label, _, target), staged in zip(bound.sinks, prepared.sinks, strict=True):
             try:
                 target.commit(staged, claim.progress, again)
+            except QueueFull as error:
+                raise HeadraceError(
+                    f"{label}: {error}; nothing is lost, but this batch is published whole, so "
+                    "make room for all of it or raise the cap, and run again"
+                ) from error
             except (OSError, HeadraceError) as error:
                 raise HeadraceError(f"{label}: {error}; nothing is lost, run again") from error
         # The keys go last, so that no row is remembered unless every sink has it.

@@ -38,7 +38,7 @@ _HTTP = re.compile(
     r"[a-z]{3}, \d\d? [a-z]{3} \d{4} \d\d:\d\d(:\d\d)? (gmt|utc|[-+]\d{4})", re.ASCII
 )
 _SINCE_EPOCH = re.compile(r"([1-9]\d{9}(?:\d{3}){0,3})(\.\d+)?", re.ASCII)
-_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?(e[-+]?\d{1,2})?", re.ASCII)
+_NUMBER = re.compile(r"[-+\u2212]?\d+(\.\d*)?(e[-+]?\d{1,2})?", re.ASCII)
 
 
 class Ambiguous(ValueError):
@@ -79,7 +79,8 @@ def is_number(text: str) -> bool:
 
 
 def _since_epoch(number: str, unit: str) -> datetime:
-    microseconds = Decimal(number).scaleb(6 - _DECIMAL_PLACES[unit]).to_integral(ROUND_FLOOR)
+    count = Decimal(number.replace("\u2212", "-"))
+    microseconds = count.scaleb(6 - _DECIMAL_PLACES[unit]).to_integral(ROUND_FLOOR)
     return _EPOCH + timedelta(microseconds=int(microseconds))
 
 

@@ -140,7 +140,9 @@ class Converters:
         except OverflowError:
             raise ConversionError("is out of range", value) from None
         except ValueError:
-            raise ConversionError(f"is not a {what}", value) from None
+            is_count = type(value) is int and not self.epoch_unit
+            hint = "; if it counts from 1970, set source.epoch_unit" * is_count
+            raise ConversionError(f"is not a {what}{hint}", value) from None
 
     def _instant(self, path: str, value: Any) -> datetime:
         moment = self._parse(path, value, "timestamp")

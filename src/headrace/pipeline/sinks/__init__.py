@@ -38,10 +38,15 @@ class Table(Protocol):
         """Raises if the table may not be replaced."""
 
     def rebuild(
-        self, rows: Callable[[bool], DataFrame], open_batch: Progress | None, force: bool
+        self,
+        rows: Callable[[bool], DataFrame],
+        done: Progress,
+        open_batch: Progress | None,
+        force: bool,
     ) -> Callable[[], int]:
         """Stage new content. Returns what puts it in place, and gives the number of rows.
 
+        `done` is the last batch that every sink has.
         `rows` is told whether to include the batch that is open, which the next run does again.
         """
 
@@ -60,6 +65,9 @@ def check_evolution(
     for field in table:
         old = field.dataType.simpleString()
         if field.name not in kinds:
-            raise Incompatible(f"the table has the column {field.name}, which the rows now lack")
+            raise Incompatible(
+                f"the table has the column {field.name}, which the rows now lack (if another "
+                "writer added it, add it to this pipeline too)"
+            )
         if kinds[field.name] != old:
             raise Incompatible(f"{field.name} is {old} in the table, and now {kinds[field.name]}")

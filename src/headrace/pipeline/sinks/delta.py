@@ -54,6 +54,10 @@ class DeltaTarget:
         with self._opened() as table:
             return bool(table and table.file_uris())
 
+    def has(self, batch: Progress) -> bool:
+        with self._opened() as table:
+            return _has(table, batch)
+
     def stage(self, rows: DataFrame) -> Staged:
         return self.files.stage(rows, self.partition_by)
 
@@ -65,7 +69,7 @@ class DeltaTarget:
                 if table:  # Someone may have set a rule since the run began.
                     delta_features.check_upheld(table, self._schema)
                 added = self.files.publish(staged, batch_label(batch), again)
-                self._append(table, added, [Transaction(_application(batch), batch.number)])
+                self._append(table, added, [_mark(batch)])
         self._sync_log()
 
     def check_rebuild(self, force: bool) -> None:
@@ -74,22 +78,25 @@ class DeltaTarget:
                 self._check_replaceable(table, force)
 
     def rebuild(
-        self, rows: Callable[[bool], DataFrame], open_batch: Progress | None, force: bool
+        self,
+        rows: Callable[[bool], DataFrame],
+        done: Progress,
+        open_batch: Progress | None,
+        force: bool,
     ) -> Callable[[], int]:
         """An open batch that is already in the table will be skipped later, so it stays in."""
-        with self._opened() as table:
-            has_open_batch = open_batch is not None and _has(table, open_batch)
-        staged = self.stage(rows(has_open_batch))
+        staged = self.stage(rows(open_batch is not None and self.has(open_batch)))
 
         def replace() -> int:
             with self._opened() as table:
                 if table:  # Another writer may have come while the rows were staged.
                     self._check_replaceable(table, force)
                 added = self.files.publish(staged, f"rebuilt-{secrets.token_hex(5)}", again=False)
+                marks = [] if not done.number or _has(table, done) else [_mark(done)]
                 if table:
-                    self._overwrite(table, added)
+                    self._overwrite(table, added, marks)
                 else:
-                    self._append(None, added, [])
+                    self._append(None, added, marks)
             self._sync_log()
             return staged.rows
 
@@ -164,7 +171,9 @@ class DeltaTarget:
                     raise
         self.check_schema(self._schema)
 
-    def _overwrite(self, table: DeltaTable, files: dict[str, int]) -> None:
+    def _overwrite(
+        self, table: DeltaTable, files: dict[str, int], marks: list[Transaction]
+    ) -> None:
         """Only the rows and columns change. The table keeps its id, properties and comments."""
         comments = {field.name: field.metadata for field in delta_features.schema_of(table)}
         schema = StructType(
@@ -179,7 +188,11 @@ class DeltaTarget:
         if table.metadata().partition_columns != self.partition_by:
             self._repartition(table, schema)
         table.create_write_transaction(
-            [*self._actions(files)], "overwrite", _delta_schema(schema), self.partition_by
+            [*self._actions(files)],
+            "overwrite",
+            _delta_schema(schema),
+            self.partition_by,
+            commit_properties=CommitProperties(app_transactions=marks),
         )
 
     def _repartition(self, table: DeltaTable, schema: StructType) -> None:
@@ -239,6 +252,10 @@ def _has(table: DeltaTable | None, batch: Progress) -> bool:
     return (
         table is not None and (table.transaction_version(_application(batch)) or 0) >= batch.number
     )
+
+
+def _mark(batch: Progress) -> Transaction:
+    return Transaction(_application(batch), batch.number)
 
 
 def _delta_schema(schema: StructType) -> Schema:

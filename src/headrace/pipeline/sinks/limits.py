@@ -1,6 +1,7 @@
 """The values that a sink cannot write, as SQL that gives each such row its reason."""
 
 import re
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,7 @@ from pyspark.sql.types import DateType, StringType
 
 from headrace.client.blocking_client import Client
 from headrace.client.protocol import Command
+from headrace.errors import HeadraceError
 from headrace.pipeline.expressions import column
 from headrace.pipeline.locations import is_local
 from headrace.pipeline.plan import Plan
@@ -23,6 +25,7 @@ _ESCAPED_IN_PATHS = r"""[\x01-\x1f"#%'*/:=?\\\x7f{\[\]^]"""
 _MAX_FOLDER_NAME_BYTES = 255
 _OBJECT_STORE = re.compile(r"(s3[an]?|gs|abfss?|wasbs?|oss)://")  # These limit only a whole path.
 _REQUEST_OVERHEAD_BYTES = 2048  # A message's key and queue, and the rest of the command.
+_NOT_ASCII = "is not ASCII, and Spark's locale is; start Spark with LC_ALL=C.UTF-8"
 _FIRST_DAY, _LAST_DAY = -719_162, 2_932_896  # Of the years 1 and 9999, counted from 1970.
 
 _Rules = list[tuple[Column, str]]
@@ -53,6 +56,13 @@ class SinkLimits:
         value = sql.when(reason.isNull(), column(name)).otherwise(sql.raise_error(reason))
         return rows.withColumn(name, value)
 
+    def check_names(self, location: str, partitions: Sequence[str] = ()) -> None:
+        """Raises if Spark could name no file in this folder."""
+        folder = self._plan.spec.resolve(location)
+        for name in (folder, *partitions):
+            if not name.isascii() and is_local(folder) and self._has_ascii_file_names:
+                raise HeadraceError(f"{name} {_NOT_ASCII}")
+
     def _for_messages(self, sink: Sink, rows: DataFrame) -> _Rules:
         rules = [_over(sql.octet_length(message_body(rows)), self._max_body_bytes, "the message")]
         if sink.key:
@@ -79,9 +89,8 @@ class SinkLimits:
                 if not _OBJECT_STORE.match(location):
                     rules.append(_too_long_for_a_folder(name))
                 if is_local(location) and self._has_ascii_file_names:
-                    advice = "and Spark's locale is; start Spark with LC_ALL=C.UTF-8"
                     beyond = sql.octet_length(value) > sql.length(value)
-                    rules.append((beyond, f"{name} is not ASCII, {advice}"))
+                    rules.append((beyond, f"{name} {_NOT_ASCII}"))
         return rules
 
     @cached_property

@@ -47,7 +47,11 @@ class ParquetTarget:
         """Only this pipeline's files are replaced, so no other writer loses any."""
 
     def rebuild(
-        self, rows: Callable[[bool], DataFrame], open_batch: Progress | None, force: bool
+        self,
+        rows: Callable[[bool], DataFrame],
+        done: Progress,
+        open_batch: Progress | None,
+        force: bool,
     ) -> Callable[[], int]:
         staged = self.stage(rows(False))
 
