@@ -8,6 +8,7 @@ import pytest
 
 from headrace.core.entities import Now
 from headrace.errors import DiskFull, HeadraceError
+from headrace.journal.file_store import FileStore
 from headrace.protocols.compat.fsmq.pool_import import Ledger, import_pool
 from headrace.wire.options import PublishOptions
 from tests.embedded import Peer, Subscriber, receipts
@@ -147,6 +148,20 @@ def test_a_full_disk_refuses_publishes_yet_drains_and_then_recovers(hr, hardware
     measure(hr)
     hr.publish("q", [b"x"])
     assert (hr.folder / "reserve").exists()
+
+
+@pytest.mark.parametrize(
+    ("min_free_bytes", "cause"),
+    [(2**20, "less than its min_free_disk of 1 MiB is free"), (0, "no room beyond the reserve")],
+)
+def test_a_refusal_names_the_limit_and_says_when_space_returns(
+    embed, hardware, tmp_path, min_free_bytes, cause
+):
+    hr = embed(make_store=lambda: FileStore(hardware.mount(tmp_path), SEGMENT, min_free_bytes))
+    hardware.leave_free(0)
+    measure(hr)
+    with pytest.raises(DiskFull, match=f"{cause}.* same journal segment have gone"):
+        hr.publish("q", [b"x"])
 
 
 def test_a_restart_does_not_ask_for_the_reserve_twice(hr, hardware):

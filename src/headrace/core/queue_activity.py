@@ -23,7 +23,7 @@ class Sample(msgspec.Struct, frozen=True, gc=False):
 
 
 class Rates(NamedTuple):
-    """Messages a second."""
+    """A queue's recent rates, in messages a second."""
 
     arrived: float
     left: float
@@ -48,7 +48,7 @@ class Failure(msgspec.Struct, frozen=True, gc=False):
 
 
 def kind_of(error: str) -> str:
-    """Without what looks like an id, so that errors with one cause count together."""
+    """The error without anything like an id, so that errors with one cause count together."""
     return _IDENTIFIER.sub("…", error[:_MAX_ERROR_CHARACTERS])
 
 

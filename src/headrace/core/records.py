@@ -20,12 +20,16 @@ class _Record(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 
 class Ending(IntEnum):
+    """Why messages left for good."""
+
     ACKED = 0
     EXPIRED = 1
     PURGED = 2
 
 
 class Move(IntEnum):
+    """Why messages were given new positions."""
+
     TO_BACK = 0
     DEAD_LETTER = 1
     REDRIVE = 2
@@ -37,6 +41,8 @@ class QueueCreated(_Record, frozen=True, tag=1):
 
 
 class QueueConfigured(_Record, frozen=True, tag=2):
+    """All that a user has chosen for a queue, and not only what changed."""
+
     queue: int
     overrides: Overrides
     paused: bool
@@ -56,6 +62,8 @@ class QueueDeleted(_Record, frozen=True, tag=4):
 
 
 class Published(_Record, frozen=True, tag=10):
+    """One run of messages joins the back of a queue."""
+
     queue: int
     position: int  # Of the first. A replay could count, but a repair must step over lost records.
     origin: Origin
@@ -66,6 +74,8 @@ class Published(_Record, frozen=True, tag=10):
 
 
 class Woken(_Record, frozen=True, tag=11):
+    """Delayed messages are now ready."""
+
     queue: int
     positions: Ranges
 
@@ -82,6 +92,8 @@ class Returned(_Record, frozen=True, tag=12):
 
 
 class Ended(_Record, frozen=True, tag=13):
+    """Messages are gone for good."""
+
     queue: int
     positions: Ranges
     ending: Ending
@@ -115,6 +127,8 @@ class Rewritten(_Record, frozen=True, tag=16):
 
 
 class Leased(_Record, frozen=True, tag=20):
+    """A new lease holds these messages. A deadline of 0 means none."""
+
     queue: int
     positions: Ranges
     lease: int
@@ -125,6 +139,8 @@ class Leased(_Record, frozen=True, tag=20):
 
 
 class Extended(_Record, frozen=True, tag=21):
+    """These messages of a lease have a new deadline."""
+
     lease: int
     positions: Ranges
     deadline_ms: int
@@ -139,6 +155,8 @@ class Unleased(_Record, frozen=True, tag=22):
 
 
 class Claimed(_Record, frozen=True, tag=30):
+    """A reader's next claim holds these messages. A reader's first claim creates it."""
+
     queue: int
     positions: Ranges
     reader: str
@@ -148,6 +166,8 @@ class Claimed(_Record, frozen=True, tag=30):
 
 
 class RejectsNoted(_Record, frozen=True, tag=31):
+    """These claimed messages are to be dead-lettered when their claim is acked."""
+
     queue_name: str
     reader: str
     rejects: list[tuple[int, int, int]]  # Start, stop and the note's address.
@@ -167,10 +187,14 @@ class ReaderRemoved(_Record, frozen=True, tag=33):
 
 
 class DedupIdsSeen(_Record, frozen=True, tag=40):
+    """Dedup ids to remember, packed as `index.dedup` keeps them."""
+
     entries: bytes
 
 
 class Answered(_Record, frozen=True, tag=41):
+    """The outcome of a numbered request, which answers any retry of it."""
+
     producer: bytes
     sequence: int
     outcome: bytes
@@ -186,24 +210,34 @@ class StageTouched(_Record, frozen=True, tag=50):
 
 
 class StageClosed(_Record, frozen=True, tag=51):
+    """A stage is dropped. If it was committed, earlier records published its messages."""
+
     token: str
 
 
 class WriterAdvanced(_Record, frozen=True, tag=52):
+    """A streaming writer has committed the batch with this number."""
+
     writer: str
     number: int
 
 
 class StageListed(_Record, frozen=True, tag=53):
+    """A stage's entry in a cluster's stage registry is made or replaced."""
+
     token: str
     entry: StageEntry
 
 
 class StagesDecided(_Record, frozen=True, tag=54):
+    """These stages will be published, whatever happens next."""
+
     tokens: list[str]
 
 
 class StagesUnlisted(_Record, frozen=True, tag=55):
+    """These stages leave the stage registry."""
+
     tokens: list[str]
 
 

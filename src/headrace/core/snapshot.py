@@ -241,7 +241,7 @@ def restore(state: State, data: Bytes) -> None:
 
 
 def guess_names(data: bytes) -> dict[int, str]:
-    """The queues that a damaged snapshot seems to name, by generation. Nothing vouches for them."""
+    """The queues that a damaged snapshot seems to name, by generation. They may be wrong."""
     names: dict[int, str] = {}
     for found in _QUEUE_PART.finditer(data):
         length = found[2][1] if found[2][1:] else found[2][0] & 0x1F

@@ -14,6 +14,8 @@ _MAX_FIRST_READ_BYTES = 2**19
 
 
 class BlockReader:
+    """Raises `Damaged` if a block fails its checksum, and `Unreadable` if it cannot be read."""
+
     def __init__(self, store: Source) -> None:
         self._store = store
         self._cache: OrderedDict[int, tuple[Block, int]] = OrderedDict()
@@ -27,7 +29,7 @@ class BlockReader:
         return None
 
     async def get(self, address: int, wanted: int = 0) -> Block:
-        """If all of its messages are `wanted`, it is used up, and would only crowd the cache."""
+        """`wanted` is how many of its messages the caller needs. If all, it is not cached."""
         if (cached := self.cached(address)) is not None:
             return cached
         data = await self.read(address)
@@ -41,7 +43,7 @@ class BlockReader:
         return block
 
     async def read(self, address: int) -> memoryview:
-        """From the store, never the cache."""
+        """Read a block's bytes from the store, and never from the cache."""
         try:
             data = await self._store.read(address, self._likely_bytes)
             length, checksum = BLOCK_HEADER.unpack_from(data.ljust(BLOCK_HEADER.size, b"\xff"))

@@ -20,6 +20,8 @@ _POLYNOMIAL = 0x1DB710641  # CRC-32's, reflected.
 
 @dataclass(slots=True)
 class Damage:
+    """A place where data that had been synced is damaged or missing."""
+
     problem: str
     lost: range = range(0)  # Addresses whose records cannot be read.
     blocks: list[int] = field(default_factory=list)  # Those among them that are intact.
@@ -27,13 +29,15 @@ class Damage:
 
 @dataclass(slots=True)
 class TornTail:
+    """An unfinished last frame, which a crash or a running broker may have left."""
+
     path: str
     offset: int
     blocks: list[int]  # The addresses of those that are intact.
 
 
 async def scan(folder: ReadOnlyFolder) -> AsyncIterator[Frame | Damage | TornTail]:
-    """In order. The records of each frame are sure, though its blocks may be damaged."""
+    """All that the folder has, in order. A frame's records are intact; its blocks may not be."""
     for start, following in zip_longest(folder.starts, folder.starts[1:]):
         path, data = folder.path(segment.name(start)), await folder.segment(start)
         salt: int | None
@@ -42,14 +46,14 @@ async def scan(folder: ReadOnlyFolder) -> AsyncIterator[Frame | Damage | TornTai
         except Damaged as damage:
             yield Damage(str(damage))
             salt = _recover_salt(data, start)
-        if salt is None:  # No frame can be read, so none can vouch for another.
+        if salt is None:  # No frame can be read, so none can show that another was synced.
             salt, following = 0, following or start + max(1, len(data))
         for found in _Scan(path, data, start, salt).run(following):
             yield found
 
 
 def blocks_of(frame: Frame) -> Iterator[tuple[int, int, memoryview]]:
-    """Each one's address, stored checksum and content, for as long as their lengths make sense."""
+    """Each block's address, stored checksum and content, as long as the lengths make sense."""
     blocks = memoryview(frame.payload)[: len(frame.payload) - frame.records_bytes]
     offset = 0
     while offset + BLOCK_HEADER.size <= len(blocks):
@@ -63,6 +67,8 @@ def blocks_of(frame: Frame) -> Iterator[tuple[int, int, memoryview]]:
 
 @dataclass(slots=True)
 class _Scan:
+    """A scan of one segment."""
+
     path: str
     data: bytes
     start: int
@@ -132,7 +138,7 @@ class _Scan:
 
 
 def _block_length(data: bytes, offset: int, address: int) -> int:
-    """0 unless an intact block is there."""
+    """The length of the block at an offset, or 0 unless an intact one is there."""
     header = data[offset : offset + BLOCK_HEADER.size].ljust(BLOCK_HEADER.size, b"\0")
     length, checksum = BLOCK_HEADER.unpack(header)
     content = memoryview(data)[offset + BLOCK_HEADER.size :][:length]
@@ -141,7 +147,7 @@ def _block_length(data: bytes, offset: int, address: int) -> int:
 
 
 def _recover_salt(data: bytes, start: int) -> int | None:
-    """A frame's header gives it away. A body may hold frames too, but not at their own address."""
+    """Work out a lost salt from a frame's header. A frame inside a body has a wrong address."""
     for offset, fields, checksum in segment.possible_headers(data):
         salt, first_block = _seed_of(fields, checksum), offset + FRAME_HEADER_BYTES
         header = segment.header_at(data, offset, salt)

@@ -1,4 +1,4 @@
-"""The data folder. Every file operation passes through here, so that a test can replace it."""
+"""The data folder, its files and its lock. All I/O passes here, so that a test can replace it."""
 
 import asyncio
 import fcntl
@@ -34,6 +34,8 @@ class Readable(Protocol):
 
 
 class File:
+    """An open file, read and written by offset. Every method blocks."""
+
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
 
@@ -41,7 +43,7 @@ class File:
         return os.fstat(self._descriptor).st_size
 
     def read(self, offset: int, length: int) -> bytes:
-        """Fewer bytes only at the file's end. One call also stops short before an error."""
+        """Returns fewer bytes only at the file's end. It loops, as `pread` may stop short."""
         data = os.pread(self._descriptor, length, offset)
         while 0 < len(data) < length and (
             more := os.pread(self._descriptor, length - len(data), offset + len(data))
@@ -53,7 +55,7 @@ class File:
         return self.read(0, self.size())
 
     def read_cached(self, offset: int, length: int) -> bytearray | None:
-        """None if reading would wait for the disk."""
+        """Read from the page cache, or return None if that would wait for the disk."""
         if _NO_WAIT is None:
             return None
         buffer = bytearray(length)
@@ -95,6 +97,8 @@ class File:
 
 
 class Disk:
+    """One folder, and the threads for work on it. Every method but `run` blocks."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._threads = ThreadPoolExecutor(8, thread_name_prefix="disk")
@@ -115,7 +119,7 @@ class Disk:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def sync_parents(self) -> None:
-        """All in which this run, or one that died, may have made a folder."""
+        """Sync each parent in which this run, or one that died, may have made a folder."""
         device = self.path.stat().st_dev
         for parent in self.path.resolve().parents:
             if os.access(parent, os.R_OK | os.W_OK) and parent.stat().st_dev == device:
@@ -147,11 +151,8 @@ class Disk:
         self._threads.shutdown()
 
 
-# The file that keeps a second process out of a data folder.
-
-
 def take_lock(file: File, folder: Path, advice: str) -> None:
-    """It is held until the file is closed."""
+    """Keep any second process out of a data folder, until the lock file is closed."""
     if not file.try_lock():
         owner = file.read(0, 10).decode(errors="replace").strip() or "unknown"
         raise StoreError(

@@ -1,7 +1,13 @@
-"""Waiting out a lack of disk space or of file descriptors.
+"""Coping with a full disk: keeping a reserve, and waiting out a shortage when that is used up.
 
-Neither says that anything stored is wrong, so the work is tried again. A failed sync is never a
-shortage, whatever its error: the system may have dropped the data and would not say so twice.
+A full broker must still be drained and compacted, which takes room. So publishes stop at
+`min_free_bytes`, and a reserve file covers a disk that others fill. The reserve has a fixed part
+for the journal, and a part that follows the size of the next snapshot. It is given up only as fast
+as it is needed, since another process may take whatever comes free.
+
+A shortage is a lack of disk space or of file descriptors. Neither says that anything stored is
+wrong, so the work is tried again. A failed sync is never a shortage, whatever its error, because
+the system may have dropped the data and would not say so twice.
 """
 
 import asyncio
@@ -16,6 +22,7 @@ import structlog
 from headrace.backoff import Backoff
 from headrace.journal.disk import Disk, File
 from headrace.journal.store import Shortage, WaitAbandoned
+from headrace.wire.units import format_size
 
 log = structlog.get_logger()
 
@@ -46,7 +53,7 @@ def shortage_in(error: OSError) -> Shortage | None:
     return "no_descriptors" if error.errno in (errno.EMFILE, errno.ENFILE) else None
 
 
-class Retrier:
+class ShortageRetrier:
     """Runs work on the disk's threads, again and again for as long as a shortage stops it."""
 
     def __init__(self, disk: Disk, free_descriptors: Callable[[], None]) -> None:
@@ -87,13 +94,7 @@ class Retrier:
             self._free_descriptors()
 
 
-# Keeping enough of the disk free that a full broker can still be drained and compacted.
-# Publishes stop at `min_free_bytes`. A reserve file covers a disk that others fill. It has a fixed
-# part for the journal, and a part that follows the size of the next snapshot. It is given up only
-# as fast as it is needed, since another writer may take whatever comes free.
-
-
-class Space:
+class DiskSpace:
     """The room on one disk. Whatever changes the reserve blocks, and may be on any thread."""
 
     def __init__(self, disk: Disk, min_free_bytes: int) -> None:
@@ -110,14 +111,20 @@ class Space:
         self._last_bytes = _RESERVE_BYTES // 4  # What compaction leaves for acks.
 
     def has_room(self) -> bool:
-        """For publishes."""
+        """Whether publishes may go on."""
         return self._is_whole and self._free_bytes > self._min_free_bytes
+
+    def describe_lack(self) -> str:
+        """Which limit refuses publishes, while there is no room."""
+        if self._min_free_bytes and self._free_bytes <= self._min_free_bytes:
+            return f"less than its min_free_disk of {format_size(self._min_free_bytes)} is free"
+        return "it has no room beyond the reserve that it keeps for draining"
 
     def room_bytes(self) -> int:
         return self._free_bytes - self._min_free_bytes if self.has_room() else 0
 
     def compaction_room_bytes(self) -> int:
-        """For copies of survivors: half of what neither snapshots nor the last acks need."""
+        """The room for copies of live messages: half of what snapshots and acks do not need."""
         left_bytes = self._free_bytes + self._held_bytes - self._for_snapshots() - self._last_bytes
         return max(0, left_bytes // 2)
 
@@ -125,7 +132,7 @@ class Space:
         self._free_bytes -= size_bytes
 
     def measure(self) -> None:
-        """Also brings the reserve as near to its proper size as there is room for."""
+        """Read the free space, and bring the reserve as near to its proper size as will fit."""
         with self._resizing:
             try:
                 with closing(self._disk.open(RESERVE_NAME, create=True)) as reserve:
@@ -167,7 +174,7 @@ class Space:
             raise OSError(*error.args) from None
 
     def _release(self, size_bytes: int, keep_bytes: int) -> bool:
-        """Returns False if the reserve has nothing left to give."""
+        """Shorten the reserve. Returns False if it has nothing left to give."""
         with self._resizing, suppress(FileNotFoundError):
             self._is_whole, self._free_bytes, self._held_bytes = False, 0, 0
             with closing(self._disk.open(RESERVE_NAME)) as reserve:
@@ -193,7 +200,7 @@ class Space:
         self._held_bytes, self._is_whole = target, target == wanted
 
     def _for_snapshots(self) -> int:
-        """A compaction takes two, and each is written before the one that it replaces goes."""
+        """Room for a compaction's two snapshots. Each is written before the older one goes."""
         next_bytes = self.next_snapshot_bytes or 0
         size_bytes = next_bytes + max(0, next_bytes - self.snapshot_bytes)
         return size_bytes - size_bytes % self._step_bytes

@@ -1,4 +1,4 @@
-"""The journal in a local folder: segment files and one snapshot."""
+"""The store that keeps the journal in a local folder, as segment files and one snapshot."""
 
 import asyncio
 import secrets
@@ -6,15 +6,15 @@ from bisect import bisect_right
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import TypeVar
 
 import structlog
 
 from headrace.errors import Damaged
-from headrace.journal import disk, file_header, segment, snapshot_file, torn_tail
+from headrace.journal import disk, file_header, segment, snapshot_file
 from headrace.journal.disk import Disk, File
-from headrace.journal.disk_reserve import NoRoom, Retrier, Space, is_full, shortage_in
+from headrace.journal.disk_reserve import DiskSpace, NoRoom, ShortageRetrier, is_full, shortage_in
 from headrace.journal.segment import SegmentScan
 from headrace.journal.store import Extent, Frame, ReplayPoint, Shortage, StoreError
 from headrace.wire.features import BASE_LEVEL
@@ -26,7 +26,8 @@ T = TypeVar("T")
 
 _FIX_THE_DISK = "fix the disk, then start the broker again"
 _UNFINISHED = ".new"
-_DRAFTS = (".journal" + _UNFINISHED, snapshot_file.NAME + _UNFINISHED, torn_tail.DRAFT_NAME)
+_TAIL_DRAFT = "torn" + _UNFINISHED
+_DRAFTS = (".journal" + _UNFINISHED, snapshot_file.NAME + _UNFINISHED, _TAIL_DRAFT)
 _SMALL_FRAME_BYTES = 64 * 2**10
 _ZEROS = bytes(2**20)
 _QUICK_SYNC_SECONDS = 0.002
@@ -36,9 +37,12 @@ _WINDOWS_PER_SEGMENT = 32
 
 
 class FileStore:
-    advice_if_full = (
-        "the broker's disk is nearly full; consume or purge messages, or free some space"
-    )
+    """A `Store` in which each extent is a segment file.
+
+    A new file is written under a draft name, synced and renamed, and then the folder is synced. So
+    a crash leaves either no file or a whole one, and only the end of the last segment can be torn.
+    """
+
     advice_if_damaged = "start from a backup, or salvage the rest with `headrace repair`"
 
     def __init__(
@@ -51,8 +55,8 @@ class FileStore:
         self.extent_bytes = segment_bytes
         self._disk = disk
         self._random_bits = random_bits
-        self._space = Space(disk, min_free_bytes)
-        self._retrier = Retrier(disk, self._close_readers)
+        self._space = DiskSpace(disk, min_free_bytes)
+        self._retrier = ShortageRetrier(disk, self._close_readers)
         self._lock: File | None = None
         self._extents: list[Extent] = []
         self._readers: dict[int, File] = {}  # By start, least recently opened first.
@@ -66,6 +70,14 @@ class FileStore:
         self._rotate = False
         self._loop_is_wanted = False
         self._sync_seconds = 0.0  # A moving average.
+
+    @property
+    def advice_if_full(self) -> str:
+        return (
+            f"the broker's disk is nearly full: {self._space.describe_lack()}; consume or purge "
+            "messages, or free some space. Messages give back their space only when most or all "
+            "of those in the same journal segment have gone"
+        )
 
     @property
     def snapshot_bytes(self) -> int:
@@ -182,7 +194,7 @@ class FileStore:
         if not (torn := scan.rest.rstrip(b"\0")):
             return
         try:
-            kept_as = torn_tail.keep(self._disk, self._space, f"{name}.torn-{scan.offset}", torn)
+            kept_as = _copy_torn_tail(self._disk, self._space, f"{name}.torn-{scan.offset}", torn)
         except NoRoom:
             # A whole frame may be a confirmed one that was damaged, so its copy is worth a wait.
             # Half of one may be what filled the disk, and cutting it lets the broker be drained.
@@ -279,7 +291,7 @@ class FileStore:
         self._sync_seconds += (seconds - self._sync_seconds) / 16
 
     def _write_zeros(self, file: File, length: int) -> None:
-        """They only save time, so they are not worth any of the reserve."""
+        """Zeros ahead only save time, so they are not worth any of the reserve."""
         try:
             file.write(self._file_bytes, _ZEROS[:length])
         except OSError as error:
@@ -456,3 +468,42 @@ class FileStore:
 
     def _path(self, name: str) -> str:
         return str(self._disk.path / name)
+
+
+def _copy_torn_tail(disk: Disk, space: DiskSpace, name: str, tail: bytes) -> str:
+    """Keep the interrupted write that recovery cuts off, and return the name of the copy.
+
+    However often this fails or is repeated, there is only one copy.
+    """
+    others = _other_tails(disk, name, tail)
+    # The frame written in a torn one's place can tear too.
+    names = (f"{name}.{number}" if number > 1 else name for number in count(1))
+    kept_as = next(each for each in names if each not in others)
+    create = partial(disk.open, _TAIL_DRAFT, create=True)
+    try:
+        with closing(space.retry_with_reserve(create)) as draft:
+            space.retry_with_reserve(lambda: draft.write(0, tail), len(tail))
+            draft.sync()
+        space.retry_with_reserve(lambda: disk.rename(_TAIL_DRAFT, kept_as))
+    except OSError:
+        disk.remove(_TAIL_DRAFT)
+        raise
+    disk.sync_folder()
+    return kept_as
+
+
+def _other_tails(disk: Disk, name: str, tail: bytes) -> set[str]:
+    """The names of other tails that were torn at the same offset.
+
+    This also removes the partial copies that the first release named with `+`.
+    """
+    others = set()
+    for each in disk.names():
+        if each.startswith(name) and not each[len(name) :][:1].isdigit():
+            with closing(disk.open_to_read(each)) as file:
+                kept = file.read(0, len(tail) + 1)
+            if not kept or (each.endswith("+") and tail.startswith(kept)):
+                disk.remove(each)
+            elif kept != tail:
+                others.add(each)
+    return others

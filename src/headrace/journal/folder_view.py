@@ -20,7 +20,7 @@ _TRIES_PER_PAGE = 3
 _MEDIA_ERRORS = (errno.EIO, errno.EBADMSG, 117)
 
 
-class _Forgiving:
+class _BadSectorTolerantFile:
     """A file whose bad sectors read as zeros, so that what lies around them can be saved."""
 
     def __init__(self, file: File, path: str, problems: set[str]) -> None:
@@ -52,12 +52,14 @@ class _Forgiving:
 
 
 class ReadOnlyFolder:
+    """The snapshot and segments of a data folder, as they were when `take` was called."""
+
     def __init__(self, disk: Disk) -> None:
         self.disk = disk
-        self.snapshot: _Forgiving | None = None
+        self.snapshot: _BadSectorTolerantFile | None = None
         self.starts: list[int] = []  # Of the segments.
         self.unreadable: set[str] = set()
-        self._segments: dict[int, _Forgiving] = {}
+        self._segments: dict[int, _BadSectorTolerantFile] = {}
         self._newest = b""
 
     async def take(self) -> None:
@@ -115,9 +117,11 @@ class ReadOnlyFolder:
                 return start
         return None
 
-    def _open(self, name: str) -> _Forgiving | None:
+    def _open(self, name: str) -> _BadSectorTolerantFile | None:
         with suppress(FileNotFoundError):
-            return _Forgiving(self.disk.open_to_read(name), self.path(name), self.unreadable)
+            return _BadSectorTolerantFile(
+                self.disk.open_to_read(name), self.path(name), self.unreadable
+            )
         return None
 
     def _list(self) -> list[int]:
@@ -145,7 +149,7 @@ class ReadOnlyFolder:
         written = len((await self.disk.run(file.read_all)).rstrip(b"\0"))
         data = await self.disk.run(partial(file.read, 0, written))
         data = data.ljust(file.size(), b"\0")
-        if max(await self.disk.run(self._list)) > start:  # Its successor is not in the image.
+        if max(await self.disk.run(self._list)) > start:  # Its successor is not in this view.
             with suppress(Damaged):
                 _, _, salt = segment.decode_header(data, self.path(segment.name(start)))
                 data = segment.without_seal(data, salt)

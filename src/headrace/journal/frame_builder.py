@@ -17,10 +17,10 @@ def block_checksum(data: bytes | memoryview, address: int) -> int:
 
 
 class FrameBuilder:
-    """Whatever has happened since the last frame was sealed."""
+    """Collects blocks and records until they are sealed as the next frame."""
 
     def __init__(self) -> None:
-        self.record_count = 0  # In all groups so far.
+        self.record_count = 0  # In all frames so far.
         self.begin(0, 1)
 
     def begin(self, address: int, sequence: int) -> None:

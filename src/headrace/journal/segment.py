@@ -22,7 +22,7 @@ assert _FIELDS.size + 4 == FRAME_HEADER_BYTES
 
 
 class FrameHeader(NamedTuple):
-    """The checksum of these fields follows them."""
+    """The fields that precede a frame's payload. Their own checksum follows them."""
 
     magic: bytes
     length: int
@@ -68,12 +68,12 @@ def encode_frame(frame: Frame, salt: int) -> bytes:
 
 
 def encode_seal(salt: int) -> bytes:
-    """Follows the last frame once the next segment exists, so that its loss is noticed."""
+    """A seal follows the last frame once the next segment exists, so that one's loss is noticed."""
     return _SEAL_MAGIC + crc32(_SEAL_MAGIC, salt).to_bytes(4, "little")
 
 
 def without_seal(data: bytes, salt: int) -> bytes:
-    """As it was before the seal, or a part of it, was written."""
+    """The segment as it was before its seal, or a part of it, was written."""
     seal = encode_seal(salt)
     offset = data.rfind(_SEAL_MAGIC)
     return data[:offset] if offset >= 0 and seal.startswith(data[offset:].rstrip(b"\0")) else data
@@ -92,7 +92,7 @@ def decode_frame(data: bytes, offset: int, salt: int, address: int, sequence: in
 
 
 def is_cut_short(data: bytes, salt: int) -> bool:
-    """Whether it ends before the frame that it begins with does."""
+    """Whether the data ends in the middle of its first frame."""
     header = header_at(data, 0, salt)
     return len(data) < FRAME_HEADER_BYTES + (header.length if header else 0)
 
@@ -125,15 +125,16 @@ def _split_header(data: bytes, offset: int) -> tuple[bytes, int]:
     return data[offset:end], int.from_bytes(data[end : end + 4], "little")
 
 
-# Reading a segment's frames at recovery, a window at a time.  Windows reuse their memory.
-# Faulting in room for a whole segment takes longer than reading it.
-
-
 class SegmentScan:
+    """Reads a segment's frames at recovery, a window at a time.
+
+    Windows reuse their memory. Faulting in room for a whole segment takes longer than reading it.
+    """
+
     def __init__(
         self, file: Readable, path: str, address: int, start: int, sequence: int, window_bytes: int
     ) -> None:
-        """From the frame with this address and sequence, in the segment that begins at `start`."""
+        """Begin at the frame with this address and sequence, in the segment at `start`."""
         header = file.read(0, file_header.SIZE)
         _, _, self.salt = decode_header(header, path)
         self.version = file_header.version_of(header)
@@ -149,7 +150,7 @@ class SegmentScan:
         return offset_of(self.address, self._start)
 
     def next_frames(self) -> list[Frame]:
-        """Empty once the file ends, or the next frame is not intact."""
+        """Returns no frames once the file ends, or the next frame is not intact."""
         while True:
             window = self._file.read(self.offset, self._window_bytes)
             if frames := self._take_frames(window):

@@ -1,4 +1,4 @@
-"""The snapshot file: a header with the mark, checksummed chunks of parts, then a closing chunk."""
+"""The snapshot file: a header with the replay point, checksummed chunks, then a closing chunk."""
 
 import struct
 from array import array

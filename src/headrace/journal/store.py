@@ -61,6 +61,8 @@ class Extent(NamedTuple):
 
 
 class Source(Protocol):
+    """Anything that blocks can be read from: a store, or a view of a folder."""
+
     async def read(self, address: int, length: int) -> bytes | bytearray:
         """Bytes of a durable frame: fewer, if it ends sooner."""
 
@@ -69,9 +71,14 @@ class Source(Protocol):
 
 
 class Store(Source, Protocol):
+    """Keeps one journal. Call `open`, `read_snapshot` and `replay`, in order, before any write."""
+
     extent_bytes: int  # The usual size of an extent.
-    advice_if_full: str
     advice_if_damaged: str
+
+    @property
+    def advice_if_full(self) -> str:
+        """Why publishes are refused while `has_room` is false, and what to do about it."""
 
     @property
     def snapshot_bytes(self) -> int: ...
@@ -88,12 +95,12 @@ class Store(Source, Protocol):
         """From now on, a shortage that lasts raises `WaitAbandoned`."""
 
     async def open(self) -> ReplayPoint:
-        """Take sole ownership. Returns the snapshot's mark."""
+        """Take sole ownership. Returns the snapshot's replay point."""
 
     def read_snapshot(self) -> AsyncIterator[Bytes]: ...
 
     def replay(self, replay_point: ReplayPoint) -> AsyncIterator[Frame]:
-        """Every frame from the mark on, perhaps without its blocks, but with the same end.
+        """Every frame from that point on. One may lack its blocks, but has the same end.
 
         When it ends they are durable, and appends may begin.
         """
@@ -122,7 +129,7 @@ class Store(Source, Protocol):
         """Keep room for a snapshot of about this size."""
 
     def extents(self) -> list[Extent]:
-        """In order. The last one is still growing."""
+        """All extents, in order. The last one is still growing."""
 
     def begin_extent(self) -> None:
         """Put the next frame in a new extent."""

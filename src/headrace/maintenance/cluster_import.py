@@ -1,11 +1,14 @@
-"""Making a cluster from a data folder. Brokers stay out until it is whole."""
+"""Making a cluster from a data folder. No broker can join until the import is complete."""
 
 import secrets
 from contextlib import closing
 
+from msgspec.structs import replace
+
 from headrace.cluster.membership import MemberInfo, MemberRegistry
 from headrace.core.index import dedup
-from headrace.core.sharding import split_for_shard
+from headrace.core.sharding import stage_registry
+from headrace.core.state import State
 from headrace.errors import Damaged, InvalidArgument
 from headrace.journal.postgres import schema
 from headrace.journal.postgres.database import Database
@@ -61,9 +64,7 @@ async def _copy(
     await member_registry.assign(await member_registry.view(), dict.fromkeys(shards, me))
     whole.dedup_ids.sweep(whole.now.wall_ms, dedup.BUCKETS)
     for shard in shards:
-        state = split_for_shard.split_for_shard(
-            whole, Placement(shard, len(shards)), secrets.randbits(128)
-        )
+        state = _part_for_shard(whole, Placement(shard, len(shards)), secrets.randbits(128))
         store = PostgresStore(database, shard, StorageQuota(0))
         store.require_version(inspection.folder.stored_version())
         await rebuild(state, inspection.loader, store)
@@ -84,3 +85,29 @@ def _conclude(inspection: Inspection, folder: Maintenance) -> Report:
         report.notes.append(f"each broker needs a copy of {name} in its own data folder")
     report.notes.append("do not serve the folder again, or its messages will be delivered twice")
     return report
+
+
+def _part_for_shard(whole: State, placement: Placement, seed: int) -> State:
+    """One shard's part of a state that was not sharded.
+
+    It is good only for writing a snapshot: it shares its queues with the whole, and has no stages.
+    Generations keep their numbers, since dedup ids are salted with them. A dedup id or an outcome
+    does not say which queue it is for, so every part gets them all.
+    """
+    state = State(whole.output, whole.now, seed, whole.defaults, whole.limits, placement)
+    state.next_serial, state.next_generation = whole.next_serial, whole.next_generation
+    state.dedup_ids, state.outcomes = whole.dedup_ids, whole.outcomes
+    staged = {queue for stage in whole.stages.values() for queue in stage.queues.values()}
+    for queue in whole.generations.values():
+        if placement.holds(queue.name) and queue not in staged:
+            state.generations[queue.generation] = queue
+            if whole.queues.get(queue.name) is queue:
+                state.queues[queue.name] = queue
+    for lease in whole.leases.values():
+        if placement.holds(lease.queue.name):  # A token must name its shard.
+            token = state.new_token()
+            state.leases[token] = replace(lease, token=token)
+    state.readers = {key: each for key, each in whole.readers.items() if placement.holds(key[0])}
+    if placement.shard == stage_registry.SHARD:
+        state.writers = whole.writers
+    return state

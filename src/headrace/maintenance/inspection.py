@@ -24,16 +24,14 @@ from headrace.journal.damage_scan import Damage, TornTail
 from headrace.journal.folder_view import ReadOnlyFolder
 from headrace.journal.frame_builder import FrameBuilder, records_of
 from headrace.journal.store import Extent, Frame, ReplayPoint
-from headrace.maintenance.lossy_replay import LOST_AND_FOUND, Salvage, Whereabouts
+from headrace.maintenance.lossy_replay import LOST_AND_FOUND, ContentLocation, LossyReplay
 from headrace.wire.block import Block
 from headrace.wire.ids import format_id
-
-# What an inspection of a data folder found.
 
 
 @dataclass(slots=True)
 class Loss:
-    """Messages with consecutive ids. The ids are None if they were lost too."""
+    """Lost messages with consecutive ids. The ids are None if they were lost too."""
 
     queue: str
     count: int
@@ -44,6 +42,8 @@ class Loss:
 
 @dataclass(slots=True)
 class Report:
+    """What an inspection found. The commands print it as JSON, so its field names are public."""
+
     queues: int = 0
     messages: int = 0  # That can be read.
     damage: list[str] = field(default_factory=list)
@@ -64,13 +64,15 @@ class Report:
 
 
 class Inspection:
+    """One reading of a folder. After `run`, `state` holds just the messages that can be read."""
+
     def __init__(self, folder: ReadOnlyFolder, clock: Clock, seed: int) -> None:
         self.report = Report()
         self.loader = MessageLoader(BlockReader(folder), clock)
         self.torn_tail: TornTail | None = None
         self.folder = folder
         self._new_state = partial(State, FrameBuilder(), clock(), seed, Settings(), Limits())
-        self._salvage = Salvage(self._new_state(), {})
+        self._lossy_replay = LossyReplay(self._new_state(), {})
         self._snapshot_is_lost = False  # Then segments that compaction dropped look like gaps.
         self._unexplained: set[int] = set()  # Blocks that no record has referred to yet.
         self._strays: set[int] = set()  # Those of them that a lost record may have.
@@ -78,7 +80,7 @@ class Inspection:
 
     @property
     def state(self) -> State:
-        return self._salvage.state
+        return self._lossy_replay.state
 
     async def run(self, with_tail: bool) -> None:
         """`with_tail` also salvages content from a last frame that recovery would cut off."""
@@ -88,7 +90,7 @@ class Inspection:
         await self._restore_absent()
         await self._gather_strays()
         await self._check_contents()
-        self._salvage.finish()
+        self._lossy_replay.finish()
         self._conclude()
 
     # The index
@@ -109,7 +111,9 @@ class Inspection:
         except Damaged as damage:
             self.report.add_damage(str(damage))
             self._snapshot_is_lost = True
-            self._salvage = Salvage(self._new_state(), snapshot.guess_names(file.read_all()))
+            self._lossy_replay = LossyReplay(
+                self._new_state(), snapshot.guess_names(file.read_all())
+            )
             return ReplayPoint()
         for start, _ in needed:
             if start not in folder.starts:
@@ -118,7 +122,7 @@ class Inspection:
 
     async def _replay(self, replay_point: ReplayPoint) -> None:
         address, sequence, skip = replay_point
-        explained = False  # A flaw has said why the next frame is not the one expected.
+        explained = False  # Damage has explained why the next frame is not the one expected.
         async for found in damage_scan.scan(self.folder):
             if isinstance(found, TornTail):
                 self.torn_tail = found
@@ -152,12 +156,12 @@ class Inspection:
             if number >= skip:
                 if isinstance(record, records.Published):
                     self._follow_ids(record)
-                self._salvage.apply(record)
+                self._lossy_replay.apply(record)
 
     def _step_over_gap(self, missing_from: int | None = None) -> None:
         if missing_from is not None and not self._snapshot_is_lost:
             self.report.add_damage(self._name_missing(missing_from))
-        self._salvage.step_over_gap()
+        self._lossy_replay.step_over_gap()
         self._strays |= self._unexplained
         self._unexplained = set()
 
@@ -183,7 +187,7 @@ class Inspection:
     # The content
 
     async def _restore_absent(self) -> None:
-        for queue, absent in self._salvage.absent.items():
+        for queue, absent in self._lossy_replay.absent.items():
             missing = []
             for start, stop, at in absent.spans:
                 if not (at and await self._restore(queue, start, stop, at)):
@@ -197,7 +201,7 @@ class Inspection:
                 cause = "lost records published them or moved them here"
                 self.report.lost.append(Loss(queue.name, ranges.total(missing), cause))
 
-    async def _restore(self, queue: Queue, start: int, stop: int, at: Whereabouts) -> bool:
+    async def _restore(self, queue: Queue, start: int, stop: int, at: ContentLocation) -> bool:
         try:
             block = await self.loader.blocks.get(at.address)
         except Damaged:
@@ -235,7 +239,7 @@ class Inspection:
         origin = run.origin
         if problem := await self._problem_with(origin.address):
             self.report.add_loss(queue.name, run, problem)
-            self._salvage.drop(queue, *run.range)
+            self._lossy_replay.drop(queue, *run.range)
         elif origin.note and await self._problem_with(origin.note):
             queue.index.repoint(*run.range, origin.address, origin.slot, 0)
             note = f"some dead letters in {queue.name!r} have lost their reasons"
@@ -252,7 +256,7 @@ class Inspection:
         return None
 
     def _conclude(self) -> None:
-        state, salvage, notes = self.state, self._salvage, self.report.notes
+        state, replay, notes = self.state, self._lossy_replay, self.report.notes
         for problem in sorted(self.folder.unreadable):
             self.report.add_damage(problem)
         if torn := self.torn_tail:
@@ -260,19 +264,19 @@ class Inspection:
                 f"{torn.path} ends in half a write, at offset {torn.offset}. A running or crashed "
                 "broker leaves that, unconfirmed; after a clean stop, the file has lost its end"
             )
-        if salvage.has_gaps:
+        if replay.has_gaps:
             notes.append(
                 "some records are lost, so messages that had ended may be delivered again, "
                 "and settings may be older than they were or missing"
             )
-        if self._snapshot_is_lost and salvage.has_gaps:
+        if self._snapshot_is_lost and replay.has_gaps:
             notes.append("messages that compaction had copied have new ids, and are ready now")
             notes.append("only the snapshot could tell whether a segment is missing")
-        if unnamed := [name for name in salvage.unnamed if name in state.queues]:
+        if unnamed := [name for name in replay.unnamed if name in state.queues]:
             notes.append(f"queues whose names are lost are now {', '.join(unnamed)}")
-        if (salvage.has_gaps or self._strays) and LOST_AND_FOUND in state.queues:
+        if (replay.has_gaps or self._strays) and LOST_AND_FOUND in state.queues:
             notes.append(f"messages whose queue is unknown are in {LOST_AND_FOUND!r}")
-        if salvage.has_gaps or self.report.lost:
+        if replay.has_gaps or self.report.lost:
             state.dedup_ids = DedupIds()  # Or a lost message could not be published again.
         self.report.queues, self.report.messages = len(state.queues), state.depth
 

@@ -21,10 +21,10 @@ from headrace.core.state import State
 
 LOST_AND_FOUND = "lost+found"
 
-_LIMBO = 0  # A generation that no record can name.
+_SPARED = 0  # Holds what a purge spares. No record can name this generation.
 
 
-class Whereabouts(NamedTuple):
+class ContentLocation(NamedTuple):
     """Where compaction put the content of messages whose publish is lost."""
 
     address: int
@@ -32,14 +32,16 @@ class Whereabouts(NamedTuple):
     note: int
 
 
-class Salvage:
+class LossyReplay:
+    """Applies records to a state, and fits those after a gap to what the state has."""
+
     def __init__(self, state: State, names: dict[int, str]) -> None:
         """`names` are for generations whose first record may be lost."""
         self.state = state
         self.has_gaps = False
         self.unnamed: list[str] = []
         # Positions that later records imply, and that no record has been seen to fill or to end.
-        self.absent: dict[Queue, RangeMap[Whereabouts | None]] = {}
+        self.absent: dict[Queue, RangeMap[ContentLocation | None]] = {}
         self._names = names
         self._doubtful: dict[Queue, int] = {}  # A lost record may have moved those before this.
 
@@ -144,7 +146,7 @@ class Salvage:
             for low, high, at in absent.within(start, stop):
                 if at:
                     note = at.note if record.move is Move.TO_BACK else record.note
-                    moved = Whereabouts(at.address, at.slot_less_position - shift, note)
+                    moved = ContentLocation(at.address, at.slot_less_position - shift, note)
                     self.absent[target].put(low + shift, high + shift, moved)
             absent.remove(start, stop)
 
@@ -161,13 +163,13 @@ class Salvage:
         """A purge must not end messages that may have left its queue before it."""
         self.absent.pop(queue, None)
         if positions := _unclaimed(queue, self._doubtful.pop(queue, 0)):
-            limbo = self.state.generations.get(_LIMBO) or self._add(_LIMBO, LOST_AND_FOUND)
-            queue_admin.move(self.state, queue, positions, limbo, Move.TO_BACK)
+            spared = self.state.generations.get(_SPARED) or self._add(_SPARED, LOST_AND_FOUND)
+            queue_admin.move(self.state, queue, positions, spared, Move.TO_BACK)
             queue.counters.purged += ranges.total(positions)
 
     # Positions
 
-    def _absent_from(self, generation: int) -> RangeMap[Whereabouts | None]:
+    def _absent_from(self, generation: int) -> RangeMap[ContentLocation | None]:
         return self.absent.setdefault(self._queue(generation), RangeMap())
 
     def _reach(self, queue: Queue, position: int) -> None:
@@ -187,7 +189,7 @@ class Salvage:
         self._reach(self._queue(generation), stop)
         absent = self._absent_from(generation)
         for low, high, _ in absent.within(start, stop):
-            absent.put(low, high, Whereabouts(address, slot - start, note))
+            absent.put(low, high, ContentLocation(address, slot - start, note))
 
     # Queues
 

@@ -41,7 +41,7 @@ async def rebuild(state: State, loader: MessageLoader, store: Store) -> None:
 
     await store.append(frame_builder.seal())
     replay_point = frame_builder.replay_point
-    await store.append(frame_builder.seal())  # A snapshot's mark is always at a frame.
+    await store.append(frame_builder.seal())  # A replay point is always at a frame.
     first, *needed = store.extents()
     await store.write_snapshot(replay_point, parts(), needed)
     await store.drop([first])

@@ -26,6 +26,8 @@ REPORT_NAME = "repair.json"
 
 @dataclass(frozen=True, slots=True)
 class Maintenance:
+    """A data folder, and the commands that can be run on it."""
+
     source: Disk
     clock: Clock
     seed: int

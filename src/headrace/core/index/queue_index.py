@@ -277,14 +277,14 @@ class QueueIndex:
         index = bisect_left(self._firsts, page.positions[0])
         runs = list(page.live_runs())
         if index and len(self.pages[index - 1].codes) + page.live <= PAGE_SLOTS:
-            heir = self.pages[index - 1]
+            target = self.pages[index - 1]
             del self.pages[index], self._firsts[index]
         else:
-            heir = self.pages[index] = IndexPage(runs[0].position)
+            target = self.pages[index] = IndexPage(runs[0].position)
             self._firsts[index] = runs[0].position
         for run in runs:
-            heir.append(run)
-        self.alarms.lower(heir, self.alarms.rank(page))
+            target.append(run)
+        self.alarms.lower(target, self.alarms.rank(page))
         self.alarms.discard(page)
 
     def check_invariants(self) -> None:
