@@ -7,7 +7,6 @@ import hiredis
 import pytest
 
 from headrace.broker.broker import Broker
-from headrace.broker.session import Session
 from headrace.client.message import Message
 from headrace.core.entities import Now
 from headrace.journal.disk import Disk
@@ -63,7 +62,7 @@ class Embedded:
 
         self._task = self._loop.create_task(serve())
         self.wait(started)
-        self.session = Session(self.broker)
+        self.session = self.broker.open_session()
         return self
 
     def stop(self):
@@ -177,7 +176,7 @@ class Subscriber:
     def __init__(self, embedded, queue, prefetch, lease_ms=None):
         self.held = []
         self._embedded = embedded
-        self._session = Session(embedded.broker)
+        self._session = embedded.broker.open_session()
         embedded.do(self._session.subscribe, queue, prefetch, lease_ms, self._accept)
 
     def ack(self, messages):

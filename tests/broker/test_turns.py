@@ -100,7 +100,7 @@ def test_fan_outs_are_spread_over_turns(timed, width, connections, commands, dep
 def test_rest_requests_that_arrive_together_take_turns(timed):
     bind_many(timed, 100)
     timed.broker.ready, statuses, calls = True, [], []
-    gateway = Gateway(timed.broker, api.routes(timed.broker), refuse, 10_000, None)
+    gateway = timed.do(Gateway, timed.broker, api.routes(timed.broker), refuse, 10_000, None)
     scope = {
         "method": "POST",
         "raw_path": b"/v1/topics/wide/messages",
@@ -166,7 +166,7 @@ def test_a_retry_during_a_wide_publish_repeats_nothing(hr):
 
     def publish_twice():
         results = [hr.session.publish_topic(*retry) for _ in range(2)]
-        return asyncio.gather(*map(hr.session.durable, results))
+        return asyncio.gather(*results)
 
     first, second = hr.do(publish_twice)
     assert first == second

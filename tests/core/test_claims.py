@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from headrace.broker.session import Session
 from headrace.core.rules.claiming import ClaimId, ClaimRequest
 from headrace.errors import CheckpointMismatch, NotFound, ReaderBusy
 from tests.embedded import unpack
@@ -84,7 +83,7 @@ def test_a_checkpoint_that_disagrees_fails_loudly_and_acks_nothing(hr):
 
 
 def test_a_second_query_under_one_name_is_refused_while_the_first_lives(hr):
-    session = Session(hr.broker)
+    session = hr.broker.open_session()
     first = claim(hr, START, session=session)
     with pytest.raises(ReaderBusy, match="another query is reading 'q' as 'lake'"):
         claim(hr, START, instance="two")

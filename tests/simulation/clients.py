@@ -4,7 +4,6 @@ import asyncio
 import itertools
 from contextlib import suppress
 
-from headrace.broker.session import Session
 from headrace.core.index.keyed_heap import NEVER
 from headrace.core.rules.claiming import ClaimId, ClaimRequest
 from headrace.core.rules.idempotency import RequestId
@@ -31,7 +30,7 @@ class Client:
         self.pause_seconds = world.pace_seconds * self.random.choice([0.3, 1, 3])
 
     async def run(self, broker):
-        self.broker, self.session = broker, Session(broker)
+        self.broker, self.session = broker, broker.open_session()
         while True:
             await self.pause()
             with suppress(Unreadable):
@@ -46,15 +45,13 @@ class Client:
         return result
 
     async def call(self, method, *arguments):
-        """As a protocol does it: neither a result nor an error leaves before the sync."""
+        """It asks for no sync itself, so it relies on the session's rule as a protocol does."""
         self.world.stop_if_dead()
         try:
-            result = method(*arguments)
+            return await self.answer(method(*arguments))
         except HeadraceError:
-            await self.answer(self.session.synced())
+            self.world.stop_if_dead()
             raise
-        await self.answer(self.session.synced())
-        return result
 
 
 class Publisher(Client):
@@ -194,7 +191,7 @@ class Subscriber(Worker):
     async def fetch(self):
         if self.random.random() < 0.1:
             self.session.close()
-            self.session, self._subscribed = Session(self.broker), False
+            self.session, self._subscribed = self.broker.open_session(), False
         if not self._subscribed:
             choice, session, self._subscribed = self.random.choice, self.session, True
 
@@ -266,11 +263,12 @@ class Operator(Client):
 
     async def _purge(self):
         def purge():
-            self.session.purge("chores.dlq")
+            outcomes = [self.session.purge("chores.dlq")]
             drop = self.random.choice([self.session.purge, self.session.delete])
             self.world.deletions["chores"] += drop == self.session.delete
-            drop("chores")
-            self.session.configure("chores", list(SETTINGS["chores"].items()))
+            outcomes.append(drop("chores"))
+            outcomes.append(self.session.configure("chores", list(SETTINGS["chores"].items())))
+            return asyncio.gather(*(each.as_future() for each in outcomes))
 
         self.world.stop_if_dead()
         doomed = self.model.purging("chores")

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 from contextlib import suppress
 
-from headrace.broker.session import Session
 from headrace.wire.ids import format_ids
 from headrace.wire.options import PublishOptions
 from tests.embedded import receipts, unpack
@@ -14,18 +13,16 @@ from tests.simulation.world import World
 
 async def story(world, broker):
     """The first boot, rotations, acks, dead letters, snapshots and a compaction."""
-    session, model = Session(broker), world.model
+    session, model = broker.open_session(), world.model
     for round in range(4):
         bodies = [b"%08d" % (10 * round + n) + bytes(150) for n in range(5)]
         fates = model.sending(["q"], bodies, options := [PublishOptions()] * 5)
-        ids = format_ids(session.publish("q", bodies, options))
-        await session.synced()
+        ids = format_ids(await session.publish("q", bodies, options))
         model.confirmed(fates, ids)
         held = [model.delivered(each) for each in unpack(await session.receive("q", 4, 0, None))]
         for how, chosen, *reason in [("ack", held[:2]), ("reject", held[2:], "unwanted")]:
             answered = model.settling(how, chosen)
-            getattr(session, how)(receipts(each.message for each in chosen), *reason)
-            await session.synced()
+            await getattr(session, how)(receipts(each.message for each in chosen), *reason)
             answered([])
         if round == 2:
             await session.compact()
@@ -75,7 +72,7 @@ def test_the_first_confirm_in_a_new_segment_survives():
     async def publish_into_a_new_segment(world, broker):
         for body in (b"in the old segment" + bytes(600), b"in the new"):
             fates = world.model.sending(["q"], [body], [PublishOptions()])
-            world.model.confirmed(fates, [await Session(broker).publish_one("q", body)])
+            world.model.confirmed(fates, [await broker.open_session().publish_one("q", body)])
         assert len(broker.engine.store.extents()) == 2
         raise Halted
 

@@ -4,7 +4,6 @@ import os
 
 import pytest
 
-from headrace.broker.session import Session
 from headrace.core.rules.claiming import ClaimId, ClaimRequest
 from headrace.errors import NotFound
 from headrace.journal import file_header, segment
@@ -141,14 +140,14 @@ class Case:
 
     async def use(self, drive):
         async with self.world.serving(drive.mount()) as broker:
-            session = Session(broker)
-            for reader in session.readers(None):
+            session = broker.open_session()
+            for reader in await session.readers(None):
                 number = reader.acked + bool(reader.claimed)
                 done = ClaimId(reader.queue, reader.name, reader.epoch, number)
                 await session.claim(ClaimRequest(done, "query", max_messages=0), 0)
             await session.compact()
-            for queue in session.queue_names():
-                session.purge(queue)
+            for queue in await session.queue_names():
+                await session.purge(queue)
         assert await self.view(drive) == []
 
 

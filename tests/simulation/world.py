@@ -11,8 +11,8 @@ from random import Random
 from unittest import mock
 
 from headrace.broker.broker import Broker
-from headrace.broker.session import Session
 from headrace.core.entities import Now
+from headrace.core.views import queue_views
 from headrace.errors import Damaged, HeadraceError
 from headrace.journal import file_header, segment
 from headrace.journal.disk_reserve import RESERVE_NAME
@@ -168,9 +168,9 @@ class World:
 
     async def holdings(self, broker):
         """All that a broker holds, looked up in one step."""
-        session, pages = Session(broker), []
-        for queue in session.queue_names():
-            stats = session.stats(queue)
+        session, pages = broker.open_session(), []
+        for queue in sorted(broker.engine.state.queues):
+            stats = broker.engine.apply(queue_views.stats, queue)
             depth, ended = (sum(map(stats.to_map().get, keys)) for keys in (_STATES, _ENDINGS))
             require(stats.published + stats.moved_in == depth + ended, "bad counters", stats)
             pages += [
@@ -265,7 +265,7 @@ class World:
                 raise
 
     async def _use(self, broker, fate):
-        random, session = self.random, Session(broker)
+        random, session = self.random, broker.open_session()
         if fate == "glimpse" or random.random() < 0.6:
             self.drive.before_use = lambda use: None
             messages = await self.holdings(broker)

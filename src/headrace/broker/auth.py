@@ -1,58 +1,34 @@
-"""Who is calling: the part of a session that is the same on one broker and in a cluster."""
+"""Who is calling, and what they may do. Each session holds one `Identity`."""
 
-import asyncio
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Collection, Iterable
+from typing import Protocol
 
-from headrace.broker.futures import MaybeFuture
-from headrace.broker.grants import UNRESTRICTED, Grants, Right, digest_of
-from headrace.broker.node import Node
-from headrace.core.consumers import ConnectionState
+from headrace.broker.grants import UNRESTRICTED, Grants, Keyring, Right
 from headrace.core.name_checks import check_queue_name
 from headrace.errors import HeadraceError, InvalidArgument, LimitReached, Unauthenticated
-
-T = TypeVar("T")
 
 _MAX_SUBSCRIPTIONS = 1000  # On one connection.
 
 
+class _KeySource(Protocol):
+    keyring: Keyring | None
+
+
 class Identity:
-    synced: Callable[[], "asyncio.Future[None]"]
-    has_waited = False  # For messages to arrive, so its duration is no latency.
-    _digest: bytes | None = None
+    """The key that a caller has shown. A caller with `fixed_grants` needs none."""
 
-    def __init__(self, host: Node, grants: Grants | None) -> None:
-        """With `grants`, the caller has just those, and needs no key."""
-        if len(host.sessions) >= (limit := host.limits.max_connections):
-            raise LimitReached(f"the broker is at its max_connections of {limit:,}")
-        self.limits = host.limits
-        self.connection = ConnectionState(host.limits.max_unsent)
-        self._host = host
-        self._grants = grants
-        host.sessions.add(self)
+    __slots__ = ("_digest", "_node", "fixed_grants")
 
-    async def durable(self, result: MaybeFuture[T]) -> T:
-        """The result of one of the session's methods, once it may leave the broker."""
-        if isinstance(result, asyncio.Future):
-            return await result
-        await self.synced()
-        return result
-
-    def sign_in(self, secret: bytes) -> None:
-        """A broker without keys takes any, since stock clients send one unasked."""
-        self.sign_in_by_digest(digest_of(secret))
-
-    def sign_in_by_digest(self, digest: bytes) -> None:
-        if self._host.keyring is not None:
-            self._host.keyring.grants_for(digest)
-        self._digest = digest
-        self.review()
+    def __init__(self, node: _KeySource, fixed_grants: Grants | None) -> None:
+        self.fixed_grants = fixed_grants
+        self._node = node
+        self._digest: bytes | None = None
 
     def grants(self) -> Grants:
-        """Looked up at each use, so that new keys apply at once. Raises for a stranger."""
-        if self._grants:
-            return self._grants
-        keyring = self._host.keyring
+        """They are looked up at each use, so new keys apply at once. Raises if a key is needed."""
+        if self.fixed_grants:
+            return self.fixed_grants
+        keyring = self._node.keyring
         return UNRESTRICTED if keyring is None else keyring.grants_for(self._digest)
 
     @property
@@ -62,7 +38,7 @@ class Identity:
         return grants.name is None and grants is not UNRESTRICTED
 
     def require_if_anonymous(self, right: Right) -> None:
-        """Asked before a large request is read, so that none is held only to be refused."""
+        """Ask before reading a large request, so that none is held only to be refused."""
         if self.is_anonymous:
             self.grants().require_somewhere(right)
 
@@ -70,34 +46,40 @@ class Identity:
         self.grants().require(Right.CONSUME, queue)
         check_queue_name(queue)
 
-    def review(self) -> None:
-        """Stop deliveries that the caller's grants no longer cover."""
-        try:
-            for queue in self._awaited_queues():
-                self.grants().require(Right.CONSUME, queue)
-        except HeadraceError as refusal:
-            self.interrupt(refusal)
+    # The rest is for sessions, which also end the deliveries that a new key does not cover.
 
-    def interrupt(self, cause: HeadraceError) -> None:
-        """End its subscriptions and long polls."""
-        raise NotImplementedError
-
-    def _awaited_queues(self) -> list[str]:
-        raise NotImplementedError
-
-    def _check_can_subscribe(self, queue: str, subscribed: dict[str, T]) -> None:
+    def check_can_subscribe(self, queue: str, subscribed: Collection[str]) -> None:
         self.check_can_consume(queue)
         if queue in subscribed:
             raise InvalidArgument(f"this connection is already subscribed to {queue!r}")
         if len(subscribed) == _MAX_SUBSCRIPTIONS:
             raise LimitReached(f"a connection can have {_MAX_SUBSCRIPTIONS:,} subscriptions")
 
-    def _own_digest(self) -> bytes:
+    def refusal_to_consume(self, queues: Iterable[str]) -> HeadraceError | None:
+        try:
+            for queue in queues:
+                self.grants().require(Right.CONSUME, queue)
+        except HeadraceError as refusal:
+            return refusal
+        return None
+
+    def key_digest(self) -> bytes:
+        """The digest of the caller's key, for a one-time token to stand for."""
         if self._digest is None or self.grants().name is None:
             raise Unauthenticated("this broker has no keys, so none is valid; give it an ACL")
         return self._digest
 
-    def _sign_in_as_redeemed(self, digest: bytes | None) -> None:
+    def use_key(self, digest: bytes) -> None:
+        """A broker without keys takes any, since stock clients send one unasked."""
+        if self._node.keyring is not None:
+            self._node.keyring.grants_for(digest)
+        self._digest = digest
+
+    def use_redeemed_key(self, digest: bytes | None) -> None:
+        """`digest` is what redeeming a one-time token gave."""
         if digest is None:
             raise Unauthenticated("the form has no token that is unused; ask /token/get")
-        self.sign_in_by_digest(digest)
+        self.use_key(digest)
+
+    def forget_key(self) -> None:
+        self._digest = None

@@ -15,10 +15,9 @@ from headrace.broker.engine import Engine
 from headrace.broker.grants import Grants
 from headrace.broker.latency_histograms import Histogram
 from headrace.broker.message_loader import MessageLoader
-from headrace.broker.node import Node
 from headrace.broker.one_time_tokens import OneTimeTokens
 from headrace.broker.scheduler import Scheduler
-from headrace.broker.session import Session
+from headrace.broker.session import LocalNode, LocalSession
 from headrace.core.rules import timers
 from headrace.core.settings import Limits, Settings
 from headrace.errors import Damaged, DiskFull, ShuttingDown
@@ -32,7 +31,7 @@ _TICK_SECONDS = 1.0
 _DRAIN_POLL_SECONDS = 0.02
 
 
-class Broker(Node):
+class Broker(LocalNode):
     """One journal and its queues: all that there is, or with a placement, one shard."""
 
     def __init__(
@@ -46,10 +45,9 @@ class Broker(Node):
         syncs: Histogram | None = None,
         scheduler: Scheduler | None = None,
     ) -> None:
-        super().__init__(limits or Limits(), syncs or Histogram())
+        super().__init__(limits or Limits(), syncs or Histogram(), scheduler or Scheduler(clock))
         seed = secrets.randbits(128) if seed is None else seed
         defaults = defaults or Settings()
-        self.scheduler = scheduler or Scheduler(clock)
         self.engine = Engine(
             store, clock, seed, defaults, self.limits, placement, self.syncs, self.scheduler
         )
@@ -59,8 +57,8 @@ class Broker(Node):
         self.tokens = OneTimeTokens()
         self.awaits_room = False  # For a file beside the journal, before it is ready.
 
-    def open_session(self, grants: Grants | None = None) -> Session:
-        return Session(self, grants)
+    def open_session(self, grants: Grants | None = None) -> LocalSession:
+        return LocalSession(self, grants)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

@@ -6,6 +6,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from headrace.broker.clock import Clock
 from headrace.broker.committer import Committer
+from headrace.broker.futures import MaybeFuture
 from headrace.broker.latency_histograms import Histogram
 from headrace.broker.publish_batcher import PublishBatcher
 from headrace.broker.scheduler import Scheduler, TimeSlicer
@@ -15,6 +16,7 @@ from headrace.core.rules import settling, timers
 from headrace.core.rules.planning import BrokenInvariant
 from headrace.core.settings import Limits, Settings
 from headrace.core.state import State
+from headrace.core.steps import Steps
 from headrace.errors import HeadraceError
 from headrace.journal.frame_builder import FrameBuilder, records_of
 from headrace.journal.store import ReplayPoint, Store
@@ -47,7 +49,7 @@ class Engine:
         self.committer = Committer(store, self.frame_builder, self._prepare, syncs)
         self.publish_batcher = PublishBatcher(self.state)
         self.scheduler = scheduler
-        self.step_runner = StepRunner(self)
+        self.step_runner = StepRunner(scheduler, self.committer, self._abandon)
         self.before_seal: list[Callable[[], None]] = []
         self.snapshot_point = ReplayPoint()
         self.recovered_share = 0.0
@@ -99,10 +101,15 @@ class Engine:
             raise
         except Exception as error:
             if isinstance(error, BrokenInvariant) or frame_builder.size_bytes != written:
-                self.abandon(error)
+                self._abandon(error)
             raise
 
-    def abandon(self, cause: Exception) -> None:
+    def run(self, steps: Steps[T]) -> MaybeFuture[T]:
+        """Apply a rule that comes in steps. If it outlasts a turn, the result is a future."""
+        result: MaybeFuture[T] = self.apply(self.step_runner.begin, steps)
+        return result
+
+    def _abandon(self, cause: Exception) -> None:
         """A rule is half done. That must never be synced."""
         self._broken = cause
 

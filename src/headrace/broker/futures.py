@@ -1,4 +1,4 @@
-"""Results that come at once, unless the work is long or a cluster has to ask a shard."""
+"""Helpers for futures, and for results that come at once unless the work is long."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -8,7 +8,6 @@ from typing import Any, TypeAlias, TypeVar
 T = TypeVar("T")
 
 MaybeFuture: TypeAlias = T | asyncio.Future[T]
-"""A plain result must wait for the session's sync before it leaves. A future's is durable."""
 
 _running: set[asyncio.Task[Any]] = set()  # The event loop alone does not keep a task alive.
 
@@ -21,7 +20,6 @@ def start(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
 
 
 async def outcome(result: MaybeFuture[T]) -> T:
-    """For a result that does not leave the broker."""
     return await result if isinstance(result, asyncio.Future) else result
 
 

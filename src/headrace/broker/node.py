@@ -4,35 +4,33 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol
 
-from headrace.broker.grants import Keyring
+from headrace.broker.api import Session
+from headrace.broker.grants import Grants, Keyring
 from headrace.broker.latency_histograms import Histogram, RequestTimings
-from headrace.core.consumers import ConnectionState
+from headrace.broker.scheduler import Scheduler
 from headrace.core.settings import Limits
-from headrace.errors import HeadraceError, ShuttingDown, Unavailable
-
-
-class SessionHandle(Protocol):
-    """What a host asks of its sessions."""
-
-    connection: ConnectionState
-
-    def review(self) -> None: ...
-    def interrupt(self, cause: HeadraceError) -> None: ...
+from headrace.errors import LimitReached, ShuttingDown, Unavailable
 
 
 class Node(ABC):
-    def __init__(self, limits: Limits, syncs: Histogram) -> None:
+    """One serving process, as its listeners see it. It opens their sessions."""
+
+    def __init__(self, limits: Limits, syncs: Histogram, scheduler: Scheduler) -> None:
         self.limits = limits
+        self.scheduler = scheduler
         self.syncs = syncs
         self.timings = RequestTimings()
         self.keyring: Keyring | None = None  # Without one, anyone may do anything.
-        self.sessions: set[SessionHandle] = set()
+        self.sessions: set[Session] = set()
         self.own_clients: set[Callable[[], Awaitable[None]]] = set()  # How to stop each.
         self.ready = False  # For clients. It is recovered, and any import is done.
         self.draining = False
         self.closing = False
+
+    @abstractmethod
+    def open_session(self, grants: Grants | None = None) -> Session:
+        """With `grants`, the caller has just those, and needs no key."""
 
     @abstractmethod
     def running(self) -> AbstractAsyncContextManager[None]: ...
@@ -67,6 +65,11 @@ class Node(ABC):
     def stop_waiting(self) -> None:  # noqa: B027
         """It is to stop, so it should not wait for room on a disk of its own."""
 
+    def add_session(self, session: Session) -> None:
+        if len(self.sessions) >= (limit := self.limits.max_connections):
+            raise LimitReached(f"the broker is at its max_connections of {limit:,}")
+        self.sessions.add(session)
+
     async def interrupt_sessions(self) -> None:
         """End all waits and subscriptions, and let the last replies go out."""
         for session in list(self.sessions):
@@ -76,7 +79,7 @@ class Node(ABC):
     def use_keys(self, keyring: Keyring) -> None:
         self.keyring = keyring
         for session in list(self.sessions):
-            session.review()
+            session.recheck_grants()
 
     def check_open(self) -> None:
         if self.closing:

@@ -1,18 +1,16 @@
 """Single publishes from all connections, gathered so that they are stored as batches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
+from headrace.broker.durable import Refused
 from headrace.core.rules import publishing
 from headrace.core.rules.publishing import PLAIN
 from headrace.core.state import State
 from headrace.core.steps import RECORD_WORK, Steps
 from headrace.errors import HeadraceError, LimitReached, QueueFull
 from headrace.wire.options import PublishOptions
-
-Refused = Callable[[int, HeadraceError], None]
-"""Told the index of a body that was not stored, and why."""
 
 _MAX_WORK = 30_000  # Of a flush, which cannot pause.
 

@@ -1,40 +1,55 @@
-"""The one API that every protocol calls. A session stands for one connection, or one request.
+"""The `Session` of one journal: a broker on its own, or one shard of a cluster.
 
-A plain method takes effect at once, so requests keep their order, but its result or error must not
-leave the broker before `after_sync` calls back. What an awaitable yields is already durable.
-Each method checks the caller's grants, so no protocol can go round them.
-
-A method that returns `MaybeFuture` is plain unless its work is too long for one turn of the loop.
-Then it returns a future, and a caller that needs order waits for it. A cluster's sessions have the
-same methods, but the plain ones always return futures.
+`api.py` says what each operation does.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
-from headrace.broker.bulk import BulkOperations
-from headrace.broker.futures import MaybeFuture, detach, try_set_exception, try_set_result
-from headrace.broker.grants import UNRESTRICTED, Grants, Right
-from headrace.broker.monitoring import Monitoring
-from headrace.broker.one_time_tokens import new_token
-from headrace.broker.publish_batcher import PendingPublish, Refused
-from headrace.core.consumers import Consumer
+from headrace.broker.api import DeadLetterGroups
+from headrace.broker.auth import Identity
+from headrace.broker.compactor import Compactor
+from headrace.broker.dispatcher import Dispatcher
+from headrace.broker.durable import Durable, Refused, durable
+from headrace.broker.engine import Engine
+from headrace.broker.futures import (
+    MaybeFuture,
+    copy_outcome,
+    detach,
+    try_set_exception,
+    try_set_result,
+)
+from headrace.broker.grants import UNRESTRICTED, Grants, Right, digest_of
+from headrace.broker.message_loader import MessageLoader
+from headrace.broker.node import Node
+from headrace.broker.one_time_tokens import OneTimeTokens, new_token
+from headrace.broker.publish_batcher import PendingPublish
+from headrace.broker.scheduler import TimeSlicer
+from headrace.core.consumers import ConnectionState, Consumer
+from headrace.core.index import ranges
+from headrace.core.index.run import Run
 from headrace.core.name_checks import check_name, with_dead_letters
 from headrace.core.rules import (
+    claiming,
     dead_letters,
     delivery,
+    frozen_views,
     idempotency,
     message_locks,
     publishing,
     queue_admin,
     settling,
+    staging,
 )
+from headrace.core.rules.claiming import ClaimId, ClaimRequest
 from headrace.core.rules.idempotency import RequestId
 from headrace.core.state import State
 from headrace.core.steps import RECORD_WORK, Steps, chunks, finish, sort
-from headrace.core.views import queue_views
+from headrace.core.views import diagnosis, overview, queue_views
+from headrace.core.views.overview import Order, Overview, OverviewBuilder
 from headrace.errors import (
     Damaged,
     HeadraceError,
@@ -43,16 +58,18 @@ from headrace.errors import (
 )
 from headrace.wire import views
 from headrace.wire.batch import Batch
+from headrace.wire.cluster import Cluster
 from headrace.wire.ids import IdRun, Receipt, format_id, format_ids, merge_receipts
 from headrace.wire.options import PublishOptions
 
-if TYPE_CHECKING:
-    from headrace.broker.broker import Broker
+T = TypeVar("T")
 
 P = ParamSpec("P")
 
 _Stale = MaybeFuture[list[Receipt]]
 _RECEIPTS_PER_PART = 500
+
+_QUEUES_PER_STEP = 250
 
 
 class _Waiter(NamedTuple):
@@ -62,22 +79,56 @@ class _Waiter(NamedTuple):
     interrupted: Callable[[HeadraceError], None]
 
 
-class Session(BulkOperations, Monitoring):
-    def __init__(self, broker: "Broker", grants: Grants | None = None) -> None:
-        super().__init__(broker, grants)
+class LocalNode(Node):
+    """What a `LocalSession` needs of its broker."""
+
+    engine: Engine
+    loader: MessageLoader
+    dispatcher: Dispatcher
+    compactor: Compactor
+    tokens: OneTimeTokens
+
+
+class LocalSession:
+    """Each operation checks the caller's grants, and then has the engine apply a rule."""
+
+    has_waited = False
+
+    def __init__(self, broker: LocalNode, grants: Grants | None = None) -> None:
+        broker.add_session(self)
+        self.identity = Identity(broker, grants)
+        self.connection = ConnectionState(broker.limits.max_unsent)
+        self.limits = broker.limits
+        self.scheduler = broker.scheduler
+        self.after_sync = broker.engine.committer.after_sync
+        self.synced = broker.engine.committer.synced
+        self._broker = broker
+        self._engine = broker.engine
+        self._state = broker.engine.state
+        self._apply = broker.engine.apply
+        self._run = broker.engine.run
         self._subscriptions: dict[str, _Waiter] = {}
         self._polls: set[_Waiter] = set()
         self._settling: asyncio.Future[list[Receipt]] | None = None  # A long list of receipts.
 
     @property
+    def congested(self) -> bool:
+        return self._engine.congested or self._engine.step_runner.paused is not None
+
+    @property
     def subscription_count(self) -> int:
         return len(self._subscriptions)
+
+    def meter(self) -> Callable[[], int]:
+        scheduler, publish_batcher = self.scheduler, self._engine.publish_batcher
+        self._apply(lambda _: None)  # What others have handed in is not to be counted.
+        before = scheduler.work_done + publish_batcher.work_added
+        return lambda: scheduler.work_done + publish_batcher.work_added - before
 
     def close(self) -> None:
         self._broker.sessions.discard(self)
         self.connection.open = False
-        for queue in list(self._subscriptions):
-            self.unsubscribe(queue)
+        self._unsubscribe_all()
         if self._settling and not self._settling.done():  # The last acks come first.
             self._settling.add_done_callback(lambda _: self.close())
         elif self.connection.leases and not self._broker.closing:
@@ -86,23 +137,10 @@ class Session(BulkOperations, Monitoring):
             else:
                 self._apply(settling.lose_connection, self.connection)
 
-    def reset(self) -> None:
-        """End its subscriptions, give back what they hold, and forget the caller's key."""
-        for queue in list(self._subscriptions):
-            self.unsubscribe(queue)
-        self.release_all()
-        self._digest = None
-
-    def issue_token(self) -> bytes:
-        """It stands for the caller's key, once."""
-        self._broker.tokens.keep(token := new_token(), self._own_digest())
-        return token
-
-    def sign_in_by_token(self, token: bytes) -> None:
-        self._sign_in_as_redeemed(self._broker.tokens.redeem(token))
-
-    def _awaited_queues(self) -> list[str]:
-        return [wish.consumer.queue for wish in (*self._subscriptions.values(), *self._polls)]
+    def reset(self) -> Durable[None]:
+        self._unsubscribe_all()
+        self.identity.forget_key()
+        return self.release_all()
 
     def interrupt(self, cause: HeadraceError) -> None:
         wishes = [*self._subscriptions.values(), *self._polls]
@@ -111,8 +149,32 @@ class Session(BulkOperations, Monitoring):
             self._broker.dispatcher.remove(consumer)
             interrupted(cause)
 
+    def _unsubscribe_all(self) -> None:
+        while self._subscriptions:
+            self._broker.dispatcher.remove(self._subscriptions.popitem()[1].consumer)
+
+    # Signing in
+
+    def sign_in(self, secret: bytes) -> None:
+        self.identity.use_key(digest_of(secret))
+        self.recheck_grants()
+
+    async def issue_token(self) -> bytes:
+        self._broker.tokens.keep(token := new_token(), self.identity.key_digest())
+        return token
+
+    async def sign_in_by_token(self, token: bytes) -> None:
+        self.identity.use_redeemed_key(self._broker.tokens.redeem(token))
+        self.recheck_grants()
+
+    def recheck_grants(self) -> None:
+        queues = [each.consumer.queue for each in (*self._subscriptions.values(), *self._polls)]
+        if refusal := self.identity.refusal_to_consume(queues):
+            self.interrupt(refusal)
+
     # Publishing
 
+    @durable
     def publish(
         self,
         queue: str,
@@ -120,28 +182,20 @@ class Session(BulkOperations, Monitoring):
         options: Sequence[PublishOptions] = (),
         request: RequestId | None = None,
     ) -> MaybeFuture[list[IdRun]]:
-        self.grants().require(Right.PUBLISH, queue)
+        self.identity.grants().require(Right.PUBLISH, queue)
         steps = publishing.publish(self._state, queue, bodies, options)
         return self._run_once(request, list[IdRun], self._if_accepting(steps))
 
-    def publish_now(self, queue: str, bodies: Sequence[bytes]) -> list[IdRun]:
-        """It never pauses, so it is only for an import, before any client is let in."""
-        self.grants().require(Right.PUBLISH, queue)
-        steps = self._if_accepting(publishing.publish(self._state, queue, bodies))
-        return self._apply(lambda _: finish(steps))
-
     def publish_each(self, queue: str, bodies: list[bytes], refused: Refused) -> None:
-        """The cheapest way to publish: no ids, and each body succeeds or fails alone."""
         self._hand_in(queue, PendingPublish(bodies, refused))
 
     async def publish_one(
         self, queue: str, body: bytes, options: PublishOptions | None = None
     ) -> str:
-        """Stored in one batch with whatever else arrives for the queue. Returns the id."""
         if self._engine.step_runner.paused:
             await self.scheduler.wait(used_ms=0)
         if options and options.dedup_id:
-            [(serial, boot_id, _)] = await self.durable(self.publish(queue, [body], [options]))
+            [(serial, boot_id, _)] = await self.publish(queue, [body], [options])
             return format_id(serial, boot_id)
         refusals: dict[int, HeadraceError] = {}
         self._hand_in(queue, parcel := PendingPublish([body], refusals.__setitem__, options))
@@ -150,6 +204,7 @@ class Session(BulkOperations, Monitoring):
             raise refusals[0]
         return format_id(parcel.serial, self._engine.state.boot_id)
 
+    @durable
     def publish_topic(
         self,
         routing_key: str,
@@ -167,17 +222,23 @@ class Session(BulkOperations, Monitoring):
 
         state = self._state
         check_name(routing_key, "a routing key")
-        self.grants().require_somewhere(Right.PUBLISH)
+        self.identity.grants().require_somewhere(Right.PUBLISH)
         return self._interleave(route_and_store())
+
+    def publish_now(self, queue: str, bodies: Sequence[bytes]) -> list[IdRun]:
+        """It never pauses, so it is only for an import, before any client is let in."""
+        self.identity.grants().require(Right.PUBLISH, queue)
+        steps = self._if_accepting(publishing.publish(self._state, queue, bodies))
+        return self._apply(lambda _: finish(steps))
 
     def _require_on_each(self, right: Right, queues: Sequence[str]) -> Steps[None]:
         for some in chunks(queues):
-            self.grants().require(right, *some)
+            self.identity.grants().require(right, *some)
             yield len(some)
 
     def _hand_in(self, queue: str, parcel: PendingPublish) -> None:
         try:
-            if (grants := self.grants()) is not UNRESTRICTED:
+            if (grants := self.identity.grants()) is not UNRESTRICTED:
                 grants.require(Right.PUBLISH, queue)
             self._broker.check_accepting()
         except HeadraceError as error:
@@ -190,11 +251,11 @@ class Session(BulkOperations, Monitoring):
 
     # Consuming
 
+    @durable
     def receive(
         self, queue: str, max_messages: int, wait_ms: int, lease_ms: int | None
-    ) -> "asyncio.Future[Batch | None]":
-        """Cancel the future if the client leaves."""
-        self.grants().require(Right.CONSUME, queue)
+    ) -> asyncio.Future[Batch | None]:
+        self.identity.grants().require(Right.CONSUME, queue)
         loop, dispatcher = asyncio.get_running_loop(), self._broker.dispatcher
         consumer = Consumer(queue, max_messages, lease_ms=lease_ms)
         answer: asyncio.Future[Batch | None] = loop.create_future()
@@ -223,8 +284,9 @@ class Session(BulkOperations, Monitoring):
             self.after_sync(give_up)
         return answer
 
-    def take(self, queue: str, id: str, lease_ms: int | None) -> "asyncio.Future[Batch]":
-        self.grants().require(Right.CONSUME, queue)
+    @durable
+    def take(self, queue: str, id: str, lease_ms: int | None) -> asyncio.Future[Batch]:
+        self.identity.grants().require(Right.CONSUME, queue)
         answer: asyncio.Future[Batch] = asyncio.get_running_loop().create_future()
 
         def handover(batch: Batch, _: int) -> bool:
@@ -236,6 +298,7 @@ class Session(BulkOperations, Monitoring):
         self._broker.dispatcher.take(consumer, id, handover, partial(try_set_exception, answer))
         return answer
 
+    @durable
     def subscribe(
         self,
         queue: str,
@@ -245,8 +308,7 @@ class Session(BulkOperations, Monitoring):
         interrupted: Callable[[HeadraceError], None] = lambda cause: None,
         loss_spends_attempt: bool = True,
     ) -> None:
-        """`push` gets each batch with its cost, to pass to `sent` once the batch has left."""
-        self._check_can_subscribe(queue, self._subscriptions)
+        self.identity.check_can_subscribe(queue, self._subscriptions)
         consumer = Consumer(queue, prefetch, self.connection, lease_ms, loss_spends_attempt)
 
         def handover(batch: Batch, cost_bytes: int) -> bool:
@@ -261,13 +323,14 @@ class Session(BulkOperations, Monitoring):
         self._subscriptions[queue] = _Waiter(consumer, interrupted)
         self.has_waited = True
 
+    @durable
     def unsubscribe(self, queue: str) -> None:
         if wish := self._subscriptions.pop(queue, None):
             self._broker.dispatcher.remove(wish.consumer)
 
+    @durable
     def set_shared(self, queue: str, shared: bool) -> None:
-        """Say whether the subscriber's process also works on what other connections hold."""
-        self.grants().require(Right.CONSUME, queue)
+        self.identity.grants().require(Right.CONSUME, queue)
         self.connection.shared = shared
 
     def sent(self, cost_bytes: int) -> None:
@@ -275,11 +338,13 @@ class Session(BulkOperations, Monitoring):
         if self._engine.state.consumers.dirty_queues:
             self._engine.committer.wake()
 
-    # Settling. Each returns the receipts that were stale.
+    # Settling
 
+    @durable
     def ack(self, receipts: list[Receipt], request: RequestId | None = None) -> _Stale:
         return self._settle(request, settling.ack, receipts)
 
+    @durable
     def nack(
         self,
         receipts: list[Receipt],
@@ -290,6 +355,7 @@ class Session(BulkOperations, Monitoring):
     ) -> _Stale:
         return self._settle(request, settling.nack, receipts, error, delay_ms, to_back)
 
+    @durable
     def release(
         self,
         receipts: list[Receipt],
@@ -299,24 +365,30 @@ class Session(BulkOperations, Monitoring):
     ) -> _Stale:
         return self._settle(request, settling.release, receipts, delay_ms, to_back)
 
+    @durable
     def reject(
         self, receipts: list[Receipt], reason: str, request: RequestId | None = None
     ) -> _Stale:
         if len(receipts) > _RECEIPTS_PER_PART:  # No part may be refused once another has been done.
             for name in settling.queues_of(self._state, receipts):
-                self.grants().require(Right.CONSUME, name)
+                self.identity.grants().require(Right.CONSUME, name)
                 dead_letters.check_can_reject(queue_admin.queue_or_blank(self._state, name))
         return self._settle(request, settling.reject, receipts, reason)
 
+    @durable
     def extend(self, receipts: list[Receipt], length_ms: int) -> _Stale:
         return self._settle(None, settling.extend, receipts, length_ms)
 
+    @durable
     def release_all(self) -> None:
-        """Whatever this session's subscriptions hold."""
         self._apply(settling.release_connection, self.connection)
 
-    def still_held(self, receipts: list[Receipt]) -> list[Receipt]:
-        return settling.still_held(self._engine.state, receipts)
+    async def still_held(self, receipts: list[Receipt]) -> list[Receipt]:
+        """A lease was durable before its receipts left, so only its end needs a sync."""
+        held = settling.still_held(self._state, receipts)
+        if held != receipts:
+            await self.synced()
+        return held
 
     def _settle(
         self,
@@ -327,7 +399,7 @@ class Session(BulkOperations, Monitoring):
         **kw: P.kwargs,
     ) -> _Stale:
         """A receipt can be guessed, so it is no substitute for a grant on its queue."""
-        if (grants := self.grants()) is not UNRESTRICTED:
+        if (grants := self.identity.grants()) is not UNRESTRICTED:
             grants.require_somewhere(Right.CONSUME)
             grants.require(Right.CONSUME, *settling.queues_of(self._engine.state, receipts))
 
@@ -344,31 +416,149 @@ class Session(BulkOperations, Monitoring):
 
     # Consuming by id
 
+    @durable
     def offered_ids(self, queue: str, cursor: int, limit: int) -> tuple[list[str], int]:
-        self.grants().require(Right.CONSUME, queue)
+        self.identity.grants().require(Right.CONSUME, queue)
         ids, cursor = self._apply(message_locks.offered, queue, cursor, limit)
         return format_ids(ids), cursor
 
+    @durable
     def lock(self, queue: str, id: str) -> None:
-        self.grants().require(Right.CONSUME, queue)
+        self.identity.grants().require(Right.CONSUME, queue)
         if self._broker.draining:
             raise ShuttingDown
         self._apply(message_locks.lock, queue, id)
 
+    @durable
     def unlock(self, queue: str, id: str) -> None:
-        self.grants().require(Right.CONSUME, queue)
+        self.identity.grants().require(Right.CONSUME, queue)
         self._apply(message_locks.unlock, queue, id)
 
+    @durable
     def ack_id(self, queue: str, id: str) -> None:
-        self.grants().require(Right.CONSUME, queue)
+        self.identity.grants().require(Right.CONSUME, queue)
         self._apply(message_locks.ack, queue, id)
 
-    # Looking
+    # Claims
 
+    async def claim(self, request: ClaimRequest, wait_ms: int) -> dict[str, int] | None:
+        self.identity.grants().require(Right.CONSUME, request.done.queue)
+        if self._broker.draining:
+            request = replace(request, max_messages=0)
+        try:
+            reader = self._apply(claiming.advance, self.connection, request)
+        except HeadraceError:
+            await self.synced()
+            raise
+        if reader is None and wait_ms:
+            await self._broker.dispatcher.wait_for_messages(request.done.queue, wait_ms)
+            return await self.claim(request, 0)
+        result = None
+        if reader and reader.claim:
+            count = ranges.total(reader.claim.positions)
+            result = {"epoch": reader.epoch, "number": reader.number, "count": count}
+            result["claimed_at_ms"] = reader.claimed_at_ms
+        await self.synced()
+        return result
+
+    @durable
+    def read_claim(self, id: ClaimId, skip: int, count: int) -> asyncio.Future[Batch]:
+        self.identity.grants().require(Right.CONSUME, id.queue)
+        return self._load(id.queue, self._apply(claiming.read, id, skip, count))
+
+    @durable
+    def reject_claimed(self, id: ClaimId, reasons: Mapping[str, str], replace: bool) -> None:
+        self.identity.grants().require(Right.CONSUME, id.queue)
+        self._apply(claiming.note_rejects, id, reasons, replace)
+
+    @durable
+    def readers(self, queue: str | None) -> list[views.Reader]:
+        grants = self.identity.grants()
+        if queue is not None:
+            grants.require(Right.LOOK, queue)
+        found = self._apply(queue_views.readers, queue)
+        return [each for each in found if grants.allow(Right.LOOK, each.queue)]
+
+    @durable
+    def release_reader(
+        self, queue: str, reader: str, requeue: bool, request: RequestId | None = None
+    ) -> int:
+        def rule(state: State) -> int:
+            return claiming.release_reader(state, queue, reader, requeue)
+
+        self.identity.grants().require(Right.ADMIN, queue)
+        return self._once(request, int, rule)
+
+    # Stages
+
+    @durable
+    def stage(
+        self,
+        token: str,
+        queue: str,
+        bodies: Sequence[bytes],
+        options: Sequence[PublishOptions],
+        request: RequestId | None = None,
+    ) -> MaybeFuture[None]:
+        self.identity.grants().require(Right.PUBLISH, queue)
+        self._require_stages([token])
+        steps = staging.stage(self._state, token, queue, bodies, options)
+        return self._run_once(request, type(None), self._if_accepting(steps))
+
+    @durable
+    def commit_stages(
+        self, tokens: list[str], writer: str, number: int, request: RequestId | None = None
+    ) -> MaybeFuture[int | None]:
+        self._require_stages(tokens)
+        steps = staging.commit(self._state, tokens, writer, number)
+        return self._run_once(request, cast(type[int | None], int | None), steps)
+
+    @durable
+    def abort_stages(self, prefix: str) -> int:
+        self._require_stages(staging.tokens_like(self._engine.state, prefix))
+        return self._apply(staging.abort, prefix)
+
+    def _require_stages(self, tokens: list[str]) -> None:
+        grants = self.identity.grants()
+        grants.require_somewhere(Right.PUBLISH)
+        grants.require(Right.PUBLISH, *staging.destinations(self._engine.state, tokens))
+
+    # Frozen views
+
+    @durable
+    def open_look(self, queue: str) -> dict[str, int]:
+        self.identity.grants().require(Right.CONSUME, queue)
+        return self._apply(frozen_views.open_view, queue)
+
+    @durable
+    def read_look(self, token: int, skip: int, count: int) -> asyncio.Future[Batch]:
+        self._require_look(token)
+        return self._load(*self._apply(frozen_views.read, token, skip, count))
+
+    @durable
+    def close_look(self, token: int) -> None:
+        self._require_look(token)
+        self._apply(frozen_views.close, token)
+
+    def _require_look(self, token: int) -> None:
+        grants = self.identity.grants()
+        grants.require_somewhere(Right.CONSUME)
+        if view := self._engine.state.frozen_views.get(token):
+            grants.require(Right.CONSUME, view.queue_name)
+
+    # Inspecting queues
+
+    @durable
     def stats(self, queue: str) -> views.Stats:
-        self.grants().require(Right.LOOK, queue)
+        self.identity.grants().require(Right.LOOK, queue)
         return self._apply(queue_views.stats, queue)
 
+    @durable
+    def status(self, queue: str) -> views.Status:
+        (grants := self.identity.grants()).require(Right.LOOK, queue)
+        return self._apply(diagnosis.status, queue, grants.allow(Right.CONSUME, queue))
+
+    @durable
     def queues(self, after: str, limit: int) -> MaybeFuture[list[views.Stats]]:
         def rows() -> Steps[list[views.Stats]]:
             found = []
@@ -381,27 +571,25 @@ class Session(BulkOperations, Monitoring):
 
         return self._interleave(rows())
 
+    @durable
     def queue_names(self) -> MaybeFuture[list[str]]:
         return self._interleave(self._names())
 
-    def _names(self, after: str = "", limit: int | None = None) -> Steps[list[str]]:
-        wanted = partial(self.grants().allow, Right.LOOK)
-        names = self._apply(lambda state: list(state.queues))
-        return queue_views.names_in_order(names, wanted, after, limit)
-
+    @durable
     def settings(self, queue: str) -> views.Settings:
-        self.grants().require(Right.LOOK, queue)
+        self.identity.grants().require(Right.LOOK, queue)
         return self._apply(queue_views.settings, queue)
 
+    @durable
     def consumers(self, queue: str) -> list[views.Consumer]:
-        self.grants().require(Right.LOOK, queue)
+        self.identity.grants().require(Right.LOOK, queue)
         return self._apply(queue_views.consumers, queue)
 
+    @durable
     def browse(
         self, queue: str, state: str, cursor: int, limit: int
-    ) -> Awaitable[tuple[Batch, int]]:
-        """A page, and the cursor for the next or 0."""
-        self.grants().require(Right.CONSUME, queue)
+    ) -> asyncio.Future[tuple[Batch, int]]:
+        self.identity.grants().require(Right.CONSUME, queue)
         runs, next_cursor = self._apply(queue_views.browse, queue, state, cursor, limit)
         page = self._load(queue, runs)
 
@@ -410,62 +598,135 @@ class Session(BulkOperations, Monitoring):
 
         return self._broker.loader.start(with_cursor())
 
-    def peek(self, queue: str, id: str) -> Awaitable[Batch]:
-        self.grants().require(Right.CONSUME, queue)
+    @durable
+    def peek(self, queue: str, id: str) -> asyncio.Future[Batch]:
+        self.identity.grants().require(Right.CONSUME, queue)
         return self._load(queue, self._apply(queue_views.find, queue, id))
+
+    async def survey(
+        self, order: Order, skip: int, limit: int, match: str = "", folded: bool = False
+    ) -> Overview:
+        tally = OverviewBuilder(
+            partial(self.identity.grants().allow, Right.LOOK), order, skip + limit, match, folded
+        )
+        scheduler, rows = self._engine.scheduler, []
+        for names in _in_steps(list(self._engine.state.queues)):
+            await scheduler.admit()
+            self._apply(tally.count, names)
+        ranks = {name: rank for rank, name in tally.leaders()[skip:]}
+        for names in _in_steps(list(ranks)):
+            await scheduler.admit()
+            rows += self._apply(overview.rows, names)
+        await self.synced()
+        return Overview(tally.totals, tally.matching, rows, ranks)
+
+    @durable
+    def dead_letter_groups(
+        self, queue: str, cursor: int, limit: int
+    ) -> asyncio.Future[tuple[DeadLetterGroups, int]]:
+        self.identity.grants().require(Right.CONSUME, dead := with_dead_letters(queue)[1])
+        runs, cursor = self._apply(queue_views.browse, dead, "ready", cursor, limit, to_read=False)
+        return self._broker.loader.start(self._group(runs, cursor))
+
+    def _names(self, after: str = "", limit: int | None = None) -> Steps[list[str]]:
+        wanted = partial(self.identity.grants().allow, Right.LOOK)
+        names = self._apply(lambda state: list(state.queues))
+        return queue_views.names_in_order(names, wanted, after, limit)
+
+    async def _group(self, runs: list[Run], cursor: int) -> tuple[DeadLetterGroups, int]:
+        await self.synced()
+        slicer = TimeSlicer(self._engine.clock)
+        groups: dict[dead_letters.DeadLetterReason, list[IdRun]] = {}
+        for run in runs:
+            ids = IdRun(run.origin.serial, run.origin.boot_id, len(run))
+            groups.setdefault(await self._reason_in(run.origin.note), []).append(ids)
+            await slicer.pace()
+        return list(groups.items()), cursor
+
+    async def _reason_in(self, note: int) -> dead_letters.DeadLetterReason:
+        if not note:  # It was published straight to the dead-letter queue.
+            return dead_letters.DeadLetterReason("", "")
+        try:
+            return dead_letters.reason_in(await self._broker.loader.blocks.get(note))
+        except Damaged as damage:
+            return dead_letters.DeadLetterReason(damage.code, "")
 
     # Administering
 
+    @durable
     def configure(self, queue: str, changes: Sequence[tuple[str, str]]) -> None:
-        grants = self.grants()
+        grants = self.identity.grants()
         grants.require(Right.ADMIN, queue)
         # Publishers need no grant on the copies, so whoever orders them must have one.
         targets = [text for name, text in changes if name == "copy_to" and text]
         grants.require(Right.PUBLISH, *targets)
         self._apply(queue_admin.configure, queue, changes)
 
+    @durable
     def set_paused(self, queue: str, paused: bool) -> None:
-        self.grants().require(Right.ADMIN, queue)
+        self.identity.grants().require(Right.ADMIN, queue)
         self._apply(queue_admin.set_paused, queue, paused)
 
+    @durable
     def bind(self, queue: str, pattern: str) -> None:
-        self.grants().require(Right.ADMIN, queue)
+        self.identity.grants().require(Right.ADMIN, queue)
         self._apply(queue_admin.bind, queue, pattern)
 
+    @durable
     def unbind(self, queue: str, pattern: str, request: RequestId | None = None) -> bool:
-        self.grants().require(Right.ADMIN, queue)
+        self.identity.grants().require(Right.ADMIN, queue)
         return self._once(request, bool, lambda state: queue_admin.unbind(state, queue, pattern))
 
+    @durable
     def purge(self, queue: str, request: RequestId | None = None) -> int:
-        self.grants().require(Right.PURGE, queue)
+        self.identity.grants().require(Right.PURGE, queue)
         return self._once(request, int, lambda state: queue_admin.purge(state, queue))
 
+    @durable
     def discard(self, queue: str, ids: list[str]) -> int:
-        self.grants().require(Right.ADMIN, queue)
+        self.identity.grants().require(Right.ADMIN, queue)
         return self._apply(queue_admin.discard, queue, ids)
 
+    @durable
     def disconnect(self, queue: str, consumer_id: str) -> None:
-        """End a subscriber's connection, and with it any other subscriptions that it has."""
-        (grants := self.grants()).require(Right.ADMIN, queue)
+        (grants := self.identity.grants()).require(Right.ADMIN, queue)
         connection = self._apply(queue_views.connection_of, queue, consumer_id)
         grants.require(Right.ADMIN, *(each.queue for each in connection.consumers))
         self._apply(settling.release_connection, connection)
         for session in [each for each in self._broker.sessions if each.connection is connection]:
             session.interrupt(Unavailable("an operator disconnected this consumer"))
 
+    @durable
     def delete(self, queue: str, request: RequestId | None = None) -> MaybeFuture[int]:
-        self.grants().require(Right.ADMIN, queue)
+        self.identity.grants().require(Right.ADMIN, queue)
         return self._run_once(request, int, queue_admin.delete(self._state, queue))
 
+    @durable
     def redrive(
         self, queue: str, limit: int, ids: list[str], before: int, request: RequestId | None = None
     ) -> MaybeFuture[int]:
-        self.grants().require(Right.ADMIN, *with_dead_letters(queue))
+        self.identity.grants().require(Right.ADMIN, *with_dead_letters(queue))
         steps = dead_letters.redrive(self._state, queue, limit, ids, before)
         return self._run_once(request, int, steps)
 
+    @durable
+    def repair(
+        self,
+        queue: str,
+        ids: list[str],
+        bodies: list[bytes],
+        options: list[PublishOptions],
+        request: RequestId | None = None,
+    ) -> int:
+        def rule(state: State) -> int:
+            self._broker.check_accepting()
+            return dead_letters.repair(state, queue, ids, bodies, options)
+
+        self.identity.grants().require(Right.ADMIN, *with_dead_letters(queue))
+        return self._once(request, int, rule)
+
     async def compact(self) -> views.Compaction:
-        self.grants().require_everywhere(Right.ADMIN)
+        self.identity.grants().require_everywhere(Right.ADMIN)
         compactor = self._broker.compactor
         before_bytes = compactor.disk_bytes()
         try:
@@ -473,6 +734,77 @@ class Session(BulkOperations, Monitoring):
         except OSError as error:
             raise HeadraceError(f"could not write a snapshot: {error.strerror}") from error
         return views.Compaction(before_bytes, compactor.disk_bytes())
+
+    # The node as a whole
+
+    @durable
+    def vitals(self) -> views.Vitals:
+        self.identity.grants()
+        broker, store = self._broker, self._engine.store
+        journal_bytes = broker.compactor.disk_bytes()
+        live_bytes = min(broker.compactor.live_bytes(), journal_bytes)
+        return views.Vitals(
+            connections=len(broker.sessions),
+            max_connections=self.limits.max_connections,
+            messages=self._engine.state.depth,
+            max_messages=self.limits.max_messages,
+            live_bytes=live_bytes,
+            dead_bytes=journal_bytes - live_bytes,
+            snapshot_bytes=store.snapshot_bytes,
+            room_bytes=store.room_bytes(),
+        )
+
+    def cluster(self) -> Cluster:
+        self.identity.grants()
+        return Cluster()
+
+    def directions(self) -> dict[str, Any]:
+        return {}
+
+    def look_locally(self) -> None:
+        """It has only its own queues to list."""
+
+    # Ways to run a rule
+
+    def _once(
+        self, request: RequestId | None, result_type: type[T], rule: Callable[[State], T]
+    ) -> T:
+        return self._apply(idempotency.once, request, result_type, rule)
+
+    def _run_once(
+        self, request: RequestId | None, result_type: type[T], steps: Steps[T]
+    ) -> MaybeFuture[T]:
+        return self._run(idempotency.once_in_steps(self._state, request, result_type, steps))
+
+    def _if_accepting(self, steps: Steps[T]) -> Steps[T]:
+        """For rules that store content. A retry is answered even while new content is refused."""
+        self._broker.check_accepting()
+        return (yield from steps)
+
+    def _interleave(self, steps: Steps[MaybeFuture[T]]) -> MaybeFuture[T]:
+        """For work that need not be atomic: other requests run between its steps."""
+        result = self.scheduler.run(steps)
+        if not isinstance(result, asyncio.Future):
+            return result
+        answer: asyncio.Future[T] = result.get_loop().create_future()
+
+        def conclude(done: asyncio.Future[Any]) -> None:
+            if done.cancelled() or done.exception() or not asyncio.isfuture(done.result()):
+                self.after_sync(partial(copy_outcome, answer, done))
+            else:
+                done.result().add_done_callback(partial(copy_outcome, answer))
+
+        result.add_done_callback(conclude)
+        return answer
+
+    def _load(self, queue: str, runs: list[Run]) -> asyncio.Future[Batch]:
+        synced, loader = self.synced(), self._broker.loader
+
+        async def load() -> Batch:
+            await synced
+            return await loader.batch(queue, runs)
+
+        return loader.start(load())
 
 
 def _settle_in_parts(
@@ -495,3 +827,7 @@ def _settle_in_parts(
 
 def _hand_over(answer: "asyncio.Future[Any]", batch: Batch, _cost_bytes: int) -> bool:
     return try_set_result(answer, batch)
+
+
+def _in_steps(names: Sequence[str]) -> list[Sequence[str]]:
+    return [names[at : at + _QUEUES_PER_STEP] for at in range(0, len(names), _QUEUES_PER_STEP)]

@@ -5,60 +5,59 @@ request meanwhile. Whatever applies a rule without asking the scheduler finishes
 """
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
-from headrace.broker.futures import MaybeFuture, try_set_exception, try_set_result
+from headrace.broker.committer import Committer
+from headrace.broker.futures import try_set_exception, try_set_result
+from headrace.broker.scheduler import Scheduler
 from headrace.core.state import State
 from headrace.core.steps import Steps
 from headrace.errors import HeadraceError
-
-if TYPE_CHECKING:
-    from headrace.broker.engine import Engine
-
-T = TypeVar("T")
 
 
 class StepRunner:
     """Has at most one rule under way."""
 
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(
+        self, scheduler: Scheduler, committer: Committer, abandon: Callable[[Exception], None]
+    ) -> None:
+        """`abandon` is told if a rule fails when it is half done."""
         self.paused: tuple[Steps[Any], asyncio.Future[Any]] | None = None
-        self._engine = engine
+        self._scheduler = scheduler
+        self._committer = committer
+        self._abandon = abandon
 
-    def run(self, steps: Steps[T]) -> MaybeFuture[T]:
-        """A rule that ends within one turn's work gives its result at once."""
-        result: MaybeFuture[T] = self._engine.apply(self._begin, steps)
-        return result
+    def begin(self, _: State, steps: Steps[Any]) -> Any:
+        """Do the first turn's work. Returns the result, or else a future that is durable."""
+        try:
+            self._scheduler.advance(steps)
+        except StopIteration as end:
+            return end.value
+        loop = asyncio.get_running_loop()
+        self.paused = steps, (answer := loop.create_future())
+        self._committer.postponed = loop.create_future()
+        self._scheduler.run_exclusively(self._resume)
+        return answer
 
     def finish(self) -> None:
         while self.paused:
             self._resume()
 
-    def _begin(self, _: State, steps: Steps[Any]) -> Any:
-        try:
-            self._engine.scheduler.advance(steps)
-        except StopIteration as end:
-            return end.value
-        loop = asyncio.get_running_loop()
-        self.paused = steps, (answer := loop.create_future())
-        self._engine.committer.postponed = loop.create_future()
-        self._engine.scheduler.run_exclusively(self._resume)
-        return answer
-
     def _resume(self) -> bool:
         """Returns whether the rule has ended."""
         if not self.paused:
             return True
-        (steps, answer), committer = self.paused, self._engine.committer
+        (steps, answer), committer = self.paused, self._committer
         try:
-            self._engine.scheduler.advance(steps)
+            self._scheduler.advance(steps)
         except StopIteration as end:
             committer.after_sync(partial(try_set_result, answer, end.value))
         except HeadraceError as refusal:
             committer.after_sync(partial(try_set_exception, answer, refusal))
         except Exception as error:
-            self._engine.abandon(error)
+            self._abandon(error)
         else:
             return False
         assert committer.postponed

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, Protocol
 
+from headrace.broker.durable import Durable, to_future
 from headrace.broker.futures import start, try_set_exception, try_set_result
 from headrace.broker.grants import Grants
 from headrace.cluster.operation import PeerMethod
@@ -90,7 +91,7 @@ class LocalChannel:
         for answer in self._unanswered:
             try_set_exception(answer, InDoubt())
         if blameless and self.session.connection.leases and not self._shard.broker.closing:
-            self.session.release_all()
+            self.session.release_all().ignore()
         self.session.close()
 
     def end(self, cause: HeadraceError) -> None:
@@ -118,8 +119,10 @@ class LocalChannel:
             return
         finally:
             self._used_ms = self.session.scheduler.now_ms() - began_ms
-        if inspect.isawaitable(result):
-            work = asyncio.ensure_future(result)
+        if isinstance(result, Durable) and result.is_applied:
+            result.copy_to(answer)
+        elif inspect.isawaitable(result):
+            work = to_future(result)
             work.add_done_callback(partial(self._finish, answer))
             answer.add_done_callback(lambda _: work.cancel())
         else:

@@ -13,14 +13,13 @@ from headrace.broker.broker import Broker
 from headrace.broker.clock import system_clock
 from headrace.broker.grants import Grants
 from headrace.broker.latency_histograms import Histogram
-from headrace.broker.node import Node
 from headrace.broker.scheduler import Scheduler
 from headrace.cluster import staged_commit
 from headrace.cluster.membership import ClusterView, MemberInfo, MemberRegistry
 from headrace.cluster.publish_batcher import ClusterPublishBatcher
 from headrace.cluster.request_order import InFlightBytes
 from headrace.cluster.router import ShardRouter
-from headrace.cluster.session import ClusterSession
+from headrace.cluster.session import ClusterNode, RoutingSession
 from headrace.cluster.shard import Shard
 from headrace.cluster.shard_client import ShardClient
 from headrace.cluster.shard_manager import ShardManager
@@ -59,29 +58,23 @@ class AdvertisedInfo:
     fingerprint: str = ""
 
 
-class Member(Node):
+class Member(ClusterNode):
     """Its sessions may be opened only once it is running."""
-
-    shard_manager: ShardManager
-    router: ShardRouter
-    shard_client: ShardClient  # For work of its own, with every right.
-    publish_batcher: ClusterPublishBatcher
 
     def __init__(
         self, terms: ClusterConfig, presence: AdvertisedInfo, limits: Limits, defaults: Settings
     ) -> None:
-        super().__init__(limits, Histogram())
+        super().__init__(limits, Histogram(), Scheduler(system_clock))
         self.id = secrets.token_hex(4)
         self.backlog = InFlightBytes()
-        self.scheduler = Scheduler(system_clock)
         self.database = Database(terms.url, self.id, terms.lease_ms / 1000)
         self._terms = terms
         self._presence = presence
         self._defaults = defaults
         self._quota = StorageQuota(terms.max_store_bytes)
 
-    def open_session(self, grants: Grants | None = None) -> ClusterSession:
-        return ClusterSession(self, grants)
+    def open_session(self, grants: Grants | None = None) -> RoutingSession:
+        return RoutingSession(self, grants)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -166,8 +159,8 @@ class Member(Node):
         owners = [card.address if card and shard_manager.has_lease else "" for card in cards]
         return {"cluster": self._cluster_record.id, "owners": owners}
 
-    def _own_sessions(self) -> list[ClusterSession]:
-        return cast(list[ClusterSession], list(self.sessions))
+    def _own_sessions(self) -> list[RoutingSession]:
+        return cast(list[RoutingSession], list(self.sessions))
 
     async def _find_cluster(self) -> schema.ClusterRecord:
         wanted, where = self._terms.shard_count, self.database.location

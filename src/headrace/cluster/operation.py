@@ -2,12 +2,13 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, get_args, get_origin, get_type_hints
 
 import msgspec
 
+from headrace.broker.durable import Durable
 from headrace.cluster.shard_service import ShardService
 from headrace.errors import InvalidArgument
 from headrace.wire.batch import Batch
@@ -20,7 +21,7 @@ class PeerMethod:
         hints = get_type_hints(method)
         result = hints.pop("return")
         for kind in (result, *get_args(result)):  # `Soon` is a union with a future.
-            if get_origin(kind) in (Awaitable, asyncio.Future):
+            if get_origin(kind) in (Durable, asyncio.Future):
                 [result] = get_args(kind)
         self.method = method
         self.name = method.__name__

@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from headrace.broker.client_errors import to_client_error
+from headrace.broker.api import to_client_error
+from headrace.broker.durable import Refused
 from headrace.broker.futures import try_set_result
-from headrace.broker.publish_batcher import Refused
 from headrace.cluster import cross_shard_publish
 from headrace.cluster.shard_client import ShardClient
 from headrace.core.rules.publishing import PLAIN, validate

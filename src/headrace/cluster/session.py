@@ -1,45 +1,116 @@
-"""A session on a cluster. It has the methods of `Session`, but the plain ones return futures."""
+"""The `Session` of a cluster's member, which routes each operation to the shards that it needs.
+
+`broker/api.py` says what each operation does. What a shard answers is durable already.
+"""
 
 import asyncio
 import math
 import time
+from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from heapq import merge
+from itertools import chain, islice
+from operator import attrgetter
+from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
+from headrace.broker.auth import Identity
+from headrace.broker.durable import Durable, Refused, durable
 from headrace.broker.futures import MaybeFuture, detach, outcome, try_set_exception
-from headrace.broker.grants import Grants, Right
+from headrace.broker.grants import Grants, Right, digest_of
+from headrace.broker.node import Node
 from headrace.broker.one_time_tokens import new_token
-from headrace.broker.publish_batcher import Refused
 from headrace.cluster import cross_shard_publish, staged_commit
 from headrace.cluster.channels import InDoubt, ShardChannel, ShardMoved
-from headrace.cluster.forwarding import Forwarding
 from headrace.cluster.operation import peer_method_named
-from headrace.cluster.shard_client import gather_all, grouped
+from headrace.cluster.publish_batcher import ClusterPublishBatcher
+from headrace.cluster.request_order import InFlightBytes, RequestSequencer
+from headrace.cluster.router import ShardRouter
+from headrace.cluster.shard_client import ShardClient, gather_all, grouped
+from headrace.cluster.shard_manager import ShardManager
 from headrace.cluster.shard_service import ShardService
 from headrace.cluster.subscriptions import Subscription, Subscriptions
+from headrace.core.consumers import ConnectionState
 from headrace.core.name_checks import check_name
 from headrace.core.rules import publishing, staging
-from headrace.core.rules.claiming import ClaimRequest
+from headrace.core.rules.claiming import ClaimId, ClaimRequest
 from headrace.core.rules.idempotency import RequestId
 from headrace.core.steps import finish
+from headrace.core.views import queue_views
+from headrace.core.views.overview import Order, Overview
 from headrace.errors import HeadraceError, ShuttingDown
+from headrace.wire import views
 from headrace.wire.batch import Batch
+from headrace.wire.cluster import Cluster, shard_of_token
 from headrace.wire.ids import IdRun, Receipt, format_ids
 from headrace.wire.options import PublishOptions
 
-if TYPE_CHECKING:
-    from headrace.cluster.member import Member
+P = ParamSpec("P")
+T = TypeVar("T")
+K = TypeVar("K", str, int, ClaimId)
 
 _Stale = asyncio.Future[list[Receipt]]
 
 
-class ClusterSession(Forwarding):
-    def __init__(self, member: "Member", grants: Grants | None) -> None:
+@overload
+def _forwarded(
+    method: Callable[Concatenate[ShardService, K, P], Awaitable[T]],
+) -> Callable[Concatenate["RoutingSession", K, P], Durable[T]]: ...
+@overload
+def _forwarded(
+    method: Callable[Concatenate[ShardService, K, P], MaybeFuture[T]],
+) -> Callable[Concatenate["RoutingSession", K, P], Durable[T]]: ...
+def _forwarded(method: Callable[..., Any]) -> Callable[..., Durable[Any]]:
+    """To the shard of its first argument: a queue, a claim or a token."""
+
+    def forward(
+        self: "RoutingSession", subject: K, /, *args: Any, **kw: Any
+    ) -> asyncio.Future[Any]:
+        shard = self._shard_of(subject)
+        return self._turns.take(
+            lambda: self._shard_client.call(shard, method, subject, *args, **kw)
+        )
+
+    return durable(forward)
+
+
+class ClusterNode(Node):
+    """What a `RoutingSession` needs of its member."""
+
+    shard_manager: ShardManager
+    router: ShardRouter
+    shard_client: ShardClient  # For work of its own, with every right.
+    publish_batcher: ClusterPublishBatcher
+    backlog: InFlightBytes
+
+    @abstractmethod
+    def directions(self) -> dict[str, Any]: ...
+
+
+class RoutingSession:
+    """Each operation becomes calls on shards, here or on other brokers, which check the grants."""
+
+    has_waited = False
+
+    def __init__(self, member: ClusterNode, grants: Grants | None) -> None:
+        member.add_session(self)
+        self.identity = Identity(member, grants)
+        self.connection = ConnectionState(member.limits.max_unsent)
+        self.limits = member.limits
+        self.scheduler = member.scheduler
+        self._member = member
         self._subscriptions = Subscriptions(self.interrupt)
         self._polls: dict[asyncio.Future[Any], str] = {}
-        super().__init__(member, grants, self._subscriptions)
+        self._turns = RequestSequencer(member.backlog)
+        self._shard_client = ShardClient(
+            member.router,
+            lambda: (self.identity.grants(), self.connection.label),
+            self._subscriptions,
+        )
+        self._looks_locally = False
+        self.after_sync = self._turns.after_sync
+        self.synced = self._turns.synced
         self.sent = self._subscriptions.sent
 
     @property
@@ -60,10 +131,10 @@ class ClusterSession(Forwarding):
             poll.cancel()
         self._hang_up(blameless=self._member.closing)
 
-    def reset(self) -> asyncio.Future[None]:
+    def reset(self) -> Durable[None]:
         for queue in list(self._subscriptions.by_queue):
-            self.unsubscribe(queue)
-        self._digest = None
+            self.unsubscribe(queue).ignore()
+        self.identity.forget_key()
         return self.release_all()
 
     def interrupt(self, cause: HeadraceError) -> None:
@@ -80,49 +151,39 @@ class ClusterSession(Forwarding):
         """Take no more deliveries, and wait until those made are settled."""
         await self._turns.follow(lambda: self._on_open_lines("wind_down"))
 
-    def issue_token(self) -> asyncio.Future[bytes]:
-        async def issue() -> bytes:
-            await self._member.shard_client.call(
-                self._shard_manager_of(token), ShardService.keep_token, *issued
-            )
-            return token
+    # Signing in
 
-        issued = (token := new_token()), self._own_digest()
-        return self._turns.take(issue)
+    def sign_in(self, secret: bytes) -> None:
+        self.identity.use_key(digest_of(secret))
+        self.recheck_grants()
 
-    def sign_in_by_token(self, token: bytes) -> asyncio.Future[None]:
-        async def redeem() -> None:
-            shard_client, shard = self._member.shard_client, self._shard_manager_of(token)
-            self._sign_in_as_redeemed(
-                await shard_client.call(shard, ShardService.redeem_token, token)
-            )
+    async def issue_token(self) -> bytes:
+        token, digest = new_token(), self.identity.key_digest()
+        shard = self._shard_keeping(token)
+        await self._turns.take(
+            lambda: self._member.shard_client.call(shard, ShardService.keep_token, token, digest)
+        )
+        return token
 
-        return self._turns.take(redeem)
+    async def sign_in_by_token(self, token: bytes) -> None:
+        shard = self._shard_keeping(token)
+        digest = await self._turns.take(
+            lambda: self._member.shard_client.call(shard, ShardService.redeem_token, token)
+        )
+        self.identity.use_redeemed_key(digest)
+        self.recheck_grants()
 
-    def _shard_manager_of(self, token: bytes) -> int:
+    def recheck_grants(self) -> None:
+        queues = [*self._subscriptions.by_queue, *self._polls.values()]
+        if refusal := self.identity.refusal_to_consume(queues):
+            self.interrupt(refusal)
+
+    def _shard_keeping(self, token: bytes) -> int:
         return self._shard_of(token[:64].hex())
-
-    def _awaited_queues(self) -> list[str]:
-        return [*self._subscriptions.by_queue, *self._polls.values()]
-
-    def _hang_up(self, blameless: bool) -> None:
-        async def hang_up() -> None:
-            self._shard_client.hang_up(blameless)
-
-        if self._turns.is_idle:
-            self._shard_client.hang_up(blameless)
-        else:  # The last acks come first.
-            self._turns.take(hang_up)
-
-    async def _on_open_lines(self, name: str) -> None:
-        async def call(line: ShardChannel) -> None:
-            with suppress(ShardMoved, InDoubt):  # What it held has gone back with its end.
-                await line.call(peer_method_named(name), ())
-
-        await gather_all(map(call, self._shard_client.lines.values()))
 
     # Publishing
 
+    @durable
     def publish(
         self,
         queue: str,
@@ -130,7 +191,7 @@ class ClusterSession(Forwarding):
         options: Sequence[PublishOptions] = (),
         request: RequestId | None = None,
     ) -> asyncio.Future[list[IdRun]]:
-        self.grants().require(Right.PUBLISH, queue)
+        self.identity.grants().require(Right.PUBLISH, queue)
         work = partial(
             cross_shard_publish.publish,
             self._shard_client,
@@ -160,6 +221,7 @@ class ClusterSession(Forwarding):
             raise refusals[0]
         return id
 
+    @durable
     def publish_topic(
         self,
         routing_key: str,
@@ -168,53 +230,28 @@ class ClusterSession(Forwarding):
         request: RequestId | None = None,
     ) -> asyncio.Future[dict[str, IdRun]]:
         check_name(routing_key, "a routing key")
-        self.grants().require_somewhere(Right.PUBLISH)
+        self.identity.grants().require_somewhere(Right.PUBLISH)
         draft = finish(publishing.validate(self.limits, [body], [options]))
         work = partial(
             cross_shard_publish.publish_topic, self._shard_client, routing_key, draft, request
         )
         return self._turns.take(work, [body])
 
-    def stage(
-        self,
-        token: str,
-        queue: str,
-        bodies: Sequence[bytes],
-        options: Sequence[PublishOptions],
-        request: RequestId | None = None,
-    ) -> asyncio.Future[None]:
-        async def work() -> None:
-            measuring = staging.validate(self.limits, token, queue, bodies, options)
-            draft = await self.scheduler.complete(measuring)
-            await staged_commit.stage(self._shard_client, token, queue, draft, request)
-
-        self.grants().require(Right.PUBLISH, queue)
-        return self._turns.take(work, bodies)
-
-    def commit_stages(
-        self, tokens: list[str], writer: str, number: int, request: RequestId | None = None
-    ) -> asyncio.Future[int | None]:
-        return self._turns.take(
-            lambda: staged_commit.commit(self._shard_client, tokens, writer, number, request)
-        )
-
-    def abort_stages(self, prefix: str) -> asyncio.Future[int]:
-        return self._turns.take(lambda: staged_commit.abort(self._shard_client, prefix))
-
     def _hand_in(
         self, queue: str, bodies: list[bytes], options: PublishOptions | None, refused: Refused
     ) -> asyncio.Future[str]:
-        self.grants().require(Right.PUBLISH, queue)
+        self.identity.grants().require(Right.PUBLISH, queue)
         stored = self._member.publish_batcher.add(queue, bodies, options, refused)
         self._member.backlog.count(bodies, stored)
         return stored
 
     # Consuming
 
+    @durable
     def receive(
         self, queue: str, max_messages: int, wait_ms: int, lease_ms: int | None
     ) -> asyncio.Future[Batch | None]:
-        self.grants().require(Right.CONSUME, queue)
+        self.identity.grants().require(Right.CONSUME, queue)
         task = self._wait(queue, wait_ms, "receive", lambda ms: (queue, max_messages, ms, lease_ms))
         self._polls[answer := detach(task)] = queue
         answer.add_done_callback(self._polls.pop)
@@ -222,25 +259,9 @@ class ClusterSession(Forwarding):
         self.has_waited |= wait_ms > 0
         return answer
 
-    async def claim(self, request: ClaimRequest, wait_ms: int) -> dict[str, int] | None:
-        task: asyncio.Task[dict[str, int] | None]
-        task = self._wait(request.done.queue, wait_ms, "claim", lambda ms: (request, ms))
-        return await task
+    take = _forwarded(ShardService.take)
 
-    def _wait(
-        self, queue: str, wait_ms: int, name: str, arguments: Callable[[int], Sequence[Any]]
-    ) -> asyncio.Task[Any]:
-        """If the queue moves, it waits there for only the time that is left."""
-        ends_at = time.monotonic() + wait_ms / 1000
-
-        def attempt(line: ShardChannel) -> Awaitable[Any]:
-            left_ms = min(wait_ms, max(0, math.ceil(1000 * (ends_at - time.monotonic()))))
-            return line.call(peer_method_named(name), arguments(left_ms))
-
-        return self._turns.follow(
-            lambda: self._shard_client.call_with_retry(self._shard_of(queue), attempt)
-        )
-
+    @durable
     def subscribe(
         self,
         queue: str,
@@ -251,7 +272,7 @@ class ClusterSession(Forwarding):
         loss_spends_attempt: bool = True,
     ) -> asyncio.Future[None]:
         subscriptions = self._subscriptions
-        self._check_can_subscribe(queue, subscriptions.by_queue)
+        self.identity.check_can_subscribe(queue, subscriptions.by_queue)
         if self._member.draining:
             raise ShuttingDown
         subscriptions.by_queue[queue] = subscription = Subscription(push, interrupted)
@@ -279,6 +300,7 @@ class ClusterSession(Forwarding):
         answer.add_done_callback(lambda _: answer.get_loop().call_soon(let_through))
         return answer
 
+    @durable
     def unsubscribe(self, queue: str) -> asyncio.Future[None]:
         async def leave() -> None:
             subscriptions = self._subscriptions
@@ -290,11 +312,29 @@ class ClusterSession(Forwarding):
 
         return self._turns.take(leave)
 
+    set_shared = _forwarded(ShardService.set_shared)
+
+    def _wait(
+        self, queue: str, wait_ms: int, name: str, arguments: Callable[[int], Sequence[Any]]
+    ) -> asyncio.Task[Any]:
+        """If the queue moves, it waits there for only the time that is left."""
+        ends_at = time.monotonic() + wait_ms / 1000
+
+        def attempt(line: ShardChannel) -> Awaitable[Any]:
+            left_ms = min(wait_ms, max(0, math.ceil(1000 * (ends_at - time.monotonic()))))
+            return line.call(peer_method_named(name), arguments(left_ms))
+
+        return self._turns.follow(
+            lambda: self._shard_client.call_with_retry(self._shard_of(queue), attempt)
+        )
+
     # Settling
 
+    @durable
     def ack(self, receipts: list[Receipt], request: RequestId | None = None) -> _Stale:
         return self._settle(ShardService.ack, receipts, request)
 
+    @durable
     def nack(
         self,
         receipts: list[Receipt],
@@ -305,6 +345,7 @@ class ClusterSession(Forwarding):
     ) -> _Stale:
         return self._settle(ShardService.nack, receipts, error, delay_ms, to_back, request)
 
+    @durable
     def release(
         self,
         receipts: list[Receipt],
@@ -314,25 +355,28 @@ class ClusterSession(Forwarding):
     ) -> _Stale:
         return self._settle(ShardService.release, receipts, delay_ms, to_back, request)
 
+    @durable
     def reject(
         self, receipts: list[Receipt], reason: str, request: RequestId | None = None
     ) -> _Stale:
         return self._settle(ShardService.reject, receipts, reason, request)
 
+    @durable
     def extend(self, receipts: list[Receipt], length_ms: int) -> _Stale:
         return self._settle(ShardService.extend, receipts, length_ms)
 
-    def still_held(self, receipts: list[Receipt]) -> asyncio.Future[list[Receipt]]:
-        return self._settle(ShardService.still_held, receipts)
-
+    @durable
     def release_all(self) -> asyncio.Future[None]:
         return self._turns.take(lambda: self._on_open_lines("release_all"))
 
+    async def still_held(self, receipts: list[Receipt]) -> list[Receipt]:
+        return await self._settle(ShardService.still_held, receipts)
+
     def _settle(
-        self, method: Callable[..., MaybeFuture[list[Receipt]]], receipts: list[Receipt], *args: Any
+        self, method: Callable[..., Awaitable[list[Receipt]]], receipts: list[Receipt], *args: Any
     ) -> asyncio.Future[list[Receipt]]:
         """A receipt names its shard."""
-        self.grants().require_somewhere(Right.CONSUME)
+        self.identity.grants().require_somewhere(Right.CONSUME)
 
         async def settle() -> list[Receipt]:
             grouping = grouped(receipts, lambda receipt: self._shard_of(receipt.lease))
@@ -343,3 +387,199 @@ class ClusterSession(Forwarding):
             return sorted(receipt for found in await gather_all(calls) for receipt in found)
 
         return self._turns.take(settle)
+
+    # Consuming by id
+
+    offered_ids = _forwarded(ShardService.offered_ids)
+    lock = _forwarded(ShardService.lock)
+    unlock = _forwarded(ShardService.unlock)
+    ack_id = _forwarded(ShardService.ack_id)
+
+    # Claims
+
+    async def claim(self, request: ClaimRequest, wait_ms: int) -> dict[str, int] | None:
+        task: asyncio.Task[dict[str, int] | None]
+        task = self._wait(request.done.queue, wait_ms, "claim", lambda ms: (request, ms))
+        return await task
+
+    read_claim = _forwarded(ShardService.read_claim)
+    reject_claimed = _forwarded(ShardService.reject_claimed)
+
+    @durable
+    def readers(self, queue: str | None) -> asyncio.Future[list[views.Reader]]:
+        if queue is not None:
+            shard = self._shard_of(queue)
+            return self._turns.take(
+                lambda: self._shard_client.call(shard, ShardService.readers, queue)
+            )
+        by_name = attrgetter("queue", "name")
+        return self._of_all(
+            lambda rows: list(merge(*rows, key=by_name)), ShardService.readers, None
+        )
+
+    release_reader = _forwarded(ShardService.release_reader)
+
+    # Stages
+
+    @durable
+    def stage(
+        self,
+        token: str,
+        queue: str,
+        bodies: Sequence[bytes],
+        options: Sequence[PublishOptions],
+        request: RequestId | None = None,
+    ) -> asyncio.Future[None]:
+        async def work() -> None:
+            measuring = staging.validate(self.limits, token, queue, bodies, options)
+            draft = await self.scheduler.complete(measuring)
+            await staged_commit.stage(self._shard_client, token, queue, draft, request)
+
+        self.identity.grants().require(Right.PUBLISH, queue)
+        return self._turns.take(work, bodies)
+
+    @durable
+    def commit_stages(
+        self, tokens: list[str], writer: str, number: int, request: RequestId | None = None
+    ) -> asyncio.Future[int | None]:
+        return self._turns.take(
+            lambda: staged_commit.commit(self._shard_client, tokens, writer, number, request)
+        )
+
+    @durable
+    def abort_stages(self, prefix: str) -> asyncio.Future[int]:
+        return self._turns.take(lambda: staged_commit.abort(self._shard_client, prefix))
+
+    # Frozen views
+
+    open_look = _forwarded(ShardService.open_look)
+    read_look = _forwarded(ShardService.read_look)
+    close_look = _forwarded(ShardService.close_look)
+
+    # Inspecting queues
+
+    stats = _forwarded(ShardService.stats)
+    status = _forwarded(ShardService.status)
+
+    @durable
+    def queues(self, after: str, limit: int) -> asyncio.Future[list[views.Stats]]:
+        def join(pages: list[list[views.Stats]]) -> list[views.Stats]:
+            in_order = merge(*pages, key=attrgetter("name"))
+            return list(islice(in_order, min(limit, queue_views.MAX_QUEUES)))
+
+        return self._of_all(join, ShardService.queues, after, limit)
+
+    @durable
+    def queue_names(self) -> asyncio.Future[list[str]]:
+        return self._of_all(lambda names: sorted(chain(*names)), ShardService.queue_names)
+
+    settings = _forwarded(ShardService.settings)
+    consumers = _forwarded(ShardService.consumers)
+    browse = _forwarded(ShardService.browse)
+    peek = _forwarded(ShardService.peek)
+
+    async def survey(
+        self, order: Order, skip: int, limit: int, match: str = "", folded: bool = False
+    ) -> Overview:
+        def join(surveys: list[Overview]) -> Overview:
+            return Overview.join(surveys, skip, limit)
+
+        return await self._of_all(join, ShardService.survey, order, 0, skip + limit, match, folded)
+
+    dead_letter_groups = _forwarded(ShardService.dead_letter_groups)
+
+    # Administering
+
+    configure = _forwarded(ShardService.configure)
+    set_paused = _forwarded(ShardService.set_paused)
+    bind = _forwarded(ShardService.bind)
+    unbind = _forwarded(ShardService.unbind)
+    purge = _forwarded(ShardService.purge)
+    discard = _forwarded(ShardService.discard)
+    disconnect = _forwarded(ShardService.disconnect)
+    delete = _forwarded(ShardService.delete)
+    redrive = _forwarded(ShardService.redrive)
+    repair = _forwarded(ShardService.repair)
+
+    async def compact(self) -> views.Compaction:
+        """A shard at a time, since the database has to hold each one's copies."""
+        self.identity.grants().require_everywhere(Right.ADMIN)
+        await self.synced()
+        sizes = [
+            await self._shard_client.call(each, ShardService.compact)
+            for each in self._shard_client.shards
+        ]
+        return views.add_up(views.Compaction, sizes)
+
+    # The node as a whole
+
+    @durable
+    def vitals(self) -> asyncio.Future[views.Vitals]:
+        def join(parts: list[views.Vitals]) -> views.Vitals:
+            whole = views.add_up(views.Vitals, parts)
+            if fill := max((part.messages / part.max_messages for part in parts), default=0):
+                whole.max_messages = round(whole.messages / fill)  # One full shard is a limit.
+            whole.connections = len(self._member.sessions)
+            whole.max_connections = self.limits.max_connections
+            whole.room_bytes = self._member.room_bytes()
+            return whole
+
+        return self._of_all(join, ShardService.vitals)
+
+    def cluster(self) -> Cluster:
+        self.identity.grants()
+        shard_manager = self._member.shard_manager
+        return shard_manager.view.report(shard_manager.view_age_seconds)
+
+    def directions(self) -> dict[str, Any]:
+        return self._member.directions()
+
+    def look_locally(self) -> None:
+        self._looks_locally = True
+
+    # Ways to reach the shards
+
+    def _of_all(
+        self, join: Callable[[list[Any]], T], method: Callable[..., Any], *args: Any
+    ) -> asyncio.Future[T]:
+        async def ask() -> T:
+            if self._looks_locally:
+                return join(await self._ask_locally(method, args))
+            shard_client = self._shard_client
+            return join(
+                await gather_all(
+                    shard_client.call(each, method, *args) for each in shard_client.shards
+                )
+            )
+
+        self.identity.grants()
+        return self._turns.take(ask)
+
+    async def _ask_locally(self, method: Callable[..., Any], args: Sequence[Any]) -> list[Any]:
+        operation, answers = peer_method_named(method.__name__), []
+        for shard in self._shard_client.shards:
+            if self._member.shard_manager.serving(shard):
+                with suppress(ShardMoved, InDoubt):
+                    answers.append(await self._shard_client.line_to(shard).call(operation, args))
+        return answers
+
+    def _shard_of(self, subject: str | int | ClaimId) -> int:
+        if isinstance(subject, int):
+            return shard_of_token(subject, len(self._shard_client.shards))
+        return self._shard_client.shard_of(subject if isinstance(subject, str) else subject.queue)
+
+    def _hang_up(self, blameless: bool) -> None:
+        async def hang_up() -> None:
+            self._shard_client.hang_up(blameless)
+
+        if self._turns.is_idle:
+            self._shard_client.hang_up(blameless)
+        else:  # The last acks come first.
+            self._turns.take(hang_up)
+
+    async def _on_open_lines(self, name: str) -> None:
+        async def call(line: ShardChannel) -> None:
+            with suppress(ShardMoved, InDoubt):  # What it held has gone back with its end.
+                await line.call(peer_method_named(name), ())
+
+        await gather_all(map(call, self._shard_client.lines.values()))

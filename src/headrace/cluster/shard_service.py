@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import cast
 
 from headrace.broker.broker import Broker
+from headrace.broker.durable import Durable
 from headrace.broker.futures import MaybeFuture
 from headrace.broker.grants import UNRESTRICTED, Grants, Right
-from headrace.broker.session import Session
+from headrace.broker.session import LocalSession
 from headrace.core.rules import publishing, staging
 from headrace.core.rules.idempotency import RequestId, outcome_of
 from headrace.core.sharding import fan_out, stage_registry
@@ -28,7 +29,7 @@ from headrace.wire.options import PublishOptions
 _SETTLING_POLL_SECONDS = 0.02
 
 
-class ShardService(Session):
+class ShardService(LocalSession):
     def __init__(
         self,
         broker: Broker,
@@ -41,21 +42,23 @@ class ShardService(Session):
         self._is_leaving = is_leaving
 
     def act_for(self, grants: Grants, label: str) -> None:
-        self._grants, self.connection.label = grants, label
+        self.identity.fixed_grants, self.connection.label = grants, label
 
     # Subscriptions
 
     def follow(
         self, queue: str, prefetch: int, lease_ms: int | None, loss_spends_attempt: bool
-    ) -> None:
-        self.subscribe(queue, prefetch, lease_ms, *self._callbacks, loss_spends_attempt)
+    ) -> Durable[None]:
+        subscribed = self.subscribe(
+            queue, prefetch, lease_ms, *self._callbacks, loss_spends_attempt
+        )
         if self._is_leaving():  # It gets nothing here, and is told when to go elsewhere.
-            self.unsubscribe(queue)
+            self.unsubscribe(queue).ignore()
+        return subscribed
 
     async def wind_down(self) -> None:
         """Deliver no more, and wait until what was delivered is settled."""
-        for queue in list(self._subscriptions):
-            self.unsubscribe(queue)
+        self._unsubscribe_all()
         while self.connection.leases and self.connection.open:
             await asyncio.sleep(_SETTLING_POLL_SECONDS)
 
@@ -201,7 +204,7 @@ class ShardService(Session):
         return [token for token in tokens if token not in self._engine.state.stage_entries]
 
     def _require_listed(self, tokens: list[str]) -> None:
-        grants = self.grants()
+        grants = self.identity.grants()
         grants.require_somewhere(Right.PUBLISH)
         grants.require(Right.PUBLISH, *stage_registry.destinations(self._engine.state, tokens))
 

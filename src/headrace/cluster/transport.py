@@ -11,7 +11,7 @@ from typing import Any, cast
 import msgspec
 
 from headrace import errors
-from headrace.broker.client_errors import to_client_error
+from headrace.broker.api import to_client_error
 from headrace.broker.futures import try_set_exception, try_set_result
 from headrace.broker.grants import Grants
 from headrace.cluster import frames, peer_tls

@@ -18,10 +18,10 @@ from pathlib import Path
 import msgspec
 import structlog
 
-from headrace.broker.client_errors import to_client_error
+from headrace.broker.api import Session, to_client_error
 from headrace.broker.grants import Grants, Right
+from headrace.broker.node import Node
 from headrace.errors import DiskFull, HeadraceError, InvalidArgument
-from headrace.protocols.hosts import AnyBroker, AnySession
 from headrace.protocols.resp.call import ListenerOptions
 from headrace.protocols.resp.connection import Connection
 from headrace.wire.load_test import MAX_SECONDS, LoadClient, LoadPlan, LoadReport, LoadSample
@@ -36,7 +36,7 @@ _MAX_DEPTH = 1_000_000
 class LoadTest:
     """One test, from its start until the next one replaces it."""
 
-    def __init__(self, broker: AnyBroker, plan: LoadPlan) -> None:
+    def __init__(self, broker: Node, plan: LoadPlan) -> None:
         broker.check_accepting()
         self.queue = _QUEUE_PREFIX + secrets.token_hex(4)
         self.plan = _checked(plan)
@@ -90,7 +90,7 @@ class LoadTest:
         self._ending.set()
         log.info("ended a load test", queue=self.queue, problem=self.problem)
 
-    async def _supervise(self, session: AnySession, reports: asyncio.StreamReader) -> None:
+    async def _supervise(self, session: Session, reports: asyncio.StreamReader) -> None:
         reading = asyncio.create_task(self._read(session, reports))
         reading.add_done_callback(lambda _: self._ending.set())
         while self.remaining_seconds:
@@ -99,7 +99,7 @@ class LoadTest:
         if not reading.cancel():
             reading.result()
 
-    async def _read(self, session: AnySession, reports: asyncio.StreamReader) -> None:
+    async def _read(self, session: Session, reports: asyncio.StreamReader) -> None:
         async for line in reports:
             report = msgspec.json.decode(line, type=LoadReport)
             self.samples.append(report.sample)
@@ -109,7 +109,7 @@ class LoadTest:
             await self._cap_queue(session)  # Again, in case somebody has deleted it.
         raise HeadraceError("the load test's process ended early; the broker's log may say why")
 
-    async def _cap_queue(self, session: AnySession) -> None:
+    async def _cap_queue(self, session: Session) -> None:
         settings = {
             "max_bytes": max(1, min(_MAX_BYTES, self._room_bytes // 8)),
             "max_depth": max(1, min(_MAX_DEPTH, self._broker.limits.max_messages // 10)),
@@ -120,10 +120,10 @@ class LoadTest:
             "ttl": MAX_SECONDS,  # Should the broker be killed, the messages go by themselves.
         }
         changes = [(name, str(value)) for name, value in settings.items()]
-        await session.durable(session.configure(self.queue, changes))
+        await session.configure(self.queue, changes)
 
-    async def _delete_queue(self, session: AnySession) -> None:
-        await session.durable(session.delete(self.queue))
+    async def _delete_queue(self, session: Session) -> None:
+        await session.delete(self.queue)
 
     @asynccontextmanager
     async def _listening(self) -> AsyncIterator[Path]:

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
-from headrace.broker.client_errors import to_client_error
+from headrace.broker.api import Session, to_client_error
 from headrace.core.steps import Steps
 from headrace.errors import HeadraceError
-from headrace.protocols.hosts import AnySession
 from headrace.wire.batch import Batch, Column
 from headrace.wire.ids import Receipt, format_id
 
@@ -73,7 +72,7 @@ class MessageStream:
 
     def __init__(
         self,
-        session: AnySession,
+        session: Session,
         queue: str,
         prefetch: int,
         lease_ms: int | None = None,
@@ -84,8 +83,10 @@ class MessageStream:
         self._changed = asyncio.Event()
         self._interruption: HeadraceError | None = None
         callbacks = self._put, self._end
-        if pending := session.subscribe(queue, prefetch, lease_ms, *callbacks, loss_spends_attempt):
-            pending.add_done_callback(self._end_if_refused)
+        self.subscribed = session.subscribe(
+            queue, prefetch, lease_ms, *callbacks, loss_spends_attempt
+        )
+        self.subscribed.as_future().add_done_callback(self._end_if_refused)
 
     def check(self) -> None:
         """Raises if the broker has ended the subscription."""

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
+from headrace.broker.node import Node
 from headrace.protocols import registry
 from headrace.protocols.grpc import server as rpc
-from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.http import server as http
 from headrace.protocols.http.gateway import Gateway
 from headrace.protocols.http.routing import Route
@@ -26,7 +26,7 @@ _LOGGED_AS: dict[Listener, tuple[str, str]] = {
 class Listeners:
     """Starts the HTTP, RESP and gRPC servers on the claimed sockets, and stops them."""
 
-    def __init__(self, broker: AnyBroker, config: Config, sockets: Sockets) -> None:
+    def __init__(self, broker: Node, config: Config, sockets: Sockets) -> None:
         self._broker = broker
         self._config = config
         self._sockets = sockets

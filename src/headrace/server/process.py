@@ -14,7 +14,7 @@ import structlog
 import uvloop
 
 from headrace.broker.broker import Broker
-from headrace.broker.session import Session
+from headrace.broker.node import Node
 from headrace.errors import DiskFull
 from headrace.journal.disk import Disk
 from headrace.journal.file_store import FileStore
@@ -24,7 +24,6 @@ from headrace.malloc_tuning import keep_freed_buffers
 from headrace.protocols.compat.fsmq.pool_import import Ledger, import_pool
 from headrace.protocols.compat.fsmq.routes import Fsmq
 from headrace.protocols.compat.fsmq.webhooks import Webhooks
-from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.tls import TlsFiles
 from headrace.server import keys_file, sockets
 from headrace.server.config import Config
@@ -70,9 +69,7 @@ def serve(config: Config, profile: Profile, stop_with_stdin: bool = False) -> No
         log.info("stopped")
 
 
-def _host(
-    config: Config, profile: Profile, claimed: sockets.Sockets, stack: ExitStack
-) -> AnyBroker:
+def _host(config: Config, profile: Profile, claimed: sockets.Sockets, stack: ExitStack) -> Node:
     if config.store is None:
         store = FileStore(Disk(config.data_dir), config.segment_size, config.min_free_disk)
         return Broker(store, config.limits, config.queue_defaults)
@@ -89,7 +86,7 @@ def _start_collecting() -> None:
 
 
 async def _serve(
-    broker: AnyBroker, config: Config, profile: Profile, keys: KeySources, claimed: sockets.Sockets
+    broker: Node, config: Config, profile: Profile, keys: KeySources, claimed: sockets.Sockets
 ) -> None:
     signals, began = _catch_signals(broker), time.monotonic()
     ledger, webhooks = Ledger(config.data_dir), Webhooks(profile.fsmq_hooks)
@@ -129,7 +126,7 @@ async def _import(
     while True:
         try:
             ledger.open(create=True)
-            with closing(Session(broker)) as session:
+            with closing(broker.open_session()) as session:
                 await import_pool(pool, session, ledger, data_dir)
         except DiskFull as refusal:
             if not signals.empty():
@@ -143,7 +140,7 @@ async def _import(
             return
 
 
-def _catch_signals(broker: AnyBroker) -> "asyncio.Queue[int]":
+def _catch_signals(broker: Node) -> "asyncio.Queue[int]":
     signals: asyncio.Queue[int] = asyncio.Queue()
 
     def catch(number: int) -> None:
@@ -156,9 +153,7 @@ def _catch_signals(broker: AnyBroker) -> "asyncio.Queue[int]":
     return signals
 
 
-async def _drain(
-    broker: AnyBroker, timeout_ms: int, cause: str, signals: "asyncio.Queue[int]"
-) -> None:
+async def _drain(broker: Node, timeout_ms: int, cause: str, signals: "asyncio.Queue[int]") -> None:
     log.info("draining", cause=cause)
     waits = [broker.drain(timeout_ms), signals.get()]  # A second signal hurries.
     tasks = [asyncio.ensure_future(wait) for wait in waits]

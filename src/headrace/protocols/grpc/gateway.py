@@ -11,11 +11,11 @@ from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from grpc.aio import ServicerContext
 
-from headrace.broker.client_errors import to_client_error
+from headrace.broker.api import Session, to_client_error
 from headrace.broker.grants import Right
+from headrace.broker.node import Node
 from headrace.errors import HeadraceError, InvalidArgument, PermissionDenied
 from headrace.protocols.bearer_token import secret_of
-from headrace.protocols.hosts import AnyBroker, AnySession
 from headrace.protocols.read_timeout import ReadTimeout
 
 M = TypeVar("M", bound=Message)
@@ -25,7 +25,7 @@ Context = ServicerContext[bytes, bytes]
 class Call:
     """One gRPC call, as a handler sees it."""
 
-    def __init__(self, session: AnySession, context: Context, read_timeout: ReadTimeout) -> None:
+    def __init__(self, session: Session, context: Context, read_timeout: ReadTimeout) -> None:
         self.session = session
         self._context = context
         self._read_timeout = read_timeout
@@ -36,7 +36,7 @@ class Call:
 
     async def request(self, kind: type[M], right: Right) -> M:
         """The first request, which must come promptly. It will take this right on some queue."""
-        self.session.require_if_anonymous(right)
+        self.session.identity.require_if_anonymous(right)
         while self.session.congested:
             await self.session.synced()
         with self._read_timeout:
@@ -56,7 +56,6 @@ class Call:
 
     async def accept(self) -> None:
         """Tell the client of a stream that it is in, which may be long before any reply."""
-        await self.session.synced()
         await self._context.send_initial_metadata((("headrace-accepted", "true"),))
 
     async def send(self, reply: Message) -> None:
@@ -77,7 +76,7 @@ class Service(NamedTuple):
 class Gateway:
     """Turns services into grpcio's handlers, and runs each call in a session of its own."""
 
-    def __init__(self, broker: AnyBroker, read_timeout_ms: int) -> None:
+    def __init__(self, broker: Node, read_timeout_ms: int) -> None:
         self._broker = broker
         self._unary_calls = 0
         self._read_timeout = ReadTimeout(read_timeout_ms)
@@ -131,10 +130,10 @@ async def abort(context: Context, refusal: HeadraceError) -> NoReturn:
     await context.abort(status, str(refusal), (("headrace-code", refusal.code),))
 
 
-def _admit(session: AnySession, context: Context) -> None:
+def _admit(session: Session, context: Context) -> None:
     metadata = dict(context.invocation_metadata() or ())
     if "origin" in metadata:
         raise PermissionDenied("this call comes from a page in a browser (see its origin)")
     if secret := secret_of(str(metadata.get("authorization", "")).encode()):
         session.sign_in(secret)
-    session.grants()
+    session.identity.grants()

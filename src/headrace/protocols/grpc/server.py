@@ -10,9 +10,9 @@ from grpc_health.v1 import health, health_pb2
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
+from headrace.broker.node import Node
 from headrace.errors import HeadraceError, InvalidArgument
 from headrace.protocols.grpc.gateway import Call, Context, Gateway, Service, abort
-from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.read_timeout import ReadTimeout
 from headrace.protocols.tls import TlsFiles
 from headrace.protocols.unauthenticated_limit import UnauthenticatedLimit
@@ -30,9 +30,7 @@ _Method = Callable[[HealthCheckRequest, Context], Awaitable[Any]]
 class Server:
     """grpcio's server, set to the broker's limits."""
 
-    def __init__(
-        self, broker: AnyBroker, services: Sequence[Service], read_timeout_ms: int
-    ) -> None:
+    def __init__(self, broker: Node, services: Sequence[Service], read_timeout_ms: int) -> None:
         limits = broker.limits
         options = {
             "grpc.so_reuseport": 0,  # Or two brokers would share a port, and split its clients.
@@ -82,7 +80,7 @@ def _reflection(names: list[str], unauthenticated: UnauthenticatedLimit) -> Serv
 
     def next_request(call: Call) -> Awaitable[reflection_pb2.ServerReflectionRequest | None]:
         request = call.next_request(reflection_pb2.ServerReflectionRequest)
-        return unauthenticated.read(request) if call.session.is_anonymous else request
+        return unauthenticated.read(request) if call.session.identity.is_anonymous else request
 
     async def requests(call: Call) -> AsyncIterator[reflection_pb2.ServerReflectionRequest]:
         while (each := await next_request(call)) is not None:

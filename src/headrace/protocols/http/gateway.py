@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from time import perf_counter
 
-from headrace.broker.client_errors import to_client_error
+from headrace.broker.api import to_client_error
+from headrace.broker.node import Node
 from headrace.errors import HeadraceError, InvalidArgument, NotFound, Unavailable
 from headrace.protocols.bearer_token import secret_of
-from headrace.protocols.hosts import AnyBroker
 from headrace.protocols.http import origin_checks, publish_fast_path
 from headrace.protocols.http.request import ClientGone, Event, HttpRequest, Receive, Response, Send
 from headrace.protocols.http.routing import AuthMode, Route, RouteMatch, Router
@@ -26,7 +26,7 @@ class Gateway:
 
     def __init__(
         self,
-        broker: AnyBroker,
+        broker: Node,
         routes: Sequence[Route],
         refuse: Callable[[HeadraceError], Response],
         read_timeout_ms: int,
@@ -94,7 +94,7 @@ class Gateway:
     def _admit(self, request: HttpRequest) -> None:
         if secret := secret_of(request.headers.get(b"authorization")):
             request.session.sign_in(secret)
-        if request.session.grants().name is None and self._hosts is not None:
+        if request.session.identity.grants().name is None and self._hosts is not None:
             origin_checks.check_host(request.headers, self._hosts)
 
     def _no_route(self, request: HttpRequest) -> Response:

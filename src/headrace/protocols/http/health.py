@@ -2,12 +2,12 @@
 
 import msgspec
 
-from headrace.protocols.hosts import AnyBroker
+from headrace.broker.node import Node
 from headrace.protocols.http.request import JSON, HttpRequest, Response
 from headrace.protocols.http.routing import AuthMode, Route
 
 
-def routes(broker: AnyBroker) -> list[Route]:
+def routes(broker: Node) -> list[Route]:
     async def alive(_: HttpRequest) -> Response:
         return _report(200, status="alive")
 

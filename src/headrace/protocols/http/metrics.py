@@ -3,8 +3,7 @@
 import asyncio
 from heapq import nlargest
 
-from headrace.broker.futures import outcome
-from headrace.protocols.hosts import AnyBroker
+from headrace.broker.node import Node
 from headrace.protocols.http.request import HttpRequest, Response
 from headrace.protocols.http.routing import Route
 
@@ -15,13 +14,13 @@ _MAX_READERS = 1000
 _CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
 
-def routes(broker: AnyBroker) -> list[Route]:
+def routes(broker: Node) -> list[Route]:
     async def metrics(request: HttpRequest) -> Response:
         from headrace.protocols.http.prometheus_format import Scrape  # Only now, to start sooner.
 
         session = request.session
         session.look_locally()  # Each broker of a cluster is scraped, so none counts another's.
-        vitals, readers = await outcome(session.vitals()), await outcome(session.readers(None))
+        vitals, readers = await session.vitals(), await session.readers(None)
         readers = nlargest(_MAX_READERS, readers, key=lambda each: each.lag)
         survey = await session.survey("depth", 0, _MAX_QUEUES)
         omitted = max(0, survey.matching - _MAX_QUEUES)

@@ -15,9 +15,9 @@ from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
 from headrace.broker.latency_histograms import BOUNDS_SECONDS, Histogram
+from headrace.broker.node import Node
 from headrace.core.views.overview import Overview
 from headrace.core.views.queue_views import STATES
-from headrace.protocols.hosts import AnyBroker
 from headrace.version import VERSION
 from headrace.wire import views
 from headrace.wire.cluster import Cluster
@@ -45,7 +45,7 @@ class Scrape(Collector):
 
     def __init__(
         self,
-        broker: AnyBroker,
+        broker: Node,
         vitals: views.Vitals,
         overview: Overview,
         omitted: int,

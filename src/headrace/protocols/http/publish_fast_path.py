@@ -7,7 +7,8 @@ is out of the ordinary takes the usual way, so the short cut has no rules of its
 from collections.abc import Mapping
 from time import perf_counter
 
-from headrace.protocols.hosts import AnyBroker, AnySession
+from headrace.broker.api import Session
+from headrace.broker.node import Node
 from headrace.protocols.http.request import JSON, NO_SNIFFING, Event, Receive, Send
 from headrace.protocols.http.routing import RouteMatch
 from headrace.protocols.read_timeout import ReadTimeout
@@ -28,14 +29,14 @@ _Caller = tuple[bytes | None, bytes | None, bytes | None]
 class PublishFastPath:
     """Serves a publish without routing, once the usual path has accepted one like it."""
 
-    def __init__(self, broker: AnyBroker, read_timeout: ReadTimeout) -> None:
+    def __init__(self, broker: Node, read_timeout: ReadTimeout) -> None:
         self._broker = broker
         self._read_timeout = read_timeout
         self._max_bytes = min(_MAX_BODY_BYTES, broker.limits.max_body)
         self._keyring = broker.keyring
-        self._sessions: dict[_Caller, AnySession] = {}
+        self._sessions: dict[_Caller, Session] = {}
 
-    def remember(self, headers: Mapping[bytes, bytes], session: AnySession) -> None:
+    def remember(self, headers: Mapping[bytes, bytes], session: Session) -> None:
         """The caller has been let in the usual way. Its grants are still checked at each use."""
         if self._keyring is not self._broker.keyring or len(self._sessions) == _MAX_CALLERS:
             self._keyring, self._sessions = self._broker.keyring, {}

@@ -5,10 +5,10 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
 from typing import Any, NamedTuple, TypeVar
 
-from headrace.broker.futures import MaybeFuture
+from headrace.broker.api import Session
+from headrace.broker.durable import to_future
 from headrace.broker.grants import Right
 from headrace.errors import InvalidArgument, TooLarge
-from headrace.protocols.hosts import AnySession
 from headrace.protocols.read_timeout import ReadTimeout
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class ClientGone(InvalidArgument):
 class HttpRequest:
     """A request as its handler sees it: the headers, the caller's session, and the unread body."""
 
-    session: AnySession
+    session: Session
 
     def __init__(
         self, scope: Event, receive: Receive, send: Send, read_timeout: ReadTimeout
@@ -93,11 +93,8 @@ class HttpRequest:
             await self.session.synced()
 
     def read_message(self) -> Awaitable[bytes]:
-        self.session.require_if_anonymous(Right.PUBLISH)
+        self.session.identity.require_if_anonymous(Right.PUBLISH)
         return self.read(self.session.limits.max_body, "max_body")
-
-    def durable(self, result: MaybeFuture[T]) -> Awaitable[T]:
-        return self.session.durable(result)
 
     async def read_chunk(self) -> bytes:
         """Whatever comes next, however long that takes. Empty at the end of the body."""
@@ -154,7 +151,7 @@ class HttpRequest:
 
 
 async def until(departure: "asyncio.Future[Any]", wait: Awaitable[T]) -> T:
-    waiting = asyncio.ensure_future(wait)
+    waiting = to_future(wait)
     try:
         await asyncio.wait([waiting, departure], return_when=asyncio.FIRST_COMPLETED)
         if not waiting.done():

@@ -1,6 +1,5 @@
 """One command being carried out: its arguments, and the table that commands register in."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Container, Iterator
 from functools import cache
 from itertools import takewhile
@@ -8,11 +7,12 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
+from headrace.broker.api import Session
+from headrace.broker.durable import Durable
 from headrace.broker.futures import MaybeFuture
 from headrace.core.rules.idempotency import RequestId
 from headrace.errors import InvalidArgument
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber
-from headrace.protocols.hosts import AnySession
 from headrace.protocols.resp.replies import OK
 from headrace.protocols.resp.transaction import Transaction
 from headrace.wire.units import parse_count, parse_duration
@@ -33,10 +33,10 @@ class ClientInfo(msgspec.Struct):
 class Peer(Protocol):
     """What a command may do to its connection."""
 
-    session: AnySession
+    session: Session
     protocol: int
     listener_options: "ListenerOptions"
-    identity: ClientInfo
+    client_info: ClientInfo
     subscriber: Subscriber | None
     transaction: Transaction | None  # From MULTI until EXEC.
 
@@ -60,28 +60,29 @@ class ListenerOptions(NamedTuple):
 
 
 class DeferredReply(msgspec.Struct):
-    """A reply that comes later. The connection's next command waits for it."""
+    """A reply to be made from a result. The next command waits, unless that is applied already."""
 
     result: Awaitable[Any]
     to_reply: Callable[[Any], Any] = lambda result: result
     meanwhile: bytes = b""  # A first reply, which does not wait.
     is_brief: bool = False  # It does not wait for messages.
-    is_durable: bool = True  # Or its reply must wait for a sync.
 
 
-def reply(result: MaybeFuture[T], to_reply: Callable[[T], Any]) -> Any:
+def reply(result: Durable[T], to_reply: Callable[[T], Any]) -> DeferredReply:
     """`to_reply` may do whatever a command's handler may."""
-    if isinstance(result, asyncio.Future):
-        return DeferredReply(result, to_reply, is_brief=True)
-    return to_reply(result)
+    return DeferredReply(result, to_reply, b"", True)
 
 
-def ok(result: MaybeFuture[object]) -> Any:
-    return reply(result, lambda _: OK)
+def ok(result: Durable[object]) -> DeferredReply:
+    return DeferredReply(result, _to_ok, b"", True)
+
+
+def _to_ok(_: object) -> bytes:
+    return OK
 
 
 Handler = Callable[["Call"], Any]
-"""Returns a value, a future or a `DeferredReply`. It may read many arguments in steps."""
+"""Returns a value, a `Durable` or a `DeferredReply`. It may read many arguments in steps."""
 
 COMMANDS: dict[bytes, tuple[Handler, str]] = {}
 

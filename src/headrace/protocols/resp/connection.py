@@ -9,13 +9,14 @@ from typing import Any, cast
 
 import structlog
 
-from headrace.broker.client_errors import to_client_error
+from headrace.broker.api import Session, to_client_error
+from headrace.broker.durable import Durable, HeldReplies, to_future
 from headrace.broker.futures import MaybeFuture, start
 from headrace.broker.grants import Grants
+from headrace.broker.node import Node
 from headrace.core.steps import RECORD_WORK
 from headrace.errors import HeadraceError, Stalled, Unauthenticated
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber
-from headrace.protocols.hosts import AnyBroker, AnySession
 from headrace.protocols.resp import (  # noqa: F401  (importing them registers their commands)
     bulk_commands,
     connection_commands,
@@ -52,12 +53,12 @@ _ids = count(1)
 
 
 class Connection(asyncio.Protocol):
-    session: AnySession
-    identity: ClientInfo
+    session: Session
+    client_info: ClientInfo
 
     def __init__(
         self,
-        broker: AnyBroker,
+        broker: Node,
         everyone: set["Connection"],
         listener_options: ListenerOptions,
         grants: Grants | None = None,
@@ -112,7 +113,7 @@ class Connection(asyncio.Protocol):
         self._everyone.add(self)
         ends = (transport.get_extra_info(end) or "??" for end in ("peername", "sockname"))
         address, local_address = ("{}:{}".format(*end) for end in ends)
-        self.identity = ClientInfo(next(_ids), address, local_address, self._scheduler.now_ms())
+        self.client_info = ClientInfo(next(_ids), address, local_address, self._scheduler.now_ms())
         self.session.connection.label = address
 
     def data_received(self, data: bytes) -> None:
@@ -221,7 +222,7 @@ class Connection(asyncio.Protocol):
 
     def _require_auth(self) -> None:
         try:
-            self.session.grants()
+            self.session.identity.grants()
         except Unauthenticated as refusal:
             self._end_with(refusal)
 
@@ -230,7 +231,7 @@ class Connection(asyncio.Protocol):
         if max(self._backlog_bytes, self._parser.pending_bytes) <= _UNAUTHENTICATED_BYTES:
             return
         try:
-            self.session.grants()
+            self.session.identity.grants()
         except Unauthenticated as refusal:
             if not self._executing:
                 self._drop_input()
@@ -307,51 +308,50 @@ class Connection(asyncio.Protocol):
             self._resume()
 
         self._yielding = True
-        start(resume_in_time())
+        _ = start(resume_in_time())
 
     def _resume(self) -> None:
         self._yielding = False
         self._take_turn()
 
-    def _begin_turn(self) -> list[bytes]:
-        """Returns a list for its replies, which leave after the next sync."""
-        turn: list[bytes] = []
+    def _begin_turn(self) -> HeldReplies:
+        """Returns the place for its replies, which leave together after the next sync."""
+        turn = HeldReplies(replies.error, self._send_turn)
         self._unsynced_turns += 1
-        self.session.after_sync(partial(self._reply, turn))
+        turn.send_after_sync(self.session)
         if self._timing.idle:
             self._timing.start()
             self.session.after_sync(self._timing.stop)
         return turn
 
     def _run_commands(self) -> None:
-        turn, reply_bytes = self._begin_turn(), 0
+        turn = self._begin_turn()
         for _ in range(_COMMANDS_PER_TURN):
             if not self._executing:
-                reply_bytes += self._run_next(turn, _BODIES_PER_BATCH)[1]
+                self._run_next(turn, _BODIES_PER_BATCH)
             if self._executing:  # Perhaps only since that command.
-                reply_bytes += self._run_transaction(turn)
-            if not self._commands or self._awaited or reply_bytes > _REPLY_BYTES_PER_TURN:
+                self._run_transaction(turn)
+            if not self._commands or self._awaited or turn.size_bytes > _REPLY_BYTES_PER_TURN:
                 return
             if self._executing or not self._scheduler.has_time():
                 return
 
-    def _run_transaction(self, turn: list[bytes]) -> int:
-        """As much of it as may run with nothing in between. Returns the size of the replies."""
-        work, reply_bytes, metered = 0, 0, self.session.meter()
+    def _run_transaction(self, turn: HeldReplies) -> None:
+        """Run as much of it as may run with nothing in between."""
+        work, earlier_bytes, metered = 0, turn.size_bytes, self.session.meter()
         ends_ms = self._scheduler.now_ms() + _STEP_MS
         for done in count():
+            reply_bytes = turn.size_bytes - earlier_bytes
             if not self._executing or work + metered() + reply_bytes // 1000 >= _STEP_WORK:
                 break
             if done >= _STEP_COMMANDS and self._scheduler.now_ms() >= ends_ms:
                 break
             words = cast(list[bytes], self._commands[0])
-            taken, size_bytes = self._run_next(turn, min(self._executing, _BODIES_PER_BATCH))
+            taken = self._run_next(turn, min(self._executing, _BODIES_PER_BATCH))
             work += RECORD_WORK + 3 * len(words) + taken // 4
-            reply_bytes += size_bytes
             if self._awaited:
                 break
             self._executed(taken)
-        return reply_bytes
 
     def _executed(self, taken: int) -> None:
         """So many of a transaction's commands have their replies in line."""
@@ -361,19 +361,19 @@ class Connection(asyncio.Protocol):
             if self._is_lost:
                 self.session.after_sync(partial(self.connection_lost, None))
 
-    def _run_next(self, turn: list[bytes], at_most: int) -> tuple[int, int]:
-        """Returns how many commands that took, and the size of any reply."""
+    def _run_next(self, turn: HeldReplies, at_most: int) -> int:
+        """Returns how many commands that took."""
         words = self._commands.popleft()
         if isinstance(words, HeadraceError) or not words:  # The last word, or goodbye.
-            turn.append(replies.error(words) if isinstance(words, HeadraceError) else b"")
+            turn.add(replies.error(words) if isinstance(words, HeadraceError) else b"")
             self.session.after_sync(self._end_after_replies)
         elif is_plain_publish(words) and not self.transaction:
-            return self._publish_plain(words, turn, at_most), 0
+            return self._publish_plain(words, turn, at_most)
         else:
-            turn.append(self._execute(words))
-        return 1, len(turn[-1])
+            turn.add(self._execute(words, turn))
+        return 1
 
-    def _publish_plain(self, first: list[bytes], turn: list[bytes], at_most: int) -> int:
+    def _publish_plain(self, first: list[bytes], turn: HeldReplies, at_most: int) -> int:
         """Take this PUBLISH and those like it that follow as one batch. Returns how many."""
         commands, (name, queue, body) = self._commands, first
         bodies = [body]
@@ -386,12 +386,10 @@ class Connection(asyncio.Protocol):
         self._publish(queue.decode(), bodies, turn)
         return len(bodies)
 
-    def _publish(self, queue: str, bodies: list[bytes], turn: list[bytes]) -> None:
-        offset = len(turn)
-        turn += [replies.OK] * len(bodies)
-        self.session.publish_each(queue, bodies, partial(_refuse, turn, offset))
+    def _publish(self, queue: str, bodies: list[bytes], turn: HeldReplies) -> None:
+        self.session.publish_each(queue, bodies, turn.add_confirmations(replies.OK, len(bodies)))
 
-    def _execute(self, words: list[bytes]) -> bytes:
+    def _execute(self, words: list[bytes], turn: HeldReplies) -> bytes:
         known, transaction = COMMANDS.get(spelled := words[0].upper()), self.transaction
         if known is None:
             if transaction:
@@ -400,59 +398,66 @@ class Connection(asyncio.Protocol):
             return replies.redis_error("ERR", f"unknown command {name!r}; HR.HELP lists them")
         try:
             if spelled not in OPEN_COMMANDS:
-                self.session.grants()
+                self.session.identity.grants()
             if transaction and (queued := transaction_commands.enqueue(transaction, words)):
                 return queued
-            return self._encode(known[0](Call(self, words, known[1])))
+            return self._encode(known[0](Call(self, words, known[1])), turn)
         except Exception as error:
             if transaction:
                 transaction.abort()
             return replies.error(to_client_error(error))
 
-    def _encode(self, result: Any) -> bytes:
-        """What can be said of a result at once. The rest is awaited."""
-        if type(result) is GeneratorType:
-            return self._encode_soon(self._scheduler.run(result))
+    def _encode(self, result: Any, turn: HeldReplies) -> bytes:
+        """Returns what can be said of a result now, unless that has gone straight into the turn."""
+        kind = type(result)
+        if kind is replies.Encoded:
+            return cast(bytes, result)
+        if kind is DeferredReply:
+            return self._encode_deferred(result, turn)
+        if kind is GeneratorType:
+            return self._encode(self._scheduler.run(result), turn)
         if replies.is_long(result):
             steps = replies.encode_in_steps(result, self.protocol)
             if self._executing:  # To wait needlessly would let others in.
-                return self._encode_soon(self._scheduler.run(steps))
-            return self._encode_soon(self._scheduler.run_when_admitted(steps))
-        if isinstance(result, asyncio.Future):
-            result = DeferredReply(result, is_brief=True)
-        elif not isinstance(result, DeferredReply):
-            return replies.encode(result, self.protocol)
-        self._awaited = asyncio.ensure_future(result.result)
-        self._awaits_briefly = result.is_brief or self._executing > 0
-        self._awaited.add_done_callback(partial(self._finish, result))
-        return bytes(result.meanwhile)
+                return self._encode(self._scheduler.run(steps), turn)
+            return self._encode(self._scheduler.run_when_admitted(steps), turn)
+        if kind is Durable or isinstance(result, asyncio.Future):
+            return self._encode_deferred(DeferredReply(result, is_brief=True), turn)
+        return replies.encode(result, self.protocol)
 
-    def _encode_soon(self, result: MaybeFuture[Any]) -> bytes:
-        """What steps end with may rest on a rule that their last one applied."""
-        if isinstance(result, asyncio.Future):
-            result = DeferredReply(result, is_brief=True, is_durable=False)
-        return self._encode(result)
+    def _encode_deferred(self, deferred: DeferredReply, turn: HeldReplies) -> bytes:
+        result = deferred.result
+        if type(result) is Durable and result.is_applied:
+            turn.add_outcome(result, lambda value: self._encode(deferred.to_reply(value), turn))
+            return b""
+        self._awaited = to_future(result)
+        self._awaits_briefly = deferred.is_brief or self._executing > 0
+        self._awaited.add_done_callback(partial(self._finish, deferred))
+        return bytes(deferred.meanwhile)
 
-    def _finish(self, then: DeferredReply, done: "asyncio.Future[Any]") -> None:
+    def _finish(self, deferred: DeferredReply, done: "asyncio.Future[Any]") -> None:
+        """What was awaited is durable, or was made from the results of an earlier turn."""
         if done.cancelled():
             return
-        self._awaited, is_durable = None, then.is_durable and not self._unsynced_turns
+        self._awaited, must_wait = None, self._unsynced_turns > 0
+        turn = HeldReplies(replies.error, self._send_turn)
         try:
-            reply = self._encode(then.to_reply(done.result()))
+            turn.add(self._encode(deferred.to_reply(done.result()), turn))
         except Exception as error:
-            reply, is_durable = replies.error(to_client_error(error)), False
-        if is_durable:
-            self._outbox.send(reply)
+            turn.add(replies.error(to_client_error(error)))
+            must_wait = True
+        self._unsynced_turns += 1
+        if must_wait or turn.needs_sync:
+            turn.send_after_sync(self.session)
         else:
-            self._unsynced_turns += 1
-            self.session.after_sync(partial(self._reply, [reply]))
+            turn.send_now()
         if self._executing and not self._awaited:
             self._executed(1)
         self._take_turn()
 
-    def _reply(self, turn: list[bytes]) -> None:
+    def _send_turn(self, data: bytes) -> None:
         self._unsynced_turns -= 1
-        self._outbox.send(b"".join(turn))
+        self._outbox.send(data)
 
     def _write(self, data: bytes) -> None:
         if data and not self._transport.is_closing():
@@ -481,7 +486,3 @@ class Connection(asyncio.Protocol):
         else:
             log.warning("dropped a silent connection", label=self.session.connection.label)
             self._transport.abort()
-
-
-def _refuse(turn: list[bytes], offset: int, index: int, error: HeadraceError) -> None:
-    turn[offset + index] = replies.error(error)

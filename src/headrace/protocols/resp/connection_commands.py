@@ -22,13 +22,13 @@ def hello(call: Call) -> Any:
     if wanted not in ("2", "3"):
         return replies.redis_error("NOPROTO", "unsupported protocol version")
     call.read_options(AUTH=lambda call: call.session.sign_in(call.blobs(2)[1]), SETNAME=_set_label)
-    call.session.grants()
+    call.session.identity.grants()
     call.peer.protocol = int(wanted)
     return {
         "server": "headrace",
         "version": VERSION,
         "proto": call.peer.protocol,
-        "id": call.peer.identity.id,
+        "id": call.peer.client_info.id,
         "mode": "standalone",
         "role": "master",
         "modules": [],
@@ -74,7 +74,7 @@ def reset(call: Call) -> Any:
     peer = call.peer
     peer.protocol, peer.transaction, peer.subscriber = 2, None, None
     peer.expect_heartbeats(0)
-    call.session.connection.label = peer.identity.address
+    call.session.connection.label = peer.client_info.address
     return reply(call.session.reset(), lambda _: replies.simple("RESET"))
 
 
@@ -98,7 +98,7 @@ def client(call: Call) -> Any:
     match call.text().upper():
         case "ID":
             call.end()
-            return call.peer.identity.id
+            return call.peer.client_info.id
         case "INFO":
             call.end()
             return replies.verbatim(_describe(call), call.peer.protocol)
@@ -109,7 +109,7 @@ def client(call: Call) -> Any:
             return call.session.connection.label
         case "SETINFO":
             if call.more and (field := call.text().lower()) in _LIBRARY_FIELDS:
-                call.peer.identity.library[field] = call.text()[:200]
+                call.peer.client_info.library[field] = call.text()[:200]
             return OK
         case other:
             return replies.redis_error("ERR", f"unknown subcommand {other!r:.40}")
@@ -137,13 +137,13 @@ def info(call: Call) -> str:
 
 def _describe(call: Call) -> str:
     """With the names that Redis gives its fields. Buffers are not measured, and show as zero."""
-    peer, identity, connection = call.peer, call.peer.identity, call.session.connection
+    peer, client_info, connection = call.peer, call.peer.client_info, call.session.connection
     fields = {
-        "id": identity.id,
-        "addr": identity.address,
-        "laddr": identity.local_address,
-        "name": "" if connection.label == identity.address else connection.label,
-        "age": (call.session.scheduler.now_ms() - identity.opened_at_ms) // 1000,
+        "id": client_info.id,
+        "addr": client_info.address,
+        "laddr": client_info.local_address,
+        "name": "" if connection.label == client_info.address else connection.label,
+        "age": (call.session.scheduler.now_ms() - client_info.opened_at_ms) // 1000,
         "idle": 0,
         "flags": "x" if peer.is_executing else "N",
         "db": 0,
@@ -152,9 +152,9 @@ def _describe(call: Call) -> str:
         "multi": -1,
         **dict.fromkeys(("qbuf", "qbuf-free", "argv-mem", "obl", "oll", "omem", "tot-mem"), 0),
         "cmd": "client|info",
-        "user": call.session.grants().name or "default",
+        "user": call.session.identity.grants().name or "default",
         "resp": peer.protocol,
-        **{field: identity.library.get(field, "") for field in _LIBRARY_FIELDS},
+        **{field: client_info.library.get(field, "") for field in _LIBRARY_FIELDS},
     }
     escaped = (_SEPARATORS.sub(lambda it: quote(it[0]), str(each)) for each in fields.values())
     return " ".join(map("{}={}".format, fields, escaped)) + "\n"

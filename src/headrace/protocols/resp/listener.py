@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import NoReturn
 
-from headrace.protocols.hosts import AnyBroker
+from headrace.broker.node import Node
 from headrace.protocols.resp.busy_poll import BusyPoller
 from headrace.protocols.resp.call import ListenerOptions
 from headrace.protocols.resp.connection import Connection
@@ -15,7 +15,7 @@ from headrace.protocols.resp.connection import Connection
 
 @asynccontextmanager
 async def serving(
-    broker: AnyBroker,
+    broker: Node,
     listening: socket.socket,
     listener_options: ListenerOptions,
     tls: ssl.SSLContext | None,

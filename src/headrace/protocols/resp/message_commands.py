@@ -4,7 +4,7 @@ from collections.abc import Awaitable
 from dataclasses import replace
 from typing import Any
 
-from headrace.broker.futures import MaybeFuture
+from headrace.broker.durable import Durable
 from headrace.core.rules.idempotency import RequestId
 from headrace.core.steps import Steps, chunks
 from headrace.errors import LeaseLost, TooLarge
@@ -206,7 +206,7 @@ def _read_receipts(call: Call) -> Steps[tuple[list[Receipt], list[str]]]:
     return receipts, invented
 
 
-def _settled(lost: MaybeFuture[list[Receipt]], invented: list[str]) -> Any:
+def _settled(lost: Durable[list[Receipt]], invented: list[str]) -> Any:
     return reply(lost, lambda found: _name_stale(found, invented) if found or invented else OK)
 
 

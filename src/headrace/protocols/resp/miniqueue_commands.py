@@ -3,7 +3,7 @@
 from operator import attrgetter
 from typing import Any
 
-from headrace.broker.futures import MaybeFuture
+from headrace.broker.durable import Durable
 from headrace.errors import InvalidArgument
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber, parse_seconds
 from headrace.protocols.resp import replies
@@ -22,8 +22,13 @@ def subscribe(call: Call) -> DeferredReply:
     topic = call.last_text()
     if call.peer.subscriber:
         raise InvalidArgument("this connection has a subscription already; open another")
-    call.peer.subscriber = Subscriber(call.session, topic)
-    return _next_message(call.peer.subscriber, b"")
+    subscriber = Subscriber(call.session, topic)
+
+    def begin(_: None) -> DeferredReply:
+        call.peer.subscriber = subscriber
+        return _next_message(subscriber, b"")
+
+    return reply(subscriber.subscribed, begin)
 
 
 @command("ACK")
@@ -58,7 +63,7 @@ def _subscriber(call: Call) -> Subscriber:
     return call.peer.subscriber
 
 
-def _go_on(subscriber: Subscriber, settled: MaybeFuture[object]) -> Any:
+def _go_on(subscriber: Subscriber, settled: Durable[object]) -> Any:
     def confirm(_: object) -> DeferredReply:
         subscriber.check()
         return _next_message(subscriber, OK)

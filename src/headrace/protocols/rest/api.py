@@ -4,19 +4,19 @@ from functools import cache
 
 import msgspec
 
-from headrace.protocols.hosts import AnyBroker
+from headrace.broker.node import Node
 from headrace.protocols.http.request import JSON, HttpRequest, Response
 from headrace.protocols.http.routing import Route
 from headrace.protocols.rest import message_routes, openapi, operator_routes, queue_routes
 from headrace.protocols.rest.typed_route import TypedRoute, refuse
 
 
-def operations(broker: AnyBroker) -> list[TypedRoute]:
+def operations(broker: Node) -> list[TypedRoute]:
     stateless = [*message_routes.operation, *queue_routes.operation, *operator_routes.operation]
     return [*stateless, *operator_routes.load_test_operations(broker)]
 
 
-def routes(broker: AnyBroker) -> list[Route]:
+def routes(broker: Node) -> list[Route]:
     served = operations(broker)
     document = cache(lambda: msgspec.json.encode(openapi.document(served)))
 

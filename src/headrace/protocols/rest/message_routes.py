@@ -3,7 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Callable
 
-from headrace.broker.futures import MaybeFuture, outcome
+from headrace.broker.durable import Durable
+from headrace.broker.futures import outcome
 from headrace.core.steps import Steps
 from headrace.errors import InvalidArgument, LeaseLost
 from headrace.protocols.http.request import HttpRequest
@@ -33,7 +34,7 @@ async def publish_many(
 ) -> schemas.PublishedBatch:
     """Publish several messages, all or none."""
     bodies, options = await request.session.scheduler.complete(_read_batch(body))
-    ids = await request.durable(request.session.publish(queue, bodies, options))
+    ids = await request.session.publish(queue, bodies, options)
     return schemas.PublishedBatch(format_ids(ids))
 
 
@@ -43,7 +44,7 @@ async def publish_topic(
 ) -> schemas.Routed:
     """Publish the request's body to every queue that is bound by a matching pattern."""
     options = _options(query, _headers(query))
-    ids = await request.durable(request.session.publish_topic(routing_key, body, options))
+    ids = await request.session.publish_topic(routing_key, body, options)
     return schemas.Routed({queue: format_id(id.serial, id.boot_id) for queue, id in ids.items()})
 
 
@@ -160,12 +161,12 @@ async def _shown(request: HttpRequest, batch: Batch | None) -> list[schemas.Mess
 async def _settle(
     request: HttpRequest,
     body: schemas.Ack,
-    how: Callable[..., MaybeFuture[list[Receipt]]],
+    how: Callable[..., Durable[list[Receipt]]],
     *details: object,
 ) -> None:
     scheduler = request.session.scheduler
     parsed = await outcome(scheduler.run(_parse_receipts(body.receipts)))
-    lost = await request.durable(how([each for each in parsed.values() if each], *details))
+    lost = await how([each for each in parsed.values() if each], *details)
     if stale := await outcome(scheduler.run(_stale(parsed, lost))):
         raise LeaseLost(f"{len(stale):,} of {len(parsed):,} receipts are no longer held", stale)
 

@@ -4,7 +4,7 @@ The dashboard is made of them. A broker runs one load test at a time, and rememb
 """
 
 from headrace.broker.grants import Right
-from headrace.protocols.hosts import AnyBroker
+from headrace.broker.node import Node
 from headrace.protocols.http.request import HttpRequest
 from headrace.protocols.load_test import LoadTest
 from headrace.protocols.rest import schemas
@@ -22,9 +22,9 @@ operation = TypedRoutes()
 @operation("GET", "/broker")
 async def broker(request: HttpRequest) -> schemas.BrokerInfo:
     """Show the broker's version and use of its disk, and who is calling."""
-    grants = request.session.grants()
+    grants = request.session.identity.grants()
     caller = {"key": grants.name, "admin": grants.allow_everywhere(Right.ADMIN)}
-    vitals = await request.durable(request.session.vitals())
+    vitals = await request.session.vitals()
     return from_view(schemas.BrokerInfo, vitals, version=VERSION, **caller)
 
 
@@ -46,13 +46,13 @@ async def overview(request: HttpRequest, query: schemas.OverviewOptions) -> sche
 @operation("GET", "/queues/{queue}/status")
 async def status(request: HttpRequest, queue: str) -> schemas.Status:
     """Say why a queue is growing, and when it will be empty."""
-    return from_view(schemas.Status, await request.durable(request.session.status(queue)))
+    return from_view(schemas.Status, await request.session.status(queue))
 
 
 @operation("DELETE", "/queues/{queue}/consumers/{consumer}")
 async def disconnect(request: HttpRequest, queue: str, consumer: str) -> None:
     """End a subscriber's connection. What it holds is redelivered, with no attempt spent."""
-    await request.durable(request.session.disconnect(queue, consumer))
+    await request.session.disconnect(queue, consumer)
 
 
 @operation("GET", "/queues/{queue}/dead-letters")
@@ -69,10 +69,10 @@ async def dead_letters(
 @operation("POST", "/queues/{queue}/discard")
 async def discard(request: HttpRequest, queue: str, body: schemas.Discard) -> Affected:
     """Purge these waiting messages: all of them, or none."""
-    return Affected(await request.durable(request.session.discard(queue, body.ids)))
+    return Affected(await request.session.discard(queue, body.ids))
 
 
-def load_test_operations(broker: AnyBroker) -> TypedRoutes:
+def load_test_operations(broker: Node) -> TypedRoutes:
     operation = TypedRoutes()
     latest: LoadTest | None = None
 
@@ -105,7 +105,7 @@ def load_test_operations(broker: AnyBroker) -> TypedRoutes:
 
 
 def _require_admin(request: HttpRequest) -> None:
-    request.session.grants().require_everywhere(Right.ADMIN)
+    request.session.identity.grants().require_everywhere(Right.ADMIN)
 
 
 def _show(test: LoadTest | None) -> schemas.LoadTest:

@@ -17,7 +17,7 @@ async def queues(request: HttpRequest, query: schemas.ListOptions) -> schemas.Qu
     """List queues by name, with their stats."""
     page = [
         schemas.from_view(schemas.Stats, each)
-        for each in await request.durable(request.session.queues(query.after, query.limit))
+        for each in await request.session.queues(query.after, query.limit)
     ]
     return schemas.Queues(page, page[-1].name if len(page) == query.limit else None)
 
@@ -25,28 +25,26 @@ async def queues(request: HttpRequest, query: schemas.ListOptions) -> schemas.Qu
 @operation("GET", "/queues/{queue}")
 async def stats(request: HttpRequest, queue: str) -> schemas.Stats:
     """Count a queue's messages."""
-    return schemas.from_view(schemas.Stats, await request.durable(request.session.stats(queue)))
+    return schemas.from_view(schemas.Stats, await request.session.stats(queue))
 
 
 @operation("DELETE", "/queues/{queue}")
 async def delete(request: HttpRequest, queue: str) -> schemas.Affected:
     """Purge a queue and forget its settings. Its dead-letter queue stays."""
-    return schemas.Affected(await request.durable(request.session.delete(queue)))
+    return schemas.Affected(await request.session.delete(queue))
 
 
 @operation("GET", "/queues/{queue}/consumers")
 async def consumers(request: HttpRequest, queue: str) -> schemas.Consumers:
     """List a queue's subscribers."""
-    found = await request.durable(request.session.consumers(queue))
+    found = await request.session.consumers(queue)
     return schemas.Consumers([schemas.from_view(schemas.Consumer, each) for each in found])
 
 
 @operation("GET", "/queues/{queue}/settings")
 async def settings(request: HttpRequest, queue: str) -> schemas.Settings:
     """Show a queue's settings."""
-    return schemas.from_view(
-        schemas.Settings, await request.durable(request.session.settings(queue))
-    )
+    return schemas.from_view(schemas.Settings, await request.session.settings(queue))
 
 
 @operation("PATCH", "/queues/{queue}/settings")
@@ -56,38 +54,38 @@ async def configure(
     """Change the settings that are named, and leave the others."""
     pairs = changes_as_pairs(msgspec.to_builtins(body), lambda value, _: schemas.spell(value))
     changes = [(name, str(value)) for name, value in pairs]
-    await request.durable(request.session.configure(queue, changes))
+    await request.session.configure(queue, changes)
     return await settings(request, queue)
 
 
 @operation("PUT", "/queues/{queue}/bindings/{pattern}")
 async def bind(request: HttpRequest, queue: str, pattern: str) -> None:
     """Copy matching topic messages to a queue. `*` is one word, and `#` (`%23`) any number."""
-    await request.durable(request.session.bind(queue, pattern))
+    await request.session.bind(queue, pattern)
 
 
 @operation("DELETE", "/queues/{queue}/bindings/{pattern}")
 async def unbind(request: HttpRequest, queue: str, pattern: str) -> schemas.Unbound:
     """Remove a binding."""
-    return schemas.Unbound(await request.durable(request.session.unbind(queue, pattern)))
+    return schemas.Unbound(await request.session.unbind(queue, pattern))
 
 
 @operation("POST", "/queues/{queue}/pause")
 async def pause(request: HttpRequest, queue: str) -> None:
     """Stop deliveries and claims. Publishing goes on."""
-    await request.durable(request.session.set_paused(queue, True))
+    await request.session.set_paused(queue, True)
 
 
 @operation("POST", "/queues/{queue}/resume")
 async def resume(request: HttpRequest, queue: str) -> None:
     """Deliver again."""
-    await request.durable(request.session.set_paused(queue, False))
+    await request.session.set_paused(queue, False)
 
 
 @operation("POST", "/queues/{queue}/purge")
 async def purge(request: HttpRequest, queue: str) -> schemas.Affected:
     """Drop every message that Spark has not claimed."""
-    return schemas.Affected(await request.durable(request.session.purge(queue)))
+    return schemas.Affected(await request.session.purge(queue))
 
 
 @operation("POST", "/queues/{queue}/redrive")
@@ -96,11 +94,11 @@ async def redrive(request: HttpRequest, queue: str, body: schemas.Redrive) -> sc
     session, limit = request.session, body.limit or NEVER
     if body.ids is not None:
         ids = body.ids[:limit]
-        return schemas.Affected(await session.durable(session.redrive(queue, len(ids), ids, NEVER)))
-    dead = await session.durable(session.stats(with_dead_letters(queue)[1]))
+        return schemas.Affected(await session.redrive(queue, len(ids), ids, NEVER))
+    dead = await session.stats(with_dead_letters(queue)[1])
     moved, before = 0, dead.next_position
     while moved < limit:
-        if not (step := await session.durable(session.redrive(queue, limit - moved, [], before))):
+        if not (step := await session.redrive(queue, limit - moved, [], before)):
             break
         moved += step
     return schemas.Affected(moved)
@@ -119,7 +117,7 @@ async def readers(request: HttpRequest, query: schemas.ReaderFilter) -> schemas.
         schemas.from_view(
             schemas.Reader, each, epoch=str(each.epoch), seen_at=schemas.instant(each.seen_at_ms)
         )
-        for each in await request.durable(request.session.readers(query.queue))
+        for each in await request.session.readers(query.queue)
     ]
     return schemas.Readers(found)
 
@@ -129,6 +127,4 @@ async def release_reader(
     request: HttpRequest, queue: str, reader: str, query: schemas.ReaderFate
 ) -> schemas.Affected:
     """Forget a reader that has stopped. The count is that of its open claim."""
-    return schemas.Affected(
-        await request.durable(request.session.release_reader(queue, reader, query.requeue))
-    )
+    return schemas.Affected(await request.session.release_reader(queue, reader, query.requeue))

@@ -1,7 +1,7 @@
 """A typed coroutine as a route. Its annotations say what is read, checked, written and documented.
 
 It takes the request, the names in its path, and perhaps `query` and `body`. What it returns is
-sent at once, so it must be durable.
+sent at once.
 """
 
 import codecs
@@ -100,7 +100,7 @@ def _read_query(data: bytes, shape: Any) -> Any:
 async def _read_json(request: HttpRequest, shape: Any) -> Any:
     """Whatever its Content-Type, since `curl -d` calls everything a form."""
     if shape is schemas.Batch:
-        request.session.require_if_anonymous(Right.PUBLISH)
+        request.session.identity.require_if_anonymous(Right.PUBLISH)
         data = await request.read(request.session.limits.max_request, "max_request")
     else:
         data = await request.read(_MAX_JSON_BYTES)

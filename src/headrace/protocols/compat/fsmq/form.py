@@ -9,7 +9,6 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from headrace.broker.futures import outcome
 from headrace.errors import InvalidArgument, Unauthenticated, Unavailable
 from headrace.protocols.compat.fsmq.refusals import Refusal
 from headrace.protocols.http import percent_encoding
@@ -261,7 +260,7 @@ async def _sign_in_by_query(request: HttpRequest) -> bool:
 
 
 async def _sign_in(request: HttpRequest, token: bytes) -> None:
-    await outcome(request.session.sign_in_by_token(token))
+    await request.session.sign_in_by_token(token)
 
 
 def _has_form(request: HttpRequest) -> bool:

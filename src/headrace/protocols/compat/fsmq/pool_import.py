@@ -16,7 +16,7 @@ from typing import NamedTuple, NoReturn
 import msgspec
 import structlog
 
-from headrace.broker.session import Session
+from headrace.broker.session import LocalSession
 from headrace.core.name_checks import check_name
 from headrace.errors import (
     Damaged,
@@ -152,7 +152,7 @@ class _Job(NamedTuple):
         return self.path.name.removesuffix(LOCKED)
 
 
-async def import_pool(pool: Path, session: Session, ledger: Ledger, data_dir: Path) -> None:
+async def import_pool(pool: Path, session: LocalSession, ledger: Ledger, data_dir: Path) -> None:
     """Once only. Call it before any client is let in."""
     if ledger.finished:
         return
@@ -173,7 +173,7 @@ async def import_pool(pool: Path, session: Session, ledger: Ledger, data_dir: Pa
     log.info("imported FSMQ's pool", pool=str(pool), jobs=count)
 
 
-async def _resume(session: Session, ledger: Ledger) -> int:
+async def _resume(session: LocalSession, ledger: Ledger) -> int:
     queue, id, number = ledger.latest() or ("", "", 0)
     if number:
         try:
@@ -184,7 +184,7 @@ async def _resume(session: Session, ledger: Ledger) -> int:
 
 
 async def _store(
-    session: Session, ledger: Ledger, number: int, queue: str, batch: list[_Job]
+    session: LocalSession, ledger: Ledger, number: int, queue: str, batch: list[_Job]
 ) -> None:
     bodies = await asyncio.to_thread(lambda: [job.path.read_bytes() for job in batch])
     # Nothing is awaited until the end, so the jobs and their locks are synced together, and last.
@@ -192,12 +192,11 @@ async def _store(
     try:
         ledger.record(number, queue, zip(ids, [job.id for job in batch], strict=True))
     except HeadraceError:
-        session.discard(queue, ids)  # In the same sync as the publish, or a retry would double it.
+        # In the same sync as the publish, or a retry would double it.
+        session.discard(queue, ids).ignore()
         raise
-    for id, job in zip(ids, batch, strict=True):
-        if job.path.name.endswith(LOCKED):
-            session.lock(queue, id)
-    await session.synced()
+    locked = [id for id, job in zip(ids, batch, strict=True) if job.path.name.endswith(LOCKED)]
+    await asyncio.gather(*[session.lock(queue, id).as_future() for id in locked], session.synced())
 
 
 def _folders(pool: Path, data_dir: Path) -> Iterator[Path]:
@@ -213,7 +212,7 @@ def _folders(pool: Path, data_dir: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in names)
 
 
-def _jobs(folder: Path, imported: set[str], session: Session) -> list[_Job]:
+def _jobs(folder: Path, imported: set[str], session: LocalSession) -> list[_Job]:
     """Those not yet imported, oldest first."""
     jobs: dict[str, _Job] = {}
     for path in folder.iterdir():

@@ -4,7 +4,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
 from urllib.parse import quote
 
-from headrace.broker.futures import MaybeFuture, outcome
+from headrace.broker.api import Session
+from headrace.broker.durable import Durable
 from headrace.broker.grants import Right
 from headrace.errors import (
     DiskFull,
@@ -19,7 +20,6 @@ from headrace.protocols.compat.fsmq.form import Form, FormReader
 from headrace.protocols.compat.fsmq.pool_import import LOCKED, Ledger
 from headrace.protocols.compat.fsmq.refusals import refuse, worded
 from headrace.protocols.compat.fsmq.webhooks import Webhooks
-from headrace.protocols.hosts import AnySession
 from headrace.protocols.http import percent_encoding
 from headrace.protocols.http.request import BINARY, HttpRequest, Response
 from headrace.protocols.http.routing import ANY_METHOD, AuthMode, Route
@@ -31,8 +31,8 @@ _END_OF_QUEUE = Response(404, b"EOQ")
 _POST_ONLY = b"This endpoint processes POST requests only"
 _NOT_STORED = QueueFull, DiskFull, LimitReached, Unavailable
 
-_Action = Callable[[AnySession, Form], Awaitable[Response]]
-_Change = Callable[[str, str], MaybeFuture[None]]
+_Action = Callable[[Session, Form], Awaitable[Response]]
+_Change = Callable[[str, str], Durable[None]]
 
 
 class Fsmq:
@@ -75,7 +75,7 @@ class Fsmq:
         form = await self._reader.read_small(request)
         with worded("Authentication failed", Unauthenticated):
             request.session.sign_in(form.get("token", b""))
-            token = await outcome(request.session.issue_token())
+            token = await request.session.issue_token()
         self._reader.budget.trust(request.client)
         return Response(200, token + b"\n")
 
@@ -90,22 +90,22 @@ class Fsmq:
                 form = await self._reader.read_and_sign_in(request)
             return await action(request.session, form)
 
-    async def _put_job(self, session: AnySession, form: Form) -> Response:
+    async def _put_job(self, session: Session, form: Form) -> Response:
         queue = form.text("queue")
         with (
             worded("You are not authorized to produce jobs\n", PermissionDenied),
             worded("Failed to register a new job\n", *_NOT_STORED),
         ):
-            session.grants().require(Right.PUBLISH, queue)
+            session.identity.grants().require(Right.PUBLISH, queue)
             id = await session.publish_one(queue, form.required("payload"))
         self._webhooks.notify(queue)
         return Response(200, id.encode())
 
-    async def _get_job(self, session: AnySession, form: Form) -> Response:
+    async def _get_job(self, session: Session, form: Form) -> Response:
         ids, _ = await self._offered(session, form.text("queue"), 0, 1)
         return Response(200, ids[0].encode()) if ids else _END_OF_QUEUE
 
-    async def _get_batch(self, session: AnySession, form: Form) -> Response:
+    async def _get_batch(self, session: Session, form: Form) -> Response:
         async def pages(ids: list[str], cursor: int) -> AsyncGenerator[bytes, None]:
             yield _lines(ids)
             while cursor:
@@ -118,30 +118,29 @@ class Fsmq:
             Response(200, pages(ids, cursor) if cursor else _lines(ids)) if ids else _END_OF_QUEUE
         )
 
-    async def _get_payload(self, session: AnySession, form: Form) -> Response:
+    async def _get_payload(self, session: Session, form: Form) -> Response:
         try:
             [message] = unpack(await session.peek(*await self._job(form)))
         except NotFound:
-            await session.synced()
             return Response(404, b"No such job\n")
         return Response(200, message.body, BINARY)
 
     async def _change(
-        self, verb: str, method_of: Callable[[AnySession], _Change], session: AnySession, form: Form
+        self, verb: str, method_of: Callable[[Session], _Change], session: Session, form: Form
     ) -> Response:
         queue, id = await self._job(form)
         with worded(f"Failed to {verb} job {form.text('job')}\n", NotFound, Unavailable):
-            await session.durable(method_of(session)(queue, id))
+            await method_of(session)(queue, id)
         return _OK
 
-    async def _discard(self, session: AnySession, form: Form) -> Response:
-        await session.durable(session.purge(form.text("queue")))
+    async def _discard(self, session: Session, form: Form) -> Response:
+        await session.purge(form.text("queue"))
         return _OK
 
     async def _offered(
-        self, session: AnySession, queue: str, cursor: int, limit: int
+        self, session: Session, queue: str, cursor: int, limit: int
     ) -> tuple[list[str], int]:
-        ids, cursor = await session.durable(session.offered_ids(queue, cursor, limit))
+        ids, cursor = await session.offered_ids(queue, cursor, limit)
         return await self._ledger.known_ids(ids), cursor
 
     async def _job(self, form: Form) -> tuple[str, str]:

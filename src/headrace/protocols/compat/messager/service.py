@@ -4,11 +4,10 @@ import asyncio
 from contextlib import suppress
 from typing import NoReturn
 
-from headrace.broker.futures import outcome
 from headrace.broker.grants import Right
 from headrace.core.name_checks import is_dead_letter_queue
 from headrace.core.rules.delivery import MAX_PREFETCH
-from headrace.errors import HeadraceError, InvalidArgument
+from headrace.errors import InvalidArgument
 from headrace.protocols.compat.messager import messager_pb2 as pb
 from headrace.protocols.grpc.gateway import Call, Service
 from headrace.protocols.single_messages import Message, MessageStream
@@ -32,6 +31,7 @@ async def _subscribe(call: Call) -> None:
     if not first.HasField("subscribe"):
         raise InvalidArgument("the first message of a stream must be a subscribe")
     stream = _Stream(call, first.subscribe)
+    await stream.inbox.subscribed
     await call.accept()
     tasks = [asyncio.create_task(stream.deliver()), asyncio.create_task(stream.settle())]
     try:
@@ -72,13 +72,13 @@ class _Stream:
         unsubscribed = False
         while (said := await self._call.next_request(pb.ConsumerMessage)) is not None:
             if said.HasField("unsubscribe"):
-                self._session.unsubscribe(self._queue)
+                self._session.unsubscribe(self._queue).ignore()
                 unsubscribed = True
             else:
                 self._answer(said.ack)
         self.send_acks()
         if unsubscribed:
-            self._session.release_all()
+            self._session.release_all().ignore()
 
     def _answer(self, ack: pb.AckRequest) -> None:
         if ack.outcome not in (pb.ACK, pb.NACK):
@@ -87,9 +87,9 @@ class _Stream:
             if ack.outcome == pb.ACK:
                 self._hold_ack(receipt)
             elif ack.error:
-                self._session.nack([receipt], ack.error, delay_ms=None, to_back=False)
+                self._session.nack([receipt], ack.error, delay_ms=None, to_back=False).ignore()
             else:
-                self._session.nack([receipt], "", delay_ms=0, to_back=True)
+                self._session.nack([receipt], "", delay_ms=0, to_back=True).ignore()
 
     def _hold_ack(self, receipt: Receipt) -> None:
         """Acks come one by one and get no reply, so a few can wait to share a commit."""
@@ -105,11 +105,10 @@ class _Stream:
             self._ack_timer.cancel()
         acks, self._acks, self._ack_timer = self._acks, [], None
         if acks:
-            with suppress(HeadraceError):  # Its grant has gone, which also ends the stream.
-                self._session.ack(acks)
+            self._session.ack(acks).ignore()  # A lost grant also ends the stream.
 
     async def _forget_lost(self) -> None:
-        held = set(await outcome(self._session.still_held(list(self._receipts.values()))))
+        held = set(await self._session.still_held(list(self._receipts.values())))
         self._receipts = {id: each for id, each in self._receipts.items() if each in held}
 
 

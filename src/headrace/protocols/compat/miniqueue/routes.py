@@ -7,7 +7,7 @@ from contextlib import nullcontext, suppress
 
 import msgspec
 
-from headrace.broker.futures import MaybeFuture, outcome
+from headrace.broker.durable import Durable
 from headrace.errors import HeadraceError, InvalidArgument
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber
 from headrace.protocols.http.request import JSON, ClientGone, HttpRequest, Response, until
@@ -96,12 +96,12 @@ async def _publish(request: HttpRequest, topic: str) -> Response:
 
 
 async def _delete(request: HttpRequest, topic: str) -> Response:
-    await request.session.durable(request.session.delete(topic))
+    await request.session.delete(topic)
     return Response(200)
 
 
 async def _subscribe(request: HttpRequest, topic: str) -> Response:
-    request.session.check_can_consume(topic)  # While a status can still say so.
+    request.session.identity.check_can_consume(topic)  # While a status can still say so.
     request.session.connection.label = "{}:{}".format(*request.client)
     return Response(200, _converse(request, topic), JSON)
 
@@ -118,7 +118,7 @@ async def _converse(request: HttpRequest, topic: str) -> AsyncGenerator[bytes, N
                 yield _Reply(error="unrecognised command received").line()
                 continue
             if subscriber:
-                await outcome(_settle(subscriber, name, delay_ms))
+                await _settle(subscriber, name, delay_ms)
             elif name in ("INIT", "ACK"):
                 subscriber = Subscriber(request.session, topic)
             else:
@@ -144,7 +144,7 @@ def _delay_ms(arguments: list[str]) -> int:
     return max(0, 1000 * int(arguments[0]))
 
 
-def _settle(subscriber: Subscriber, name: str, delay_ms: int | None) -> MaybeFuture[list[Receipt]]:
+def _settle(subscriber: Subscriber, name: str, delay_ms: int | None) -> Durable[list[Receipt]]:
     return subscriber.ack() if name == "ACK" else subscriber.give_back(delay_ms, name == "BACK")
 
 

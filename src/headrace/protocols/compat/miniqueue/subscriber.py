@@ -1,7 +1,7 @@
 """What miniqueue's two protocols share: one outstanding message, held until it is answered for."""
 
-from headrace.broker.futures import MaybeFuture, outcome
-from headrace.protocols.hosts import AnySession
+from headrace.broker.api import Session
+from headrace.broker.durable import Durable
 from headrace.protocols.single_messages import Message, MessageStream
 from headrace.wire.ids import Receipt
 from headrace.wire.units import MAX_DURATION_MS, parse_count
@@ -10,26 +10,27 @@ from headrace.wire.units import MAX_DURATION_MS, parse_count
 class Subscriber:
     """miniqueue has no deadlines and no dead letters, so nothing here spends an attempt."""
 
-    def __init__(self, session: AnySession, topic: str) -> None:
+    def __init__(self, session: Session, topic: str) -> None:
         self._session = session
         self._inbox = MessageStream(
             session, topic, prefetch=1, lease_ms=0, loss_spends_attempt=False
         )
         self._outstanding: list[Receipt] = []
+        self.subscribed = self._inbox.subscribed
 
     async def next(self) -> Message:
         while True:
             [message] = await self._inbox.get()
-            self._outstanding = await outcome(self._session.still_held([message.receipt]))
+            self._outstanding = await self._session.still_held([message.receipt])
             if self._outstanding:  # It may have been purged meanwhile.
                 return message
 
-    def ack(self) -> MaybeFuture[list[Receipt]]:
+    def ack(self) -> Durable[list[Receipt]]:
         return self._session.ack(self._outstanding)
 
     def give_back(
         self, delay_ms: int | None = None, to_back: bool = False
-    ) -> MaybeFuture[list[Receipt]]:
+    ) -> Durable[list[Receipt]]:
         return self._session.release(self._outstanding, delay_ms, to_back)
 
     def check(self) -> None:

@@ -32,9 +32,7 @@ async def _look(request: HttpRequest, topic: str) -> Response:
     session, queue = request.session, naming.queue_of(topic)
     match dict(percent_encoding.fields(request.query)).get("data"):
         case b"count":
-            reply: dict[str, object] = {
-                "count": (await session.durable(session.stats(queue))).ready
-            }
+            reply: dict[str, object] = {"count": (await session.stats(queue)).ready}
         case b"peek":
             page, _ = await session.browse(queue, "ready", 0, 1)
             if not (found := unpack(page)):

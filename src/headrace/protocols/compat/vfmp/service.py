@@ -18,7 +18,7 @@ _LEASED_AHEAD = 256  # A lease runs while its message waits to be sent.
 async def _consume(call: Call) -> None:
     request = await call.request(pb.ConsumeRequest, Right.CONSUME)
     queue, wanted = naming.queue_of(request.topic), request.max_messages
-    call.session.check_can_consume(queue)
+    call.session.identity.check_can_consume(queue)
     while wanted > 0:
         asked_at_ms = time.time_ns() // 1_000_000
         batch = await call.session.receive(queue, min(wanted, _LEASED_AHEAD), 0, None)
@@ -32,26 +32,26 @@ async def _consume(call: Call) -> None:
                 await call.send(_message(request.topic, message, asked_at_ms + batch.lease_ms))
         finally:
             if unsent:
-                call.session.release([each.receipt for each in unsent], None, to_back=False)
+                call.session.release(
+                    [each.receipt for each in unsent], None, to_back=False
+                ).ignore()
 
 
 async def _ack(call: Call) -> pb.AckResponse:
     request = await call.request(pb.AckRequest, Right.CONSUME)
-    await call.session.durable(call.session.ack(_receipts(request.lease_token)))
+    await call.session.ack(_receipts(request.lease_token))
     return pb.AckResponse()
 
 
 async def _nck(call: Call) -> pb.NckResponse:
     request = await call.request(pb.NckRequest, Right.CONSUME)
-    await call.session.durable(
-        call.session.nack(_receipts(request.lease_token), "", delay_ms=0, to_back=False)
-    )
+    await call.session.nack(_receipts(request.lease_token), "", delay_ms=0, to_back=False)
     return pb.NckResponse()
 
 
 async def _dlq(call: Call) -> pb.DlqResponse:
     request = await call.request(pb.DlqRequest, Right.CONSUME)
-    await call.session.durable(call.session.reject(_receipts(request.lease_token), ""))
+    await call.session.reject(_receipts(request.lease_token), "")
     return pb.DlqResponse()
 
 

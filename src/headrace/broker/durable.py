@@ -1,0 +1,157 @@
+"""The rule that nothing leaves the broker before it is durable, as types.
+
+An operation of a session takes effect when it is called, but a crash can undo it until the next
+sync. So it returns a `Durable`, which gives up its result, or raises its refusal, only after that
+sync. A refusal waits too, because it may rest on a change that is not yet synced.
+
+Awaiting costs a future, which is too much for each command of a pipelining client. Such a protocol
+puts its results into `HeldReplies` instead. They are encoded at once, and the bytes are released
+together after one sync.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Generator
+from functools import partial, wraps
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, cast, overload
+
+import msgspec
+
+from headrace.broker.futures import copy_outcome, try_set_exception, try_set_result
+from headrace.errors import HeadraceError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+Refused = Callable[[int, HeadraceError], None]
+"""Is told the index of a body that was not stored, and why."""
+
+
+class Syncing(Protocol):
+    """The part of a session that knows when its work is durable."""
+
+    def after_sync(self, callback: Callable[[], object]) -> None:
+        """Call back, in order, once everything that has happened so far is durable."""
+
+
+S = TypeVar("S", bound=Syncing)
+
+
+class Durable(msgspec.Struct, Generic[T_co], eq=False):
+    """The outcome of an operation. Await it to get the result, or to have the refusal raised."""
+
+    _session: Syncing
+    _outcome: object  # The result, the refusal, or a future that ends when either is durable.
+    is_applied: bool
+    """The operation has ended and only awaits the sync, so the caller's next one may begin."""
+
+    def __await__(self) -> Generator[Any, None, T_co]:
+        return self.as_future().__await__()
+
+    def __repr__(self) -> str:
+        return "<Durable>"
+
+    def as_future(self) -> asyncio.Future[T_co]:
+        """For a caller that wants a callback, or must be able to cancel a wait."""
+        if not self.is_applied:
+            return cast("asyncio.Future[T_co]", self._outcome)
+        self.copy_to(answer := asyncio.get_running_loop().create_future())
+        return answer
+
+    def copy_to(self, answer: asyncio.Future[Any]) -> None:
+        """End `answer` with the outcome, once that is durable."""
+        if not self.is_applied:
+            self.as_future().add_done_callback(partial(copy_outcome, answer))
+        elif isinstance(self._outcome, HeadraceError):
+            self._session.after_sync(partial(try_set_exception, answer, self._outcome))
+        else:
+            self._session.after_sync(partial(try_set_result, answer, self._outcome))
+
+    def ignore(self) -> None:
+        """Say that no client is told of the outcome. mypy reports a `Durable` that is dropped."""
+
+
+def to_future(result: Awaitable[T]) -> asyncio.Future[T]:
+    """Like `asyncio.ensure_future`, but a `Durable` costs no task."""
+    return result.as_future() if isinstance(result, Durable) else asyncio.ensure_future(result)
+
+
+@overload
+def durable(
+    method: Callable[Concatenate[S, P], asyncio.Future[T]],
+) -> Callable[Concatenate[S, P], Durable[T]]: ...
+@overload
+def durable(
+    method: Callable[Concatenate[S, P], T | asyncio.Future[T]],
+) -> Callable[Concatenate[S, P], Durable[T]]: ...
+def durable(method: Callable[..., Any]) -> Callable[..., Durable[Any]]:
+    """Make a session's method an operation, which returns a `Durable` and raises no refusal.
+
+    The method returns its result, or raises its refusal. If it cannot end at once, it returns a
+    future, which must not end before its outcome is durable.
+    """
+
+    @wraps(method)
+    def operation(session: Syncing, /, *args: Any, **kw: Any) -> Durable[Any]:
+        try:
+            result = method(session, *args, **kw)
+        except HeadraceError as refusal:
+            return Durable(session, refusal, True)
+        return Durable(session, result, not isinstance(result, asyncio.Future))
+
+    return operation
+
+
+class HeldReplies:
+    """Encoded replies, in order. Those that tell of an operation cannot be had before the sync."""
+
+    __slots__ = ("_encode_refusal", "_parts", "_send", "needs_sync", "size_bytes")
+
+    def __init__(
+        self, encode_refusal: Callable[[HeadraceError], bytes], send: Callable[[bytes], None]
+    ) -> None:
+        self.needs_sync = False
+        self.size_bytes = 0  # Confirmations are too small to be counted.
+        self._encode_refusal = encode_refusal
+        self._send = send
+        self._parts: list[bytes] = []
+
+    def add(self, reply: bytes) -> None:
+        self._parts.append(reply)
+        self.size_bytes += len(reply)
+
+    def add_outcome(self, result: Durable[T], encode: Callable[[T], bytes]) -> None:
+        """Add the reply to an operation that is applied.
+
+        `encode` is the only code outside a session that sees a result early, so it must send
+        nothing itself.
+        """
+        assert result.is_applied
+        self.needs_sync = True
+        outcome: Any = result._outcome
+        is_refusal = isinstance(outcome, HeadraceError)
+        self.add(self._encode_refusal(outcome) if is_refusal else encode(outcome))
+
+    def add_confirmations(self, confirmation: bytes, count: int) -> Refused:
+        """Add the replies to `Session.publish_each`, and return the `refused` to give it."""
+        self.needs_sync = True
+        offset = len(self._parts)
+        self._parts += [confirmation] * count
+        return partial(self._refuse, offset)
+
+    def send_after_sync(self, session: Syncing) -> None:
+        """Replies may still be added, until the caller gives way to the event loop."""
+        session.after_sync(self._release)
+
+    def send_now(self) -> None:
+        """For replies whose results were awaited."""
+        if self.needs_sync:
+            raise RuntimeError("these replies tell of operations that are not yet durable")
+        self._release()
+
+    def _refuse(self, offset: int, index: int, refusal: HeadraceError) -> None:
+        self._parts[offset + index] = self._encode_refusal(refusal)
+
+    def _release(self) -> None:
+        parts = self._parts
+        self._send(parts[0] if len(parts) == 1 else b"".join(parts))
