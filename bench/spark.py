@@ -22,14 +22,14 @@ from pyspark.sql import functions as sql
 
 from bench import ideal_source
 from bench.report import Target, compare, heading, verdict
-from headrace.cli import sample_orders
+from headrace.cli import demo
 from headrace.pipeline import Pipeline
 from headrace.spark import arrow
 from headrace.spark.session import spark_session
 from headrace.testing import Broker
 
 ROWS = 2_000_000
-SCHEMA = sample_orders.SCHEMA + ", note string"
+SCHEMA = demo.ORDER_SCHEMA + ", note string"
 TRANSFORM = "SELECT *, quantity * price AS total FROM messages"
 RULE = "quantity > 0"
 
@@ -37,7 +37,7 @@ RULE = "quantity > 0"
 def write_orders(path):
     """One in a thousand breaks the rule. The notes differ, so Parquet cannot store just one."""
     with path.open("w") as file:
-        for number, body in enumerate(islice(sample_orders.generate(seed=1), ROWS)):
+        for number, body in enumerate(islice(demo.generate_orders(seed=1), ROWS)):
             order = json.loads(body)
             order["quantity"] *= -1 if number % 1000 == 0 else 1
             order["note"] = (order["order_id"] * 10)[: 256 - len(json.dumps(order)) - 12]

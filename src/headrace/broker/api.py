@@ -29,9 +29,9 @@ from headrace.core.views.overview import Order, Overview
 from headrace.errors import HeadraceError
 from headrace.wire import views
 from headrace.wire.batch import Batch
-from headrace.wire.cluster import Cluster
 from headrace.wire.ids import IdRun, Receipt
 from headrace.wire.options import PublishOptions
+from headrace.wire.views import Cluster
 
 log = structlog.get_logger()
 

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable
 from typing import Protocol
 
 from headrace.broker.grants import UNRESTRICTED, Grants, Keyring, Right
-from headrace.core.name_checks import check_queue_name
 from headrace.errors import HeadraceError, InvalidArgument, LimitReached, Unauthenticated
+from headrace.wire.names import check_queue_name
 
 _MAX_SUBSCRIPTIONS = 1000  # On one connection.
 

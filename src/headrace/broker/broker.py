@@ -23,7 +23,7 @@ from headrace.core.settings import Limits, Settings
 from headrace.errors import Damaged, DiskFull, ShuttingDown
 from headrace.journal.block_reader import BlockReader
 from headrace.journal.store import Store
-from headrace.wire.cluster import Placement
+from headrace.wire.sharding import Placement
 
 log = structlog.get_logger()
 

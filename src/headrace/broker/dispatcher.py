@@ -12,7 +12,6 @@ from headrace.broker.futures import try_set_result
 from headrace.broker.message_loader import MessageLoader, assemble, whole_pieces
 from headrace.core.consumers import Consumer
 from headrace.core.index.run import AVAILABLE, Origin, Run
-from headrace.core.name_checks import is_dead_letter_queue
 from headrace.core.rules import delivery, settling
 from headrace.core.rules.delivery import LeasedBatch
 from headrace.errors import Damaged, HeadraceError, ShuttingDown
@@ -20,6 +19,7 @@ from headrace.journal.store import StoreError, Unreadable
 from headrace.wire.batch import Batch
 from headrace.wire.block import Block
 from headrace.wire.ids import Receipt
+from headrace.wire.names import is_dead_letter_queue
 
 log = structlog.get_logger()
 

@@ -20,8 +20,8 @@ from headrace.core.steps import Steps
 from headrace.errors import HeadraceError
 from headrace.journal.frame_builder import FrameBuilder, records_of
 from headrace.journal.store import ReplayPoint, Store
-from headrace.wire.cluster import Placement
 from headrace.wire.ids import Receipt
+from headrace.wire.sharding import Placement
 
 P = ParamSpec("P")
 T = TypeVar("T")

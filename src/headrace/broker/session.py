@@ -31,7 +31,6 @@ from headrace.broker.scheduler import TimeSlicer
 from headrace.core.consumers import ConnectionState, Consumer
 from headrace.core.index import ranges
 from headrace.core.index.run import Run
-from headrace.core.name_checks import check_name, with_dead_letters
 from headrace.core.rules import (
     claiming,
     dead_letters,
@@ -58,9 +57,10 @@ from headrace.errors import (
 )
 from headrace.wire import views
 from headrace.wire.batch import Batch
-from headrace.wire.cluster import Cluster
 from headrace.wire.ids import IdRun, Receipt, format_id, format_ids, merge_receipts
+from headrace.wire.names import check_name, with_dead_letters
 from headrace.wire.options import PublishOptions
+from headrace.wire.views import Cluster
 
 T = TypeVar("T")
 

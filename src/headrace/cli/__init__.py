@@ -1,4 +1,13 @@
-"""The `headrace` command. Each command imports what it needs when it runs, to start quickly."""
+"""The `headrace` command.
+
+Each module holds a group of Typer commands, which are joined here. `serve`, `worker` and `demo` run
+processes. `messages`, `queues` and `cluster` call a broker through the SDK. `keys` and
+`maintenance` work on a broker's files. `pipelines` and `bulk` run on Spark, through `spark_jobs`.
+All of them take their common arguments from `options`, and print through `output`.
+
+A command imports what it needs only when it runs, so that every command starts quickly. It reports
+a failure by raising a `HeadraceError`, which `main` prints as one line.
+"""
 
 import io
 import sys

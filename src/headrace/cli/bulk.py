@@ -1,4 +1,4 @@
-"""One-off commands that run on Spark."""
+"""Commands that load, export, query or repair messages in bulk, as one-off Spark jobs."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,11 +10,12 @@ import headrace
 from headrace.cli import output
 from headrace.cli.options import Conf, Json, Master, Queue, Url
 from headrace.cli.queues import existing
-from headrace.cli.spark_common import Rows, note, spark_job
+from headrace.cli.spark_jobs import Rows, note, spark_job
 from headrace.errors import InvalidArgument
 from headrace.pipeline import locations
 from headrace.pipeline.bulk.formats import find_files, format_of
 from headrace.pipeline.bulk.text_files import ReadOptions
+from headrace.wire.names import dead_letter_name, source_name
 from headrace.wire.units import plural
 
 commands = typer.Typer()
@@ -155,7 +156,7 @@ def dead_letters(
     as_json: Json = False,
 ) -> None:
     """Count a queue's dead letters by reason."""
-    dead = queue.removesuffix(".dlq") + ".dlq"
+    dead = dead_letter_name(queue)
     if not (depth := _check_exists(url, dead).depth):
         output.report(as_json, [], f"{dead} is empty.")
         return
@@ -200,7 +201,7 @@ def redrive(
 
     The SQL sees the columns of `headrace sql`, such as reason, body and json.
     """
-    queue = queue.removesuffix(".dlq")
+    queue = source_name(queue)
     _check_exists(url, queue)
     examples: list[dict[str, object]] = []
     with ExitStack() as stack:
@@ -209,7 +210,7 @@ def redrive(
             from headrace.pipeline.bulk import dead_letters as triage
             from headrace.pipeline.bulk.queue_tables import queue_table
 
-            dead = stack.enter_context(queue_table(job.spark, job.client, queue + ".dlq"))
+            dead = stack.enter_context(queue_table(job.spark, job.client, dead_letter_name(queue)))
             dead = dead.where(dead["id"].isin(id)) if id else dead
             count, examples = triage.redrive(
                 job.client, queue, dead, where, set_body, limit, dry_run

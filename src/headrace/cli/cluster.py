@@ -10,8 +10,10 @@ import headrace
 from headrace.cli import maintenance, output
 from headrace.cli.options import ConfigFile, Json, Shards, Store, Url
 from headrace.client.protocol import Command
+from headrace.client.values import decoded
 from headrace.errors import InvalidArgument, NotFound, Unavailable
 from headrace.wire.units import format_age, format_size, plural
+from headrace.wire.views import Cluster
 
 commands = typer.Typer()
 cluster = typer.Typer(help="Look at a cluster, or move data into one.", no_args_is_help=True)
@@ -23,17 +25,12 @@ _STALE_SECONDS = 10
 @cluster.command()
 def status(url: Url = None, as_json: Json = False) -> None:
     """List the brokers and the shards that each owns. Fails if some shard is not being served."""
-    import msgspec
-
-    from headrace.client.values import decoded
-    from headrace.wire.cluster import Cluster
-
     with headrace.connect(url) as client:
-        found = msgspec.convert(decoded(client._call(Command(["HR.CLUSTER"]))), Cluster)
+        found = Cluster.from_map(decoded(client._call(Command(["HR.CLUSTER"]))))
     if not found.shards:
         raise NotFound(f"the broker at {client.url} is on its own; a cluster's have a --store")
     if as_json:
-        output.print_json(msgspec.to_builtins(found))
+        output.print_json(found)
     else:
         rows = [
             (

@@ -1,14 +1,16 @@
-"""`headrace demo`: the whole product at work, in one command."""
+"""`headrace demo`, which shows the whole product at work, and the made-up orders that it sends."""
 
 import json
 import logging
 import math
+import random
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
 from decimal import Decimal
 from itertools import islice
 from pathlib import Path
@@ -17,12 +19,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import headrace
-from headrace.cli import sample_orders
 from headrace.cli.options import Conf, Master
-from headrace.cli.spark_common import spark_job, stop_on_signal
+from headrace.cli.spark_jobs import spark_job, stop_on_signal
 from headrace.errors import HeadraceError
 from headrace.spark.session import require_packages
 from headrace.testing import Broker
+from headrace.wire.names import dead_letter_name
 
 if TYPE_CHECKING:
     from headrace.pipeline import Pipeline
@@ -30,7 +32,15 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 _ATTEMPTS = 3
-_PATIENCE_SECONDS = 300
+_DRAIN_TIMEOUT_SECONDS = 300
+
+ORDER_SCHEMA = (
+    "order_id string, sku string, quantity int, price decimal(10,2), country string, "
+    "placed_at timestamp"
+)
+
+_PRICES = {"kettle": 24.5, "lamp": 18.99, "mug": 6.25, "notebook": 3.4, "umbrella": 12.0}
+_COUNTRIES = ("BR", "DE", "FR", "GB", "IN", "JP", "US")
 
 
 @commands.command(rich_help_panel="Run")
@@ -51,7 +61,7 @@ def demo(
         print(f"Started a broker at {broker.url}, with its dashboard at {broker.http_url}/")
 
         client.configure("orders", max_attempts=_ATTEMPTS, backoff=0.05, copy_to=["orders-lake"])
-        bodies = list(islice(sample_orders.generate(seed=1), count))
+        bodies = list(islice(generate_orders(seed=1), count))
         for start in range(0, count, 1000):
             client.publish_many("orders", bodies[start : start + 1000])
         print(f"Published {count:,} orders to `orders`, which copies each to `orders-lake`.")
@@ -84,7 +94,7 @@ def _pipeline(folder: Path) -> "Pipeline":
         "orders",
         source={"queue": "orders-lake"},
         every=5,
-        schema=sample_orders.SCHEMA,
+        schema=ORDER_SCHEMA,
         expect={"positive_quantity": "quantity > 0"},
         transform="SELECT *, quantity * price AS total FROM messages",
         sinks=[{"parquet": folder / "orders"}],
@@ -95,7 +105,7 @@ def _pipeline(folder: Path) -> "Pipeline":
 def _add_up(client: headrace.Client, bodies: list[bytes], table: Path) -> None:
     from pyarrow import parquet
 
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _DRAIN_TIMEOUT_SECONDS
     while (work := client.stats("orders")).depth and time.monotonic() < deadline:
         time.sleep(0.05)
     totals = parquet.read_table(table)["total"].to_pylist()
@@ -104,7 +114,7 @@ def _add_up(client: headrace.Client, bodies: list[bytes], table: Path) -> None:
     worth = sum(order["quantity"] * order["price"] for order in published)
     print(f"\nWorkers  {count:,} published = {work.acked:,} acked + {work.dead:,} dead-lettered")
     print(f"         {work.retried:,} retries; {left:,} left in the queues")
-    for message in client.browse("orders.dlq", limit=1).messages:
+    for message in client.browse(dead_letter_name("orders"), limit=1).messages:
         print(f"         dead after {_ATTEMPTS} attempts: {message.headers['headrace-error']}")
     print(f"Parquet  {count:,} published = {len(totals):,} rows")
     print(f"         worth {worth:,.2f} when published, and {sum(totals):,.2f} in the table")
@@ -115,7 +125,7 @@ def _add_up(client: headrace.Client, bodies: list[bytes], table: Path) -> None:
 
 def _keep_publishing(client: headrace.Client, stop: threading.Event) -> None:
     """From 50 to 350 orders a second, in a wave, so that the charts have a shape."""
-    bodies = sample_orders.generate()
+    bodies = generate_orders()
     try:
         while not stop.wait(0.1):
             count = round(20 + 15 * math.sin(time.monotonic() / 8))
@@ -145,3 +155,19 @@ def _workers(url: str) -> Iterator[None]:
     finally:
         worker.stop()
         thread.join()
+
+
+def generate_orders(seed: int | None = None) -> Iterator[bytes]:
+    """Made-up order events without end. `headrace publish --orders` sends them too."""
+    chance = random.Random(seed)
+    while True:
+        sku = chance.choice(list(_PRICES))
+        order = {
+            "order_id": f"{chance.getrandbits(64):016x}",
+            "sku": sku,
+            "quantity": chance.randint(1, 12),
+            "price": _PRICES[sku],
+            "country": chance.choice(_COUNTRIES),
+            "placed_at": datetime.now(UTC).isoformat(timespec="milliseconds"),
+        }
+        yield json.dumps(order).encode()

@@ -119,8 +119,8 @@ def _path(config: Path | None, data_dir: Path | None, keys_file: Path | None) ->
 
 
 def _grant(**patterns: list[str] | None) -> "Permissions":
-    from headrace.core.name_checks import check_queue_name
     from headrace.server.keys_file import Permissions
+    from headrace.wire.names import check_queue_name
 
     given = {right: each for right, each in patterns.items() if each}
     for pattern in chain(*given.values()):

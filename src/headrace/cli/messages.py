@@ -1,4 +1,4 @@
-"""Commands that publish and consume."""
+"""`headrace publish` and `headrace consume`, and reading the lines of a file as bodies."""
 
 import codecs
 import json
@@ -13,14 +13,15 @@ from io import BufferedIOBase
 from itertools import count as counting
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated, Any, cast
 
 import typer
 
 import headrace
-from headrace.cli import options, output, sample_orders
+from headrace.cli import demo, options, output
 from headrace.cli.options import Json, Queue, Url, duration
 from headrace.errors import HeadraceError, InvalidArgument, LeaseLost, TooLarge
+from headrace.wire.options import PUBLISH_OPTIONS
 from headrace.wire.units import plural
 
 commands = typer.Typer()
@@ -32,6 +33,7 @@ _MAX_LINE_BYTES = 2**28
 
 
 @commands.command(rich_help_panel="Messages")
+@options.with_flags(map(options.publish_flag, PUBLISH_OPTIONS.values()))
 def publish(
     queue: Queue,
     body: Annotated[
@@ -48,26 +50,21 @@ def publish(
     interval: Annotated[float, duration("Pause between messages.")] = 0,
     topic: Annotated[bool, typer.Option("--topic", help="QUEUE is a routing key.")] = False,
     header: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE")] = None,
-    key: str | None = None,
-    priority: Annotated[int, typer.Option(min=0, max=9, help="9 goes first.")] = 0,
-    delay: Annotated[float, duration("Deliver no sooner than this.")] = 0,
-    ttl: Annotated[float | None, duration("Drop it if still waiting after this.")] = None,
-    dedup_id: Annotated[str | None, typer.Option(help="A repeat stores nothing.")] = None,
+    *,
     url: Url = None,
     as_json: Json = False,
+    **given: Any,
 ) -> None:
     """Publish a body, standard input, the lines of a file, or generated messages."""
     if (body is not None) + (lines is not None) + generated > 1 or (lines and count):
         raise typer.BadParameter("give a BODY, --lines or --orders; --count cannot go with --lines")
     many = bool(lines or count)
-    if dedup_id and many:
+    if given["dedup_id"] and many:
         raise typer.BadParameter(
             "one id would keep only the first message", param_hint="--dedup-id"
         )
     headers = options.pairs(header, "--header")
-    like = headrace.Outgoing(
-        b"", headers, key=key, priority=priority, delay=delay, ttl=ttl, dedup_id=dedup_id
-    )
+    like = headrace.Outgoing(b"", headers, **given)
     step = 1 if interval or topic else _BATCH_MESSAGES
     batches = _from_lines(lines, step) if lines else _from_body(body, generated, count, step)
 
@@ -160,7 +157,7 @@ def _from_body(
 ) -> Iterator[list[bytes]]:
     bodies: Iterator[bytes]
     if generated:
-        bodies = islice(sample_orders.generate(), count or 1)
+        bodies = islice(demo.generate_orders(), count or 1)
     else:
         template = _read_body(body, count)
         step = min(step, 1 + 2**20 // (len(template) + 1))
@@ -180,11 +177,8 @@ def _read_body(body: str | None, count: int | None) -> bytes:
     return sys.stdin.buffer.read()
 
 
-# A file's lines as message bodies, whichever editor or system saved it.
-
-
 def batches_of_lines(source: BufferedIOBase, name: str) -> Iterator[list[bytes]]:
-    """Lines as they arrive, without their endings. Blank lines are skipped.
+    """A file's lines as they arrive, without their endings. Blank lines are skipped.
 
     A byte-order mark is dropped, and UTF-16 or UTF-32 becomes UTF-8. Other bytes pass unchanged.
     """

@@ -1,12 +1,17 @@
-"""Arguments that many commands share."""
+"""Arguments that many commands share, and the flags for queue settings and publish options."""
 
+import inspect
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 from headrace.errors import InvalidArgument
+from headrace.wire.options import Count, Duration, Field, QueueNames
 from headrace.wire.units import parse_duration
+
+F = TypeVar("F", bound=Callable[..., None])
 
 Queue = Annotated[str, typer.Argument(metavar="QUEUE", help="The queue's name.")]
 Url = Annotated[
@@ -61,3 +66,48 @@ def pairs(texts: list[str] | None, flag: str) -> dict[str, str]:
         if not (name and equals):
             raise typer.BadParameter(f"{name!r} is not NAME=VALUE", param_hint=flag)
     return {name: value for name, _, value in split}
+
+
+def setting_flag(setting: Field) -> inspect.Parameter:
+    """Its value stays text, which the broker reads, so `none` and `default` work too."""
+    option = typer.Option(metavar=setting.kind.placeholder.upper(), help=setting.flag_help)
+    shape = list[str] if isinstance(setting.kind, QueueNames) else str
+    return _flag(setting.name, shape, option, None)
+
+
+def publish_flag(option: Field) -> inspect.Parameter:
+    """Its value is as the SDK takes it."""
+    help = option.flag_help
+    match option.kind:
+        case Duration():
+            return _flag(
+                option.name, float, duration(help), option.default and option.default / 1000
+            )
+        case Count(low, high):
+            return _flag(
+                option.name, int, typer.Option(min=low, max=high, help=help), option.default
+            )
+        case _:
+            return _flag(option.name, str, typer.Option(help=help), option.default)
+
+
+def with_flags(flags: Iterable[inspect.Parameter]) -> Callable[[F], F]:
+    """Show Typer these flags ahead of a command's keyword-only ones. Its `**` gets their values."""
+
+    def extend(command: F) -> F:
+        signature = inspect.signature(command)
+        own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+        place = sum(each.kind != each.KEYWORD_ONLY for each in own)
+        shown = [*own[:place], *flags, *own[place:]]
+        command.__signature__ = signature.replace(parameters=shown)  # type: ignore[attr-defined]
+        command.__annotations__ = {each.name: each.annotation for each in shown}
+        return command
+
+    return extend
+
+
+def _flag(name: str, shape: Any, option: Any, default: object) -> inspect.Parameter:
+    annotation = Annotated[shape | None if default is None else shape, option]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+    )

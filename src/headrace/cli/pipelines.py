@@ -1,4 +1,4 @@
-"""`headrace pipeline ...`"""
+"""The commands under `headrace pipeline`, which work with a pipeline file."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ import typer
 
 from headrace.cli import output
 from headrace.cli.options import Conf, Json, Master, Url
-from headrace.cli.spark_common import Job, Rows, note, spark_job, stop_on_signal
+from headrace.cli.spark_jobs import Job, Rows, note, spark_job, stop_on_signal
 from headrace.pipeline.summary import Summary, spelled_out, warnings_about
 from headrace.spark import session
 from headrace.wire.units import plural

@@ -8,10 +8,12 @@ import typer
 
 import headrace
 from headrace.cli import output
-from headrace.cli.options import Json, Queue, Url, Yes
+from headrace.cli.options import Json, Queue, Url, Yes, setting_flag, with_flags
 from headrace.client import operations
 from headrace.errors import NotFound
 from headrace.name_matching import composed, suggestion
+from headrace.wire.names import source_name
+from headrace.wire.options import SETTINGS, changes_as_pairs
 from headrace.wire.units import format_age, format_duration, format_size, plural
 
 commands = typer.Typer()
@@ -99,35 +101,11 @@ def peek(
 
 
 @command(rich_help_panel=_PANEL)
-def configure(
-    queue: Queue,
-    lease: Annotated[str | None, typer.Option(metavar="TIME", help="To settle a message.")] = None,
-    max_attempts: Annotated[str | None, typer.Option(metavar="N", help="0: unlimited.")] = None,
-    backoff: Annotated[str | None, typer.Option(metavar="TIME", help="Then it doubles.")] = None,
-    max_backoff: Annotated[str | None, typer.Option(metavar="TIME")] = None,
-    ttl: Annotated[str | None, typer.Option(metavar="TIME", help="Or none.")] = None,
-    dedup_window: Annotated[str | None, typer.Option(metavar="TIME")] = None,
-    max_depth: Annotated[str | None, typer.Option(metavar="N", help="Or none.")] = None,
-    max_bytes: Annotated[str | None, typer.Option(metavar="SIZE", help="Or none.")] = None,
-    copy_to: Annotated[
-        list[str] | None, typer.Option(metavar="QUEUE", help="Repeat for more; '' for none.")
-    ] = None,
-    url: Url = None,
-    as_json: Json = False,
-) -> None:
+@with_flags(map(setting_flag, SETTINGS.values()))
+def configure(queue: Queue, *, url: Url = None, as_json: Json = False, **flags: object) -> None:
     """Show a queue's settings, after changing those given. `default` restores one."""
-    given = {
-        "lease": lease,
-        "max_attempts": max_attempts,
-        "backoff": backoff,
-        "max_backoff": max_backoff,
-        "ttl": ttl,
-        "dedup_window": dedup_window,
-        "max_depth": max_depth,
-        "max_bytes": max_bytes,
-    }
-    changes = [(name, text) for name, text in given.items() if text is not None]
-    changes += [("copy_to", target) for target in copy_to or []]
+    given = {name: flags[name] for name in SETTINGS if flags[name] is not None}
+    changes = changes_as_pairs(given, lambda text, _: str(text))
     with headrace.connect(url) as client:
         change = operations.configure_by_text(queue, changes)
         settings = client._run(change) if changes else client.settings(queue)
@@ -255,7 +233,7 @@ def release_reader(
 def existing(client: headrace.Client, queue: str) -> headrace.Stats:
     """A name is probably mistyped if neither it nor its dead-letter twin exists."""
     stats = client.stats(queue)
-    if not (stats.exists or stats.dead or client.stats(queue.removesuffix(".dlq")).exists):
+    if not (stats.exists or stats.dead or client.stats(source_name(queue)).exists):
         twins = [each.name for each in client.queues() if composed(each.name) == composed(queue)]
         hint = suggestion(queue, twins) if twins else "`headrace queues` lists them"
         raise NotFound(f"there is no queue {queue!r}; {hint}")

@@ -16,8 +16,10 @@ commands = typer.Typer()
 
 
 class _Serve(TyperCommand):
+    """A command that, under `--compat`, leaves unknown flags for the profile to read."""
+
     def parse_args(self, context: Any, arguments: list[str]) -> list[str]:
-        """A profile reads the flags that are not ours. Among them, `-human` is not `-h`."""
+        """A profile may have a flag like `-human`, which must not be taken for `-h`."""
         if os.environ.get("HEADRACE_COMPAT") or any(a.startswith("--compat") for a in arguments):
             context.ignore_unknown_options = context.allow_extra_args = True
             context.help_option_names = ["-h" if "-h" in arguments else "--help"]
@@ -33,7 +35,7 @@ def _file(help: str) -> Any:
 
 
 def _import_plain_structlog() -> None:
-    """If it can, it imports Rich for tracebacks that we never print: a tenth of the imports."""
+    """structlog would import Rich for tracebacks that we never print, a tenth of all imports."""
     if "rich" not in sys.modules:
         sys.modules["rich"] = None  # type: ignore[assignment]
         try:

@@ -22,7 +22,7 @@ from headrace.client.connection import AsyncConnection
 from headrace.client.message import AsyncMessage
 from headrace.client.protocol import Endpoint
 from headrace.errors import HeadraceError, QueueFull
-from headrace.wire.load_test import (
+from headrace.load_test_messages import (
     LoadClient,
     LoadConsumer,
     LoadPlan,

@@ -34,6 +34,7 @@ from headrace.client.values import (
 from headrace.errors import InvalidArgument, LeaseLost
 from headrace.wire import tracebacks, views
 from headrace.wire.ids import format_receipt, merge_receipts, parse_receipt
+from headrace.wire.names import dead_letter_name
 from headrace.wire.options import changes_as_pairs
 
 M = TypeVar("M", bound=StoredMessage)
@@ -368,7 +369,7 @@ def redrive(
             some = wanted[start : start + _REDRIVE_STEP]
             moved += yield Command(["HR.REDRIVE", queue, "IDS", *some], once=True)
         return moved
-    before = yield from next_position(queue.removesuffix(".dlq") + ".dlq")
+    before = yield from next_position(dead_letter_name(queue))
     while room := _REDRIVE_STEP if limit is None else min(_REDRIVE_STEP, limit - moved):
         step = yield Command(["HR.REDRIVE", queue, "LIMIT", room, "BEFORE", before], once=True)
         if not step:

@@ -13,8 +13,8 @@ from typing import Any
 from headrace.backoff import Backoff
 from headrace.errors import HeadraceError
 from headrace.wire.address import Address
-from headrace.wire.cluster import shard_of, shard_of_token
 from headrace.wire.ids import parse_receipt
+from headrace.wire.sharding import shard_of, shard_of_token
 
 _FRESH_SECONDS = 2.0
 _DOWN_BACKOFF = Backoff(first_seconds=2.0, longest_seconds=30.0)

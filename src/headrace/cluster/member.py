@@ -30,7 +30,7 @@ from headrace.errors import DiskFull, InvalidArgument, ShuttingDown
 from headrace.journal.postgres import schema
 from headrace.journal.postgres.database import Database
 from headrace.journal.postgres.store import PostgresStore, StorageQuota
-from headrace.wire.cluster import DEFAULT_SHARDS, Placement
+from headrace.wire.sharding import DEFAULT_SHARDS, Placement
 from headrace.wire.units import plural
 
 

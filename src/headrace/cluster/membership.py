@@ -4,8 +4,8 @@ import msgspec
 
 from headrace.journal.postgres.database import Database
 from headrace.journal.store import StoreError
-from headrace.wire.cluster import Cluster, ClusterBroker, ClusterShard
 from headrace.wire.features import BASE_LEVEL, NEWEST_STORED_VERSION
+from headrace.wire.views import Cluster, ClusterBroker, ClusterShard
 
 _RENEW = """
 INSERT INTO headrace.brokers

@@ -32,7 +32,6 @@ from headrace.cluster.shard_manager import ShardManager
 from headrace.cluster.shard_service import ShardService
 from headrace.cluster.subscriptions import Subscription, Subscriptions
 from headrace.core.consumers import ConnectionState
-from headrace.core.name_checks import check_name
 from headrace.core.rules import publishing, staging
 from headrace.core.rules.claiming import ClaimId, ClaimRequest
 from headrace.core.rules.idempotency import RequestId
@@ -42,9 +41,11 @@ from headrace.core.views.overview import Order, Overview
 from headrace.errors import HeadraceError, ShuttingDown
 from headrace.wire import views
 from headrace.wire.batch import Batch
-from headrace.wire.cluster import Cluster, shard_of_token
 from headrace.wire.ids import IdRun, Receipt, format_ids
+from headrace.wire.names import check_name
 from headrace.wire.options import PublishOptions
+from headrace.wire.sharding import shard_of_token
+from headrace.wire.views import Cluster
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -19,7 +19,7 @@ from headrace.cluster.shard_service import ShardService
 from headrace.core.steps import Steps, chunks
 from headrace.errors import HeadraceError, OutcomeUnknown, Unavailable
 from headrace.wire.batch import Batch
-from headrace.wire.cluster import shard_of
+from headrace.wire.sharding import shard_of
 
 P = ParamSpec("P")
 T = TypeVar("T")

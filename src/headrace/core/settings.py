@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from headrace.core.name_checks import check_queue_name, is_dead_letter_queue
 from headrace.errors import InvalidArgument
 from headrace.wire.block import DEFAULT_MAX_BODY_BYTES
+from headrace.wire.names import check_queue_name, is_dead_letter_queue
 from headrace.wire.options import SETTINGS, QueueNames, QueueSettings
 
 Overrides = dict[str, int | str | list[str] | None]

@@ -23,11 +23,11 @@ from headrace.core.entities import (
 )
 from headrace.core.index.page import IndexPage
 from headrace.core.index.ranges import RangeMap, Ranges
-from headrace.core.name_checks import check_queue_name
 from headrace.core.settings import Overrides
 from headrace.core.state import State
 from headrace.errors import InvalidArgument
 from headrace.wire.batch import Column
+from headrace.wire.names import check_queue_name
 from headrace.wire.sections import Bytes, to_array
 from headrace.wire.views import Counters
 

@@ -31,8 +31,8 @@ from headrace.core.index.topic_trie import TopicTrie
 from headrace.core.records import Ending, Move, Record
 from headrace.core.settings import Limits, Overrides, Settings
 from headrace.wire.batch import Column
-from headrace.wire.cluster import MAX_SHARDS, Placement
 from headrace.wire.sections import to_array
+from headrace.wire.sharding import MAX_SHARDS, Placement
 
 
 class Output(Protocol):

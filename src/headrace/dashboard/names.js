@@ -1,6 +1,6 @@
 // Queue names, and the pages that they lead to.
 
-const SUFFIX = ".dlq";
+import { DEAD_LETTER_SUFFIX as SUFFIX } from "./declarations.js";
 
 export const isDeadLetterQueue = (name) => name.endsWith(SUFFIX);
 export const sourceOf = (name) => (isDeadLetterQueue(name) ? name.slice(0, -SUFFIX.length) : name);

@@ -1,29 +1,20 @@
 // A queue's settings. Only those that were edited are sent, so the rest go on following defaults.
 
 import { call, get, queuePath } from "./api.js";
+import { SETTINGS } from "./declarations.js"; // The broker makes it from its table of settings.
 import { attempt } from "./dialogs.js";
 import { h } from "./dom.js";
 import { duration } from "./format.js";
 import { card, field, text } from "./widgets.js";
 
-const TIME = { show: duration, read: String };
-const SIZE = { show: String, read: String };
-const COUNT = {
-  show: String,
-  read: (typed) => Number(typed.replaceAll(",", "")),
-  pattern: "[0-9,]*",
+// How each kind of setting is shown and read back. Any other kind is plain text.
+const KINDS = {
+  Duration: { show: duration },
+  Count: { read: (typed) => Number(typed.replaceAll(",", "")), pattern: "[0-9,]*" },
 };
 
-const FIELDS = [
-  ["lease", "Lease", TIME, "How long a consumer has to settle a message."],
-  ["max_attempts", "Max attempts", COUNT, "Then it is dead-lettered. 0 is unlimited."],
-  ["backoff", "Backoff", TIME, "The wait before the first retry. It then doubles."],
-  ["max_backoff", "Max backoff", TIME, "The longest wait between retries."],
-  ["ttl", "TTL", TIME, "New messages expire after this long."],
-  ["dedup_window", "Dedup window", TIME, "How long a dedup id is remembered."],
-  ["max_depth", "Max depth", COUNT, "Beyond this many messages, publishes are refused."],
-  ["max_bytes", "Max bytes", SIZE, "The same by size, like 500MiB."],
-];
+const formOf = ({ kind }) => ({ show: String, read: String, ...KINDS[kind] });
+const isList = ({ kind }) => kind === "QueueNames";
 
 export function settingsTab(name) {
   let settings;
@@ -39,9 +30,16 @@ export function settingsTab(name) {
     });
   }
 
-  function input([setting, label, { show, pattern }, hint]) {
-    const value = settings[setting] === null ? "" : show(settings[setting]);
-    return field(label, h("input", { name: setting, value, pattern, placeholder: "none" }), hint);
+  function input(setting) {
+    const { show, pattern } = formOf(setting);
+    const value = settings[setting.name] === null ? "" : show(settings[setting.name]);
+    const attributes = { name: setting.name, value, pattern, placeholder: "none" };
+    return field(setting.label, h("input", attributes), setting.help);
+  }
+
+  function textarea(setting) {
+    const lines = settings[setting.name].join("\n");
+    return field(setting.label, h("textarea", { name: setting.name, rows: 2 }, lines), setting.help);
   }
 
   return {
@@ -55,12 +53,8 @@ export function settingsTab(name) {
         h(
           "form.padded",
           { onsubmit },
-          h("div.fields", FIELDS.map(input)),
-          field(
-            "Copy to",
-            h("textarea", { name: "copy_to", rows: 2 }, settings.copy_to.join("\n")),
-            "Queues that get a copy of each new message, one a line.",
-          ),
+          h("div.fields", SETTINGS.filter((each) => !isList(each)).map(input)),
+          SETTINGS.filter(isList).map(textarea),
           settings.patterns.length > 0 &&
             h(
               "p",
@@ -74,12 +68,12 @@ export function settingsTab(name) {
 }
 
 function changesIn(inputs) {
-  const isEdited = (setting) => inputs[setting].value !== inputs[setting].defaultValue;
   const changes = {};
-  for (const [setting, , { read }] of FIELDS.filter(([each]) => isEdited(each))) {
-    const typed = inputs[setting].value.trim();
-    changes[setting] = typed ? read(typed) : null;
+  for (const setting of SETTINGS) {
+    const { value, defaultValue } = inputs.namedItem(setting.name);
+    if (value === defaultValue) continue;
+    if (isList(setting)) changes[setting.name] = value.split("\n").filter(Boolean);
+    else changes[setting.name] = value.trim() ? formOf(setting).read(value.trim()) : null;
   }
-  if (isEdited("copy_to")) changes.copy_to = inputs.copy_to.value.split("\n").filter(Boolean);
   return changes;
 }

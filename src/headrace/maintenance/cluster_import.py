@@ -16,8 +16,8 @@ from headrace.journal.postgres.store import PostgresStore, StorageQuota
 from headrace.maintenance.inspection import Inspection, Report
 from headrace.maintenance.store_rebuild import rebuild
 from headrace.maintenance.verify_backup_repair import Maintenance
-from headrace.wire.cluster import DEFAULT_SHARDS, Placement
 from headrace.wire.features import LEVEL
+from headrace.wire.sharding import DEFAULT_SHARDS, Placement
 from headrace.wire.units import plural
 
 _TIMEOUT_SECONDS = 30

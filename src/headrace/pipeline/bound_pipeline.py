@@ -27,6 +27,7 @@ from headrace.pipeline.sinks.queue import QueueTarget
 from headrace.pipeline.spec import Sink
 from headrace.spark.claims import Claim, Progress, Reader
 from headrace.spark.session import cause_of, require_packages
+from headrace.wire.names import is_dead_letter_queue
 
 if TYPE_CHECKING:
     from headrace.pipeline.sinks.delta import DeltaTarget
@@ -68,7 +69,7 @@ class BoundPipeline:
 
     def check_access(self) -> None:
         source = self.spec.source
-        if source.queue.endswith(".dlq") and (source.format != "binary" or self.spec.expect):
+        if is_dead_letter_queue(source.queue) and (source.format != "binary" or self.spec.expect):
             problem = "a dead letter cannot be rejected again; use format binary, with no expect"
             raise self.spec.error(("source", "queue"), problem)
         with self._blaming("checkpoint"):

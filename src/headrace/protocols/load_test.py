@@ -22,9 +22,9 @@ from headrace.broker.api import Session, to_client_error
 from headrace.broker.grants import Grants, Right
 from headrace.broker.node import Node
 from headrace.errors import DiskFull, HeadraceError, InvalidArgument
+from headrace.load_test_messages import MAX_SECONDS, LoadClient, LoadPlan, LoadReport, LoadSample
 from headrace.protocols.resp.call import ListenerOptions
 from headrace.protocols.resp.connection import Connection
-from headrace.wire.load_test import MAX_SECONDS, LoadClient, LoadPlan, LoadReport, LoadSample
 
 log = structlog.get_logger()
 

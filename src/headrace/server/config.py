@@ -14,7 +14,7 @@ from headrace.protocols.tls import TlsFiles
 from headrace.server.config_values import ConfigValue, Layer, layer_of
 from headrace.server.profiles.profile import Profile
 from headrace.wire.address import DEFAULT_HOST, DEFAULT_PORT, Address
-from headrace.wire.cluster import MAX_SHARDS
+from headrace.wire.sharding import MAX_SHARDS
 from headrace.wire.units import parse_duration, parse_positive_duration, parse_size
 from headrace.yaml_file import YamlFile, explain
 

@@ -20,10 +20,10 @@ import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from headrace.broker.grants import Key, Keyring, Patterns, Right, digest_of
-from headrace.core.name_checks import check_name, check_queue_name
 from headrace.errors import InvalidArgument, NotFound
 from headrace.journal.disk import Disk
 from headrace.name_matching import suggestion
+from headrace.wire.names import check_name, check_queue_name
 from headrace.yaml_file import YamlFile
 
 log = structlog.get_logger()

@@ -58,6 +58,8 @@ class Size:
 
 @dataclass(frozen=True)
 class Text:
+    """Any text. The placeholder stands for it in a line of usage."""
+
     placeholder: str = "text"
 
     def parse(self, text: str, what: str) -> str:
@@ -79,7 +81,7 @@ Kind = Duration | Count | Size | Text | QueueNames
 
 @dataclass(frozen=True)
 class Field:
-    """One row of a table."""
+    """A setting or a publish option, as a row of its table."""
 
     name: str  # What users call it.
     attribute: str
@@ -106,6 +108,8 @@ def _declare(
     label: str = "",
     level: int = BASE_LEVEL,
 ) -> T:
+    """A dataclass field, which `_table` makes into a row once its attribute's name is known."""
+
     def row(attribute: str) -> Field:
         name = attribute.removesuffix("_ms")
         return Field(
@@ -120,6 +124,8 @@ def _declare(
 
 @dataclass(frozen=True, slots=True)
 class QueueSettings:
+    """What a user may choose for a queue, with the defaults."""
+
     lease_ms: int = _declare(
         Duration(positive=True),
         30_000,

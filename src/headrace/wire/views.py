@@ -247,6 +247,38 @@ class Compaction(View):
     after_bytes: int = 0
 
 
+@dataclass
+class ClusterBroker(View):
+    """One broker of a cluster. The figures are those of its own shards."""
+
+    id: str = ""
+    address: str = ""  # Of its RESP port.
+    version: str = ""
+    state: Literal["up", "leaving", "lapsed"] = "up"
+    shards: list[int] = field(default_factory=list)
+    messages: int = 0
+    stored_bytes: int = 0
+
+
+@dataclass
+class ClusterShard(View):
+    """One shard of a cluster, and the id of the broker that owns it."""
+
+    number: int = 0
+    owner: str | None = None
+    epoch: int = 0  # Rises each time that the shard is opened.
+    state: Literal["serving", "moving", "unowned"] = "unowned"
+
+
+@dataclass
+class Cluster(View):
+    """What a cluster says of itself. A broker on its own has neither brokers nor shards."""
+
+    brokers: list[ClusterBroker] = field(default_factory=list)
+    shards: list[ClusterShard] = field(default_factory=list)
+    age: float = 0  # Seconds since the broker that answers read this from the database.
+
+
 V = TypeVar("V", bound=View)
 
 

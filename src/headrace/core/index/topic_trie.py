@@ -13,9 +13,9 @@ from typing import Any
 
 import msgspec
 
-from headrace.core.name_checks import check_name
 from headrace.core.steps import Steps, sort
 from headrace.errors import InvalidArgument
+from headrace.wire.names import check_name
 
 
 def check_pattern(pattern: str) -> None:

@@ -10,13 +10,13 @@ from headrace.core.index import ranges
 from headrace.core.index.keyed_heap import NEVER
 from headrace.core.index.ranges import RangeMap, Ranges
 from headrace.core.index.run import AVAILABLE, Run, Status, one_reply
-from headrace.core.name_checks import check_name
 from headrace.core.records import Ending, Move
 from headrace.core.rules import dead_letters, delivery, queue_admin
 from headrace.core.rules.planning import committing
 from headrace.core.state import State
 from headrace.errors import CheckpointMismatch, NotFound, ReaderBusy
 from headrace.wire.batch import Column
+from headrace.wire.names import check_name
 
 MAX_CLAIM = 1_000_000
 

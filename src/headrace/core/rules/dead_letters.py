@@ -12,7 +12,6 @@ from headrace.core.entities import Queue
 from headrace.core.index import ranges
 from headrace.core.index.ranges import Ranges
 from headrace.core.index.run import WAITING
-from headrace.core.name_checks import DEAD_LETTER_SUFFIX, is_dead_letter_queue, with_dead_letters
 from headrace.core.records import Move
 from headrace.core.rules import publishing, queue_admin
 from headrace.core.rules.planning import Reservations, committing
@@ -22,6 +21,7 @@ from headrace.errors import InvalidArgument
 from headrace.wire import tracebacks
 from headrace.wire.batch import Column
 from headrace.wire.block import Block
+from headrace.wire.names import DEAD_LETTER_SUFFIX, is_dead_letter_queue, with_dead_letters
 from headrace.wire.options import PublishOptions
 
 MAX_ATTEMPTS = "max_attempts"

@@ -8,13 +8,13 @@ from headrace.core.index import ranges
 from headrace.core.index.ranges import Ranges
 from headrace.core.index.run import WAITING, Status
 from headrace.core.index.topic_trie import check_pattern
-from headrace.core.name_checks import check_queue_name
 from headrace.core.records import Ending, Move
 from headrace.core.rules.planning import committing
 from headrace.core.state import State
 from headrace.core.steps import Steps
 from headrace.errors import InvalidArgument, LimitReached, NotFound, QueueFull
 from headrace.wire.ids import parse_id
+from headrace.wire.names import check_queue_name
 
 MAX_PATTERNS = 1000
 _UNBOUND_PER_STEP = 100

@@ -14,7 +14,6 @@ from headrace.core.entities import Lease, Queue
 from headrace.core.index import ranges
 from headrace.core.index.ranges import RangeMap, Ranges
 from headrace.core.index.run import Status
-from headrace.core.name_checks import is_dead_letter_queue
 from headrace.core.records import Ending, Move
 from headrace.core.rules import dead_letters, queue_admin
 from headrace.core.rules.planning import Reservations, committing
@@ -23,6 +22,7 @@ from headrace.core.state import State
 from headrace.wire import tracebacks
 from headrace.wire.batch import Column
 from headrace.wire.ids import Receipt, merge_receipts
+from headrace.wire.names import is_dead_letter_queue
 
 LEASE_EXPIRED = "the lease expired"
 CONSUMER_LOST = "the consumer was lost while it held the message"

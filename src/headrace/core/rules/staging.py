@@ -5,7 +5,6 @@ from collections.abc import Container, Iterator, Sequence
 from headrace.core import records
 from headrace.core.entities import Queue
 from headrace.core.index.run import PRIORITY_OF
-from headrace.core.name_checks import check_name, check_queue_name
 from headrace.core.rules import publishing, queue_admin
 from headrace.core.rules.planning import Reservations, committing
 from headrace.core.rules.publishing import ValidatedBatch, Written
@@ -14,6 +13,7 @@ from headrace.core.state import State
 from headrace.core.steps import RECORD_WORK, Steps
 from headrace.errors import CheckpointMismatch, InvalidArgument, LimitReached, NotFound
 from headrace.wire.batch import Column
+from headrace.wire.names import check_name, check_queue_name
 from headrace.wire.options import PublishOptions
 
 ABANDONED_MS = 86_400_000

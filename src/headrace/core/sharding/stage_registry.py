@@ -8,11 +8,11 @@ never aborted and never expires. So a commit that has reached one shard will rea
 
 from headrace.core import records
 from headrace.core.entities import StageEntry
-from headrace.core.name_checks import check_name
 from headrace.core.rules import staging
 from headrace.core.rules.planning import committing
 from headrace.core.state import State
 from headrace.errors import InvalidArgument, LimitReached
+from headrace.wire.names import check_name
 
 SHARD = 0  # The one that keeps it. Stored data relies on this.
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from headrace.core.entities import Queue
 from headrace.core.index.run import AVAILABLE, WAITING, Status
-from headrace.core.name_checks import is_dead_letter_queue
 from headrace.core.queue_activity import Failure, Rates
 from headrace.core.rules import queue_admin
 from headrace.core.state import State
 from headrace.core.views import queue_views
 from headrace.wire import views
+from headrace.wire.names import is_dead_letter_queue
 from headrace.wire.units import format_age, format_size, plural
 from headrace.wire.views import Cause, RecentError, Trend
 

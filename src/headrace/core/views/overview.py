@@ -8,10 +8,10 @@ from typing import Literal
 import msgspec
 
 from headrace.core.entities import Queue
-from headrace.core.name_checks import DEAD_LETTER_SUFFIX, is_dead_letter_queue
 from headrace.core.state import State
 from headrace.core.views import queue_views
 from headrace.wire import views
+from headrace.wire.names import is_dead_letter_queue, source_name
 
 Order = Literal["depth", "dead", "oldest", "name"]
 
@@ -37,7 +37,10 @@ class Overview(msgspec.Struct):
 
 
 class OverviewBuilder:
-    """With `folded`, a dead-letter queue counts as the `dead` of its source, and not as a queue."""
+    """Adds up queues a slice at a time, and keeps the names of the `keep` that rank first.
+
+    With `folded`, a dead-letter queue counts as the `dead` of its source, and not as a queue.
+    """
 
     def __init__(
         self, wanted: Callable[[str], bool], order: Order, keep: int, match: str, folded: bool
@@ -76,8 +79,8 @@ class OverviewBuilder:
         return nsmallest(self._keep, self._ranked)
 
     def _stands_alone(self, state: State, dead: Queue) -> bool:
-        """Its source was deleted, or is not for this caller to see."""
-        source = dead.name.removesuffix(DEAD_LETTER_SUFFIX)
+        """Whether it holds messages, and its source is deleted or hidden from this caller."""
+        source = source_name(dead.name)
         return bool(dead.index.depth) and not (source in state.queues and self._wanted(source))
 
     def _add_up(self, state: State, queues: list[Queue]) -> None:

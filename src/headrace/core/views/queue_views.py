@@ -1,4 +1,4 @@
-"""Looking at queues without changing them."""
+"""A queue's stats, settings, consumers, readers and messages, and lists of queues."""
 
 from collections.abc import Callable, Sequence
 from heapq import nsmallest
@@ -9,18 +9,18 @@ from headrace.core.index import ranges
 from headrace.core.index.keyed_heap import NEVER
 from headrace.core.index.queue_index import MAX_RUNS_TO_READ
 from headrace.core.index.run import AVAILABLE, Run, Status
-from headrace.core.name_checks import DEAD_LETTER_SUFFIX
 from headrace.core.rules import queue_admin
 from headrace.core.rules.delivery import MAX_DELIVERY_BYTES
 from headrace.core.state import State
 from headrace.core.steps import Steps, chunks, sort
 from headrace.errors import InvalidArgument, NotFound
 from headrace.wire import views
+from headrace.wire.names import DEAD_LETTER_SUFFIX
 from headrace.wire.options import SETTINGS
 
 MAX_PAGE = 10_000
 MAX_QUEUES = 1000
-_CURSOR_BITS = 52  # A cursor is a code above a position.
+_CURSOR_BITS = 52  # A cursor has a position in these low bits, and a code above them.
 STATES = {
     "ready": AVAILABLE,
     "delayed": (Status.DELAYED,),
@@ -140,19 +140,19 @@ def browse(
 
 
 def find(state: State, name: str, id: str) -> list[Run]:
-    """One message, in whatever state."""
+    """The one message with this id, whatever its state."""
     queue = queue_admin.queue_or_blank(state, name)
     position = queue_admin.locate(queue, [id])[id]
     return list(queue.index.runs([(position, position + 1)]))
 
 
-# Listing queues, in steps. Only the names are needed, so other rules may run between them.
-
-
 def names_in_order(
     names: Sequence[str], wanted: Callable[[str], bool], after: str = "", limit: int | None = None
 ) -> Steps[list[str]]:
-    """The first of the wanted names that follow `after`."""
+    """The first of the wanted names that follow `after`.
+
+    It needs only the names, so other rules may run between its steps.
+    """
     found: list[str] = []
     for some in chunks(names):
         found += filter(wanted, filter(after.__lt__, some))

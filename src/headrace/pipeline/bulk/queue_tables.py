@@ -19,6 +19,7 @@ from headrace.pipeline.expressions import quoted
 from headrace.spark.frozen_views import FrozenView, freezing
 from headrace.spark.session import cores
 from headrace.spark.slices import read_slices, split
+from headrace.wire.names import dead_letter_name, is_dead_letter_queue
 
 _METADATA = ("id", "key", "headers", "published_at")
 _STRING_OR_TABLE = re.compile(
@@ -39,7 +40,7 @@ def queue_table(
             return
         text = sql.try_validate_utf8(sql.col("value").cast("string"))
         columns = {"body": text, "json": sql.try_parse_json(text)}
-        if queue.endswith(".dlq"):
+        if is_dead_letter_queue(queue):
             columns |= {
                 name: sql.col("headers")[f"headrace-{name}"] for name in ("reason", "error")
             }
@@ -51,7 +52,7 @@ def query(
     spark: SparkSession, client: Client, text: str, schema: str | None
 ) -> Iterator[DataFrame]:
     existing = {each.name for each in client.queues()}
-    names = existing | {name + ".dlq" for name in existing if not name.endswith(".dlq")}
+    names = existing | set(map(dead_letter_name, existing))
 
     # Where two queues differ only in how they store an accent, each keeps its own spelling.
     spellings = {normalize(form, name): name for name in sorted(names) for form in ("NFC", "NFD")}

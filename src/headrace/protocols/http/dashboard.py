@@ -1,11 +1,14 @@
 """The dashboard's files. They hold no data, so they need no key: the page asks for one."""
 
 import asyncio
+import json
 from functools import cache
 from importlib.resources import files
 
 from headrace.protocols.http.request import HttpRequest, Response
 from headrace.protocols.http.routing import AuthMode, Route
+from headrace.wire.names import DEAD_LETTER_SUFFIX
+from headrace.wire.options import SETTINGS
 
 _PREFIX = "/dashboard/"
 _TYPES = {
@@ -37,7 +40,19 @@ def _responses() -> dict[bytes, Response]:
         if content_type := _TYPES.get(file.name.rpartition(".")[2]):
             path = "/" if file.name == "index.html" else _PREFIX + file.name
             found[path.encode()] = Response(200, file.read_bytes(), content_type, _HEADERS)
-    return found
+    declarations = Response(200, _declarations(), _TYPES["js"], _HEADERS)
+    return found | {f"{_PREFIX}declarations.js".encode(): declarations}
+
+
+def _declarations() -> bytes:
+    """A JavaScript module with what is declared in Python, so that the page does not repeat it."""
+    settings = [
+        {"name": name, "kind": type(each.kind).__name__, "label": each.label, "help": each.help}
+        for name, each in SETTINGS.items()
+    ]
+    constants = {"SETTINGS": settings, "DEAD_LETTER_SUFFIX": DEAD_LETTER_SUFFIX}
+    lines = [f"export const {name} = {json.dumps(value)};\n" for name, value in constants.items()]
+    return "".join(lines).encode()
 
 
 async def _serve(request: HttpRequest) -> Response:

@@ -20,7 +20,7 @@ from headrace.core.views.overview import Overview
 from headrace.core.views.queue_views import STATES
 from headrace.version import VERSION
 from headrace.wire import views
-from headrace.wire.cluster import Cluster
+from headrace.wire.views import Cluster
 
 Row = Mapping[str, Any]
 

@@ -4,11 +4,11 @@ import re
 from typing import Any
 from urllib.parse import quote
 
-from headrace.core.name_checks import check_name
 from headrace.protocols.resp import replies
 from headrace.protocols.resp.call import COMMANDS, Call, command, reply
 from headrace.protocols.resp.replies import OK, Encoded
 from headrace.version import VERSION
+from headrace.wire.names import check_name
 
 _REDIS_VERSION = "7.0.0"  # Clients choose features by it.
 _CONFIG = {"appendonly": "yes", "appendfsync": "always", "save": "", "databases": "1"}

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import msgspec
-
 from headrace.core.index.keyed_heap import NEVER
 from headrace.protocols.resp import replies
 from headrace.protocols.resp.call import Call, DeferredReply, command, ok, reply
@@ -112,7 +110,7 @@ def compact(call: Call) -> DeferredReply:
 @command("HR.CLUSTER")
 def cluster(call: Call) -> Any:
     call.end()
-    return msgspec.to_builtins(call.session.cluster())
+    return call.session.cluster()
 
 
 def _limit(call: Call) -> int:

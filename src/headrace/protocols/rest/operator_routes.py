@@ -5,15 +5,14 @@ The dashboard is made of them. A broker runs one load test at a time, and rememb
 
 from headrace.broker.grants import Right
 from headrace.broker.node import Node
+from headrace.load_test_messages import LoadPlan
 from headrace.protocols.http.request import HttpRequest
 from headrace.protocols.load_test import LoadTest
 from headrace.protocols.rest import schemas
 from headrace.protocols.rest.schemas import Affected, from_view
 from headrace.protocols.rest.typed_route import TypedRoutes
 from headrace.version import VERSION
-from headrace.wire.cluster import Cluster
 from headrace.wire.ids import format_ids
-from headrace.wire.load_test import LoadPlan
 from headrace.wire.units import parse_count
 
 operation = TypedRoutes()
@@ -29,9 +28,9 @@ async def broker(request: HttpRequest) -> schemas.BrokerInfo:
 
 
 @operation("GET", "/cluster")
-async def cluster(request: HttpRequest) -> Cluster:
+async def cluster(request: HttpRequest) -> schemas.Cluster:
     """List a cluster's brokers and shards. It answers even while the database does not."""
-    return request.session.cluster()
+    return schemas.Cluster.of(request.session.cluster())
 
 
 @operation("GET", "/overview")

@@ -3,10 +3,10 @@
 import msgspec
 
 from headrace.core.index.keyed_heap import NEVER
-from headrace.core.name_checks import with_dead_letters
 from headrace.protocols.http.request import HttpRequest
 from headrace.protocols.rest import schemas
 from headrace.protocols.rest.typed_route import TypedRoutes
+from headrace.wire.names import with_dead_letters
 from headrace.wire.options import changes_as_pairs
 
 operation = TypedRoutes()

@@ -15,10 +15,10 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from headrace.core.views.overview import Order
 from headrace.errors import InvalidArgument
+from headrace.load_test_messages import LoadClient, LoadPlan, LoadSample
 from headrace.protocols import single_messages
 from headrace.wire import options, views
 from headrace.wire.ids import format_receipt
-from headrace.wire.load_test import LoadClient, LoadPlan, LoadSample
 
 T = TypeVar("T")
 
@@ -377,6 +377,33 @@ class BrokerInfo(Struct):
     dead_bytes: Annotated[int, Meta(description="In the journal, until compaction frees them.")]
     snapshot_bytes: int
     room_bytes: int
+
+
+@_with_fields(_fields_of(views.ClusterBroker))
+class ClusterBroker(Struct):
+    """`address` is its RESP port. The figures are those of its own shards."""
+
+
+_Owner = Annotated[str, Meta(description="A broker's id.")] | None
+_Epoch = Annotated[int, Meta(description="Rises each time that the shard is opened.")]
+
+
+@_with_fields(_fields_of(views.ClusterShard, owner=_Owner, epoch=_Epoch))
+class ClusterShard(Struct):
+    pass
+
+
+class Cluster(Struct):
+    """`age` is the seconds since the broker that answers read this from the database."""
+
+    brokers: list[ClusterBroker] = []
+    shards: list[ClusterShard] = []
+    age: float = 0
+
+    @classmethod
+    def of(cls, view: views.Cluster) -> "Cluster":
+        brokers = [from_view(ClusterBroker, each) for each in view.brokers]
+        return cls(brokers, [from_view(ClusterShard, each) for each in view.shards], view.age)
 
 
 class Totals(Struct):

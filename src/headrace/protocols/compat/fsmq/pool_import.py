@@ -17,7 +17,6 @@ import msgspec
 import structlog
 
 from headrace.broker.session import LocalSession
-from headrace.core.name_checks import check_name
 from headrace.errors import (
     Damaged,
     DiskFull,
@@ -28,6 +27,7 @@ from headrace.errors import (
     Unavailable,
 )
 from headrace.wire.ids import format_ids
+from headrace.wire.names import check_name
 
 FILE_NAME = "fsmq-import.sqlite"
 

@@ -5,13 +5,13 @@ from contextlib import suppress
 from typing import NoReturn
 
 from headrace.broker.grants import Right
-from headrace.core.name_checks import is_dead_letter_queue
 from headrace.core.rules.delivery import MAX_PREFETCH
 from headrace.errors import InvalidArgument
 from headrace.protocols.compat.messager import messager_pb2 as pb
 from headrace.protocols.grpc.gateway import Call, Service
 from headrace.protocols.single_messages import Message, MessageStream
 from headrace.wire.ids import Receipt
+from headrace.wire.names import is_dead_letter_queue
 from headrace.wire.options import PublishOptions
 from headrace.wire.units import parse_count
 

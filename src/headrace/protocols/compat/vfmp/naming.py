@@ -4,7 +4,7 @@ import re
 import uuid
 from collections.abc import Mapping
 
-from headrace.core.name_checks import DEAD_LETTER_SUFFIX
+from headrace.wire.names import DEAD_LETTER_SUFFIX
 
 CORRELATION_HEADER = "correlation-id"
 

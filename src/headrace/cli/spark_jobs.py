@@ -1,4 +1,4 @@
-"""What the commands that run on Spark share."""
+"""Starting and stopping Spark for a command, and printing the rows that it returns."""
 
 import signal
 import sys
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Job:
+    """What a command works with while Spark is running."""
+
     spark: "SparkSession"
     client: headrace.Client
     show: Callable[[str], None]  # Changes the line of progress.
@@ -57,6 +59,8 @@ def note(text: str) -> None:
 
 @dataclass(frozen=True)
 class Rows:
+    """The rows of a small DataFrame, collected for printing."""
+
     names: list[str]
     values: list[list[object]]
 
@@ -85,7 +89,6 @@ def _shown(cell: object) -> object:
     if isinstance(cell, str | bytes | dict | list):
         return output.printable(cell if isinstance(cell, bytes) else str(cell), 100)
     if type(cell) is int:
-        return Decimal(
-            cell
-        )  # Aligned like a number, but without commas: it may be a code or a year.
+        # It is aligned like a number, but has no commas, since it may be a code or a year.
+        return Decimal(cell)
     return "null" if cell is None else cell

@@ -1,4 +1,4 @@
-"""What may name a queue, a reader or a topic."""
+"""What may name a queue, a reader or a topic, and how a dead-letter queue is named."""
 
 import re
 
@@ -18,13 +18,22 @@ def check_name(name: str, what: str) -> None:
 
 
 def check_queue_name(name: str) -> None:
-    check_name(name.removesuffix(DEAD_LETTER_SUFFIX), "a queue name")
+    check_name(source_name(name), "a queue name")
+
+
+def source_name(name: str) -> str:
+    """The queue whose dead letters go to this one, or else the name itself."""
+    return name.removesuffix(DEAD_LETTER_SUFFIX)
+
+
+def dead_letter_name(name: str) -> str:
+    """The dead-letter queue of a pair, given either."""
+    return source_name(name) + DEAD_LETTER_SUFFIX
 
 
 def with_dead_letters(name: str) -> tuple[str, str]:
     """A queue and its dead-letter queue, given either."""
-    source = name.removesuffix(DEAD_LETTER_SUFFIX)
-    return source, source + DEAD_LETTER_SUFFIX
+    return source_name(name), dead_letter_name(name)
 
 
 def is_dead_letter_queue(name: str) -> bool:
