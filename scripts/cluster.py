@@ -14,7 +14,7 @@ import httpx
 
 import headrace
 from headrace.testing import Broker
-from headrace.wire.cluster import shard_of
+from headrace.wire.sharding import shard_of
 from scripts.postgres import Postgres
 
 

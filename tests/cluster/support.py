@@ -1,6 +1,6 @@
 import itertools
 
-from headrace.wire.cluster import DEFAULT_SHARDS, shard_of
+from headrace.wire.sharding import DEFAULT_SHARDS, shard_of
 
 
 def queue_on(shard, prefix, shard_count=DEFAULT_SHARDS):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.cluster.shard_assignment import assign_shards
-from headrace.wire.cluster import shard_of
+from headrace.wire.sharding import shard_of
 
 NAMES = st.sampled_from("abcdefg")
 OWNERS = st.lists(st.none() | NAMES, min_size=1, max_size=40)

@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from headrace.wire.cluster import shard_of
+from headrace.wire.sharding import shard_of
 from scripts.cluster import Cluster
 from scripts.postgres import sql
 from tests.clients import web

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from headrace.wire.cluster import DEFAULT_SHARDS, shard_of
+from headrace.wire.sharding import DEFAULT_SHARDS, shard_of
 from scripts.cluster import Cluster
 from scripts.postgres import Postgres, programs
 from tests.clients import web
