@@ -14,6 +14,7 @@ from headrace.core.rules.idempotency import RequestId
 from headrace.errors import InvalidArgument
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber
 from headrace.protocols.resp.replies import OK
+from headrace.protocols.resp.reply_writer import PushesInTransit
 from headrace.protocols.resp.transaction import Transaction
 from headrace.wire.units import parse_count, parse_duration
 
@@ -37,6 +38,7 @@ class Peer(Protocol):
     protocol: int
     listener_options: "ListenerOptions"
     client_info: ClientInfo
+    in_transit: PushesInTransit
     subscriber: Subscriber | None
     transaction: Transaction | None  # From MULTI until EXEC.
 

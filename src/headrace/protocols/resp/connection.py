@@ -30,7 +30,7 @@ from headrace.protocols.resp.busy_poll import BusyPoller
 from headrace.protocols.resp.call import COMMANDS, Call, ClientInfo, DeferredReply, ListenerOptions
 from headrace.protocols.resp.parser import Parser
 from headrace.protocols.resp.publish_fast_path import is_plain_publish
-from headrace.protocols.resp.reply_writer import ReplyWriter
+from headrace.protocols.resp.reply_writer import PushesInTransit, ReplyWriter
 from headrace.protocols.resp.transaction import Transaction
 
 log = structlog.get_logger()
@@ -39,6 +39,7 @@ OPEN_COMMANDS = {b"AUTH", b"HELLO", b"PING", b"QUIT", b"RESET"}  # The others ma
 _UNAUTHENTICATED_BYTES = 2**14  # Read and not yet run, from a client that has not signed in.
 _COMMANDS_PER_TURN = 256  # Then other connections get theirs.
 _REPLY_BYTES_PER_TURN = 2**20
+_SPARE_REPLY_BYTES = 2**16  # They may wait to be written behind pushes.
 _BODIES_PER_BATCH = 20_000
 _SHORT_READ_BYTES = 2**15  # So cheap by the short cut that it need not ask the scheduler.
 # A step of a transaction ends after so much work, or once both of the others have passed.
@@ -66,6 +67,7 @@ class Connection(asyncio.Protocol):
     ) -> None:
         self.protocol = 2
         self.listener_options = listener_options
+        self.in_transit = PushesInTransit()
         self.subscriber: Subscriber | None = None
         self.transaction: Transaction | None = None
         self._broker = broker
@@ -248,7 +250,8 @@ class Connection(asyncio.Protocol):
 
     def _take_turn(self) -> None:
         has_input = self._commands or self._unparsed
-        if has_input and self._writable and not (self._awaited or self._yielding):
+        may_reply = self._writable or self._is_blocked_only_by_pushes()
+        if has_input and may_reply and not (self._awaited or self._yielding):
             if self._unsynced_turns >= _TURNS_PER_SYNC or self.session.congested:
                 self._yield_until_sync()
             elif not self._scheduler.has_time():
@@ -265,6 +268,12 @@ class Connection(asyncio.Protocol):
         if reading != self._reading and not self._transport.is_closing():
             self._reading = reading
             (self._transport.resume_reading if reading else self._transport.pause_reading)()
+
+    def _is_blocked_only_by_pushes(self) -> bool:
+        """A subscriber on a slow link must be able to settle and renew. Its pushes are bounded."""
+        if not self._held_cost_bytes:
+            return False
+        return self._transport.get_write_buffer_size() < self._held_cost_bytes + _SPARE_REPLY_BYTES
 
     def _use_turn(self) -> None:
         began_ms = self._scheduler.now_ms()

@@ -105,6 +105,7 @@ def subscribe(call: Call) -> Any:
     found = call.read_options(PREFETCH=_count, LEASE=_lease, PACKED=None)
 
     def push(batch: Batch, cost_bytes: int) -> None:
+        peer.in_transit.add(batch)
         if "PACKED" in found:
             peer.push(replies.packed_push(queue.encode(), batch, peer.protocol), cost_bytes)
         else:
@@ -164,6 +165,15 @@ def extend(call: Call) -> Steps[Any]:
     if not found:
         raise call.misuse("LEASE is missing")
     return _settled(call.session.extend(receipts, found["LEASE"]), invented)
+
+
+@command("HR.RENEW received")
+def renew(call: Call) -> Steps[Any]:
+    """On a slow link, leases would otherwise run out before their receipts had arrived."""
+    received_count, in_transit = call.number("the count of pushes"), call.peer.in_transit
+    call.end()
+    receipts = yield from in_transit.after(received_count)
+    return ok(call.session.extend(receipts, in_transit.lease_ms)) if receipts else OK
 
 
 def messages_of(

@@ -1,10 +1,14 @@
-"""What a connection sends, kept in order while a long push is still being encoded."""
+"""What a connection sends: replies and pushes in order, and which pushes are still on their way."""
 
 import asyncio
 from collections import deque
 from collections.abc import Callable
 
 from headrace.broker.futures import MaybeFuture
+from headrace.core.rules.delivery import MAX_PREFETCH
+from headrace.core.steps import Steps
+from headrace.wire.batch import STRETCH, Batch
+from headrace.wire.ids import Receipt
 
 _Entry = tuple[MaybeFuture[bytes], Callable[[], None] | None]
 
@@ -63,3 +67,41 @@ class ReplyWriter:
             self._write(data)
             if written:
                 written()
+
+
+class PushesInTransit:
+    """The pushes that a client has not yet said it received, whose receipts it cannot know.
+
+    Nothing is kept for a client that has never asked, and never over `MAX_PREFETCH` messages.
+    """
+
+    def __init__(self) -> None:
+        self.lease_ms = 0  # Of the latest push.
+        self._is_tracking = False
+        self._push_count = 0
+        self._message_count = 0
+        self._pushes: deque[tuple[int, int, bytes]] = deque()  # Each lease, length and id spans.
+
+    def add(self, batch: Batch) -> None:
+        self._push_count += 1
+        if self._is_tracking:
+            self.lease_ms, length = batch.lease_ms, len(batch)
+            self._pushes.append((batch.lease, length, bytes(batch.stretches)))
+            self._message_count += length
+            while self._message_count > MAX_PREFETCH:
+                self._forget_oldest()
+
+    def after(self, received_count: int) -> Steps[list[Receipt]]:
+        """The receipts of all but the connection's first so many pushes, which are forgotten."""
+        self._is_tracking = True
+        while len(self._pushes) > max(0, self._push_count - received_count):
+            self._forget_oldest()
+        receipts = []
+        for lease, _, spans in list(self._pushes):
+            for position, length, *_ in STRETCH.iter_unpack(spans):
+                receipts.append(Receipt(lease, position, position + length))
+                yield 1
+        return receipts
+
+    def _forget_oldest(self) -> None:
+        self._message_count -= self._pushes.popleft()[1]
