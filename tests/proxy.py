@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from contextlib import suppress
 
 
@@ -12,6 +13,8 @@ class Proxy:
         self.lose_reply_to = None  # Cut the link in place of answering a request with these bytes.
         self.losses_left = 1
         self.then_answer = None  # What new connections get once all the losses have happened.
+        self.bytes_per_second = None  # In each direction of each link.
+        self.rewrite = None  # Bytes to replace in whatever passes, and their replacement.
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._links = []
         self.port = self._listener.getsockname()[1]
@@ -25,6 +28,11 @@ class Proxy:
     def cut_off(self):
         self.is_silent = True
         self.freeze()
+
+    def slow_down(self, bytes_per_second):
+        """Buffers are small too, as on a link where a sender can tell how far it has got."""
+        self.bytes_per_second = bytes_per_second
+        self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**15)
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -70,7 +78,9 @@ class _Link:
                 if proxy.lose_reply_to and proxy.lose_reply_to in data and proxy.losses_left:
                     proxy.losses_left -= 1
                     self._doomed = True
-                target.sendall(data)
+                target.sendall(data.replace(*proxy.rewrite) if proxy.rewrite else data)
+                if proxy.bytes_per_second:
+                    time.sleep(len(data) / proxy.bytes_per_second)
         if not self.frozen:
             _close(*self.ends)
 

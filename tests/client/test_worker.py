@@ -1,17 +1,20 @@
 """The worker, run on a thread of the test."""
 
 import asyncio
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial, wraps
 
 import pytest
+from asgiref.sync import async_to_sync, sync_to_async
 
 import headrace
-from tests.support import eventually
+from headrace.testing import Broker
+from tests.support import eventually, port_of
 
 
 @pytest.fixture
@@ -233,6 +236,143 @@ def test_an_async_handler_is_run_however_it_is_wrapped(worker, client, queue, fu
     client.configure(queue, max_attempts=1)
     assert work_off(worker, client, queue, [b"x"]).dead == 1
     assert client.browse(queue + ".dlq").messages[0].headers["headrace-reason"] == "it ran"
+
+
+def in_a_thread(function):
+    async def handle(message):
+        await asyncio.to_thread(function, message)
+
+    return handle
+
+
+def without_await(function):
+    async def handle(message):
+        function(message)
+
+    return handle
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+@pytest.mark.parametrize("wrap", [sync_to_async, in_a_thread, without_await])
+def test_a_refusal_that_is_not_awaited_takes_effect(worker, client, queue, wrap):
+    def refuse(message):
+        match message.body:
+            case b"reject":
+                message.reject("unwanted")
+            case b"nack":
+                message.nack("failed")
+            case b"release":
+                message.release(3600)
+
+    client.configure(queue, max_attempts=1)
+    client.publish_many(queue, ["reject", "nack", "release"])
+    worker.handler(queue)(wrap(refuse))
+    with running(worker):
+        eventually(lambda: (stats := client.stats(queue)).ready + stats.leased == 0)
+    stats = client.stats(queue)
+    assert (stats.acked, stats.dead, stats.delayed) == (0, 2, 1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_thread_may_still_await_a_refusal(worker, client, queue):
+    worker.handler(queue)(sync_to_async(lambda message: async_to_sync(message.reject)("no")))
+    assert work_off(worker, client, queue, [b"x"]).dead == 1
+    assert client.browse(queue + ".dlq").messages[0].headers["headrace-reason"] == "no"
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_a_refusal_that_fails_is_not_followed_by_an_ack(worker, handler, client, queue):
+    def refuse(message):
+        with suppress(headrace.InvalidArgument):
+            message.nack(delay=-1)
+
+    client.configure(queue, max_attempts=1)
+    handler(refuse)
+    assert work_off(worker, client, queue, [b"x"]).acked == 0
+    assert errors(client, queue)[0].startswith("InvalidArgument: ")
+
+
+def test_a_worker_settles_although_the_broker_takes_no_more_connections():
+    together, runs = threading.Barrier(4, timeout=20), []
+
+    def handle(message):
+        runs.append(message.body)
+        together.wait()
+        message.extend(2)
+        if message.body == b"reject":
+            message.reject()
+        assert message.body != b"raise"
+
+    with Broker(max_connections=12) as broker, broker.connect() as client, ExitStack() as stack:
+        client.configure("q", lease=2, max_attempts=1)
+        worker = headrace.Worker(broker.url)
+        worker.handler("q", concurrency=4)(handle)
+        stack.enter_context(running(worker))
+        eventually(lambda: client.consumers("q"))
+        for _ in range(12):
+            stack.enter_context(socket.create_connection(("127.0.0.1", port_of(broker))))
+        with pytest.raises(headrace.LimitReached):
+            broker.connect()
+        client.publish_many("q", ["fine", "reject", "reject", "raise"])
+        eventually(lambda: client.stats("q").depth == 0)
+        reasons = [each.headers["headrace-reason"] for each in client.browse("q.dlq").messages]
+        assert (client.stats("q").acked, reasons.count("max_attempts"), len(runs)) == (1, 1, 4)
+
+
+def test_one_queues_threads_do_not_use_up_anothers(worker, client, queue):
+    busy, finish = queue + "-busy", threading.Event()
+    worker.handler(busy, concurrency=40)(in_a_thread(lambda message: finish.wait(30)))
+    worker.handler(queue, timeout=3)(in_a_thread(lambda message: None))
+    client.configure(queue, max_attempts=1)
+    client.publish_many(busy, [b"x"] * 40)
+    with running(worker):
+        eventually(lambda: client.stats(busy).leased == 40)
+        client.publish(queue, b"x")
+        eventually(lambda: client.stats(queue).depth == 0)
+        finish.set()
+    assert client.stats(queue).acked == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("blocked_seconds", [2.4, 4], ids=["cancelled", "abandoned"])
+def test_a_timeout_that_another_handler_caused_spends_no_attempt(
+    worker, client, queue, caplog, blocked_seconds
+):
+    blocking, began = queue + "-blocking", asyncio.Event()
+
+    @worker.handler(blocking)
+    async def block(message):
+        await began.wait()
+        time.sleep(blocked_seconds)
+
+    @worker.handler(queue, timeout=2)
+    async def handle(message):
+        began.set()
+        for _ in range(5):
+            await asyncio.sleep(0.01)
+
+    client.configure(queue, max_attempts=1)
+    client.publish(blocking, b"x")
+    assert work_off(worker, client, queue, [b"x"]).acked == 1
+    [record] = caplog.records
+    assert f"the handler of {blocking!r} blocked the event loop" in record.error
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("wrap", [lambda function: function, in_a_thread], ids=["plain", "async"])
+def test_what_is_unfinished_at_the_drain_timeout_spends_no_attempt(
+    worker, client, queue, wrap, count
+):
+    began, finish = [], threading.Event()
+    client.configure(queue, max_attempts=1)
+    client.publish_many(queue, [b"x"] * count)
+    worker.drain_timeout = 0.05
+    worker.handler(queue, concurrency=count)(wrap(lambda each: (began.append(1), finish.wait(30))))
+    with running(worker):
+        eventually(lambda: len(began) == count)
+    finish.set()
+    stats = client.stats(queue)
+    assert (stats.ready, stats.retried, stats.dead) == (count, 0, 0)
 
 
 def generator(message):

@@ -1,6 +1,7 @@
 """The worker as a process, which no one message may end, stall or keep from ending."""
 
 import json
+import os
 import signal
 import sys
 import textwrap
@@ -37,9 +38,11 @@ class App:
         (self._folder / "app.py").write_text(first + prelude + textwrap.dedent(source) + ending)
         return self
 
-    def start(self):
+    def start(self, **options):
         with (self._folder / "out").open("a") as out, (self._folder / "err").open("a") as err:
-            self.process = self._spawn(self.command, cwd=self._folder, stdout=out, stderr=err)
+            self.process = self._spawn(
+                self.command, cwd=self._folder, stdout=out, stderr=err, **options
+            )
         return self
 
     def touch(self, name):
@@ -167,7 +170,65 @@ def test_middleware_and_logging_that_raise_spare_the_worker(app, client, queue, 
     assert notes(client, queue, "error") == ["SystemExit: before", "SystemExit: after"]
 
 
+@KINDS
+def test_a_worker_with_no_descriptor_to_spare_still_settles(app, client, queue, kind):
+    client.configure(queue, lease=2, max_attempts=1)
+    client.publish_many(queue, ["fine", "raise", "fine"])
+    app.write(f"""
+        import resource
+
+        @worker.handler(Q)
+        {kind} handle(message):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+            assert message.body == b"fine"
+    """).start()
+    assert ended(client, queue) == (2, 1)
+    assert notes(client, queue, "error") == ["AssertionError: "]
+
+
+# Hooks
+
+
+def test_a_plain_hook_has_djangos_database_the_loop_and_the_main_thread(app, client, queue):
+    client.publish(queue, "x")
+    app.write("""
+        import django.conf, django.db, signal
+
+        database = {"ENGINE": "django.db.backends.sqlite3", "NAME": "db"}
+        django.conf.settings.configure(DATABASES={"default": database})
+
+        @worker.on_startup
+        @worker.on_shutdown
+        def hook():
+            django.db.connection.cursor().execute("select 1")
+            asyncio.get_running_loop()
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+            say("hook")
+
+        @worker.handler(Q)
+        async def handle(message):
+            try:
+                django.db.connection.cursor()
+            except Exception as error:
+                say(type(error).__name__)
+            worker.stop()
+    """).start()
+    assert (app.process.wait(30), app.said()) == (0, ["hook", "SynchronousOnlyOperation", "hook"])
+
+
 # Children
+
+
+def test_a_forked_child_can_settle_its_parents_message(app, client, queue):
+    client.publish(queue, "x")
+    app.write("""
+        @worker.handler(Q)
+        def handle(message):
+            child = multiprocessing.get_context("fork").Process(target=message.reject, args=["no"])
+            child.start()
+            child.join()
+    """).start()
+    assert (ended(client, queue), notes(client, queue, "reason")) == ((0, 1), ["no"])
 
 
 @KINDS
@@ -260,6 +321,98 @@ def test_a_second_signal_ends_it_after_the_drain_too(app, either_way, client, qu
     app.process.terminate()
     eventually(lambda: "drained" in app.said())
     assert app.stop() in (-signal.SIGTERM, 128 + signal.SIGTERM)
+
+
+CHILDREN = {
+    "subprocess": "subprocess.run(['sh', '-c', 'echo began; exec sleep 60'], check=True)",
+    "pool": "concurrent.futures.ProcessPoolExecutor(1).submit(begin).result()",
+}
+
+
+@pytest.mark.parametrize(
+    ("child", "number"), [("subprocess", signal.SIGINT), *((c, signal.SIGTERM) for c in CHILDREN)]
+)
+def test_a_child_that_the_stop_signal_kills_spends_no_attempt(app, client, queue, child, number):
+    client.configure(queue, max_attempts=1)
+    client.publish(queue, "x")
+    source = f"""
+        def begin():
+            say("began")
+            time.sleep(60)
+
+        @worker.handler(Q)
+        def handle(message):
+            {CHILDREN[child]}
+    """
+    eventually(app.write(source, drain_timeout=30).start(start_new_session=True).said)
+    os.killpg(app.process.pid, number)
+    assert app.process.wait(20) == 0
+    assert (client.stats(queue).ready, client.stats(queue).retried) == (1, 0)
+
+
+def test_other_failures_spend_an_attempt_while_stopping_or_not(app, client, queue):
+    client.configure(queue, max_attempts=1)
+    client.publish_many(queue, ["kill $$", "exit 1"])
+    app.write("""
+        @worker.handler(Q)
+        def handle(message):
+            if message.body == b"exit 1":
+                worker.stop()
+            subprocess.run(message.body, shell=True, check=True)
+    """).start()
+    assert ended(client, queue) == (0, 2)
+
+
+HANGING_UP = """
+    import signal
+
+    @worker.handler(Q)
+    def handle(message):
+        for _ in range(2):  # As from a terminal that closes, and then from its shell.
+            os.kill(os.getpid(), signal.SIGHUP)
+            time.sleep(0.2)
+"""
+
+
+def test_a_hangup_drains(app, client, queue):
+    client.publish_many(queue, ["a", "b"])
+    app.write(HANGING_UP, first="import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL)\n")
+    assert app.start().process.wait(30) == 0
+    stats = client.stats(queue)
+    assert (stats.acked, stats.ready, stats.retried) == (1, 1, 0)
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "signal.signal(signal.SIGHUP, signal.SIG_IGN)",
+        "signal.signal(signal.SIGHUP, say)",
+        "worker.on_startup(lambda: signal.signal(signal.SIGHUP, say))",
+    ],
+)
+def test_a_hangup_is_left_to_an_application_that_has_a_use_for_it(app, client, queue, setup):
+    client.publish_many(queue, ["a", "b"])
+    app.write(f"{HANGING_UP}\n    {setup}").start()
+    assert (ended(client, queue), app.process.poll()) == ((2, 0), None)
+
+
+@pytest.mark.slow
+def test_what_lapsed_while_the_process_was_frozen_is_not_run(app, client, queue):
+    client.configure(queue, lease=1, max_attempts=1)
+    client.publish_many(queue, ["freeze", "lapse", "lapse"])
+    app.write("""
+        import signal
+
+        @worker.handler(Q, prefetch=3)
+        def handle(message):
+            say(message.body.decode())
+            if message.body == b"freeze":
+                signal.pthread_kill(threading.get_ident(), signal.SIGSTOP)
+    """).start()
+    assert ended(client, queue) == (0, 3)
+    app.process.send_signal(signal.SIGCONT)
+    client.publish(queue, "fresh")
+    assert (ended(client, queue), app.said()) == ((1, 3), ["freeze", "fresh"])
 
 
 # Timeouts

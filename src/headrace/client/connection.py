@@ -1,10 +1,18 @@
-"""One blocking connection to a broker."""
+"""One connection to a broker, blocking or for asyncio.
+
+In both, a timeout measures silence. A request or a reply may take as long as it needs, provided
+that some of it moves within each timeout.
+"""
 
 import asyncio
 import math
 import select
 import socket
+import sys
+import time
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self, cast
 
@@ -14,8 +22,14 @@ from headrace.client.routing import Search
 from headrace.errors import LeaseLost
 from headrace.wire.address import Address, keep_alive
 
+_SMALL_REQUEST_BYTES = 2**14  # It crosses any usable link well within a timeout.
+_TCP_INFO_BYTES_ACKED = slice(120, 128)  # In Linux's `struct tcp_info`.
+_SO_NWRITE = 0x1024  # On macOS, the bytes that a socket has yet to deliver.
+
 
 class Connection:
+    """A blocking connection, which carries one request at a time."""
+
     def __init__(self, endpoint: Endpoint, address: Address) -> None:
         self.address = address
         self._endpoint = endpoint
@@ -65,14 +79,19 @@ class Connection:
             if wait != self._wait:
                 self._wait = wait
                 self._socket.settimeout(None if wait == math.inf else self._endpoint.timeout + wait)
-            unsent = memoryview(request)
-            while unsent:  # Not sendall: its timeout would cover the whole of a large request.
-                unsent = unsent[self._socket.send(unsent) :]
-            while (reply := self._reader.gets()) is False:
-                count = self._socket.recv_into(self._buffer)
-                if not count:
-                    raise ConnectionError("the broker closed the connection")
-                self._reader.feed(self._buffer, 0, count)
+            unsent, progress = memoryview(request), 0
+            while unsent or (reply := self._reader.gets()) is False:
+                try:
+                    if unsent:  # Not sendall: its timeout would cover the whole of a large request.
+                        unsent = unsent[self._socket.send(unsent) :]
+                    elif count := self._socket.recv_into(self._buffer):
+                        self._reader.feed(self._buffer, 0, count)
+                    else:
+                        raise ConnectionError("the broker closed the connection")
+                except TimeoutError:
+                    before, progress = progress, _sending_progress(self._socket)
+                    if len(request) <= _SMALL_REQUEST_BYTES or progress == before:
+                        raise
         except BaseException as error:
             self.close()
             if isinstance(error, resp_codec.ProtocolError):
@@ -84,20 +103,22 @@ class Connection:
         self._socket.close()
 
 
-# One asyncio connection to a broker.
-
-
 class AsyncConnection(asyncio.Protocol):
+    """A connection for asyncio. It takes pushes, and requests need not wait for one another."""
+
     max_request: int
 
     def __init__(self, endpoint: Endpoint, address: Address) -> None:
         self.address = address
         self.on_push: Callable[[list[Any]], None] = lambda items: None
+        self.on_partial_read: Callable[[], None] = lambda: None  # It completed no reply or push.
         self.on_lost: Callable[[], None] = lambda: None
         self._endpoint = endpoint
         self._reader = new_reader()
         self._loop = asyncio.get_running_loop()
-        self._reply: asyncio.Future[Any] | None = None
+        self._replies: deque[asyncio.Future[Any]] = deque()
+        self._failure: Exception | None = None
+        self._partial_since: float | None = None
         self._watchdog: asyncio.TimerHandle | None = None
         self._received_bytes = 0
 
@@ -136,22 +157,32 @@ class AsyncConnection(asyncio.Protocol):
     def usable(self) -> bool:
         return not self._transport.is_closing()
 
+    @property
+    def arriving_seconds(self) -> float:
+        """How long the reply or push that is now coming in has taken so far."""
+        return 0 if self._partial_since is None else time.monotonic() - self._partial_since
+
+    def check(self) -> None:
+        """Raise the reason why the connection cannot be used, if there is one."""
+        if self._transport.is_closing():
+            raise self._failure or ConnectionError("the broker closed the connection")
+
+    def send(self, request: bytes, wait: float = 0) -> asyncio.Future[Any]:
+        """The reply, which may be an error. Cancelling the future only discards the reply."""
+        self.check()
+        self._replies.append(reply := self._loop.create_future())
+        self._transport.write(request)
+        if not self._watchdog and wait != math.inf:
+            self._watch(self._endpoint.timeout + wait, len(request) > _SMALL_REQUEST_BYTES, None)
+        return reply
+
     async def call(self, request: bytes, wait: float) -> Any:
         """The reply, which may be an error. If anything interrupts, the connection is closed."""
-        if not self.usable:
-            raise ConnectionError("the broker closed the connection")
-        self._reply = self._loop.create_future()
-        self._transport.write(request)
-        if wait != math.inf:
-            self._watch(self._endpoint.timeout + wait, None)
         try:
-            return await self._reply
+            return await self.send(request, wait)
         except BaseException:
             self.close()
             raise
-        finally:
-            if self._watchdog:
-                self._watchdog.cancel()
 
     async def ask(self, words: list[Word]) -> None:
         """One try at a command whose only news is an error."""
@@ -171,35 +202,73 @@ class AsyncConnection(asyncio.Protocol):
     def close(self) -> None:
         self._transport.abort()
 
+    def fail(self, error: Exception) -> None:
+        """Close it, and raise this error in every call that waits or comes later."""
+        self._failure = self._failure or error
+        self._stop_watching()
+        while self._replies:
+            if not (reply := self._replies.popleft()).done():
+                reply.set_exception(self._failure)
+        if self.usable:
+            self.close()
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        keep_alive(transport.get_extra_info("socket"))
-        self.descriptor: int = transport.get_extra_info("socket").fileno()
+        self._socket: socket.socket = transport.get_extra_info("socket")
+        keep_alive(self._socket)
+        self.descriptor = self._socket.fileno()
 
     def data_received(self, data: bytes) -> None:
         self._received_bytes += len(data)
         self._reader.feed(data)
+        is_partial = True
         try:
             while (reply := self._reader.gets()) is not False:
                 if isinstance(reply, resp_codec.Push):
                     self.on_push(reply)
-                elif self._reply and not self._reply.done():
-                    self._reply.set_result(reply)
+                elif self._replies and not (oldest := self._replies.popleft()).done():
+                    oldest.set_result(reply)
+                is_partial, self._partial_since = False, None
         except resp_codec.ProtocolError:
-            self._fail(not_a_broker(self.address))
+            self.fail(not_a_broker(self.address))
+            return
+        if not self._replies:
+            self._stop_watching()
+        if is_partial:
+            self._partial_since = self._partial_since or time.monotonic()
+            self.on_partial_read()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._fail(ConnectionError("the broker closed the connection"))
+        self.fail(ConnectionError("the broker closed the connection"))
         self.on_lost()
 
-    def _watch(self, seconds: float, progress_before: tuple[int, int] | None) -> None:
-        """Only silence is a timeout: a large transfer may take as long as it needs."""
-        progress = self._received_bytes, self._transport.get_write_buffer_size()
-        if progress == progress_before:
-            self._fail(TimeoutError("timed out"))
+    def _watch(self, seconds: float, is_large: bool, before: tuple[int, ...] | None) -> None:
+        """Later requests are no sign of progress, since a frozen broker's kernel takes them."""
+        progress: tuple[int, ...] = (self._received_bytes,)
+        if is_large and len(self._replies) == 1:
+            progress += self._transport.get_write_buffer_size(), _sending_progress(self._socket)
+        if progress == before:
+            self.fail(TimeoutError("timed out"))
         else:
-            self._watchdog = self._loop.call_later(seconds, self._watch, seconds, progress)
+            self._watchdog = self._loop.call_later(
+                seconds, self._watch, seconds, is_large, progress
+            )
 
-    def _fail(self, error: Exception) -> None:
-        if self._reply and not self._reply.done():
-            self._reply.set_exception(error)
+    def _stop_watching(self) -> None:
+        if self._watchdog:
+            self._watchdog.cancel()
+            self._watchdog = None
+
+
+def _sending_progress(connection: socket.socket) -> int:
+    """A number that changes whenever the other end takes bytes, or 0 if the system cannot tell.
+
+    A send that returns shows little, since the kernel holds megabytes that have not yet left.
+    """
+    with suppress(OSError):
+        if sys.platform == "linux":
+            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 128)
+            return int.from_bytes(info[_TCP_INFO_BYTES_ACKED], sys.byteorder)
+        if sys.platform == "darwin":
+            return connection.getsockopt(socket.SOL_SOCKET, _SO_NWRITE)
+    return 0

@@ -2,19 +2,28 @@
 
 import json
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Iterable, Iterator
+from concurrent.futures import Future
 from datetime import datetime
 from itertools import accumulate, count, groupby, repeat, starmap
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from headrace.client.values import Duration, instant
 from headrace.wire.batch import Batch, Column, IdSpan
 from headrace.wire.ids import Receipt, format_id, format_receipt
 
-if TYPE_CHECKING:
-    from headrace.client.async_client import AsyncClient
-    from headrace.client.blocking_client import Client
+R_co = TypeVar("R_co", covariant=True)
+
+
+class _Client(Protocol[R_co]):
+    """What a message needs of the client that received it."""
+
+    def ack(self, messages: Any, /) -> R_co: ...
+    def nack(self, messages: Any, error: str, delay: Duration | None, /, *, back: bool) -> R_co: ...
+    def release(self, messages: Any, delay: Duration | None, /, *, back: bool) -> R_co: ...
+    def reject(self, messages: Any, reason: str, /) -> R_co: ...
+    def extend(self, messages: Any, lease: Duration, /) -> R_co: ...
 
 
 class Refusal(NamedTuple):
@@ -24,6 +33,13 @@ class Refusal(NamedTuple):
     is_reject: bool
 
 
+class Settlement(NamedTuple):
+    """A handler's own call to settle its message, which may not have finished."""
+
+    done: Future[None]
+    is_ack: bool
+
+
 class Delivery:
     """What the messages of one batch share. It lives as long as any of them is referred to."""
 
@@ -31,18 +47,19 @@ class Delivery:
         "__weakref__",
         "_firsts",
         "_id_spans",
-        "async_client",
         "batch",
         "client",
         "refusals",
         "settled",
+        "settlements",
     )
 
     def __init__(self, batch: Batch, client: Any) -> None:
         self.batch = batch
-        self.client = self.async_client = client
+        self.client = client
         self.settled = bytearray(len(batch))
         self.refusals: dict[int, Refusal] = {}  # By index.
+        self.settlements: dict[int, Settlement] = {}  # By index, and only in a worker.
         self._id_spans: list[IdSpan] | None = None  # Read when they are first needed.
 
     def locate(self, index: int) -> tuple[IdSpan, int]:
@@ -147,6 +164,8 @@ class StoredMessage:
 
 
 class LeasedMessage(StoredMessage):
+    """A message that was delivered under a lease, and so has a receipt."""
+
     __slots__ = ()
 
     @property
@@ -162,10 +181,9 @@ class LeasedMessage(StoredMessage):
     def _refusal(self) -> Refusal | None:
         return self._delivery.refusals.get(self._index)
 
-    def _become_async(self, client: "AsyncClient") -> None:
-        """For a message that has already been handed to what turns out to be a coroutine."""
-        self._delivery.async_client = client
-        self.__class__ = AsyncMessage
+    @property
+    def _settlement(self) -> Settlement | None:
+        return self._delivery.settlements.get(self._index)
 
     def _receipt(self) -> Receipt:
         return next(self._delivery.receipts(self._index, self._index + 1))
@@ -177,8 +195,8 @@ class Message(LeasedMessage):
     __slots__ = ()
 
     @property
-    def _client(self) -> "Client":
-        client: Client = self._delivery.client
+    def _client(self) -> _Client[None]:
+        client: _Client[None] = self._delivery.client
         return client
 
     def ack(self) -> None:
@@ -203,8 +221,8 @@ class AsyncMessage(LeasedMessage):
     __slots__ = ()
 
     @property
-    def _client(self) -> "AsyncClient":
-        client: AsyncClient = self._delivery.async_client
+    def _client(self) -> _Client[Awaitable[None]]:
+        client: _Client[Awaitable[None]] = self._delivery.client
         return client
 
     async def ack(self) -> None:

@@ -1,13 +1,17 @@
-"""A subscription's connection, run in the background.
+"""A subscription's connection, run in the background, and the buffer that it fills.
 
-It resubscribes after any failure, exchanges heartbeats, and renews the leases of messages that
-are still waiting for the app. If the app stops coming for them, it gives them back and steps
-aside until the app returns, so that a stuck consumer hoards nothing.
+The stream resubscribes after any failure. With each heartbeat it renews the leases of messages
+that wait in the buffer, and of those that are still on their way from the broker. A heartbeat
+never waits for the reply to the last one, because on a slow link replies queue behind pushes.
+
+If the application stops coming for messages, the stream gives them back and unsubscribes until the
+application returns, so that a stuck consumer keeps nothing from the others.
 """
 
 import asyncio
 import atexit
 import logging
+import math
 import os
 import queue
 import threading
@@ -23,7 +27,15 @@ from weakref import WeakSet
 from headrace.client import background_loop, operations
 from headrace.client.connection import AsyncConnection
 from headrace.client.message import Delivery, LeasedMessage
-from headrace.client.protocol import RECONNECT_BACKOFF, Endpoint, Word, pack, unreachable
+from headrace.client.protocol import (
+    RECONNECT_BACKOFF,
+    Endpoint,
+    Operation,
+    Word,
+    cause_of,
+    pack,
+    unreachable,
+)
 from headrace.client.values import Duration, format_duration
 from headrace.errors import HeadraceError, LimitReached, Unavailable
 from headrace.wire.address import Address
@@ -32,17 +44,19 @@ M = TypeVar("M", bound=LeasedMessage)
 
 log = logging.getLogger("headrace")
 
+_SLOW_PUSH_SECONDS = 0.2  # While a push takes longer, heartbeats are this far apart.
+_RESET_AFTER_SECONDS = 3.0  # Into a close that has not finished. A second later it hangs up.
+
 _streams: "WeakSet[SubscriptionStream[Any]]" = WeakSet()
 
 
-# Messages that have been pushed and not yet taken, between the background thread and the
-# app.
-
-
 class PrefetchBuffer(Generic[M]):
+    """Messages that the broker has pushed and the application has not taken. It is thread-safe."""
+
     def __init__(self) -> None:
         self.closed = False
-        self.on_take: Callable[[M], None] | None = None  # So that a message is never nowhere.
+        self.on_take: Callable[[M], None] | None = None  # Called under the lock.
+        self._leased_until = math.inf  # Past it, the heartbeat is late and nothing is handed out.
         self._error: Exception | None = None
         self._messages: deque[M] = deque()
         self._lock = threading.RLock()
@@ -74,6 +88,14 @@ class PrefetchBuffer(Generic[M]):
             self._messages += messages
             self._wake()
 
+    def renew(self, lease_seconds: float) -> list[M]:
+        """Note that the leases are being renewed. If it is too late, take out all the messages."""
+        with self._lock:
+            now = time.monotonic()
+            lapsed = self.remove() if now > self._leased_until else []
+            self._leased_until = now + (lease_seconds or math.inf)
+            return lapsed
+
     def waiting(self) -> list[M]:
         with self._lock:
             return list(self._messages)
@@ -101,7 +123,7 @@ class PrefetchBuffer(Generic[M]):
         with self._lock:
             self.mark_polled()
             self.check()
-            if not self._messages or self.closed:
+            if not self._messages or self.closed or self._polled_at > self._leased_until:
                 return None
             message = self._messages.popleft()
             if self.on_take:
@@ -143,7 +165,7 @@ class PrefetchBuffer(Generic[M]):
     def _watch(self, wake: Callable[[], object]) -> None:
         with self._lock:
             self._waiters[wake] = None
-            if self._messages or self.closed:
+            if self.closed or (self._messages and time.monotonic() <= self._leased_until):
                 wake()
 
     def _stop_watching(self, wake: Callable[[], object]) -> None:
@@ -157,6 +179,8 @@ class PrefetchBuffer(Generic[M]):
 
 
 class SubscriptionStream(Generic[M]):
+    """Keeps one queue's subscription alive on the background loop, and fills its `buffer`."""
+
     def __init__(
         self,
         endpoint: Endpoint,
@@ -188,6 +212,12 @@ class SubscriptionStream(Generic[M]):
         self._deliveries: WeakSet[Delivery] = WeakSet()
         self._lease_seconds = 0.0
         self._ever_subscribed = False
+        self._connection: AsyncConnection | None = None  # While it is being served.
+        self._push_count = 0  # On that connection.
+        self._renews_in_transit = False  # A broker that has no HR.RENEW does not.
+        self._heartbeat_at = 0.0
+        self._next_heartbeat: asyncio.TimerHandle | None = None
+        self._settling: set[asyncio.Task[None]] = set()
         _streams.add(self)
 
     # For any thread. Each future is done once the broker has agreed, or cannot be reached.
@@ -246,7 +276,17 @@ class SubscriptionStream(Generic[M]):
 
     # In the background
 
+    def send(self, words: list[Word]) -> asyncio.Future[Any] | None:
+        """The reply to a command, or None if the subscription's connection cannot carry it."""
+        connection, request = self._connection, pack(words)
+        if connection and self._pid == background_loop.pid and connection.usable:
+            return connection.send(request) if len(request) <= connection.max_request else None
+        return None
+
     def _enqueue(self, done: Future[None]) -> None:
+        if self._closed and self._connection:
+            loop = asyncio.get_running_loop()
+            loop.call_later(_RESET_AFTER_SECONDS, self._reset, self._connection)
         self._requests.append(done)
         self._changed.set()
         if self._task is None or self._task.done():
@@ -259,6 +299,7 @@ class SubscriptionStream(Generic[M]):
     async def _run(self) -> None:
         give_up_at, pause = time.monotonic() + self._endpoint.retry_for, 0.0
         while self._is_wanted() and not self.buffer.closed:
+            connection = None
             try:
                 connection = await self._connect()
                 pause = 0.0 if self._ever_subscribed else pause
@@ -266,14 +307,10 @@ class SubscriptionStream(Generic[M]):
                     await self._serve(connection)
                 continue
             except (OSError, LimitReached, Unavailable) as failure:
-                cause = (
-                    unreachable(self._endpoint, failure)
-                    if isinstance(failure, OSError)
-                    else failure
-                )
+                cause = self._explain(failure, connection)
                 if not self._ever_subscribed and time.monotonic() >= give_up_at:
                     self.buffer.close(cause)
-                elif not pause:
+                elif not (pause or self._closed):
                     log.warning("resubscribing to %r: %s", self._queue, cause)
             except Exception as error:
                 self.buffer.close(error)
@@ -281,6 +318,13 @@ class SubscriptionStream(Generic[M]):
                 pause = RECONNECT_BACKOFF.after(pause)
                 await self._sleep(pause)
         self._answer(self._requests[:])
+
+    def _explain(self, failure: Exception, connection: AsyncConnection | None) -> Exception:
+        if not isinstance(failure, OSError):
+            return failure
+        if connection is None:
+            return unreachable(self._endpoint, failure)
+        return Unavailable(f"lost the connection to {connection.address} ({cause_of(failure)})")
 
     async def _connect(self) -> AsyncConnection:
         endpoint, known = self._endpoint, dict[Address, AsyncConnection]()
@@ -308,15 +352,22 @@ class SubscriptionStream(Generic[M]):
 
     async def _serve(self, connection: AsyncConnection) -> None:
         """Returns once the connection is no longer needed."""
-        connection.on_push, connection.on_lost = self._accept, self._changed.set
+        connection.on_push = partial(self._accept, connection)
+        connection.on_partial_read = partial(self._heartbeat_if_slow, connection)
+        connection.on_lost = self._changed.set
+        self._connection, self._push_count = connection, 0
         background_loop.connections.add(connection)
         subscribed = False
         try:
             await connection.ask(
                 ["HR.HEARTBEAT", format_duration(2 * self._endpoint.timeout, "timeout")]
             )
+            reply = await connection.call(pack(["HR.RENEW", 0]), 0)
+            self._renews_in_transit = not isinstance(reply, Exception)
+            self._heartbeat(connection)
             while True:
                 self._changed.clear()
+                connection.check()
                 if self.buffer and self.buffer.unpolled_seconds > self._lease_seconds:
                     self._wanted = False
                 requests, wanted = self._requests[:], self._is_wanted()
@@ -334,8 +385,10 @@ class SubscriptionStream(Generic[M]):
                     await connection.ask(["QUIT"])
                     return
                 self._answer(requests)
-                await self._keep_alive(connection)
+                if not self._changed.is_set():
+                    await self._sleep(self._heartbeat_seconds)
         finally:
+            self._connection = None
             background_loop.connections.discard(connection)
             connection.close()
             self.buffer.remove()  # Their leases end with the connection.
@@ -358,30 +411,75 @@ class SubscriptionStream(Generic[M]):
         suspect, self.suspect, self._admitting = self.suspect, None, False
         return [suspect] if suspect else []
 
-    async def _keep_alive(self, connection: AsyncConnection) -> None:
-        if held := [*self.buffer.waiting(), *self.also_renew(), *filter(None, [self.suspect])]:
-            if lost := await connection.settle(operations.extend(held, self._lease_seconds)):
-                self.buffer.remove(set(lost))
-                if self.suspect and self.suspect.receipt in lost:
-                    self._remove_suspect()
-        else:
-            await connection.ask(["PING"])
-        del held  # Or these messages would keep the connection open.
-        if not self._changed.is_set():
-            await self._sleep(min(self._endpoint.timeout, self._lease_seconds or 30) / 3)
+    def _reset(self, connection: AsyncConnection) -> None:
+        """Give back what is still on its way, whose receipts are not known, and then hang up."""
+        if connection.usable:
+            connection.send(pack(["RESET"])).cancel()
+            asyncio.get_running_loop().call_later(1, connection.close)
 
-    def _accept(self, items: list[Any]) -> None:
+    @property
+    def _heartbeat_seconds(self) -> float:
+        return min(self._endpoint.timeout, self._lease_seconds or 30) / 3
+
+    def _heartbeat(self, connection: AsyncConnection) -> None:
+        if not connection.usable:
+            return
+        if self._next_heartbeat:
+            self._next_heartbeat.cancel()
+        loop, self._heartbeat_at = asyncio.get_running_loop(), time.monotonic()
+        self._next_heartbeat = loop.call_later(self._heartbeat_seconds, self._heartbeat, connection)
+        words: list[Word] = ["HR.RENEW", self._push_count] if self._renews_in_transit else ["PING"]
+        connection.send(pack(words)).cancel()
+        if lapsed := self.buffer.renew(self._lease_seconds):  # The latest may still be leased.
+            self._start_settling(connection, operations.release(lapsed))
+        if held := [*self.buffer.waiting(), *self.also_renew(), *filter(None, [self.suspect])]:
+            self._start_settling(connection, operations.extend(held, self._lease_seconds))
+
+    def _heartbeat_if_slow(self, connection: AsyncConnection) -> None:
+        """The usual pace may be too slow, since only a whole push tells the lease's length."""
+        since_last = time.monotonic() - self._heartbeat_at
+        if min(connection.arriving_seconds, since_last) > _SLOW_PUSH_SECONDS:
+            self._heartbeat(connection)
+
+    def _start_settling(self, connection: AsyncConnection, operation: Operation[None]) -> None:
+        """Run the operation, and drop the messages that its reply says are no longer leased."""
+
+        async def settle() -> None:
+            try:
+                if lost := await connection.settle(operation):
+                    self.buffer.remove(set(lost))
+                    if self.suspect and self.suspect.receipt in lost:
+                        self._remove_suspect()
+            except Exception as error:
+                connection.fail(error)
+
+        self._settling.add(task := asyncio.create_task(settle()))
+        task.add_done_callback(self._settling.discard)
+
+    def _accept(self, connection: AsyncConnection, items: list[Any]) -> None:
+        self._push_count += 1
         messages = self._unpack(items[2])
         delivery = messages[0]._delivery
+        lease_seconds = delivery.batch.lease_ms / 1000
+        if not self._renews_in_transit and 0 < lease_seconds < connection.arriving_seconds:
+            log.warning(
+                "dropped %d messages of %r that took longer to arrive than their lease of %g s; "
+                "lower the prefetch, or raise the lease",
+                len(messages),
+                self._queue,
+                lease_seconds,
+            )
+            return
         self._deliveries.add(delivery)
-        if self._lease_seconds != delivery.batch.lease_ms / 1000:
-            self._lease_seconds = delivery.batch.lease_ms / 1000
-            self._changed.set()
         if delivery.batch.suspect and self.on_suspect:
             [self.suspect] = messages
             self.on_suspect()
         else:
             self.buffer.put(messages)
+        if self._lease_seconds != lease_seconds:
+            self._lease_seconds = lease_seconds
+            self._heartbeat(connection)
+            self._changed.set()
 
     def _answer(self, requests: list[Future[None]]) -> None:
         for done in requests:

@@ -1,4 +1,4 @@
-"""One run of a handler on one message."""
+"""One run of a handler on one message, and the `around_message` generators that wrap it."""
 
 import asyncio
 import sys
@@ -13,9 +13,6 @@ from typing import Any
 from headrace.client.message import LeasedMessage
 
 Around = Callable[[Any], AbstractContextManager[object]]
-
-
-# The `around_message` generators of one message.
 
 
 class Middleware:
@@ -74,9 +71,21 @@ def _set_all(values: Context) -> list[Token[Any]]:
 
 
 class Attempt:
-    """Made by the thread that will run it. Whoever ends it first settles its message."""
+    """One run of a handler, made on the thread that will run it.
 
-    __slots__ = ("_ended", "began", "message", "middleware", "task", "thread")
+    The runner and the timeout both try to end it. The first to do so settles its message.
+    """
+
+    __slots__ = (
+        "_ended",
+        "began",
+        "blocked_by",
+        "blocked_seconds",
+        "message",
+        "middleware",
+        "task",
+        "thread",
+    )
 
     def __init__(self, message: LeasedMessage, middleware: Middleware | None) -> None:
         self.message = message
@@ -84,6 +93,8 @@ class Attempt:
         self.began = time.monotonic()
         self.thread = threading.get_ident()
         self.task: asyncio.Task[Any] | None = None
+        self.blocked_seconds = 0.0  # For which other code kept it off the event loop.
+        self.blocked_by: str | None = None  # The queue whose handler did that, if it is known.
         self._ended = threading.Lock()
 
     def move_to_current_task(self) -> None:

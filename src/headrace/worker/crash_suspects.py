@@ -17,7 +17,10 @@ _LINGER_SECONDS = 0.25
 
 
 class Suspects:
-    """Make it before the pools start, and run it on the background loop."""
+    """Pauses every pool while a suspect runs.
+
+    Make it before the pools start, and run it on the background loop.
+    """
 
     def __init__(self, pools: list[HandlerPool]) -> None:
         self._pools = pools

@@ -7,11 +7,12 @@ import time
 import traceback
 from contextlib import suppress
 
-from headrace.client import background_loop
-from headrace.client.async_client import AsyncClient
+from headrace.client import background_loop, operations
 from headrace.client.message import LeasedMessage, Refusal
 from headrace.wire import tracebacks
+from headrace.wire.names import is_dead_letter_queue
 from headrace.wire.tracebacks import MAX_CHARACTERS
+from headrace.worker.settling import SubscriptionClient
 
 log = logging.getLogger("headrace")
 
@@ -22,9 +23,10 @@ _SETTINGS_WAIT_SECONDS = 1.0
 
 
 class Failure:
-    """An exception as text of bounded size."""
+    """An exception as text of bounded size. An excused one was not the message's fault."""
 
-    def __init__(self, error: BaseException) -> None:
+    def __init__(self, error: BaseException, is_excused: bool) -> None:
+        self.is_excused = is_excused
         self.summary = _summary(error)
         whole = _traceback(error)
         self.traceback = _shortened(whole or "".join(traceback.format_tb(error.__traceback__)))
@@ -39,7 +41,7 @@ class Failure:
 class FailureLog:
     """Logs a failure as a warning, or as an error if it dead-letters the message. It may block."""
 
-    def __init__(self, queue: str, client: AsyncClient) -> None:
+    def __init__(self, queue: str, client: SubscriptionClient) -> None:
         self._queue = queue
         self._client = client
         self._max_attempts = 0
@@ -47,33 +49,41 @@ class FailureLog:
 
     def raised(self, message: LeasedMessage, failure: Failure) -> None:
         fields = {} if failure.loggable else {"exception": failure.traceback}
-        self._log("handler failed", message, failure.loggable, error=failure.summary, **fields)
+        if failure.is_excused and not message._settled:
+            level, event = logging.WARNING, "handler interrupted, so no attempt is spent"
+        else:
+            level, event = self._level(message), "handler failed"
+        _log(level, event, message, failure.loggable, error=failure.summary, **fields)
 
     def refused(self, message: LeasedMessage, refusal: Refusal) -> None:
         """The handler has nacked or rejected the message itself."""
         event = "message rejected" if refusal.is_reject else "message nacked"
-        self._log(event, message, None, error=refusal.text[:MAX_CHARACTERS])
+        _log(self._level(message), event, message, None, error=refusal.text[:MAX_CHARACTERS])
 
-    def _log(
-        self, event: str, message: LeasedMessage, error: BaseException | None, /, **more: str
-    ) -> None:
-        level = logging.ERROR if self._dead_letters(message) else logging.WARNING
-        fields = {"queue": message.queue, "id": message.id, "attempt": message.attempt}
-        log_safely(level, event, error, **fields, **more)
+    def _level(self, message: LeasedMessage) -> int:
+        return logging.ERROR if self._dead_letters(message) else logging.WARNING
 
     def _dead_letters(self, message: LeasedMessage) -> bool:
         refusal = message._refusal
         if refusal and refusal.is_reject:
             return True
-        if self._queue.endswith(".dlq") or (message._settled and not refusal):
+        if is_dead_letter_queue(self._queue) or (message._settled and not refusal):
             return False
         if time.monotonic() - self._asked_at > _SETTINGS_FRESH_SECONDS:
-            asking = asyncio.wait_for(self._client.settings(self._queue), _SETTINGS_WAIT_SECONDS)
+            reply = self._client.run(operations.settings(self._queue))
+            asking = asyncio.wait_for(reply, _SETTINGS_WAIT_SECONDS)
             with suppress(Exception):  # The last answer will do.
                 settings = background_loop.submit(asking).result(_SETTINGS_WAIT_SECONDS)
                 self._max_attempts = settings.max_attempts
             self._asked_at = time.monotonic()
         return 0 < self._max_attempts <= message.attempt
+
+
+def _log(
+    level: int, event: str, message: LeasedMessage, error: BaseException | None, /, **more: str
+) -> None:
+    fields = {"queue": message.queue, "id": message.id, "attempt": message.attempt}
+    log_safely(level, event, error, **fields, **more)
 
 
 def log_safely(

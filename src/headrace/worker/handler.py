@@ -7,10 +7,14 @@ from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.client.async_client import AsyncClient
 from headrace.client.values import Duration
 from headrace.worker.attempt import Attempt
+from headrace.worker.settling import AsyncMessage
 from headrace.worker.stuck_handlers import StuckHandlers
+
+
+class LoopBlocked(TimeoutError):
+    """A timeout that another handler caused, for which the message spends no attempt."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,12 +37,9 @@ class Handler:
 class Invoker:
     """Calls a handler. It is made on the worker's event loop, which is where coroutines run."""
 
-    def __init__(
-        self, handler: Handler, async_client: AsyncClient, stuck_handlers: StuckHandlers
-    ) -> None:
+    def __init__(self, handler: Handler, stuck_handlers: StuckHandlers) -> None:
         self.uses_loop = handler.is_async
         self._handler = handler
-        self._async_client = async_client
         self._stuck_handlers = stuck_handlers
         self._loop = asyncio.get_running_loop()
 
@@ -57,8 +58,15 @@ class Invoker:
     def call_async(self, attempt: Attempt) -> Awaitable[None]:
         return self._await(attempt, self._handler.function(attempt.message))
 
-    def timeout_error(self) -> TimeoutError:
-        return TimeoutError(f"the handler ran past its timeout of {self._handler.timeout:g} s")
+    def timeout_error(self, attempt: Attempt) -> TimeoutError:
+        timeout = self._handler.timeout or 0
+        text = f"the handler ran past its timeout of {timeout:g} s"
+        if not attempt.blocked_seconds:
+            return TimeoutError(text)
+        culprit = f"the handler of {attempt.blocked_by!r}" if attempt.blocked_by else "some code"
+        text += f", while {culprit} blocked the event loop for {attempt.blocked_seconds:.1f} s"
+        is_excused = attempt.blocked_by and attempt.blocked_seconds >= timeout / 2
+        return LoopBlocked(text) if is_excused else TimeoutError(text)
 
     def _run_on_loop(self, attempt: Attempt, coroutine: Awaitable[object]) -> None:
         """The handler is an async function under a plain decorator."""
@@ -72,7 +80,7 @@ class Invoker:
             return None
 
         self.uses_loop = True
-        attempt.message._become_async(self._async_client)
+        attempt.message.__class__ = AsyncMessage  # The coroutine has been given it already.
         if (error := asyncio.run_coroutine_threadsafe(run(), self._loop).result()) is not None:
             raise error
 
@@ -89,7 +97,7 @@ class Invoker:
                 raise
             self._stuck_handlers.check_loop(attempt)
             cancelled = error.__context__ or error
-            raise self.timeout_error().with_traceback(cancelled.__traceback__) from None
+            raise self.timeout_error(attempt).with_traceback(cancelled.__traceback__) from None
         except asyncio.CancelledError as error:
             if attempt.has_ended:
                 raise

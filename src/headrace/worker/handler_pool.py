@@ -1,36 +1,36 @@
 """The threads or tasks that run one handler.
 
-Each takes a message, calls the handler and settles the message. They are started, watched and
-drained from the background loop, which no handler can block. One that runs past the timeout and
-cannot be cancelled is abandoned: its message is nacked, and a new thread or task takes its place.
+Each of these runners takes a message, calls the handler and settles the message. They are started,
+watched and drained from the background loop, which no handler can block. A runner that passes the
+timeout and cannot be cancelled is abandoned: its message is nacked, and a new one takes its place.
 """
 
 import asyncio
 import logging
+import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import nullcontext, suppress
 from contextvars import Context
-from functools import partial
 from typing import Any
 
 from headrace.client import background_loop
 from headrace.client.async_client import AsyncClient
-from headrace.client.blocking_client import Client
-from headrace.client.message import AsyncMessage, LeasedMessage, Message
+from headrace.client.message import LeasedMessage
 from headrace.client.subscription import wait_closed_async
 from headrace.client.subscription_stream import SubscriptionStream
 from headrace.errors import InvalidArgument
 from headrace.worker import process
-from headrace.worker.ack_batcher import AckBatcher
 from headrace.worker.attempt import Around, Attempt, Middleware
 from headrace.worker.failure_log import Failure, FailureLog, log_safely
-from headrace.worker.handler import Handler, Invoker
+from headrace.worker.handler import Handler, Invoker, LoopBlocked
+from headrace.worker.settling import AckBatcher, AsyncMessage, Message, SubscriptionClient
 from headrace.worker.stuck_handlers import StuckHandlers
 
 _NO_MIDDLEWARE = nullcontext()
 _POLL_SECONDS = 0.01
 _CANCEL_SECONDS = 1.0  # For a cancelled task to end, before it is abandoned.
+_SIGNAL_SECONDS = 0.25  # For the worker to hear a signal that has already killed a child.
 _REPORT_SECONDS = 3.0  # For middleware and logs to see a timeout, before the nack goes anyway.
 
 
@@ -42,8 +42,7 @@ class HandlerPool:
         handler: Handler,
         default_concurrency: int,
         generators: list[Around],
-        client: Client,
-        async_client: AsyncClient,
+        client: AsyncClient,
         stuck_handlers: StuckHandlers,
     ) -> None:
         self._size = default_concurrency if handler.concurrency is None else handler.concurrency
@@ -54,18 +53,18 @@ class HandlerPool:
         self._generators = generators
         self._stuck_handlers = stuck_handlers
         self._loop = asyncio.get_running_loop()
-        self.invoker = Invoker(handler, async_client, stuck_handlers)
+        self.invoker = Invoker(handler, stuck_handlers)
         self._pid = background_loop.pid
-        unpack: Callable[[bytes], list[Any]] = partial(Message._unpack, client=client)
-        if handler.is_async:
-            unpack = partial(AsyncMessage._unpack, client=async_client)
+        self._message_class = AsyncMessage if handler.is_async else Message
         self.stream = SubscriptionStream(
-            async_client._endpoint, handler.queue, prefetch, handler.lease, unpack
+            client._endpoint, handler.queue, prefetch, handler.lease, self._unpack
         )
         self.stream.also_renew = lambda: list(self._running)
         self.stream.buffer.on_take = self._begin
-        self._ack_batcher = AckBatcher(async_client)
-        self._failures = FailureLog(handler.queue, async_client)
+        self._client = SubscriptionClient(self.stream, client)
+        self._ack_batcher = AckBatcher(self._client)
+        self._failures = FailureLog(handler.queue, self._client)
+        self._stopping = threading.Event()
         self._running: dict[LeasedMessage, Attempt] = {}
         self._runners: set[asyncio.Future[None]] = set()  # Abandoned ones too, until they return.
         self._watchers: set[asyncio.Task[None]] = set()
@@ -74,6 +73,7 @@ class HandlerPool:
 
     def begin_no_more(self) -> None:
         self.stream.buffer.close()
+        self._stopping.set()
 
     def attempts(self) -> list[Attempt]:
         return list(self._running.values())
@@ -107,13 +107,18 @@ class HandlerPool:
         if unfinished := self.attempts():
             await _log(logging.WARNING, "left messages unfinished", count=len(unfinished))
         for attempt in self.attempts():
-            attempt.end()
+            # Left to the connection's end, it would count as a message that killed its worker.
+            if attempt.end() and not attempt.message._settled:
+                self._ack_batcher.release(attempt.message)
             self._cancel(attempt)
         self._running.clear()
         for watcher in self._watchers:
             watcher.cancel()
         await wait_closed_async(self._ack_batcher.flush())
         await wait_closed_async(self.stream.close())
+
+    def _unpack(self, packed: bytes) -> list[Any]:
+        return self._message_class._unpack(packed, self._client)
 
     def _add_runner(self) -> None:
         def start_task() -> None:
@@ -154,8 +159,8 @@ class HandlerPool:
             await asyncio.sleep(max(_POLL_SECONDS, next_check - now))
 
     async def _abandon(self, attempt: Attempt) -> None:
-        error = self.invoker.timeout_error().with_traceback(attempt.current_traceback())
-        failure = Failure(error)
+        error = self.invoker.timeout_error(attempt).with_traceback(attempt.current_traceback())
+        failure = Failure(error, is_excused=isinstance(error, LoopBlocked))
 
         def report() -> None:
             self._failures.raised(attempt.message, failure)
@@ -211,9 +216,9 @@ class HandlerPool:
                 process.exit_forked_child(error)
             if attempt.has_ended:
                 return
-            if error is None and attempt.message._refusal is None:
+            if error is None and not _needs_a_thread(attempt.message):
                 in_time = self._finish(attempt, None)
-            else:  # Logging may block.
+            else:  # Logging may block, and so may the wait for the handler's own call.
                 in_time = await background_loop.in_thread(self._finish, attempt, error)
             if not in_time:
                 return
@@ -229,22 +234,40 @@ class HandlerPool:
     def _finish(self, attempt: Attempt, error: BaseException | None) -> bool:
         """The timeout still applies, since an exception's text and the log are the app's code."""
         message, failure = attempt.message, None
+        if settlement := message._settlement:
+            refused = settlement.done.exception()  # This waits, if the handler did not.
+            if error is None and not (settlement.is_ack or message._settled):
+                error = refused  # A handler that meant no ack never gets one.
         if error is not None and not attempt.has_ended:
-            self._failures.raised(message, failure := Failure(error))
+            self._failures.raised(message, failure := Failure(error, self._is_excused(error)))
         elif message._refusal is not None:
             self._failures.refused(message, message._refusal)
         if in_time := attempt.end():
             self._settle(attempt, failure)
         return in_time
 
+    def _is_excused(self, error: BaseException) -> bool:
+        if process.tells_of_a_stopped_child(error):
+            return self._stopping.wait(_SIGNAL_SECONDS)
+        return isinstance(error, LoopBlocked)
+
     def _settle(self, attempt: Attempt, failure: Failure | None) -> None:
         message = attempt.message
         if not message._settled:
-            if failure:
-                self._ack_batcher.nack(message, failure.nack_text)
-            else:
+            if not failure:
                 self._ack_batcher.ack(message)
+            elif failure.is_excused:
+                self._ack_batcher.release(message)
+            else:
+                self._ack_batcher.nack(message, failure.nack_text)
         self._running.pop(message, None)
+
+
+def _needs_a_thread(message: LeasedMessage) -> bool:
+    """Whether there is a refusal to log, or a call by the handler that has not gone through."""
+    if (settlement := message._settlement) and not (settlement.done.done() and message._settled):
+        return True
+    return message._refusal is not None
 
 
 async def _log(level: int, event: str, **fields: object) -> None:

@@ -1,16 +1,22 @@
-"""The event loop of `Worker.run`, and the bounds on how long its process takes to end."""
+"""The process that `Worker.run` owns: its event loop, its signals, its children and its exit.
+
+The worker hears a stop signal whatever its main thread is doing, and a child never inherits that.
+From then on each step has a time limit, so the process ends whatever a handler has left running.
+"""
 
 import asyncio
 import logging
 import math
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -20,14 +26,17 @@ from headrace.worker.failure_log import log_safely
 
 _GRACE_SECONDS = 2.0  # For a step that takes no time unless a handler has left something running.
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SIGNALS = (*_STOP_SIGNALS, signal.SIGHUP)
+_KILLED_STATUSES = [status for number in _SIGNALS for status in (-number, 128 + number)]
+_MAX_CAUSES = 10
 
 _restore: Callable[[], None] | None = None
 _forking = threading.local()
 
 
 class Process:
-    """Once it has been told to end, it exits by force when a step takes longer than is allowed."""
+    """Runs the event loop. Once told to end, it exits by force if a step takes too long."""
 
     def __init__(self) -> None:
         self._pid = os.getpid()
@@ -120,15 +129,15 @@ class Process:
         background_loop.in_thread(clean_up).add_done_callback(exit)
 
 
-# SIGTERM and SIGINT, heard whatever the main thread is doing, and never by a child.
-
-
 @contextmanager
 def signals_handled_by(stop: Callable[[], None]) -> Iterator[None]:
     """The first signal calls `stop`, perhaps twice, on other threads. A second ends the process.
 
     Python runs a handler only when the main thread returns from C code. The wake-up descriptor
     needs no such luck, but the application may take it over. So both are used.
+
+    SIGHUP calls `stop` too, unless the application ignores or handles it. It never counts as a
+    second signal, because a terminal that closes may send two.
     """
     global _restore
     loop = background_loop.loop()
@@ -137,18 +146,25 @@ def signals_handled_by(stop: Callable[[], None]) -> Iterator[None]:
         make_signals_fatal()
         loop.call_soon_threadsafe(stop)  # The interrupted code may hold a lock that it needs.
 
+    def hang_up(number: int, frame: object) -> None:
+        loop.call_soon_threadsafe(stop)
+
     def restore() -> None:
         global _restore
         _restore = None
         signal.set_wakeup_fd(descriptor)
         for number, handler in handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if signal.getsignal(signal.SIGHUP) is hang_up:
+            signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
-    background_loop.start_thread(partial(_listen, reader, stop))
+    background_loop.start_thread(partial(_listen, reader, stop, hang_up))
     descriptor = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    handlers = {number: signal.signal(number, handle) for number in _SIGNALS}
+    handlers = {number: signal.signal(number, handle) for number in _STOP_SIGNALS}
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, hang_up)
     _restore = restore
     try:
         yield
@@ -159,18 +175,20 @@ def signals_handled_by(stop: Callable[[], None]) -> Iterator[None]:
 
 
 def make_signals_fatal() -> None:
-    for number in _SIGNALS:
+    for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
 
 
-def _listen(reader: int, stop: Callable[[], None]) -> None:
+def _listen(reader: int, stop: Callable[[], None], hang_up: object) -> None:
     stopping = False
     with open(reader, "rb", buffering=0) as numbers:
         while number := int.from_bytes(numbers.read(1)):
-            if number in _SIGNALS:
+            if number in _STOP_SIGNALS:
                 if stopping:
                     os._exit(128 + number)
                 stopping = True
+                stop()
+            elif number == signal.SIGHUP and signal.getsignal(number) is hang_up:
                 stop()
 
 
@@ -196,7 +214,21 @@ os.register_at_fork(
 )
 
 
-# Processes that handlers start.
+def tells_of_a_stopped_child(error: BaseException) -> bool:
+    """Whether this is what a handler sees when a stop signal reaches the whole process group."""
+    errors: list[BaseException | None] = [error]
+    with suppress(BaseException):  # The exception's attributes are the application's code.
+        for _ in range(_MAX_CAUSES):
+            match errors.pop() if errors else None:
+                case BrokenExecutor():
+                    return True
+                case subprocess.CalledProcessError(returncode=code) if code in _KILLED_STATUSES:
+                    return True
+                case BaseExceptionGroup(exceptions=members):
+                    errors += members
+                case BaseException(__cause__=cause, __context__=context):
+                    errors.append(context if cause is None else cause)
+    return False
 
 
 def exit_forked_child(error: BaseException | None) -> NoReturn:

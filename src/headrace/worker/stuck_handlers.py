@@ -1,26 +1,33 @@
-"""Noticing that handlers which ran past their timeouts have left the worker unable to serve."""
+"""Noticing handlers that block the event loop, or that leave the worker unable to serve."""
 
 import asyncio
 import logging
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from typing import NoReturn
 
 from headrace.client import background_loop
 from headrace.errors import HeadraceError
 from headrace.worker.attempt import Attempt, stack_of
 from headrace.worker.failure_log import log_safely
+from headrace.worker.settling import AsyncMessage
 
-_MAX_STUCK = 32  # For each handler, beyond its concurrency.
+MAX_STUCK = 32  # For each handler, beyond its concurrency.
 _PROBE_SECONDS = 5.0
+_SAMPLE_SECONDS = 0.2
 
 
 class Stuck(HeadraceError):
-    """Only a new process can serve again."""
+    """Handlers have left the worker in a state from which only a new process can serve again."""
 
 
 class StuckHandlers:
-    """Made on the worker's event loop. `fail` and `check_loop` are safe from any thread."""
+    """Watches the worker's event loop, and stops a worker that cannot go on.
+
+    Make it on that loop. `fail` and `check_loop` are safe from any thread.
+    """
 
     def __init__(
         self, attempts: Callable[[], list[Attempt]], fail: Callable[[BaseException], None]
@@ -38,7 +45,7 @@ class StuckHandlers:
             self._fail(error)
 
     def check_stuck(self, queue: str, count: int, concurrency: int) -> None:
-        if count > concurrency + _MAX_STUCK:
+        if count > concurrency + MAX_STUCK:
             self._give_up(
                 Stuck(f"{count} handlers of {queue!r} are still running past their timeout")
             )
@@ -47,6 +54,24 @@ class StuckHandlers:
         """Call when a coroutine has timed out. It may still hold the loop or an executor thread."""
         if self._probe is None or self._probe.done():
             self._probe = background_loop.submit(self._probe_loop(overdue))
+
+    async def measure_blocking(self) -> NoReturn:
+        """Tell each async attempt how long others kept it waiting. Run on the background loop."""
+        answered = threading.Event()
+        answered.set()
+        while True:
+            await asyncio.sleep(_SAMPLE_SECONDS)
+            attempts = [each for each in self._attempts() if isinstance(each.message, AsyncMessage)]
+            if not answered.is_set():
+                blocker = next((each for each in attempts if each.holds_loop), None)
+                for attempt in attempts:
+                    if attempt is not blocker:
+                        attempt.blocked_seconds += _SAMPLE_SECONDS
+                        if blocker:
+                            attempt.blocked_by = blocker.message.queue
+            elif attempts:
+                answered.clear()
+                self._loop.call_soon_threadsafe(answered.set)
 
     def close(self) -> None:
         self._done = True

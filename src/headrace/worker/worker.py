@@ -1,18 +1,20 @@
-"""Handlers for queues, and the process that runs them."""
+"""The public `Worker`: registering handlers and hooks, and running them from start to stop."""
 
 import _thread
 import asyncio
+import importlib.util
 import inspect
+import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AsyncExitStack, contextmanager, nullcontext
 from contextvars import Context, copy_context
 from typing import Any, TypeVar
 
 from headrace.client import background_loop
 from headrace.client.async_client import connect_async
-from headrace.client.blocking_client import connect
 from headrace.client.values import Duration, seconds
 from headrace.errors import HeadraceError, InvalidArgument
 from headrace.worker.attempt import Around, Attempt
@@ -20,9 +22,11 @@ from headrace.worker.crash_suspects import Suspects
 from headrace.worker.handler import Handler
 from headrace.worker.handler_pool import HandlerPool
 from headrace.worker.process import Process, signals_handled_by
-from headrace.worker.stuck_handlers import Stuck, StuckHandlers
+from headrace.worker.stuck_handlers import MAX_STUCK, Stuck, StuckHandlers
 
 _MIN_SHUTDOWN_SECONDS = 10.0  # For the `on_shutdown` functions, however short the drain timeout.
+_DJANGO_SWITCH = "DJANGO_ALLOW_ASYNC_UNSAFE"
+_SWITCHED_BY_US = "during a worker's hook"
 
 F = TypeVar("F", bound=Callable[..., Any])
 G = TypeVar("G", bound=Callable[[Any], Iterator[object]])
@@ -98,7 +102,7 @@ class Worker:
         return generator
 
     def run(self) -> None:
-        """Work until `stop`, SIGTERM or SIGINT. Then finish the messages in hand."""
+        """Work until `stop`, SIGTERM, SIGINT or SIGHUP. Then finish the messages in hand."""
         self._check_can_run()
         process, drain_timeout = Process(), seconds(self.drain_timeout, "drain_timeout")
         is_main = threading.current_thread() is threading.main_thread()
@@ -156,21 +160,19 @@ class Worker:
     ) -> None:
         drain_timeout = seconds(self.drain_timeout, "drain_timeout")
         async with AsyncExitStack() as stack:
-            async_client = await stack.enter_async_context(
-                connect_async(self.url, label=self.label)
-            )
-            client = stack.enter_context(connect(self.url, label=self.label))
+            _size_default_executor(self._total_concurrency())  # First, since connecting may use it.
+            client = await stack.enter_async_context(connect_async(self.url, label=self.label))
             pools = self._pools = [
-                HandlerPool(
-                    handler, self.concurrency, self._around, client, async_client, stuck_handlers
-                )
+                HandlerPool(handler, self.concurrency, self._around, client, stuck_handlers)
                 for handler in self._handlers.values()
             ]
             await _call_all(self._startup)
             stack.push_async_callback(_call_all, self._shutdown)
             stack.callback(allow, max(drain_timeout, _MIN_SHUTDOWN_SECONDS))
             stack.callback(stuck_handlers.close)
-            serving = background_loop.submit(_serve(pools, copy_context(), stopping, drain_timeout))
+            serving = background_loop.submit(
+                _serve(pools, stuck_handlers, copy_context(), stopping, drain_timeout)
+            )
             serving.add_done_callback(lambda _: allow(0))  # The loop may be blocked.
             await self._wait_for(serving)
 
@@ -187,15 +189,23 @@ class Worker:
     def _has_used_loop(self) -> bool:
         return any(pool.invoker.uses_loop for pool in self._pools)
 
+    def _total_concurrency(self) -> int:
+        return sum(max(1, each.concurrency or self.concurrency) for each in self._handlers.values())
+
     def _attempts(self) -> list[Attempt]:
         return [attempt for pool in self._pools for attempt in pool.attempts()]
 
 
 async def _serve(
-    pools: list[HandlerPool], context: Context, stopping: asyncio.Event, drain_timeout: float
+    pools: list[HandlerPool],
+    stuck_handlers: StuckHandlers,
+    context: Context,
+    stopping: asyncio.Event,
+    drain_timeout: float,
 ) -> None:
     """This runs on the background loop, so that a handler cannot hold up the drain."""
     suspects, isolating = Suspects(pools), None
+    measuring = asyncio.create_task(stuck_handlers.measure_blocking())
     try:
         for pool in pools:
             await pool.start(context)
@@ -205,9 +215,35 @@ async def _serve(
         if isolating:
             isolating.cancel()
         await asyncio.gather(*[pool.drain(drain_timeout) for pool in pools])
+        measuring.cancel()
+
+
+def _size_default_executor(concurrency: int) -> None:
+    """Let every handler be in `asyncio.to_thread` at once. An executor in use is left alone."""
+    loop = asyncio.get_running_loop()
+    if getattr(loop, "_default_executor", "unknown") is None:
+        loop.set_default_executor(ThreadPoolExecutor(concurrency + MAX_STUCK, "asyncio"))
 
 
 async def _call_all(hooks: list[Callable[[], Any]]) -> None:
     for hook in hooks:
-        if inspect.isawaitable(result := hook()):
+        with _allowing_djangos_database():
+            result = hook()
+        if inspect.isawaitable(result):
             await result
+
+
+@contextmanager
+def _allowing_djangos_database() -> Iterator[None]:
+    """Django refuses blocking calls on an event loop, but a plain hook is meant to block it.
+
+    The hook cannot move to a thread, since it may need the running loop or set a signal handler.
+    """
+    has_django = "django" in sys.modules or importlib.util.find_spec("django")
+    if has_django:
+        os.environ.setdefault(_DJANGO_SWITCH, _SWITCHED_BY_US)
+    try:
+        yield
+    finally:
+        if os.environ.get(_DJANGO_SWITCH) == _SWITCHED_BY_US:  # Any other value is the app's own.
+            os.environ.pop(_DJANGO_SWITCH, None)
