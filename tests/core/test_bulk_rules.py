@@ -1,4 +1,4 @@
-"""Stages, looks and repairs, through restarts and compactions."""
+"""Stages, frozen views and repairs, through restarts and compactions."""
 
 import pytest
 
@@ -64,7 +64,7 @@ def test_a_commit_is_all_or_nothing_and_an_abandoned_stage_expires(real):
         real.call("commit_stages", ["t"], "", 0)
 
 
-def test_a_look_holds_its_messages_until_it_is_closed(real):
+def test_a_frozen_view_holds_its_messages_until_it_is_closed(real):
     sent = [b"%100d" % n for n in range(3000)]
     real.publish("q", sent)
     real.call("ack", receipts(real.receive("q", 100)[::2]))

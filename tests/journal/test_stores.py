@@ -57,7 +57,7 @@ class Journal:
                 yield part
 
         replay_point = self.frame_builder.replay_point
-        await self.append(b"at the mark")
+        await self.append(b"at the replay point")
         await self.store.write_snapshot(replay_point, one_by_one(), needed)
 
 
@@ -108,7 +108,7 @@ def test_a_snapshot_replaces_the_last_and_outlives_the_extents_before_it(on_jour
         await journal.snapshot(parts, [pinned])
         await journal.store.drop([dropped])
         await journal.append(b"later")
-        assert await journal.reopen() == (parts, [b"at the mark", b"later"])
+        assert await journal.reopen() == (parts, [b"at the replay point", b"later"])
         assert journal.store.extents()[0] == pinned
         assert journal.store.snapshot_bytes > 3 * 2**20
         await journal.check_blocks()

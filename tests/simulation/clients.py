@@ -152,10 +152,10 @@ class Worker(Client):
 
     async def fetch(self):
         choice = self.random.choice
-        term = self.model.asking(lease_ms := choice([30, 400, 5000, 60_000]))
+        assurance = self.model.asking(lease_ms := choice([30, 400, 5000, 60_000]))
         poll = self.session.receive(choice(_WORKED), choice([1, 4, 20]), choice([0, 40]), lease_ms)
         for message in unpack(await self.answer(poll)):
-            self.held.append(self.model.delivered(message, *term))
+            self.held.append(self.model.delivered(message, *assurance))
 
     async def _settle(self):
         chosen = self.random.sample(self.held, self.random.randint(1, len(self.held)))

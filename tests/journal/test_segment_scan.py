@@ -1,3 +1,5 @@
+"""A scan of a segment finds the same frames, whatever the size of its window."""
+
 from types import SimpleNamespace
 
 import pytest
