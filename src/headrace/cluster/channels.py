@@ -1,4 +1,4 @@
-"""A line is one caller's session on one shard, here or on another broker."""
+"""A channel is one caller's session on one shard, here or on another broker."""
 
 import asyncio
 import inspect
@@ -24,7 +24,7 @@ class ShardMoved(HeadraceError):
 
 
 class InDoubt(HeadraceError):
-    """The line ended before the call was answered. No client is told this."""
+    """The channel ended before the call was answered. No client is told this."""
 
     code = "in_doubt"
 
@@ -44,13 +44,13 @@ class ShardChannel(Protocol):
 
 
 class ChannelListener(Protocol):
-    def pushed(self, line: ShardChannel, batch: Batch, cost_bytes: int) -> None: ...
+    def pushed(self, channel: ShardChannel, batch: Batch, cost_bytes: int) -> None: ...
 
-    def ended(self, line: ShardChannel, cause: HeadraceError) -> None:
+    def ended(self, channel: ShardChannel, cause: HeadraceError) -> None:
         """Not by its own `close`."""
 
 
-# A line to a shard that this broker serves.
+# A channel to a shard that this broker serves.
 
 
 class LocalChannel:
@@ -62,7 +62,7 @@ class LocalChannel:
         self._listener = listener
         self._unanswered: set[asyncio.Future[Any]] = set()
         self._used_ms = 1  # By its last call.
-        shard.lines.add(self)
+        shard.channels.add(self)
 
     def act_for(self, grants: Grants, label: str) -> None:
         self.session.act_for(grants, label)
@@ -87,7 +87,7 @@ class LocalChannel:
         if self.is_over:
             return
         self.is_over = True
-        self._shard.lines.remove(self)
+        self._shard.channels.remove(self)
         for answer in self._unanswered:
             try_set_exception(answer, InDoubt())
         if blameless and self.session.connection.leases and not self._shard.broker.closing:

@@ -20,7 +20,7 @@ from headrace.errors import Unroutable
 from headrace.wire.ids import IdRun
 from headrace.wire.options import PublishOptions
 
-Prospects = dict[str, AdmissionResult]
+Admissions = dict[str, AdmissionResult]
 
 
 async def publish(
@@ -38,32 +38,32 @@ async def publish(
                 home, ShardService.publish, queue, bodies, options, request
             )
         except CrossShardPublish:
-            draft = await shard_client.scheduler.complete(validate(limits, bodies, options))
+            batch = await shard_client.scheduler.complete(validate(limits, bodies, options))
         sources = await shard_client.call(
-            home, ShardService.look_ahead, [queue], PublishSize.of(draft), request
+            home, ShardService.precheck, [queue], PublishSize.of(batch), request
         )
         repeats = sources[queue].repeats
         if repeats:
-            draft = draft.only([place for place in range(len(bodies)) if place not in repeats])
+            batch = batch.only([place for place in range(len(bodies)) if place not in repeats])
         copies = await _Copies.admitted(
-            shard_client, sources, [queue] if draft.bodies else [], draft, request
+            shard_client, sources, [queue] if batch.bodies else [], batch, request
         )
         with partly_done():
             await copies.store(shard_client)
-            fresh = draft.bodies, draft.options
+            fresh = batch.bodies, batch.options
             return await shard_client.call(
                 home, ShardService.store_source, queue, *fresh, repeats, request
             )
 
 
 async def publish_topic(
-    shard_client: ShardClient, routing_key: str, draft: ValidatedBatch, request: RequestId | None
+    shard_client: ShardClient, routing_key: str, batch: ValidatedBatch, request: RequestId | None
 ) -> dict[str, IdRun]:
     with shard_client.naming(request) as request:
-        load = PublishSize.of(draft)
+        size = PublishSize.of(batch)
         sources = _merged(
             await gather_all(
-                shard_client.call(shard, ShardService.look_up_topic, routing_key, load, request)
+                shard_client.call(shard, ShardService.precheck_topic, routing_key, size, request)
                 for shard in shard_client.shards
             )
         )
@@ -71,11 +71,11 @@ async def publish_topic(
             raise Unroutable(f"no queue is bound to the routing key {routing_key!r}")
         ids = {name: each.repeats[0] for name, each in sources.items() if each.repeats}
         fresh = [name for name in sources if name not in ids]
-        copies = await _Copies.admitted(shard_client, sources, fresh, draft, request)
+        copies = await _Copies.admitted(shard_client, sources, fresh, batch, request)
         homes = await shard_client.by_shard(fresh)
         with partly_done():
             await copies.store(shard_client)
-            [body], [options] = draft.bodies, draft.options
+            [body], [options] = batch.bodies, batch.options
             for stored in await gather_all(
                 shard_client.call(shard, ShardService.store_bound, names, body, options, request)
                 for shard, names in homes.items()
@@ -84,19 +84,19 @@ async def publish_topic(
         return {name: ids[name] for name in await shard_client.scheduler.complete(sort(list(ids)))}
 
 
-async def trace(
+async def trace_copies(
     shard_client: ShardClient,
     names: Sequence[str],
-    look: Callable[[int, list[str]], Awaitable[Prospects]],
+    precheck: Callable[[int, list[str]], Awaitable[Admissions]],
     known: Container[str] = (),
 ) -> list[str]:
     """These queues and all that they copy to, directly or not, apart from those already known."""
-    found: Prospects = {}
+    found: Admissions = {}
     while unseen := [
         name for name in dict.fromkeys(names) if name not in found and name not in known
     ]:
         homes = await shard_client.by_shard(unseen)
-        level = _merged(await gather_all(look(*each) for each in homes.items()))
+        level = _merged(await gather_all(precheck(*each) for each in homes.items()))
         found |= level
         names = [name for each in level.values() for name in each.copy_to]
     return list(found)
@@ -105,7 +105,7 @@ async def trace(
 @dataclass(slots=True)
 class _Copies:
     names: list[str]
-    draft: ValidatedBatch
+    batch: ValidatedBatch
     dedup_window_ms: int
     request: RequestId
 
@@ -113,42 +113,42 @@ class _Copies:
     async def admitted(
         cls,
         shard_client: ShardClient,
-        sources: Prospects,
+        sources: Admissions,
         fresh: list[str],
-        draft: ValidatedBatch,
+        batch: ValidatedBatch,
         request: RequestId,
     ) -> "_Copies":
-        draft, request = _with_own_dedup_ids(draft, sources), part_of(request, b"copy")
-        load = PublishSize.of(draft)
+        batch, request = _with_own_dedup_ids(batch, sources), part_of(request, b"copy")
+        size = PublishSize.of(batch)
 
-        def look(shard: int, names: list[str]) -> Awaitable[Prospects]:
-            return shard_client.call(shard, ShardService.look_ahead, names, load, request)
+        def precheck(shard: int, names: list[str]) -> Awaitable[Admissions]:
+            return shard_client.call(shard, ShardService.precheck, names, size, request)
 
         direct = [name for source in fresh for name in sources[source].copy_to]
-        names = await trace(shard_client, direct, look, known=sources)
+        names = await trace_copies(shard_client, direct, precheck, known=sources)
         # A copy that remembered for longer than a source would miss a message that it takes.
-        return cls(names, draft, min(each.dedup_window_ms for each in sources.values()), request)
+        return cls(names, batch, min(each.dedup_window_ms for each in sources.values()), request)
 
     async def store(self, shard_client: ShardClient) -> None:
-        content = self.draft.bodies, self.draft.options, self.dedup_window_ms
+        content = self.batch.bodies, self.batch.options, self.dedup_window_ms
         await gather_all(
             shard_client.call(shard, ShardService.store_copies, names, *content, self.request)
             for shard, names in (await shard_client.by_shard(self.names)).items()
         )
 
 
-def _with_own_dedup_ids(draft: ValidatedBatch, sources: Prospects) -> ValidatedBatch:
+def _with_own_dedup_ids(batch: ValidatedBatch, sources: Admissions) -> ValidatedBatch:
     """So a caller's own retry repeats no copy, and the ids meet none from anywhere else."""
-    if not any(each.dedup_id for each in draft.options):
-        return draft
+    if not any(each.dedup_id for each in batch.options):
+        return batch
     origin = repr(sorted((name, each.generation) for name, each in sources.items()))
     scope = blake2b(origin.encode(), digest_size=16).hexdigest()
     options = [
         replace(each, dedup_id=scope + each.dedup_id) if each.dedup_id else each
-        for each in draft.options
+        for each in batch.options
     ]
-    return replace(draft, options=options)
+    return replace(batch, options=options)
 
 
-def _merged(parts: list[Prospects]) -> Prospects:
-    return {name: prospect for part in parts for name, prospect in part.items()}
+def _merged(parts: list[Admissions]) -> Admissions:
+    return {name: result for part in parts for name, result in part.items()}

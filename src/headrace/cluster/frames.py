@@ -28,16 +28,16 @@ class Ping(_Frame, tag=2):
 
 
 class Open(_Frame, tag=10):
-    """Begins a line, or says that its caller has changed."""
+    """Begins a channel, or says that its caller has changed."""
 
-    line: int
+    channel: int
     shard: int
     grants: bytes
     label: str
 
 
 class Call(_Frame, tag=11):
-    line: int
+    channel: int
     number: int
     operation: str
     arguments: msgspec.Raw
@@ -48,12 +48,12 @@ class Cancel(_Frame, tag=12):
 
 
 class Sent(_Frame, tag=13):
-    line: int
+    channel: int
     cost_bytes: int
 
 
 class Close(_Frame, tag=14):
-    line: int
+    channel: int
     blameless: bool
 
 
@@ -72,13 +72,13 @@ class Refusal(_Frame, tag=21):
 
 
 class Push(_Frame, tag=22):
-    line: int
+    channel: int
     batch: bytes
     cost_bytes: int
 
 
 class Ended(_Frame, tag=23):
-    line: int
+    channel: int
     code: str
     text: str
 

@@ -62,16 +62,16 @@ class Member(ClusterNode):
     """Its sessions may be opened only once it is running."""
 
     def __init__(
-        self, terms: ClusterConfig, presence: AdvertisedInfo, limits: Limits, defaults: Settings
+        self, config: ClusterConfig, advertised: AdvertisedInfo, limits: Limits, defaults: Settings
     ) -> None:
         super().__init__(limits, Histogram(), Scheduler(system_clock))
         self.id = secrets.token_hex(4)
-        self.backlog = InFlightBytes()
-        self.database = Database(terms.url, self.id, terms.lease_ms / 1000)
-        self._terms = terms
-        self._presence = presence
+        self.in_flight = InFlightBytes()
+        self.database = Database(config.url, self.id, config.lease_ms / 1000)
+        self._config = config
+        self._advertised = advertised
         self._defaults = defaults
-        self._quota = StorageQuota(terms.max_store_bytes)
+        self._quota = StorageQuota(config.max_store_bytes)
 
     def open_session(self, grants: Grants | None = None) -> RoutingSession:
         return RoutingSession(self, grants)
@@ -81,7 +81,7 @@ class Member(ClusterNode):
         async with AsyncExitStack() as stack:
             stack.callback(self.database.close)
             # The lease has a connection of its own, so that no amount of work can hold it up.
-            heartbeats = Database(self._terms.url, self.id, self._terms.lease_ms / 1000 / 3)
+            heartbeats = Database(self._config.url, self.id, self._config.lease_ms / 1000 / 3)
             stack.callback(heartbeats.close)
             self._cluster_record = await self._find_cluster()
             self._assemble(MemberRegistry(heartbeats, self._cluster_record.id))
@@ -92,7 +92,7 @@ class Member(ClusterNode):
                 async with asyncio.TaskGroup() as tasks:
                     works = (
                         self.shard_manager.run(),
-                        staged_commit.tidy(self.shard_client, self.shard_manager),
+                        staged_commit.finish_abandoned(self.shard_client, self.shard_manager),
                     )
                     chores = [tasks.create_task(work) for work in works]
                     yield
@@ -145,7 +145,7 @@ class Member(ClusterNode):
         return {
             "store": self.database.location,
             "id": self.id,
-            "brokers": len(view.cards),
+            "brokers": len(view.members),
             "shards": len(view.owners),
         }
 
@@ -155,15 +155,15 @@ class Member(ClusterNode):
     def directions(self) -> dict[str, Any]:
         """Without its lease, it has no news worth having."""
         shard_manager = self.shard_manager
-        cards = map(shard_manager.view.owner_of, self.shard_client.shards)
-        owners = [card.address if card and shard_manager.has_lease else "" for card in cards]
+        owners_info = map(shard_manager.view.owner_of, self.shard_client.shards)
+        owners = [info.address if info and shard_manager.has_lease else "" for info in owners_info]
         return {"cluster": self._cluster_record.id, "owners": owners}
 
     def _own_sessions(self) -> list[RoutingSession]:
         return cast(list[RoutingSession], list(self.sessions))
 
     async def _find_cluster(self) -> schema.ClusterRecord:
-        wanted, where = self._terms.shard_count, self.database.location
+        wanted, where = self._config.shard_count, self.database.location
         cluster_record = await schema.find_or_create(self.database, wanted or DEFAULT_SHARDS)
         if cluster_record.importing:
             raise InvalidArgument(
@@ -178,10 +178,10 @@ class Member(ClusterNode):
         return cluster_record
 
     def _assemble(self, member_registry: MemberRegistry) -> None:
-        me, token = self._presence, secrets.token_urlsafe()
-        card = MemberInfo(self.id, me.version, me.address, me.peer_address, token, me.fingerprint)
+        me, token = self._advertised, secrets.token_urlsafe()
+        info = MemberInfo(self.id, me.version, me.address, me.peer_address, token, me.fingerprint)
         self.shard_manager = ShardManager(
-            member_registry, card, self._terms.lease_ms / 1000, self._open_shard
+            member_registry, info, self._config.lease_ms / 1000, self._open_shard
         )
         self.shard_manager.watchers.append(self._count_stored)
         self.router = ShardRouter(self.shard_manager, self.scheduler)
@@ -189,7 +189,7 @@ class Member(ClusterNode):
         self.publish_batcher = ClusterPublishBatcher(self.shard_client, self.limits)
 
     def _open_shard(self, number: int) -> Shard:
-        store = PostgresStore(self.database, number, self._quota, self._terms.extent_bytes)
+        store = PostgresStore(self.database, number, self._quota, self._config.extent_bytes)
         limits = replace(self.limits, max_connections=NEVER)  # Each member limits its own.
         placement = Placement(number, self._cluster_record.shard_count)
         broker = Broker(
@@ -200,20 +200,20 @@ class Member(ClusterNode):
             syncs=self.syncs,
             scheduler=self.scheduler,
         )
-        return Shard(number, broker, self._terms.handover_ms)
+        return Shard(number, broker, self._config.handover_ms)
 
     def _count_stored(self, view: ClusterView) -> None:
-        others = [card.stored_bytes for id, card in view.cards.items() if id != self.id]
+        others = [info.stored_bytes for id, info in view.members.items() if id != self.id]
         own = [shard.stored_bytes for shard in self.shard_manager.shards.values()]
         self._quota.used_bytes = sum(others) + sum(own)
 
     @asynccontextmanager
     async def _listening(self) -> AsyncIterator[None]:
-        links: set[PeerConnection] = set()
-        tls = self._presence.tls
+        connections: set[PeerConnection] = set()
+        tls = self._advertised.tls
         server = await asyncio.get_running_loop().create_server(
-            lambda: InboundPeer(self.shard_manager, links),
-            sock=self._presence.listening,
+            lambda: InboundPeer(self.shard_manager, connections),
+            sock=self._advertised.listening,
             ssl=tls,
             ssl_handshake_timeout=self.shard_manager.lease_seconds if tls else None,
         )
@@ -221,5 +221,5 @@ class Member(ClusterNode):
             try:
                 yield
             finally:
-                for link in list(links):
-                    link.close()
+                for connection in list(connections):
+                    connection.close()

@@ -11,12 +11,12 @@ _RENEW = """
 INSERT INTO headrace.brokers
 SELECT %s, clock_timestamp() + make_interval(secs => %s), %s::jsonb
 FROM headrace.cluster WHERE id = %s AND version <= %s
-ON CONFLICT (id) DO UPDATE SET lease_until = excluded.lease_until, card = excluded.card
+ON CONFLICT (id) DO UPDATE SET lease_until = excluded.lease_until, card = excluded.member
 RETURNING true
 """
 _VIEW = """
 SELECT json_build_object(
-    'cards', (SELECT coalesce(json_object_agg(id, card), '{}') FROM headrace.brokers),
+    'members', (SELECT coalesce(json_object_agg(id, card), '{}') FROM headrace.brokers),
     'lapsed', ARRAY(SELECT id FROM headrace.brokers WHERE lease_until < clock_timestamp()),
     'owners', ARRAY(SELECT owner FROM headrace.shards ORDER BY number),
     'epochs', ARRAY(SELECT epoch FROM headrace.shards ORDER BY number)
@@ -31,9 +31,9 @@ WHERE datname = current_database() AND usename = session_user AND application_na
 DELETE FROM headrace.brokers WHERE lease_until < clock_timestamp()
 """
 _ASSIGN = """
-UPDATE headrace.shards SET owner = (SELECT id FROM headrace.brokers WHERE id = heir)
-FROM unnest(%s::integer[], %s::text[], %s::text[]) AS move (shard, holder, heir)
-WHERE number = shard AND owner IS NOT DISTINCT FROM holder
+UPDATE headrace.shards SET owner = (SELECT id FROM headrace.brokers WHERE id = new_owner)
+FROM unnest(%s::integer[], %s::text[], %s::text[]) AS move (shard, old_owner, new_owner)
+WHERE number = shard AND owner IS NOT DISTINCT FROM old_owner
 """
 
 
@@ -54,36 +54,36 @@ class MemberInfo(msgspec.Struct):
 
 
 class ClusterView(msgspec.Struct):
-    cards: dict[str, MemberInfo] = {}
+    members: dict[str, MemberInfo] = {}
     lapsed: set[str] = set()
     owners: list[str | None] = []
     epochs: list[int] = []
 
     def owner_of(self, shard: int) -> MemberInfo | None:
-        return self.cards.get(self.owners[shard] or "")
+        return self.members.get(self.owners[shard] or "")
 
     def report(self, age_seconds: float) -> Cluster:
-        cards = sorted(self.cards.values(), key=lambda card: (card.address, card.id))
+        members = sorted(self.members.values(), key=lambda member: (member.address, member.id))
         shards = map(self._report_shard, range(len(self.owners)))
-        return Cluster(list(map(self._report_broker, cards)), list(shards), round(age_seconds, 3))
+        return Cluster(list(map(self._report_broker, members)), list(shards), round(age_seconds, 3))
 
-    def _report_broker(self, card: MemberInfo) -> ClusterBroker:
+    def _report_broker(self, member: MemberInfo) -> ClusterBroker:
         return ClusterBroker(
-            card.id,
-            card.address,
-            card.version,
-            "lapsed" if card.id in self.lapsed else "leaving" if card.leaving else "up",
-            [shard for shard, owner in enumerate(self.owners) if owner == card.id],
-            card.messages,
-            card.stored_bytes,
+            member.id,
+            member.address,
+            member.version,
+            "lapsed" if member.id in self.lapsed else "leaving" if member.leaving else "up",
+            [shard for shard, owner in enumerate(self.owners) if owner == member.id],
+            member.messages,
+            member.stored_bytes,
         )
 
     def _report_shard(self, shard: int) -> ClusterShard:
-        card, epoch = self.owner_of(shard), self.epochs[shard]
-        if card is None:
+        member, epoch = self.owner_of(shard), self.epochs[shard]
+        if member is None:
             return ClusterShard(shard, None, epoch, "unowned")
-        is_served = shard in card.serving and card.id not in self.lapsed
-        return ClusterShard(shard, card.id, epoch, "serving" if is_served else "moving")
+        is_served = shard in member.serving and member.id not in self.lapsed
+        return ClusterShard(shard, member.id, epoch, "serving" if is_served else "moving")
 
 
 class Replaced(StoreError):
@@ -97,9 +97,9 @@ class MemberRegistry:
         self._database = database
         self._cluster_id = cluster_id
 
-    async def renew(self, card: MemberInfo, lease_seconds: float) -> None:
-        text = msgspec.json.encode(card).decode()
-        values = [card.id, lease_seconds, text, self._cluster_id, NEWEST_STORED_VERSION]
+    async def renew(self, member: MemberInfo, lease_seconds: float) -> None:
+        text = msgspec.json.encode(member).decode()
+        values = [member.id, lease_seconds, text, self._cluster_id, NEWEST_STORED_VERSION]
         if not await self._database.attempt(_RENEW, values):
             raise Replaced(
                 f"the database at {self._database.location} now has another cluster, or a newer "
@@ -113,10 +113,12 @@ class MemberRegistry:
     async def evict_lapsed(self) -> None:
         await self._database.attempt(_EVICT)
 
-    async def assign(self, view: ClusterView, heirs: dict[int, str | None]) -> None:
+    async def assign(self, view: ClusterView, new_owners: dict[int, str | None]) -> None:
         """Only those shards whose owners are still as in the view."""
-        holders = [view.owners[shard] for shard in heirs]
-        await self._database.attempt(_ASSIGN, [list(heirs), holders, list(heirs.values())])
+        old_owners = [view.owners[shard] for shard in new_owners]
+        await self._database.attempt(
+            _ASSIGN, [list(new_owners), old_owners, list(new_owners.values())]
+        )
 
     async def resign(self, id: str) -> None:
         await self._database.attempt("DELETE FROM headrace.brokers WHERE id = %s", [id])

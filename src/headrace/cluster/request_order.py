@@ -33,8 +33,8 @@ class InFlightBytes:
 
 
 class RequestSequencer:
-    def __init__(self, backlog: InFlightBytes) -> None:
-        self._backlog = backlog
+    def __init__(self, in_flight: InFlightBytes) -> None:
+        self._in_flight = in_flight
         self._latest: list[asyncio.Future[Any]] = []  # When these are done, all are.
         self._callbacks: list[Callable[[], object]] = []
         self._is_calling_back = False
@@ -49,7 +49,7 @@ class RequestSequencer:
         """Do it after all before it and before all after it, even if nobody waits for it."""
         task = self.follow(work)
         if bodies:
-            self._backlog.count(bodies, task)
+            self._in_flight.count(bodies, task)
         self._latest = [task]
         return detach(task)
 
@@ -78,7 +78,7 @@ class RequestSequencer:
         try:
             if unfinished := self._unfinished():
                 await asyncio.wait(unfinished)
-            await self._backlog.has_room.wait()  # Those who find it congested wait for a sync.
+            await self._in_flight.has_room.wait()  # Those who find it congested wait for a sync.
             for callback in callbacks:
                 callback()
         finally:

@@ -20,8 +20,8 @@ class ShardRouter:
     def __init__(self, shard_manager: ShardManager, scheduler: Scheduler) -> None:
         self.shard_manager = shard_manager
         self.scheduler = scheduler
-        self.producers = RequestIds()
-        self._links: dict[str, OutboundPeer] = {}
+        self.request_ids = RequestIds()
+        self._connections: dict[str, OutboundPeer] = {}
         self._dialled_at: dict[str, float] = {}
         self._unreachable: set[str] = set()
         shard_manager.watchers.append(self._follow)
@@ -30,36 +30,40 @@ class ShardRouter:
         if local := self.shard_manager.serving(shard):
             return LocalChannel(local, listener)
         owner = self.shard_manager.view.owner_of(shard)
-        if owner is None or owner.id == self.shard_manager.card.id:
+        if owner is None or owner.id == self.shard_manager.info.id:
             raise ShardMoved
-        link = self._link_to(owner)
-        if link.is_over or not link.is_greeted:
+        connection = self._connection_to(owner)
+        if connection.is_over or not connection.is_greeted:
             raise ShardMoved
-        return RemoteChannel(link, shard, listener)
+        return RemoteChannel(connection, shard, listener)
 
     def close(self) -> None:
         self._follow(ClusterView())
 
     def _follow(self, view: ClusterView) -> None:
         """A frozen broker keeps its sockets open, so its eviction is what frees its callers."""
-        for id in self._links.keys() - view.cards.keys():
-            self._links.pop(id).close()
+        for id in self._connections.keys() - view.members.keys():
+            self._connections.pop(id).close()
             del self._dialled_at[id]
             self._unreachable.discard(id)
-        for id in view.cards.keys() - {self.shard_manager.card.id}:
-            self._link_to(view.cards[id])
+        for id in view.members.keys() - {self.shard_manager.info.id}:
+            self._connection_to(view.members[id])
 
-    def _link_to(self, peer: MemberInfo) -> OutboundPeer:
-        link = self._links.get(peer.id)
-        if link and not link.is_over:
-            return link
-        if link and time.monotonic() < self._dialled_at[peer.id] + _REDIAL_SECONDS:
-            return link
-        if link and link.is_greeted:
+    def _connection_to(self, peer: MemberInfo) -> OutboundPeer:
+        connection = self._connections.get(peer.id)
+        if connection and not connection.is_over:
+            return connection
+        if connection and time.monotonic() < self._dialled_at[peer.id] + _REDIAL_SECONDS:
+            return connection
+        if connection and connection.is_greeted:
             self._unreachable.discard(peer.id)
-        elif link and peer.id not in self._unreachable and not peer.leaving:
+        elif connection and peer.id not in self._unreachable and not peer.leaving:
             self._unreachable.add(peer.id)
-            log.warning("cannot reach a broker", address=peer.peer_address, cause=link.problem)
-        self._links[peer.id] = link = OutboundPeer(peer, self.shard_manager.lease_seconds)
+            log.warning(
+                "cannot reach a broker", address=peer.peer_address, cause=connection.problem
+            )
+        self._connections[peer.id] = connection = OutboundPeer(
+            peer, self.shard_manager.lease_seconds
+        )
         self._dialled_at[peer.id] = time.monotonic()
-        return link
+        return connection

@@ -69,7 +69,7 @@ def _forwarded(method: Callable[..., Any]) -> Callable[..., Durable[Any]]:
         self: "RoutingSession", subject: K, /, *args: Any, **kw: Any
     ) -> asyncio.Future[Any]:
         shard = self._shard_of(subject)
-        return self._turns.take(
+        return self._sequencer.take(
             lambda: self._shard_client.call(shard, method, subject, *args, **kw)
         )
 
@@ -83,7 +83,7 @@ class ClusterNode(Node):
     router: ShardRouter
     shard_client: ShardClient  # For work of its own, with every right.
     publish_batcher: ClusterPublishBatcher
-    backlog: InFlightBytes
+    in_flight: InFlightBytes
 
     @abstractmethod
     def directions(self) -> dict[str, Any]: ...
@@ -103,20 +103,20 @@ class RoutingSession:
         self._member = member
         self._subscriptions = Subscriptions(self.interrupt)
         self._polls: dict[asyncio.Future[Any], str] = {}
-        self._turns = RequestSequencer(member.backlog)
+        self._sequencer = RequestSequencer(member.in_flight)
         self._shard_client = ShardClient(
             member.router,
             lambda: (self.identity.grants(), self.connection.label),
             self._subscriptions,
         )
         self._looks_locally = False
-        self.after_sync = self._turns.after_sync
-        self.synced = self._turns.synced
+        self.after_sync = self._sequencer.after_sync
+        self.synced = self._sequencer.synced
         self.sent = self._subscriptions.sent
 
     @property
     def congested(self) -> bool:
-        return not self._member.backlog.has_room.is_set()
+        return not self._member.in_flight.has_room.is_set()
 
     @property
     def subscription_count(self) -> int:
@@ -130,7 +130,7 @@ class RoutingSession:
         self._subscriptions.by_queue.clear()
         for poll in self._polls:
             poll.cancel()
-        self._hang_up(blameless=self._member.closing)
+        self._close_channels(blameless=self._member.closing)
 
     def reset(self) -> Durable[None]:
         for queue in list(self._subscriptions.by_queue):
@@ -142,7 +142,7 @@ class RoutingSession:
         subscriptions = list(self._subscriptions.by_queue.values())
         self._subscriptions.by_queue.clear()
         if subscriptions:
-            self._hang_up(blameless=True)
+            self._close_channels(blameless=True)
         for each in subscriptions:
             each.interrupted(cause)
         for poll in self._polls:
@@ -150,7 +150,7 @@ class RoutingSession:
 
     async def wind_down(self) -> None:
         """Take no more deliveries, and wait until those made are settled."""
-        await self._turns.follow(lambda: self._on_open_lines("wind_down"))
+        await self._sequencer.follow(lambda: self._on_open_channels("wind_down"))
 
     # Signing in
 
@@ -161,14 +161,14 @@ class RoutingSession:
     async def issue_token(self) -> bytes:
         token, digest = new_token(), self.identity.key_digest()
         shard = self._shard_keeping(token)
-        await self._turns.take(
+        await self._sequencer.take(
             lambda: self._member.shard_client.call(shard, ShardService.keep_token, token, digest)
         )
         return token
 
     async def sign_in_by_token(self, token: bytes) -> None:
         shard = self._shard_keeping(token)
-        digest = await self._turns.take(
+        digest = await self._sequencer.take(
             lambda: self._member.shard_client.call(shard, ShardService.redeem_token, token)
         )
         self.identity.use_redeemed_key(digest)
@@ -202,11 +202,11 @@ class RoutingSession:
             options,
             request,
         )
-        return self._turns.take(work, bodies)
+        return self._sequencer.take(work, bodies)
 
     def publish_each(self, queue: str, bodies: list[bytes], refused: Refused) -> None:
         try:
-            self._turns.include(self._hand_in(queue, bodies, None, refused))
+            self._sequencer.include(self._hand_in(queue, bodies, None, refused))
         except HeadraceError as error:
             for index in range(len(bodies)):
                 refused(index, error)
@@ -232,18 +232,18 @@ class RoutingSession:
     ) -> asyncio.Future[dict[str, IdRun]]:
         check_name(routing_key, "a routing key")
         self.identity.grants().require_somewhere(Right.PUBLISH)
-        draft = finish(publishing.validate(self.limits, [body], [options]))
+        batch = finish(publishing.validate(self.limits, [body], [options]))
         work = partial(
-            cross_shard_publish.publish_topic, self._shard_client, routing_key, draft, request
+            cross_shard_publish.publish_topic, self._shard_client, routing_key, batch, request
         )
-        return self._turns.take(work, [body])
+        return self._sequencer.take(work, [body])
 
     def _hand_in(
         self, queue: str, bodies: list[bytes], options: PublishOptions | None, refused: Refused
     ) -> asyncio.Future[str]:
         self.identity.grants().require(Right.PUBLISH, queue)
         stored = self._member.publish_batcher.add(queue, bodies, options, refused)
-        self._member.backlog.count(bodies, stored)
+        self._member.in_flight.count(bodies, stored)
         return stored
 
     # Consuming
@@ -279,12 +279,12 @@ class RoutingSession:
         subscriptions.by_queue[queue] = subscription = Subscription(push, interrupted)
         self.has_waited = True
 
-        async def attempt(line: ShardChannel) -> None:
+        async def attempt(channel: ShardChannel) -> None:
             terms = queue, prefetch, lease_ms, loss_spends_attempt
-            await line.call(peer_method_named("follow"), terms)
-            if line.is_over:
+            await channel.call(peer_method_named("start_pushing"), terms)
+            if channel.is_over:
                 raise InDoubt
-            subscription.line = line
+            subscription.channel = channel
 
         async def follow() -> None:
             try:
@@ -296,7 +296,7 @@ class RoutingSession:
         def let_through() -> None:
             self.after_sync(lambda: subscriptions.let_through(queue))
 
-        answer = self._turns.take(follow)
+        answer = self._sequencer.take(follow)
         # A step later, so that whoever waits for this has put its reply in line first.
         answer.add_done_callback(lambda _: answer.get_loop().call_soon(let_through))
         return answer
@@ -305,13 +305,13 @@ class RoutingSession:
     def unsubscribe(self, queue: str) -> asyncio.Future[None]:
         async def leave() -> None:
             subscriptions = self._subscriptions
-            if (subscription := subscriptions.by_queue.get(queue)) and subscription.line:
+            if (subscription := subscriptions.by_queue.get(queue)) and subscription.channel:
                 with suppress(ShardMoved, InDoubt):
-                    await subscription.line.call(peer_method_named("unsubscribe"), [queue])
+                    await subscription.channel.call(peer_method_named("unsubscribe"), [queue])
                 subscriptions.let_through(queue)
                 subscriptions.by_queue.pop(queue, None)
 
-        return self._turns.take(leave)
+        return self._sequencer.take(leave)
 
     set_shared = _forwarded(ShardService.set_shared)
 
@@ -321,11 +321,11 @@ class RoutingSession:
         """If the queue moves, it waits there for only the time that is left."""
         ends_at = time.monotonic() + wait_ms / 1000
 
-        def attempt(line: ShardChannel) -> Awaitable[Any]:
+        def attempt(channel: ShardChannel) -> Awaitable[Any]:
             left_ms = min(wait_ms, max(0, math.ceil(1000 * (ends_at - time.monotonic()))))
-            return line.call(peer_method_named(name), arguments(left_ms))
+            return channel.call(peer_method_named(name), arguments(left_ms))
 
-        return self._turns.follow(
+        return self._sequencer.follow(
             lambda: self._shard_client.call_with_retry(self._shard_of(queue), attempt)
         )
 
@@ -368,7 +368,7 @@ class RoutingSession:
 
     @durable
     def release_all(self) -> asyncio.Future[None]:
-        return self._turns.take(lambda: self._on_open_lines("release_all"))
+        return self._sequencer.take(lambda: self._on_open_channels("release_all"))
 
     async def still_held(self, receipts: list[Receipt]) -> list[Receipt]:
         return await self._settle(ShardService.still_held, receipts)
@@ -387,7 +387,7 @@ class RoutingSession:
             )
             return sorted(receipt for found in await gather_all(calls) for receipt in found)
 
-        return self._turns.take(settle)
+        return self._sequencer.take(settle)
 
     # Consuming by id
 
@@ -410,7 +410,7 @@ class RoutingSession:
     def readers(self, queue: str | None) -> asyncio.Future[list[views.Reader]]:
         if queue is not None:
             shard = self._shard_of(queue)
-            return self._turns.take(
+            return self._sequencer.take(
                 lambda: self._shard_client.call(shard, ShardService.readers, queue)
             )
         by_name = attrgetter("queue", "name")
@@ -432,24 +432,24 @@ class RoutingSession:
         request: RequestId | None = None,
     ) -> asyncio.Future[None]:
         async def work() -> None:
-            measuring = staging.validate(self.limits, token, queue, bodies, options)
-            draft = await self.scheduler.complete(measuring)
-            await staged_commit.stage(self._shard_client, token, queue, draft, request)
+            validating = staging.validate(self.limits, token, queue, bodies, options)
+            batch = await self.scheduler.complete(validating)
+            await staged_commit.stage(self._shard_client, token, queue, batch, request)
 
         self.identity.grants().require(Right.PUBLISH, queue)
-        return self._turns.take(work, bodies)
+        return self._sequencer.take(work, bodies)
 
     @durable
     def commit_stages(
         self, tokens: list[str], writer: str, number: int, request: RequestId | None = None
     ) -> asyncio.Future[int | None]:
-        return self._turns.take(
+        return self._sequencer.take(
             lambda: staged_commit.commit(self._shard_client, tokens, writer, number, request)
         )
 
     @durable
     def abort_stages(self, prefix: str) -> asyncio.Future[int]:
-        return self._turns.take(lambda: staged_commit.abort(self._shard_client, prefix))
+        return self._sequencer.take(lambda: staged_commit.abort(self._shard_client, prefix))
 
     # Frozen views
 
@@ -554,14 +554,14 @@ class RoutingSession:
             )
 
         self.identity.grants()
-        return self._turns.take(ask)
+        return self._sequencer.take(ask)
 
     async def _ask_locally(self, method: Callable[..., Any], args: Sequence[Any]) -> list[Any]:
         operation, answers = peer_method_named(method.__name__), []
         for shard in self._shard_client.shards:
             if self._member.shard_manager.serving(shard):
                 with suppress(ShardMoved, InDoubt):
-                    answers.append(await self._shard_client.line_to(shard).call(operation, args))
+                    answers.append(await self._shard_client.channel_to(shard).call(operation, args))
         return answers
 
     def _shard_of(self, subject: str | int | ClaimId) -> int:
@@ -569,18 +569,18 @@ class RoutingSession:
             return shard_of_token(subject, len(self._shard_client.shards))
         return self._shard_client.shard_of(subject if isinstance(subject, str) else subject.queue)
 
-    def _hang_up(self, blameless: bool) -> None:
-        async def hang_up() -> None:
-            self._shard_client.hang_up(blameless)
+    def _close_channels(self, blameless: bool) -> None:
+        async def close() -> None:
+            self._shard_client.close_channels(blameless)
 
-        if self._turns.is_idle:
-            self._shard_client.hang_up(blameless)
+        if self._sequencer.is_idle:
+            self._shard_client.close_channels(blameless)
         else:  # The last acks come first.
-            self._turns.take(hang_up)
+            self._sequencer.take(close)
 
-    async def _on_open_lines(self, name: str) -> None:
-        async def call(line: ShardChannel) -> None:
+    async def _on_open_channels(self, name: str) -> None:
+        async def call(channel: ShardChannel) -> None:
             with suppress(ShardMoved, InDoubt):  # What it held has gone back with its end.
-                await line.call(peer_method_named(name), ())
+                await channel.call(peer_method_named(name), ())
 
-        await gather_all(map(call, self._shard_client.lines.values()))
+        await gather_all(map(call, self._shard_client.channels.values()))

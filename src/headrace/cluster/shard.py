@@ -24,7 +24,7 @@ class Shard:
         """`patience_ms` is how long a handover waits for subscribers to settle."""
         self.number = number
         self.broker = broker
-        self.lines: set[LocalChannel] = set()
+        self.channels: set[LocalChannel] = set()
         self.is_serving = False
         self._patience_seconds = patience_ms / 1000
         self._leaving = asyncio.Event()
@@ -76,7 +76,9 @@ class Shard:
             await self._leaving.wait()
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._patience_seconds):
-                    await asyncio.gather(*(line.session.wind_down() for line in self.lines))
+                    await asyncio.gather(
+                        *(channel.session.wind_down() for channel in self.channels)
+                    )
             # Whatever was let in gets its answer, so a handover leaves nothing in doubt.
             self.is_serving = False
             await broker.synced()
@@ -86,5 +88,5 @@ class Shard:
             log.info("handing a shard over")
         finally:
             self.is_serving, broker.closing = False, True
-            for line in list(self.lines):
-                line.end(Unavailable("the queue is moving to another broker; subscribe again"))
+            for channel in list(self.channels):
+                channel.end(Unavailable("the queue is moving to another broker; subscribe again"))

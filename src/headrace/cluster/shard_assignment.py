@@ -19,5 +19,5 @@ def assign_shards(owners: Sequence[str | None], brokers: Collection[str]) -> lis
             kept.append(owner)
         else:
             kept.append(None)
-    heirs = iter(sorted(room.elements()))
-    return [owner or next(heirs) for owner in kept]
+    vacancies = iter(sorted(room.elements()))
+    return [owner or next(vacancies) for owner in kept]

@@ -33,8 +33,8 @@ _NOT_REPEATABLE = {"take", "lock", "unlock", "ack_id", "discard", "disconnect"}
 
 
 class _NoSubscriptions:
-    def pushed(self, line: ShardChannel, batch: Batch, cost_bytes: int) -> None: ...
-    def ended(self, line: ShardChannel, cause: HeadraceError) -> None: ...
+    def pushed(self, channel: ShardChannel, batch: Batch, cost_bytes: int) -> None: ...
+    def ended(self, channel: ShardChannel, cause: HeadraceError) -> None: ...
 
 
 class ShardClient:
@@ -45,8 +45,8 @@ class ShardClient:
         listener: ChannelListener | None = None,
     ) -> None:
         """`caller` gives the rights and the label, which can change between calls."""
-        self.lines: dict[int, ShardChannel] = {}
-        self.naming = router.producers.naming
+        self.channels: dict[int, ShardChannel] = {}
+        self.naming = router.request_ids.naming
         self.scheduler = router.scheduler
         self._router = router
         self._shard_manager = router.shard_manager
@@ -77,17 +77,17 @@ class ShardClient:
         if not operation.takes_request:
             repeatable = operation.name not in _NOT_REPEATABLE
             return await self.call_with_retry(
-                shard, lambda line: line.call(operation, arguments), repeatable
+                shard, lambda channel: channel.call(operation, arguments), repeatable
             )
         with self.naming(arguments.pop()) as request:
             first_sent: float | None = None
 
-            def attempt(line: ShardChannel) -> Awaitable[Any]:
+            def attempt(channel: ShardChannel) -> Awaitable[Any]:
                 nonlocal first_sent
                 now = time.monotonic()
                 first_sent = first_sent or now
                 age_ms = request.age_ms + math.ceil(1000 * (now - first_sent))
-                return line.call(operation, [*arguments, replace(request, age_ms=age_ms)])
+                return channel.call(operation, [*arguments, replace(request, age_ms=age_ms)])
 
             return await self.call_with_retry(shard, attempt)
 
@@ -98,7 +98,7 @@ class ShardClient:
         give_up_at, pause_seconds, in_doubt = math.inf, 0.0, False
         while True:
             try:
-                return await attempt(self.line_to(shard))
+                return await attempt(self.channel_to(shard))
             except ShardMoved:
                 pass
             except InDoubt:
@@ -119,17 +119,17 @@ class ShardClient:
             shard_manager.refresh_soon()
             await asyncio.sleep(pause_seconds := _BACKOFF.after(pause_seconds))
 
-    def line_to(self, shard: int) -> ShardChannel:
-        caller, line = self._caller(), self.lines.get(shard)
-        if line is None or line.is_over:
-            line = self.lines[shard] = self._router.open(shard, self._listener)
-        line.act_for(*caller)
-        return line
+    def channel_to(self, shard: int) -> ShardChannel:
+        caller, channel = self._caller(), self.channels.get(shard)
+        if channel is None or channel.is_over:
+            channel = self.channels[shard] = self._router.open(shard, self._listener)
+        channel.act_for(*caller)
+        return channel
 
-    def hang_up(self, blameless: bool) -> None:
-        lines, self.lines = self.lines, {}
-        for line in lines.values():
-            line.close(blameless)
+    def close_channels(self, blameless: bool) -> None:
+        channels, self.channels = self.channels, {}
+        for channel in channels.values():
+            channel.close(blameless)
 
 
 def grouped(items: Sequence[T], shard_of: Callable[[T], int]) -> Steps[dict[int, list[T]]]:

@@ -18,10 +18,10 @@ from headrace.journal.store import StoreError
 
 log = structlog.get_logger()
 
-BEATS_PER_LEASE = 5
+HEARTBEATS_PER_LEASE = 5
 
-_SHORTEST_BEAT_SECONDS = 0.05
-_LONGEST_BEAT_SECONDS = 1.0  # A beat also brings the news, which a long lease must not delay.
+_SHORTEST_HEARTBEAT_SECONDS = 0.05
+_LONGEST_HEARTBEAT_SECONDS = 1.0  # It also refreshes the view, which a long lease must not delay.
 # After an outage of the database every lease has lapsed, so the others get time to renew theirs.
 _LEASES_OF_GRACE = 0.4
 
@@ -30,11 +30,11 @@ class ShardManager:
     def __init__(
         self,
         member_registry: MemberRegistry,
-        card: MemberInfo,
+        info: MemberInfo,
         lease_seconds: float,
         open_shard: Callable[[int], Shard],
     ) -> None:
-        self.card = card
+        self.info = info
         self.lease_seconds = lease_seconds
         self.view = ClusterView()
         self.shards: dict[int, Shard] = {}
@@ -43,8 +43,10 @@ class ShardManager:
         self._member_registry = member_registry
         self._open_shard = open_shard
         self._loop = asyncio.get_running_loop()
-        self._beat_seconds = min(lease_seconds / BEATS_PER_LEASE, _LONGEST_BEAT_SECONDS)
-        self._hurried = asyncio.Event()
+        self._heartbeat_seconds = min(
+            lease_seconds / HEARTBEATS_PER_LEASE, _LONGEST_HEARTBEAT_SECONDS
+        )
+        self._refresh_wanted = asyncio.Event()
         self._lapse: asyncio.TimerHandle | None = None
         self._viewed_at = 0.0
         self._in_touch_since: float | None = None
@@ -60,12 +62,12 @@ class ShardManager:
 
     def refresh_soon(self) -> None:
         """Something suggests that the view is out of date."""
-        self._hurried.set()
+        self._refresh_wanted.set()
 
     @asynccontextmanager
     async def joined(self) -> AsyncIterator[None]:
         try:
-            await self._member_registry.renew(self.card, self.lease_seconds)
+            await self._member_registry.renew(self.info, self.lease_seconds)
             self.view, self._viewed_at = await self._member_registry.view(), self._loop.time()
             self._hold_lease_until(self._viewed_at + self.lease_seconds)
             yield
@@ -74,35 +76,35 @@ class ShardManager:
             if stopping := [shard.abandon() for shard in self.shards.values()]:
                 await asyncio.wait(stopping)
             with suppress(StoreError):  # Then the lease lapses by itself.
-                await self._member_registry.resign(self.card.id)
+                await self._member_registry.resign(self.info.id)
 
     async def run(self) -> NoReturn:
         while True:
-            self._hurried.clear()
+            self._refresh_wanted.clear()
             try:
-                await self._beat()
+                await self._heartbeat()
             except Replaced:
                 raise
             except StoreError as cause:
                 if self._in_touch_since is not None:
                     log.warning("cannot renew the lease", cause=str(cause))
                 self._in_touch_since = None
-            await asyncio.sleep(_SHORTEST_BEAT_SECONDS)
-            pause_seconds = self._beat_seconds / (1 if self._in_touch_since else 4)
+            await asyncio.sleep(_SHORTEST_HEARTBEAT_SECONDS)
+            pause_seconds = self._heartbeat_seconds / (1 if self._in_touch_since else 4)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._hurried.wait(), pause_seconds)
+                await asyncio.wait_for(self._refresh_wanted.wait(), pause_seconds)
 
     async def leave(self) -> None:
         """Returns once other brokers have the shards, or the database is out of reach."""
-        self.card.leaving = True
-        while self.has_lease and (self.shards or self.card.id in self.view.owners):
+        self.info.leaving = True
+        while self.has_lease and (self.shards or self.info.id in self.view.owners):
             self.refresh_soon()
-            await asyncio.sleep(_SHORTEST_BEAT_SECONDS)
+            await asyncio.sleep(_SHORTEST_HEARTBEAT_SECONDS)
 
-    async def _beat(self) -> None:
+    async def _heartbeat(self) -> None:
         member_registry, asked_at = self._member_registry, self._loop.time()
-        self._update_card()
-        await member_registry.renew(self.card, self.lease_seconds)
+        self._update_info()
+        await member_registry.renew(self.info, self.lease_seconds)
         self._hold_lease_until(asked_at + self.lease_seconds)
         self._in_touch_since = self._in_touch_since or asked_at
         view = await member_registry.view()
@@ -110,8 +112,8 @@ class ShardManager:
             log.warning("evicting brokers whose leases have lapsed", brokers=sorted(view.lapsed))
             await member_registry.evict_lapsed()
             view = await member_registry.view()
-        if heirs := self._heirs(view):
-            await member_registry.assign(view, heirs)
+        if new_owners := self._new_owners(view):
+            await member_registry.assign(view, new_owners)
             view = await member_registry.view()
         self.view, self._viewed_at = view, self._loop.time()
         for watcher in self.watchers:
@@ -122,28 +124,28 @@ class ShardManager:
             self._has_garbage = False
             gc.collect()
 
-    def _update_card(self) -> None:
+    def _update_info(self) -> None:
         served = {number: shard for number, shard in self.shards.items() if shard.is_serving}
-        self.card.serving = sorted(served)
-        self.card.messages = sum(shard.broker.engine.state.depth for shard in served.values())
-        self.card.stored_bytes = sum(shard.stored_bytes for shard in self.shards.values())
+        self.info.serving = sorted(served)
+        self.info.messages = sum(shard.broker.engine.state.depth for shard in served.values())
+        self.info.stored_bytes = sum(shard.stored_bytes for shard in self.shards.values())
 
-    def _heirs(self, view: ClusterView) -> dict[int, str | None]:
+    def _new_owners(self, view: ClusterView) -> dict[int, str | None]:
         """Anyone may give away a shard that has no owner. An owner first stops serving it."""
         return {
-            number: heir
-            for number, (owner, heir) in enumerate(zip(view.owners, _wanted(view), strict=True))
-            if owner != heir and owner in (None, self.card.id) and number not in self.shards
+            number: wanted
+            for number, (owner, wanted) in enumerate(zip(view.owners, _wanted(view), strict=True))
+            if owner != wanted and owner in (None, self.info.id) and number not in self.shards
         }
 
     def _follow(self, view: ClusterView) -> None:
-        for number, (owner, heir) in enumerate(zip(view.owners, _wanted(view), strict=True)):
+        for number, (owner, wanted) in enumerate(zip(view.owners, _wanted(view), strict=True)):
             shard = self.shards.get(number)
-            if shard and owner != self.card.id:
+            if shard and owner != self.info.id:
                 shard.abandon()
-            elif shard and heir != owner:
+            elif shard and wanted != owner:
                 shard.wind_down()
-            elif not shard and heir == owner == self.card.id:
+            elif not shard and wanted == owner == self.info.id:
                 self._start(number)
 
     def _start(self, number: int) -> None:
@@ -170,4 +172,4 @@ class ShardManager:
 
 
 def _wanted(view: ClusterView) -> list[str | None]:
-    return assign_shards(view.owners, [id for id, card in view.cards.items() if not card.leaving])
+    return assign_shards(view.owners, [id for id, info in view.members.items() if not info.leaving])

@@ -46,7 +46,7 @@ class ShardService(LocalSession):
 
     # Subscriptions
 
-    def follow(
+    def start_pushing(
         self, queue: str, prefetch: int, lease_ms: int | None, loss_spends_attempt: bool
     ) -> Durable[None]:
         subscribed = self.subscribe(
@@ -72,26 +72,26 @@ class ShardService(LocalSession):
 
     # Fan-out. `step` is the request that will store, and a look never refuses what it has stored.
 
-    def look_ahead(
-        self, names: list[str], load: PublishSize, step: RequestId
+    def precheck(
+        self, names: list[str], size: PublishSize, step: RequestId
     ) -> MaybeFuture[dict[str, AdmissionResult]]:
-        def look() -> Steps[dict[str, AdmissionResult]]:
-            prospects = yield from fan_out.precheck(self._state, names, load)
-            if names and _outcome_of(self._state, step) is None:
-                yield from self._if_accepting(fan_out.admit(self._state, prospects, load))
-            return prospects
+        def check() -> Steps[dict[str, AdmissionResult]]:
+            results = yield from fan_out.precheck(self._state, names, size)
+            if names and outcome_of(self._state, step) is None:
+                yield from self._if_accepting(fan_out.admit(self._state, results, size))
+            return results
 
-        return self._run(look())
+        return self._run(check())
 
-    def look_up_topic(
-        self, routing_key: str, load: PublishSize, step: RequestId
+    def precheck_topic(
+        self, routing_key: str, size: PublishSize, step: RequestId
     ) -> MaybeFuture[dict[str, AdmissionResult]]:
-        def route_and_look() -> Steps[MaybeFuture[dict[str, AdmissionResult]]]:
+        def route_and_check() -> Steps[MaybeFuture[dict[str, AdmissionResult]]]:
             routed = yield from self._state.topics.route(routing_key)
             yield from self._require_on_each(Right.PUBLISH, routed)
-            return self.look_ahead(list(filter(self._state.queues.get, routed)), load, step)
+            return self.precheck(list(filter(self._state.queues.get, routed)), size, step)
 
-        return self._interleave(route_and_look())
+        return self._interleave(route_and_check())
 
     def store_copies(
         self,
@@ -133,7 +133,7 @@ class ShardService(LocalSession):
 
     # The parts of stages
 
-    def look_ahead_of_stage(
+    def precheck_stage(
         self, names: list[str], count: int, step: RequestId
     ) -> MaybeFuture[dict[str, AdmissionResult]]:
         if not self._has_done(step):
@@ -150,8 +150,8 @@ class ShardService(LocalSession):
         request: RequestId,
     ) -> MaybeFuture[None]:
         def stage() -> Steps[None]:
-            draft = yield from publishing.validate(self.limits, bodies, options)
-            yield from staging.add(self._state, token, names, draft)
+            batch = yield from publishing.validate(self.limits, bodies, options)
+            yield from staging.add(self._state, token, names, batch)
 
         return self._run_once(request, type(None), stage())
 
@@ -166,51 +166,49 @@ class ShardService(LocalSession):
 
     # The register of stages
 
-    def enlist(
+    def register_stage(
         self, token: str, queue: str, shards: list[int], count: int, request: RequestId
     ) -> None:
         def rule(state: State) -> None:
             stage_registry.register_stage(state, token, queue, shards, count)
 
-        self._require_listed([token])
+        self._require_registered([token])
         self._once(request, type(None), rule)
 
-    def look_up_commit(
+    def precheck_commit(
         self, tokens: list[str], writer: str, number: int, step: RequestId
     ) -> tuple[StageShards, bool]:
         """Where the stages are, and whether this commit would publish them."""
-        self._require_listed(tokens)
+        self._require_registered(tokens)
         is_repeat = self._has_done(step) or self._apply(staging.is_repeat, writer, number)
         return self._apply(stage_registry.undecided, tokens), not is_repeat
 
-    def decide(self, tokens: list[str], writer: str, number: int, request: RequestId) -> int | None:
+    def decide_commit(
+        self, tokens: list[str], writer: str, number: int, request: RequestId
+    ) -> int | None:
         def rule(state: State) -> int | None:
             return stage_registry.decide(state, tokens, writer, number)
 
-        self._require_listed(tokens)
+        self._require_registered(tokens)
         return self._once(request, cast(type[int | None], int | None), rule)
 
-    def decided(self) -> StageShards:
+    def decided_stages(self) -> StageShards:
         return self._apply(stage_registry.decided)
 
-    def unlist(self, tokens: list[str]) -> None:
+    def unregister_stages(self, tokens: list[str]) -> None:
         self._apply(stage_registry.unlist, tokens)
 
-    def abort_listed(self, prefix: str) -> StageShards:
-        self._require_listed(stage_registry.tokens_like(self._engine.state, prefix))
+    def abort_registered(self, prefix: str) -> StageShards:
+        self._require_registered(stage_registry.tokens_like(self._engine.state, prefix))
         return self._apply(stage_registry.abort, prefix)
 
-    def unlisted(self, tokens: list[str]) -> list[str]:
+    def unregistered_stages(self, tokens: list[str]) -> list[str]:
         return [token for token in tokens if token not in self._engine.state.stage_entries]
 
-    def _require_listed(self, tokens: list[str]) -> None:
+    def _require_registered(self, tokens: list[str]) -> None:
         grants = self.identity.grants()
         grants.require_somewhere(Right.PUBLISH)
         grants.require(Right.PUBLISH, *stage_registry.destinations(self._engine.state, tokens))
 
     def _has_done(self, request: RequestId) -> bool:
-        return self._apply(_outcome_of, request) is not None
-
-
-def _outcome_of(state: State, request: RequestId) -> bytes | None:
-    return outcome_of(state, request)
+        return self._apply(outcome_of, request) is not None

@@ -28,22 +28,24 @@ async def stage(
     shard_client: ShardClient,
     token: str,
     queue: str,
-    draft: ValidatedBatch,
+    batch: ValidatedBatch,
     request: RequestId | None,
 ) -> None:
     """Copies are staged too, so that each shard can later publish its part alone."""
-    count = len(draft.bodies)
+    count = len(batch.bodies)
     with shard_client.naming(request) as named:
 
-        def look(shard: int, names: list[str]) -> Awaitable[cross_shard_publish.Prospects]:
-            return shard_client.call(shard, ShardService.look_ahead_of_stage, names, count, named)
+        def precheck(shard: int, names: list[str]) -> Awaitable[cross_shard_publish.Admissions]:
+            return shard_client.call(shard, ShardService.precheck_stage, names, count, named)
 
         parts = await shard_client.by_shard(
-            await cross_shard_publish.trace(shard_client, [queue], look)
+            await cross_shard_publish.trace_copies(shard_client, [queue], precheck)
         )
         listing = token, queue, list(parts), count
-        await shard_client.call(_REGISTER, ShardService.enlist, *listing, part_of(named, b"list"))
-        content = draft.bodies, draft.options
+        await shard_client.call(
+            _REGISTER, ShardService.register_stage, *listing, part_of(named, b"list")
+        )
+        content = batch.bodies, batch.options
         with partly_done():
             await gather_all(
                 shard_client.call(shard, ShardService.stage_part, token, names, *content, named)
@@ -60,10 +62,10 @@ async def commit(
 ) -> int | None:
     with shard_client.naming(request) as request:
         offer = tokens, writer, number, request
-        parts, is_new = await shard_client.call(_REGISTER, ShardService.look_up_commit, *offer)
+        parts, is_new = await shard_client.call(_REGISTER, ShardService.precheck_commit, *offer)
         if is_new:
             await _on_each_shard(shard_client, ShardService.admit_parts, parts)
-        count = await shard_client.call(_REGISTER, ShardService.decide, *offer)
+        count = await shard_client.call(_REGISTER, ShardService.decide_commit, *offer)
         with partly_done():
             if count is None:
                 await _on_each_shard(shard_client, ShardService.drop_parts, parts)
@@ -72,12 +74,12 @@ async def commit(
 
 
 async def abort(shard_client: ShardClient, prefix: str) -> int:
-    parts = await shard_client.call(_REGISTER, ShardService.abort_listed, prefix)
+    parts = await shard_client.call(_REGISTER, ShardService.abort_registered, prefix)
     await _on_each_shard(shard_client, ShardService.drop_parts, parts)
     return len(parts)
 
 
-async def tidy(shard_client: ShardClient, shard_manager: ShardManager) -> NoReturn:
+async def finish_abandoned(shard_client: ShardClient, shard_manager: ShardManager) -> NoReturn:
     """Finish the commits and aborts of callers that went away."""
     while True:
         await asyncio.sleep(shard_manager.lease_seconds)
@@ -90,18 +92,18 @@ async def tidy(shard_client: ShardClient, shard_manager: ShardManager) -> NoRetu
 
 async def _publish_decided(shard_client: ShardClient) -> None:
     """Those of other callers too, since an earlier batch of the same writer may be among them."""
-    if parts := await shard_client.call(_REGISTER, ShardService.decided):
+    if parts := await shard_client.call(_REGISTER, ShardService.decided_stages):
         await _on_each_shard(shard_client, ShardService.publish_parts, parts)
-        await shard_client.call(_REGISTER, ShardService.unlist, list(parts))
+        await shard_client.call(_REGISTER, ShardService.unregister_stages, list(parts))
 
 
 async def _drop_orphans(shard_client: ShardClient, shard: Shard) -> None:
     engine = shard.broker.engine
     if idle := staging.idle_for(engine.state, ORPHANED_MS):
-        unlisted = await shard_client.call(_REGISTER, ShardService.unlisted, idle)
+        orphans = await shard_client.call(_REGISTER, ShardService.unregistered_stages, idle)
         still_idle = set(staging.idle_for(engine.state, ORPHANED_MS))
         if shard.is_serving:
-            engine.apply(staging.close, [token for token in unlisted if token in still_idle])
+            engine.apply(staging.close, [token for token in orphans if token in still_idle])
 
 
 async def _on_each_shard(

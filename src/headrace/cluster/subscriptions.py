@@ -1,4 +1,4 @@
-"""One session's subscriptions, whose messages come over lines."""
+"""One session's subscriptions, whose messages come over channels."""
 
 from collections import deque
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from headrace.wire.batch import Batch
 class Subscription:
     push: Callable[[Batch, int], None]
     interrupted: Callable[[HeadraceError], None]
-    line: ShardChannel | None = None  # Once its shard has accepted it.
+    channel: ShardChannel | None = None  # Once its shard has accepted it.
     # What came before the client was told that it is subscribed, or None once it has been.
     early: list[tuple[ShardChannel, Batch, int]] | None = field(default_factory=list)
 
@@ -24,31 +24,31 @@ class Subscriptions:
         self._interrupt = interrupt
         self._unsent: deque[tuple[ShardChannel, int]] = deque()
 
-    def pushed(self, line: ShardChannel, batch: Batch, cost_bytes: int) -> None:
+    def pushed(self, channel: ShardChannel, batch: Batch, cost_bytes: int) -> None:
         subscription = self.by_queue.get(batch.queue)
-        if subscription is None:  # It was interrupted, and closing the line gives these back.
+        if subscription is None:  # It was interrupted, and closing the channel gives these back.
             return
         if subscription.early is None:
-            self._unsent.append((line, cost_bytes))
+            self._unsent.append((channel, cost_bytes))
             subscription.push(batch, cost_bytes)
         else:
-            subscription.early.append((line, batch, cost_bytes))
+            subscription.early.append((channel, batch, cost_bytes))
 
-    def ended(self, line: ShardChannel, cause: HeadraceError) -> None:
-        if any(each.line is line for each in self.by_queue.values()):
+    def ended(self, channel: ShardChannel, cause: HeadraceError) -> None:
+        if any(each.channel is channel for each in self.by_queue.values()):
             self._interrupt(cause)
 
     def let_through(self, queue: str) -> None:
         if subscription := self.by_queue.get(queue):
             early, subscription.early = subscription.early, None
-            for line, batch, cost_bytes in early or ():
-                if not line.is_over:
-                    self.pushed(line, batch, cost_bytes)
+            for channel, batch, cost_bytes in early or ():
+                if not channel.is_over:
+                    self.pushed(channel, batch, cost_bytes)
 
     def sent(self, cost_bytes: int) -> None:
         """Whole batches leave, in the order in which they came."""
         while cost_bytes > 0 and self._unsent:
-            line, its_bytes = self._unsent.popleft()
+            channel, its_bytes = self._unsent.popleft()
             cost_bytes -= its_bytes
-            if not line.is_over:
-                line.sent(its_bytes)
+            if not channel.is_over:
+                channel.sent(its_bytes)
