@@ -13,7 +13,7 @@ import yaml
 from msgspec.structs import replace
 
 import headrace
-from headrace.cluster import frames
+from headrace.cluster import peer_api
 from headrace.cluster.membership import MemberInfo
 from headrace.cluster.transport import OutboundPeer
 from scripts.cluster import Cluster
@@ -41,7 +41,7 @@ def guarded(postgres, tmp_path_factory):
         yield running
 
 
-def card_of(cluster, broker):
+def member_info_of(cluster, broker):
     cards = [card for (card,) in sql(cluster.store, "SELECT card FROM headrace.brokers")]
     return next(card for card in cards if broker.url.endswith(card["address"]))
 
@@ -93,11 +93,11 @@ def test_a_token_of_fsmq_is_good_once_on_any_broker(guarded):
 
 @pytest.mark.parametrize("opening", ["the token", "a wrong token", "a call", "too much", "junk"])
 def test_the_peer_port_answers_only_to_the_token_in_the_database(guarded, opening):
-    card = card_of(guarded, guarded.brokers[0])
+    card = member_info_of(guarded, guarded.brokers[0])
     data = {
-        "the token": frames.encode(frames.Hello(frames.PROTOCOL, card["token"])),
-        "a wrong token": frames.encode(frames.Hello(frames.PROTOCOL, "é")),
-        "a call": frames.encode(frames.Call(1, 1, "queue_names", msgspec.Raw(b"\x90"))),
+        "the token": peer_api.encode_frame(peer_api.Hello(1, card["token"])),
+        "a wrong token": peer_api.encode_frame(peer_api.Hello(1, "é")),
+        "a call": peer_api.encode_frame(peer_api.Invoke(1, 1, "queue_names", msgspec.Raw(b"\x90"))),
         "too much": bytes(300),
         "junk": b"\xc1",
     }[opening]
@@ -106,20 +106,22 @@ def test_the_peer_port_answers_only_to_the_token_in_the_database(guarded, openin
     with trust.wrap_socket(socket.create_connection((host, port), 30), server_hostname=host) as end:
         end.sendall(struct.pack("<I", len(data)) + data)
         with end.makefile("rb") as replies:
-            reply = replies.read(8)
-    assert reply[4:] == (frames.encode(frames.Hello(1)) if opening == "the token" else b"")
+            reply = replies.read(9)
+    assert reply[4:] == (
+        peer_api.encode_frame(peer_api.Hello(1)) if opening == "the token" else b""
+    )
 
 
 def test_a_peer_whose_certificate_is_not_the_one_in_the_member_registry_is_not_used(guarded):
-    genuine = MemberInfo(**card_of(guarded, guarded.brokers[0]))
+    genuine = MemberInfo(**member_info_of(guarded, guarded.brokers[0]))
 
     async def dial(card):
-        link = OutboundPeer(card, 30)
+        connection = OutboundPeer(card, 30)
         async with asyncio.timeout(30):
-            while not (link.is_greeted or link.is_over):
+            while not (connection.is_greeted or connection.is_over):
                 await asyncio.sleep(0.01)
-        link.close()
-        return link.is_greeted or link.problem
+        connection.close()
+        return connection.is_greeted or connection.problem
 
     assert asyncio.run(dial(genuine)) is True
     assert "not the one in the member registry" in asyncio.run(

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import NoReturn
 
@@ -23,6 +23,7 @@ from headrace.core.settings import Limits, Settings
 from headrace.errors import Damaged, DiskFull, ShuttingDown
 from headrace.journal.block_reader import BlockReader
 from headrace.journal.store import Store
+from headrace.wire.features import Feature
 from headrace.wire.sharding import Placement
 
 log = structlog.get_logger()
@@ -44,7 +45,9 @@ class Broker(LocalNode):
         placement: Placement | None = None,
         syncs: Histogram | None = None,
         scheduler: Scheduler | None = None,
+        check_features: Callable[[Sequence[Feature]], None] = lambda features: None,
     ) -> None:
+        """`check_features` raises if a broker that may come to own this journal lacks one."""
         super().__init__(limits or Limits(), syncs or Histogram(), scheduler or Scheduler(clock))
         seed = secrets.randbits(128) if seed is None else seed
         defaults = defaults or Settings()
@@ -54,6 +57,7 @@ class Broker(LocalNode):
         self.loader = MessageLoader(BlockReader(store), clock)
         self.dispatcher = Dispatcher(self.engine, self.loader)
         self.compactor = Compactor(self.engine, self.loader)
+        self.check_features = check_features
         self.tokens = OneTimeTokens()
         self.awaits_room = False  # For a file beside the journal, before it is ready.
 

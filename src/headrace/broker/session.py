@@ -55,8 +55,9 @@ from headrace.errors import (
     ShuttingDown,
     Unavailable,
 )
-from headrace.wire import views
+from headrace.wire import features, views
 from headrace.wire.batch import Batch
+from headrace.wire.features import Feature
 from headrace.wire.ids import IdRun, Receipt, format_id, format_ids, merge_receipts
 from headrace.wire.names import check_name, with_dead_letters
 from headrace.wire.options import PublishOptions
@@ -87,6 +88,15 @@ class LocalNode(Node):
     dispatcher: Dispatcher
     compactor: Compactor
     tokens: OneTimeTokens
+    check_features: Callable[[Sequence[Feature]], None]
+
+    def use_features(self, features: Sequence[Feature]) -> None:
+        """Refuse them, or see that the stored version is raised before their records are stored."""
+        if features:
+            self.check_features(features)
+            for feature in features:
+                if feature.is_stored:
+                    self.engine.store.require_version(feature.level)
 
 
 class LocalSession:
@@ -183,6 +193,7 @@ class LocalSession:
         request: RequestId | None = None,
     ) -> MaybeFuture[list[IdRun]]:
         self.identity.grants().require(Right.PUBLISH, queue)
+        self._broker.use_features(features.of_options(options))
         steps = publishing.publish(self._state, queue, bodies, options)
         return self._run_once(request, list[IdRun], self._if_accepting(steps))
 
@@ -214,6 +225,7 @@ class LocalSession:
     ) -> MaybeFuture[dict[str, IdRun]]:
         def store(bound: list[str]) -> Steps[dict[str, IdRun]]:
             yield from self._require_on_each(Right.PUBLISH, bound)
+            self._broker.use_features(features.of_options([options]))
             return (yield from publishing.publish_topic(state, routing_key, bound, body, options))
 
         def route_and_store() -> Steps[MaybeFuture[dict[str, IdRun]]]:
@@ -241,6 +253,8 @@ class LocalSession:
             if (grants := self.identity.grants()) is not UNRESTRICTED:
                 grants.require(Right.PUBLISH, queue)
             self._broker.check_accepting()
+            if parcel.options:
+                self._broker.use_features(features.of_options([parcel.options]))
         except HeadraceError as error:
             for index in range(len(parcel.bodies)):
                 parcel.refused(index, error)
@@ -331,6 +345,8 @@ class LocalSession:
     @durable
     def set_shared(self, queue: str, shared: bool) -> None:
         self.identity.grants().require(Right.CONSUME, queue)
+        if shared:
+            self._broker.use_features([features.SHARED_SUBSCRIBERS])
         self.connection.shared = shared
 
     def sent(self, cost_bytes: int) -> None:
@@ -406,9 +422,15 @@ class LocalSession:
         def settle(some: Sequence[Receipt], name: RequestId | None) -> list[Receipt]:
             return self._once(name, list[Receipt], lambda state: rule(state, some, *args, **kw))
 
+        def settle_all() -> Steps[list[Receipt]]:
+            """The request's own outcome covers all parts, as the first release expects."""
+            is_done = request and self._apply(idempotency.outcome_of, request) is not None
+            stale = [] if is_done else (yield from _settle_in_parts(settle, receipts, request))
+            return self._once(request, list[Receipt], lambda _: stale)
+
         if len(receipts) <= _RECEIPTS_PER_PART:
             return settle(receipts, request)
-        stale = self._interleave(_settle_in_parts(settle, receipts, request))
+        stale = self._interleave(settle_all())
         if not isinstance(stale, asyncio.Future):
             return stale
         self._settling = stale
@@ -502,6 +524,7 @@ class LocalSession:
     ) -> MaybeFuture[None]:
         self.identity.grants().require(Right.PUBLISH, queue)
         self._require_stages([token])
+        self._broker.use_features(features.of_options(options))
         steps = staging.stage(self._state, token, queue, bodies, options)
         return self._run_once(request, type(None), self._if_accepting(steps))
 
@@ -660,7 +683,9 @@ class LocalSession:
         # Publishers need no grant on the copies, so whoever orders them must have one.
         targets = [text for name, text in changes if name == "copy_to" and text]
         grants.require(Right.PUBLISH, *targets)
+        self._broker.check_features(used := features.of_settings(changes))
         self._apply(queue_admin.configure, queue, changes)
+        self._broker.use_features(used)  # Only now, so that a typing error rules out no rollback.
 
     @durable
     def set_paused(self, queue: str, paused: bool) -> None:
@@ -720,6 +745,7 @@ class LocalSession:
     ) -> int:
         def rule(state: State) -> int:
             self._broker.check_accepting()
+            self._broker.use_features(features.of_options(options))
             return dead_letters.repair(state, queue, ids, bodies, options)
 
         self.identity.grants().require(Right.ADMIN, *with_dead_letters(queue))
@@ -819,7 +845,7 @@ def _settle_in_parts(
         yield len(some)
     stale: list[Receipt] = []
     for number, some in enumerate(chunks(merged, _RECEIPTS_PER_PART)):
-        name = idempotency.part_of(request, b"%d" % number) if request and number else request
+        name = idempotency.part_of(request, b"%d" % number) if request else None
         stale += settle(some, name)
         yield RECORD_WORK * len(some)
     return stale

@@ -1,5 +1,21 @@
 """Several brokers on one PostgreSQL.
 
-Each shard is an ordinary `Broker` over a store in the database, run by whichever member owns it.
-A `Member` gives the protocols sessions that pass every request on to the right shard.
+Queues are divided among a fixed number of shards. Each shard is an ordinary `Broker` with a journal
+in the database, and one member owns it at a time. Start with `member`, which assembles the rest.
+
+Ownership: `membership` keeps each broker's lease and each shard's owner in the database.
+`shard_assignment` works out who should own what. `shard_manager` renews the lease, and starts or
+stops a `shard` to match. Safety rests on none of this timing, since the store fences old owners.
+
+Requests: any member takes any request. Its `session` keeps a client's requests in order
+(`request_order`) and turns each into the calls that `peer_api` declares. `shard_client` repeats a
+call through a failover, under an id from `request_ids` so that it takes effect once. The `router`
+opens one of the `channels` to the shard: a local one, or a remote one over the `transport`, which
+`peer_tls` can secure. On the owner, `shard_service` runs the call. Pushed messages come back the
+same way, to the session's `subscriptions`.
+
+Work that takes several calls: `publish_batcher` joins single publishes, `cross_shard_publish` does
+fan-outs and topics, and `staged_commit` does Spark's writes.
+
+Brokers of different releases can share a cluster. `wire.features` says what they may use meanwhile.
 """

@@ -1,20 +1,27 @@
-"""A channel is one caller's session on one shard, here or on another broker."""
+"""Channels. Each is one caller's session on one shard, which is here or on another broker.
+
+A channel lasts until its caller closes it or its shard moves. A forwarded call passes through two:
+a `RemoteChannel` on the broker that was asked, and a `LocalChannel` on the owner.
+"""
 
 import asyncio
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from headrace.broker.durable import Durable, to_future
 from headrace.broker.futures import start, try_set_exception, try_set_result
 from headrace.broker.grants import Grants
-from headrace.cluster.operation import PeerMethod
+from headrace.cluster import peer_api
+from headrace.cluster.peer_api import Call
 from headrace.cluster.shard import Shard
 from headrace.cluster.shard_service import ShardService
 from headrace.errors import HeadraceError
 from headrace.journal.store import StoreError
 from headrace.wire.batch import Batch
+
+T = TypeVar("T")
 
 
 class ShardMoved(HeadraceError):
@@ -30,11 +37,13 @@ class InDoubt(HeadraceError):
 
 
 class ShardChannel(Protocol):
+    """What a caller sees, wherever the shard is."""
+
     is_over: bool
 
     def act_for(self, grants: Grants, label: str) -> None: ...
 
-    def call(self, operation: PeerMethod, arguments: Sequence[Any]) -> asyncio.Future[Any]:
+    def call(self, call: Call[T]) -> asyncio.Future[T]:
         """Its result or its error is durable. It can be cancelled."""
 
     def sent(self, cost_bytes: int) -> None: ...
@@ -44,16 +53,17 @@ class ShardChannel(Protocol):
 
 
 class ChannelListener(Protocol):
+    """The caller that is told what a shard does unasked."""
+
     def pushed(self, channel: ShardChannel, batch: Batch, cost_bytes: int) -> None: ...
 
     def ended(self, channel: ShardChannel, cause: HeadraceError) -> None:
-        """Not by its own `close`."""
-
-
-# A channel to a shard that this broker serves.
+        """The channel has ended, and the caller did not close it."""
 
 
 class LocalChannel:
+    """A channel to a shard that this broker serves."""
+
     def __init__(self, shard: Shard, listener: ChannelListener) -> None:
         self.is_over = False
         push = partial(listener.pushed, self)
@@ -67,7 +77,7 @@ class LocalChannel:
     def act_for(self, grants: Grants, label: str) -> None:
         self.session.act_for(grants, label)
 
-    def call(self, operation: PeerMethod, arguments: Sequence[Any]) -> asyncio.Future[Any]:
+    def call(self, call: Call[T]) -> asyncio.Future[T]:
         answer = asyncio.get_running_loop().create_future()
         if self.is_over or not self._shard.is_serving:
             answer.set_exception(ShardMoved())
@@ -75,9 +85,9 @@ class LocalChannel:
         self._unanswered.add(answer)
         answer.add_done_callback(self._unanswered.discard)
         if self.session.scheduler.has_time():
-            self._begin(answer, operation, arguments)
+            self._begin(answer, call)
         else:
-            start(self._begin_later(answer, operation, arguments))
+            start(self._begin_later(answer, call))
         return answer
 
     def sent(self, cost_bytes: int) -> None:
@@ -94,26 +104,25 @@ class LocalChannel:
             self.session.release_all().ignore()
         self.session.close()
 
+    async def wind_down(self) -> None:
+        await self.session.wind_down()
+
     def end(self, cause: HeadraceError) -> None:
         if not self.is_over:
             self.close(blameless=True)
             self._listener.ended(self, cause)
 
-    async def _begin_later(
-        self, answer: asyncio.Future[Any], operation: PeerMethod, arguments: Sequence[Any]
-    ) -> None:
+    async def _begin_later(self, answer: asyncio.Future[Any], call: Call[Any]) -> None:
         await self.session.scheduler.wait(self._used_ms)
         if not self._shard.is_serving:
             try_set_exception(answer, ShardMoved())
         elif not answer.done():
-            self._begin(answer, operation, arguments)
+            self._begin(answer, call)
 
-    def _begin(
-        self, answer: asyncio.Future[Any], operation: PeerMethod, arguments: Sequence[Any]
-    ) -> None:
+    def _begin(self, answer: asyncio.Future[Any], call: Call[Any]) -> None:
         began_ms = self.session.scheduler.now_ms()
         try:
-            result = operation.method(self.session, *arguments)
+            result = call.run(self.session)
         except Exception as error:
             self._refuse(answer, error)
             return
@@ -139,3 +148,52 @@ class LocalChannel:
     def _refuse(self, answer: asyncio.Future[Any], error: BaseException) -> None:
         """A refusal, too, may rest on what is not yet durable."""
         self.session.after_sync(partial(try_set_exception, answer, error))
+
+
+class PeerCaller(Protocol):
+    """What a `RemoteChannel` needs of the connection that carries it."""
+
+    channels: dict[int, "RemoteChannel"]
+    numbers: Iterator[int]
+
+    def send(self, frame: peer_api.Frame) -> None: ...
+
+    def call(self, channel: int, call: Call[T]) -> asyncio.Future[T]: ...
+
+
+class RemoteChannel:
+    """A channel to a shard on another broker."""
+
+    def __init__(self, connection: PeerCaller, shard: int, listener: ChannelListener) -> None:
+        self.is_over = False
+        self.listener = listener
+        self._connection = connection
+        self._shard = shard
+        self._number = next(connection.numbers)
+        self._caller: tuple[Grants, str] | None = None
+        connection.channels[self._number] = self
+
+    def act_for(self, grants: Grants, label: str) -> None:
+        if self._caller != (grants, label):
+            self._caller = grants, label
+            packed = peer_api.pack_grants(grants)
+            self._connection.send(peer_api.Open(self._number, self._shard, packed, label))
+
+    def call(self, call: Call[T]) -> asyncio.Future[T]:
+        if self.is_over:
+            raise ShardMoved
+        return self._connection.call(self._number, call)
+
+    def sent(self, cost_bytes: int) -> None:
+        self._connection.send(peer_api.Sent(self._number, cost_bytes))
+
+    def close(self, blameless: bool) -> None:
+        if not self.is_over:
+            self.is_over = True
+            del self._connection.channels[self._number]
+            self._connection.send(peer_api.Close(self._number, blameless))
+
+    def end(self, cause: HeadraceError) -> None:
+        if not self.is_over:
+            self.close(blameless=True)
+            self.listener.ended(self, cause)

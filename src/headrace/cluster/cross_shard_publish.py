@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 
+from headrace.cluster import peer_api
 from headrace.cluster.request_ids import partly_done
 from headrace.cluster.shard_client import ShardClient, gather_all
-from headrace.cluster.shard_service import ShardService
 from headrace.core.rules.idempotency import RequestId, part_of
 from headrace.core.rules.publishing import CrossShardPublish, ValidatedBatch, validate
 from headrace.core.settings import Limits
@@ -31,16 +31,13 @@ async def publish(
     options: Sequence[PublishOptions],
     request: RequestId | None,
 ) -> list[IdRun]:
-    home = shard_client.shard_of(queue)
     with shard_client.naming(request) as request:
         try:
-            return await shard_client.call(
-                home, ShardService.publish, queue, bodies, options, request
-            )
+            return await shard_client.call(peer_api.Publish(queue, bodies, options, request))
         except CrossShardPublish:
             batch = await shard_client.scheduler.complete(validate(limits, bodies, options))
-        sources = await shard_client.call(
-            home, ShardService.precheck, [queue], PublishSize.of(batch), request
+        sources = await shard_client.call_on(
+            shard_client.shard_of(queue), peer_api.Precheck([queue], PublishSize.of(batch), request)
         )
         repeats = sources[queue].repeats
         if repeats:
@@ -51,9 +48,7 @@ async def publish(
         with partly_done():
             await copies.store(shard_client)
             fresh = batch.bodies, batch.options
-            return await shard_client.call(
-                home, ShardService.store_source, queue, *fresh, repeats, request
-            )
+            return await shard_client.call(peer_api.StoreSource(queue, *fresh, repeats, request))
 
 
 async def publish_topic(
@@ -63,7 +58,7 @@ async def publish_topic(
         size = PublishSize.of(batch)
         sources = _merged(
             await gather_all(
-                shard_client.call(shard, ShardService.precheck_topic, routing_key, size, request)
+                shard_client.call_on(shard, peer_api.PrecheckTopic(routing_key, size, request))
                 for shard in shard_client.shards
             )
         )
@@ -77,7 +72,7 @@ async def publish_topic(
             await copies.store(shard_client)
             [body], [options] = batch.bodies, batch.options
             for stored in await gather_all(
-                shard_client.call(shard, ShardService.store_bound, names, body, options, request)
+                shard_client.call_on(shard, peer_api.StoreBound(names, body, options, request))
                 for shard, names in homes.items()
             ):
                 ids |= stored
@@ -104,6 +99,8 @@ async def trace_copies(
 
 @dataclass(slots=True)
 class _Copies:
+    """The queues that get copies of one publish, once every shard has admitted them."""
+
     names: list[str]
     batch: ValidatedBatch
     dedup_window_ms: int
@@ -122,7 +119,7 @@ class _Copies:
         size = PublishSize.of(batch)
 
         def precheck(shard: int, names: list[str]) -> Awaitable[Admissions]:
-            return shard_client.call(shard, ShardService.precheck, names, size, request)
+            return shard_client.call_on(shard, peer_api.Precheck(names, size, request))
 
         direct = [name for source in fresh for name in sources[source].copy_to]
         names = await trace_copies(shard_client, direct, precheck, known=sources)
@@ -132,13 +129,13 @@ class _Copies:
     async def store(self, shard_client: ShardClient) -> None:
         content = self.batch.bodies, self.batch.options, self.dedup_window_ms
         await gather_all(
-            shard_client.call(shard, ShardService.store_copies, names, *content, self.request)
+            shard_client.call_on(shard, peer_api.StoreCopies(names, *content, self.request))
             for shard, names in (await shard_client.by_shard(self.names)).items()
         )
 
 
 def _with_own_dedup_ids(batch: ValidatedBatch, sources: Admissions) -> ValidatedBatch:
-    """So a caller's own retry repeats no copy, and the ids meet none from anywhere else."""
+    """Scope the ids, so that a caller's retry repeats no copy and they clash with no others."""
     if not any(each.dedup_id for each in batch.options):
         return batch
     origin = repr(sorted((name, each.generation) for name, each in sources.items()))

@@ -9,6 +9,8 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+import structlog
+
 from headrace.broker.broker import Broker
 from headrace.broker.clock import system_clock
 from headrace.broker.grants import Grants
@@ -25,13 +27,16 @@ from headrace.cluster.shard_client import ShardClient
 from headrace.cluster.shard_manager import ShardManager
 from headrace.cluster.transport import InboundPeer, PeerConnection
 from headrace.core.index.keyed_heap import NEVER
-from headrace.core.settings import Limits, Settings
+from headrace.core.settings import DEAD_LETTER_TTL_MS, Limits, Settings
 from headrace.errors import DiskFull, InvalidArgument, ShuttingDown
 from headrace.journal.postgres import schema
 from headrace.journal.postgres.database import Database
 from headrace.journal.postgres.store import PostgresStore, StorageQuota
+from headrace.wire import features
 from headrace.wire.sharding import DEFAULT_SHARDS, Placement
 from headrace.wire.units import plural
+
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +44,7 @@ class ClusterConfig:
     """How a broker takes part in a cluster."""
 
     url: str
-    shard_count: int | None  # None for as many as it has.
+    shard_count: int | None  # None accepts however many the cluster has.
     lease_ms: int
     handover_ms: int
     max_store_bytes: int
@@ -48,7 +53,7 @@ class ClusterConfig:
 
 @dataclass(frozen=True, slots=True)
 class AdvertisedInfo:
-    """How others reach it."""
+    """How clients and other brokers reach this one."""
 
     version: str
     address: str
@@ -59,7 +64,7 @@ class AdvertisedInfo:
 
 
 class Member(ClusterNode):
-    """Its sessions may be opened only once it is running."""
+    """Assembles the parts of this package. Sessions may be opened only once it is running."""
 
     def __init__(
         self, config: ClusterConfig, advertised: AdvertisedInfo, limits: Limits, defaults: Settings
@@ -71,6 +76,7 @@ class Member(ClusterNode):
         self._config = config
         self._advertised = advertised
         self._defaults = defaults
+        self._cluster_level = features.LEVEL
         self._quota = StorageQuota(config.max_store_bytes)
 
     def open_session(self, grants: Grants | None = None) -> RoutingSession:
@@ -153,7 +159,7 @@ class Member(ClusterNode):
         """No sync ever blocks it."""
 
     def directions(self) -> dict[str, Any]:
-        """Without its lease, it has no news worth having."""
+        """Without its lease its view may be stale, so it names no owners."""
         shard_manager = self.shard_manager
         owners_info = map(shard_manager.view.owner_of, self.shard_client.shards)
         owners = [info.address if info and shard_manager.has_lease else "" for info in owners_info]
@@ -180,10 +186,11 @@ class Member(ClusterNode):
     def _assemble(self, member_registry: MemberRegistry) -> None:
         me, token = self._advertised, secrets.token_urlsafe()
         info = MemberInfo(self.id, me.version, me.address, me.peer_address, token, me.fingerprint)
+        info.level = features.LEVEL
         self.shard_manager = ShardManager(
             member_registry, info, self._config.lease_ms / 1000, self._open_shard
         )
-        self.shard_manager.watchers.append(self._count_stored)
+        self.shard_manager.watchers += self._count_stored, self._report_level
         self.router = ShardRouter(self.shard_manager, self.scheduler)
         self.shard_client = ShardClient(self.router)
         self.publish_batcher = ClusterPublishBatcher(self.shard_client, self.limits)
@@ -199,6 +206,7 @@ class Member(ClusterNode):
             placement=placement,
             syncs=self.syncs,
             scheduler=self.scheduler,
+            check_features=lambda used: self.shard_manager.view.require(used),
         )
         return Shard(number, broker, self._config.handover_ms)
 
@@ -206,6 +214,17 @@ class Member(ClusterNode):
         others = [info.stored_bytes for id, info in view.members.items() if id != self.id]
         own = [shard.stored_bytes for shard in self.shard_manager.shards.values()]
         self._quota.used_bytes = sum(others) + sum(own)
+
+    def _report_level(self, view: ClusterView) -> None:
+        if view.level == self._cluster_level:
+            return
+        self._cluster_level = view.level
+        log.info("the cluster's feature level has changed", feature_level=view.level)
+        if self._defaults.dead_letter_ttl_ms != DEAD_LETTER_TTL_MS:
+            try:
+                view.require([features.DEAD_LETTER_TTL])
+            except InvalidArgument as refusal:  # Refusing to start would stall the upgrade.
+                log.warning("some shards keep dead letters for 30 days", cause=str(refusal))
 
     @asynccontextmanager
     async def _listening(self) -> AsyncIterator[None]:

@@ -1,17 +1,21 @@
 """Who is in the cluster, and who owns what. Leases run on the database's clock alone."""
 
+from collections.abc import Sequence
+from operator import attrgetter
+
 import msgspec
 
 from headrace.journal.postgres.database import Database
 from headrace.journal.store import StoreError
-from headrace.wire.features import BASE_LEVEL, NEWEST_STORED_VERSION
+from headrace.wire.features import NEWEST_STORED_VERSION, Feature
+from headrace.wire.options import BASE_LEVEL
 from headrace.wire.views import Cluster, ClusterBroker, ClusterShard
 
 _RENEW = """
 INSERT INTO headrace.brokers
 SELECT %s, clock_timestamp() + make_interval(secs => %s), %s::jsonb
 FROM headrace.cluster WHERE id = %s AND version <= %s
-ON CONFLICT (id) DO UPDATE SET lease_until = excluded.lease_until, card = excluded.member
+ON CONFLICT (id) DO UPDATE SET lease_until = excluded.lease_until, card = excluded.card
 RETURNING true
 """
 _VIEW = """
@@ -54,10 +58,24 @@ class MemberInfo(msgspec.Struct):
 
 
 class ClusterView(msgspec.Struct):
+    """The brokers, and each shard's owner and epoch, as the database had them at one moment."""
+
     members: dict[str, MemberInfo] = {}
     lapsed: set[str] = set()
     owners: list[str | None] = []
     epochs: list[int] = []
+
+    @property
+    def level(self) -> int:
+        """The cluster's feature level. A lapsed broker may yet come back, so it counts."""
+        return min((member.level for member in self.members.values()), default=BASE_LEVEL)
+
+    def require(self, features: Sequence[Feature]) -> None:
+        """Raises unless every broker has all of these."""
+        for feature in features:
+            if self.members and feature.level > self.level:
+                oldest = min(self.members.values(), key=attrgetter("level"))
+                raise feature.refusal(oldest.address, oldest.level)
 
     def owner_of(self, shard: int) -> MemberInfo | None:
         return self.members.get(self.owners[shard] or "")
@@ -91,7 +109,7 @@ class Replaced(StoreError):
 
 
 class MemberRegistry:
-    """Each call is one try."""
+    """The tables of brokers and of shards' owners. Each method tries its statement once."""
 
     def __init__(self, database: Database, cluster_id: str) -> None:
         self._database = database
@@ -114,7 +132,7 @@ class MemberRegistry:
         await self._database.attempt(_EVICT)
 
     async def assign(self, view: ClusterView, new_owners: dict[int, str | None]) -> None:
-        """Only those shards whose owners are still as in the view."""
+        """A shard whose owner has changed since the view was read is left alone."""
         old_owners = [view.owners[shard] for shard in new_owners]
         await self._database.attempt(
             _ASSIGN, [list(new_owners), old_owners, list(new_owners.values())]

@@ -1,4 +1,4 @@
-"""Names for requests, so that a member can repeat one without repeating its effect."""
+"""Ids for requests, so that a member can repeat one without repeating its effect."""
 
 import secrets
 from collections.abc import Iterator
@@ -11,16 +11,18 @@ from headrace.errors import OutcomeUnknown, Unavailable
 
 
 class Unfinished(Unavailable):
-    """The request may have taken effect, in part or in full. Under its name it can be retried."""
+    """The request may have taken effect, in part or in full. Under its id it can be retried."""
 
 
 class RequestIds:
+    """Lends ids to requests that came without one."""
+
     def __init__(self) -> None:
-        self._idle: list[RequestId] = []  # The latest of each. As many as were ever in use at once.
+        self._idle: list[RequestId] = []  # The latest id of each producer that is not in use.
 
     @contextmanager
     def naming(self, request: RequestId | None) -> Iterator[RequestId]:
-        """A caller that gave no name cannot retry safely, and is told so."""
+        """A caller that gave no id cannot retry safely, and is told so."""
         if request:
             yield request
             return

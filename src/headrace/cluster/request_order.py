@@ -1,4 +1,7 @@
-"""The order of one session's requests, which may be on their way to different brokers."""
+"""Keeping a session's requests in order, and bounding the content that they hold meanwhile.
+
+Requests may be on their way to different brokers, so each waits for those before it.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -13,10 +16,9 @@ _BYTES_PER_MESSAGE = 100  # So that empty ones are not free.
 T = TypeVar("T")
 
 
-# The bound on content that a member has taken in and that no shard has yet confirmed.
-
-
 class InFlightBytes:
+    """The content that a member has taken in, and that no shard has yet confirmed."""
+
     def __init__(self) -> None:
         self.has_room = asyncio.Event()
         self.has_room.set()
@@ -33,6 +35,8 @@ class InFlightBytes:
 
 
 class RequestSequencer:
+    """Runs one session's requests in the order in which they came."""
+
     def __init__(self, in_flight: InFlightBytes) -> None:
         self._in_flight = in_flight
         self._latest: list[asyncio.Future[Any]] = []  # When these are done, all are.

@@ -1,15 +1,21 @@
-"""Putting a caller through to a shard, wherever that is now."""
+"""Opening a channel to a shard, wherever that shard is now."""
 
 import time
 
 import structlog
 
 from headrace.broker.scheduler import Scheduler
-from headrace.cluster.channels import ChannelListener, LocalChannel, ShardChannel, ShardMoved
+from headrace.cluster.channels import (
+    ChannelListener,
+    LocalChannel,
+    RemoteChannel,
+    ShardChannel,
+    ShardMoved,
+)
 from headrace.cluster.membership import ClusterView, MemberInfo
 from headrace.cluster.request_ids import RequestIds
 from headrace.cluster.shard_manager import ShardManager
-from headrace.cluster.transport import OutboundPeer, RemoteChannel
+from headrace.cluster.transport import OutboundPeer
 
 log = structlog.get_logger()
 
@@ -17,6 +23,8 @@ _REDIAL_SECONDS = 0.1
 
 
 class ShardRouter:
+    """Knows the owners from the shard manager's view, and keeps a connection to each broker."""
+
     def __init__(self, shard_manager: ShardManager, scheduler: Scheduler) -> None:
         self.shard_manager = shard_manager
         self.scheduler = scheduler
@@ -24,7 +32,7 @@ class ShardRouter:
         self._connections: dict[str, OutboundPeer] = {}
         self._dialled_at: dict[str, float] = {}
         self._unreachable: set[str] = set()
-        shard_manager.watchers.append(self._follow)
+        shard_manager.watchers.append(self._update_connections)
 
     def open(self, shard: int, listener: ChannelListener) -> ShardChannel:
         if local := self.shard_manager.serving(shard):
@@ -38,9 +46,9 @@ class ShardRouter:
         return RemoteChannel(connection, shard, listener)
 
     def close(self) -> None:
-        self._follow(ClusterView())
+        self._update_connections(ClusterView())
 
-    def _follow(self, view: ClusterView) -> None:
+    def _update_connections(self, view: ClusterView) -> None:
         """A frozen broker keeps its sockets open, so its eviction is what frees its callers."""
         for id in self._connections.keys() - view.members.keys():
             self._connections.pop(id).close()

@@ -13,33 +13,32 @@ from functools import partial
 from heapq import merge
 from itertools import chain, islice
 from operator import attrgetter
-from typing import Any, Concatenate, ParamSpec, TypeVar, overload
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from headrace.broker.auth import Identity
 from headrace.broker.durable import Durable, Refused, durable
-from headrace.broker.futures import MaybeFuture, detach, outcome, try_set_exception
+from headrace.broker.futures import detach, outcome, try_set_exception
 from headrace.broker.grants import Grants, Right, digest_of
 from headrace.broker.node import Node
 from headrace.broker.one_time_tokens import new_token
-from headrace.cluster import cross_shard_publish, staged_commit
+from headrace.cluster import cross_shard_publish, peer_api, staged_commit
 from headrace.cluster.channels import InDoubt, ShardChannel, ShardMoved
-from headrace.cluster.operation import peer_method_named
+from headrace.cluster.peer_api import Call, RoutedCall
 from headrace.cluster.publish_batcher import ClusterPublishBatcher
 from headrace.cluster.request_order import InFlightBytes, RequestSequencer
 from headrace.cluster.router import ShardRouter
 from headrace.cluster.shard_client import ShardClient, gather_all, grouped
 from headrace.cluster.shard_manager import ShardManager
-from headrace.cluster.shard_service import ShardService
 from headrace.cluster.subscriptions import Subscription, Subscriptions
 from headrace.core.consumers import ConnectionState
 from headrace.core.rules import publishing, staging
-from headrace.core.rules.claiming import ClaimId, ClaimRequest
+from headrace.core.rules.claiming import ClaimRequest
 from headrace.core.rules.idempotency import RequestId
 from headrace.core.steps import finish
 from headrace.core.views import queue_views
 from headrace.core.views.overview import Order, Overview
 from headrace.errors import HeadraceError, ShuttingDown
-from headrace.wire import views
+from headrace.wire import features, views
 from headrace.wire.batch import Batch
 from headrace.wire.ids import IdRun, Receipt, format_ids
 from headrace.wire.names import check_name
@@ -49,29 +48,17 @@ from headrace.wire.views import Cluster
 
 P = ParamSpec("P")
 T = TypeVar("T")
-K = TypeVar("K", str, int, ClaimId)
 
 _Stale = asyncio.Future[list[Receipt]]
 
 
-@overload
 def _forwarded(
-    method: Callable[Concatenate[ShardService, K, P], Awaitable[T]],
-) -> Callable[Concatenate["RoutingSession", K, P], Durable[T]]: ...
-@overload
-def _forwarded(
-    method: Callable[Concatenate[ShardService, K, P], MaybeFuture[T]],
-) -> Callable[Concatenate["RoutingSession", K, P], Durable[T]]: ...
-def _forwarded(method: Callable[..., Any]) -> Callable[..., Durable[Any]]:
-    """To the shard of its first argument: a queue, a claim or a token."""
+    kind: Callable[P, RoutedCall[T]],
+) -> Callable[Concatenate["RoutingSession", P], Durable[T]]:
+    """An operation that is one call, whose fields are its arguments."""
 
-    def forward(
-        self: "RoutingSession", subject: K, /, *args: Any, **kw: Any
-    ) -> asyncio.Future[Any]:
-        shard = self._shard_of(subject)
-        return self._sequencer.take(
-            lambda: self._shard_client.call(shard, method, subject, *args, **kw)
-        )
+    def forward(self: "RoutingSession", /, *args: P.args, **kw: P.kwargs) -> asyncio.Future[T]:
+        return self._sequencer.take(partial(self._shard_client.call, kind(*args, **kw)))
 
     return durable(forward)
 
@@ -150,7 +137,7 @@ class RoutingSession:
 
     async def wind_down(self) -> None:
         """Take no more deliveries, and wait until those made are settled."""
-        await self._sequencer.follow(lambda: self._on_open_channels("wind_down"))
+        await self._sequencer.follow(lambda: self._on_open_channels(peer_api.WindDown()))
 
     # Signing in
 
@@ -159,18 +146,13 @@ class RoutingSession:
         self.recheck_grants()
 
     async def issue_token(self) -> bytes:
-        token, digest = new_token(), self.identity.key_digest()
-        shard = self._shard_keeping(token)
-        await self._sequencer.take(
-            lambda: self._member.shard_client.call(shard, ShardService.keep_token, token, digest)
-        )
-        return token
+        call = peer_api.KeepToken(new_token(), self.identity.key_digest())
+        await self._sequencer.take(lambda: self._member.shard_client.call(call))
+        return call.token
 
     async def sign_in_by_token(self, token: bytes) -> None:
-        shard = self._shard_keeping(token)
-        digest = await self._sequencer.take(
-            lambda: self._member.shard_client.call(shard, ShardService.redeem_token, token)
-        )
+        call = peer_api.RedeemToken(token)
+        digest = await self._sequencer.take(lambda: self._member.shard_client.call(call))
         self.identity.use_redeemed_key(digest)
         self.recheck_grants()
 
@@ -178,9 +160,6 @@ class RoutingSession:
         queues = [*self._subscriptions.by_queue, *self._polls.values()]
         if refusal := self.identity.refusal_to_consume(queues):
             self.interrupt(refusal)
-
-    def _shard_keeping(self, token: bytes) -> int:
-        return self._shard_of(token[:64].hex())
 
     # Publishing
 
@@ -242,6 +221,8 @@ class RoutingSession:
         self, queue: str, bodies: list[bytes], options: PublishOptions | None, refused: Refused
     ) -> asyncio.Future[str]:
         self.identity.grants().require(Right.PUBLISH, queue)
+        if options:  # The owner checks too, but its refusal would fall on the whole batch.
+            self._member.shard_manager.view.require(features.of_options([options]))
         stored = self._member.publish_batcher.add(queue, bodies, options, refused)
         self._member.in_flight.count(bodies, stored)
         return stored
@@ -253,14 +234,14 @@ class RoutingSession:
         self, queue: str, max_messages: int, wait_ms: int, lease_ms: int | None
     ) -> asyncio.Future[Batch | None]:
         self.identity.grants().require(Right.CONSUME, queue)
-        task = self._wait(queue, wait_ms, "receive", lambda ms: (queue, max_messages, ms, lease_ms))
+        task = self._wait(wait_ms, lambda ms: peer_api.Receive(queue, max_messages, ms, lease_ms))
         self._polls[answer := detach(task)] = queue
         answer.add_done_callback(self._polls.pop)
         answer.add_done_callback(lambda _: task.cancel())
         self.has_waited |= wait_ms > 0
         return answer
 
-    take = _forwarded(ShardService.take)
+    take = _forwarded(peer_api.Take)
 
     @durable
     def subscribe(
@@ -278,17 +259,19 @@ class RoutingSession:
             raise ShuttingDown
         subscriptions.by_queue[queue] = subscription = Subscription(push, interrupted)
         self.has_waited = True
+        call = peer_api.Subscribe(queue, prefetch, lease_ms, loss_spends_attempt)
 
         async def attempt(channel: ShardChannel) -> None:
-            terms = queue, prefetch, lease_ms, loss_spends_attempt
-            await channel.call(peer_method_named("start_pushing"), terms)
+            await channel.call(call)
             if channel.is_over:
                 raise InDoubt
             subscription.channel = channel
 
         async def follow() -> None:
             try:
-                await self._shard_client.call_with_retry(self._shard_of(queue), attempt)
+                await self._shard_client.call_with_retry(
+                    self._shard_client.shard_of(queue), attempt
+                )
             except BaseException:
                 subscriptions.by_queue.pop(queue, None)
                 raise
@@ -307,33 +290,30 @@ class RoutingSession:
             subscriptions = self._subscriptions
             if (subscription := subscriptions.by_queue.get(queue)) and subscription.channel:
                 with suppress(ShardMoved, InDoubt):
-                    await subscription.channel.call(peer_method_named("unsubscribe"), [queue])
+                    await subscription.channel.call(peer_api.Unsubscribe(queue))
                 subscriptions.let_through(queue)
                 subscriptions.by_queue.pop(queue, None)
 
         return self._sequencer.take(leave)
 
-    set_shared = _forwarded(ShardService.set_shared)
+    set_shared = _forwarded(peer_api.SetShared)
 
-    def _wait(
-        self, queue: str, wait_ms: int, name: str, arguments: Callable[[int], Sequence[Any]]
-    ) -> asyncio.Task[Any]:
+    def _wait(self, wait_ms: int, call_for: Callable[[int], RoutedCall[T]]) -> asyncio.Task[T]:
         """If the queue moves, it waits there for only the time that is left."""
+        shard = call_for(wait_ms).shard(len(self._shard_client.shards))
         ends_at = time.monotonic() + wait_ms / 1000
 
-        def attempt(channel: ShardChannel) -> Awaitable[Any]:
+        def attempt(channel: ShardChannel) -> Awaitable[T]:
             left_ms = min(wait_ms, max(0, math.ceil(1000 * (ends_at - time.monotonic()))))
-            return channel.call(peer_method_named(name), arguments(left_ms))
+            return channel.call(call_for(left_ms))
 
-        return self._sequencer.follow(
-            lambda: self._shard_client.call_with_retry(self._shard_of(queue), attempt)
-        )
+        return self._sequencer.follow(lambda: self._shard_client.call_with_retry(shard, attempt))
 
     # Settling
 
     @durable
     def ack(self, receipts: list[Receipt], request: RequestId | None = None) -> _Stale:
-        return self._settle(ShardService.ack, receipts, request)
+        return self._settle(receipts, lambda own: peer_api.Ack(own, request))
 
     @durable
     def nack(
@@ -344,7 +324,9 @@ class RoutingSession:
         to_back: bool,
         request: RequestId | None = None,
     ) -> _Stale:
-        return self._settle(ShardService.nack, receipts, error, delay_ms, to_back, request)
+        return self._settle(
+            receipts, lambda own: peer_api.Nack(own, error, delay_ms, to_back, request)
+        )
 
     @durable
     def release(
@@ -354,71 +336,68 @@ class RoutingSession:
         to_back: bool,
         request: RequestId | None = None,
     ) -> _Stale:
-        return self._settle(ShardService.release, receipts, delay_ms, to_back, request)
+        return self._settle(receipts, lambda own: peer_api.Release(own, delay_ms, to_back, request))
 
     @durable
     def reject(
         self, receipts: list[Receipt], reason: str, request: RequestId | None = None
     ) -> _Stale:
-        return self._settle(ShardService.reject, receipts, reason, request)
+        return self._settle(receipts, lambda own: peer_api.Reject(own, reason, request))
 
     @durable
     def extend(self, receipts: list[Receipt], length_ms: int) -> _Stale:
-        return self._settle(ShardService.extend, receipts, length_ms)
+        return self._settle(receipts, lambda own: peer_api.Extend(own, length_ms))
 
     @durable
     def release_all(self) -> asyncio.Future[None]:
-        return self._sequencer.take(lambda: self._on_open_channels("release_all"))
+        return self._sequencer.take(lambda: self._on_open_channels(peer_api.ReleaseAll()))
 
     async def still_held(self, receipts: list[Receipt]) -> list[Receipt]:
-        return await self._settle(ShardService.still_held, receipts)
+        return await self._settle(receipts, peer_api.StillHeld)
 
     def _settle(
-        self, method: Callable[..., Awaitable[list[Receipt]]], receipts: list[Receipt], *args: Any
+        self, receipts: list[Receipt], call_for: Callable[[list[Receipt]], Call[list[Receipt]]]
     ) -> asyncio.Future[list[Receipt]]:
         """A receipt names its shard."""
         self.identity.grants().require_somewhere(Right.CONSUME)
 
         async def settle() -> list[Receipt]:
-            grouping = grouped(receipts, lambda receipt: self._shard_of(receipt.lease))
+            client, shard_count = self._shard_client, len(self._shard_client.shards)
+            grouping = grouped(receipts, lambda receipt: shard_of_token(receipt.lease, shard_count))
             groups = await outcome(self.scheduler.run(grouping))
-            calls = (
-                self._shard_client.call(shard, method, own, *args) for shard, own in groups.items()
-            )
+            calls = (client.call_on(shard, call_for(own)) for shard, own in groups.items())
             return sorted(receipt for found in await gather_all(calls) for receipt in found)
 
         return self._sequencer.take(settle)
 
     # Consuming by id
 
-    offered_ids = _forwarded(ShardService.offered_ids)
-    lock = _forwarded(ShardService.lock)
-    unlock = _forwarded(ShardService.unlock)
-    ack_id = _forwarded(ShardService.ack_id)
+    offered_ids = _forwarded(peer_api.OfferedIds)
+    lock = _forwarded(peer_api.Lock)
+    unlock = _forwarded(peer_api.Unlock)
+    ack_id = _forwarded(peer_api.AckId)
 
     # Claims
 
     async def claim(self, request: ClaimRequest, wait_ms: int) -> dict[str, int] | None:
-        task: asyncio.Task[dict[str, int] | None]
-        task = self._wait(request.done.queue, wait_ms, "claim", lambda ms: (request, ms))
-        return await task
+        return await self._wait(wait_ms, partial(peer_api.Claim, request))
 
-    read_claim = _forwarded(ShardService.read_claim)
-    reject_claimed = _forwarded(ShardService.reject_claimed)
+    read_claim = _forwarded(peer_api.ReadClaim)
+    reject_claimed = _forwarded(peer_api.RejectClaimed)
 
     @durable
     def readers(self, queue: str | None) -> asyncio.Future[list[views.Reader]]:
         if queue is not None:
-            shard = self._shard_of(queue)
+            shard = self._shard_client.shard_of(queue)
             return self._sequencer.take(
-                lambda: self._shard_client.call(shard, ShardService.readers, queue)
+                lambda: self._shard_client.call_on(shard, peer_api.ListReaders(queue))
             )
         by_name = attrgetter("queue", "name")
         return self._of_all(
-            lambda rows: list(merge(*rows, key=by_name)), ShardService.readers, None
+            lambda rows: list(merge(*rows, key=by_name)), peer_api.ListReaders(None)
         )
 
-    release_reader = _forwarded(ShardService.release_reader)
+    release_reader = _forwarded(peer_api.ReleaseReader)
 
     # Stages
 
@@ -453,14 +432,14 @@ class RoutingSession:
 
     # Frozen views
 
-    open_look = _forwarded(ShardService.open_look)
-    read_look = _forwarded(ShardService.read_look)
-    close_look = _forwarded(ShardService.close_look)
+    open_look = _forwarded(peer_api.OpenView)
+    read_look = _forwarded(peer_api.ReadView)
+    close_look = _forwarded(peer_api.CloseView)
 
     # Inspecting queues
 
-    stats = _forwarded(ShardService.stats)
-    status = _forwarded(ShardService.status)
+    stats = _forwarded(peer_api.GetStats)
+    status = _forwarded(peer_api.GetStatus)
 
     @durable
     def queues(self, after: str, limit: int) -> asyncio.Future[list[views.Stats]]:
@@ -468,16 +447,16 @@ class RoutingSession:
             in_order = merge(*pages, key=attrgetter("name"))
             return list(islice(in_order, min(limit, queue_views.MAX_QUEUES)))
 
-        return self._of_all(join, ShardService.queues, after, limit)
+        return self._of_all(join, peer_api.ListQueues(after, limit))
 
     @durable
     def queue_names(self) -> asyncio.Future[list[str]]:
-        return self._of_all(lambda names: sorted(chain(*names)), ShardService.queue_names)
+        return self._of_all(lambda names: sorted(chain(*names)), peer_api.ListQueueNames())
 
-    settings = _forwarded(ShardService.settings)
-    consumers = _forwarded(ShardService.consumers)
-    browse = _forwarded(ShardService.browse)
-    peek = _forwarded(ShardService.peek)
+    settings = _forwarded(peer_api.GetSettings)
+    consumers = _forwarded(peer_api.ListConsumers)
+    browse = _forwarded(peer_api.Browse)
+    peek = _forwarded(peer_api.Peek)
 
     async def survey(
         self, order: Order, skip: int, limit: int, match: str = "", folded: bool = False
@@ -485,29 +464,29 @@ class RoutingSession:
         def join(surveys: list[Overview]) -> Overview:
             return Overview.join(surveys, skip, limit)
 
-        return await self._of_all(join, ShardService.survey, order, 0, skip + limit, match, folded)
+        return await self._of_all(join, peer_api.GetOverview(order, 0, skip + limit, match, folded))
 
-    dead_letter_groups = _forwarded(ShardService.dead_letter_groups)
+    dead_letter_groups = _forwarded(peer_api.GroupDeadLetters)
 
     # Administering
 
-    configure = _forwarded(ShardService.configure)
-    set_paused = _forwarded(ShardService.set_paused)
-    bind = _forwarded(ShardService.bind)
-    unbind = _forwarded(ShardService.unbind)
-    purge = _forwarded(ShardService.purge)
-    discard = _forwarded(ShardService.discard)
-    disconnect = _forwarded(ShardService.disconnect)
-    delete = _forwarded(ShardService.delete)
-    redrive = _forwarded(ShardService.redrive)
-    repair = _forwarded(ShardService.repair)
+    configure = _forwarded(peer_api.Configure)
+    set_paused = _forwarded(peer_api.SetPaused)
+    bind = _forwarded(peer_api.Bind)
+    unbind = _forwarded(peer_api.Unbind)
+    purge = _forwarded(peer_api.Purge)
+    discard = _forwarded(peer_api.Discard)
+    disconnect = _forwarded(peer_api.Disconnect)
+    delete = _forwarded(peer_api.Delete)
+    redrive = _forwarded(peer_api.Redrive)
+    repair = _forwarded(peer_api.Repair)
 
     async def compact(self) -> views.Compaction:
         """A shard at a time, since the database has to hold each one's copies."""
         self.identity.grants().require_everywhere(Right.ADMIN)
         await self.synced()
         sizes = [
-            await self._shard_client.call(each, ShardService.compact)
+            await self._shard_client.call_on(each, peer_api.Compact())
             for each in self._shard_client.shards
         ]
         return views.add_up(views.Compaction, sizes)
@@ -525,7 +504,7 @@ class RoutingSession:
             whole.room_bytes = self._member.room_bytes()
             return whole
 
-        return self._of_all(join, ShardService.vitals)
+        return self._of_all(join, peer_api.GetVitals())
 
     def cluster(self) -> Cluster:
         self.identity.grants()
@@ -540,34 +519,23 @@ class RoutingSession:
 
     # Ways to reach the shards
 
-    def _of_all(
-        self, join: Callable[[list[Any]], T], method: Callable[..., Any], *args: Any
-    ) -> asyncio.Future[T]:
+    def _of_all(self, join: Callable[[list[T]], T], call: Call[T]) -> asyncio.Future[T]:
         async def ask() -> T:
             if self._looks_locally:
-                return join(await self._ask_locally(method, args))
-            shard_client = self._shard_client
-            return join(
-                await gather_all(
-                    shard_client.call(each, method, *args) for each in shard_client.shards
-                )
-            )
+                return join(await self._ask_locally(call))
+            client = self._shard_client
+            return join(await gather_all(client.call_on(each, call) for each in client.shards))
 
         self.identity.grants()
         return self._sequencer.take(ask)
 
-    async def _ask_locally(self, method: Callable[..., Any], args: Sequence[Any]) -> list[Any]:
-        operation, answers = peer_method_named(method.__name__), []
+    async def _ask_locally(self, call: Call[T]) -> list[T]:
+        answers = []
         for shard in self._shard_client.shards:
             if self._member.shard_manager.serving(shard):
                 with suppress(ShardMoved, InDoubt):
-                    answers.append(await self._shard_client.channel_to(shard).call(operation, args))
+                    answers.append(await self._shard_client.channel_to(shard).call(call))
         return answers
-
-    def _shard_of(self, subject: str | int | ClaimId) -> int:
-        if isinstance(subject, int):
-            return shard_of_token(subject, len(self._shard_client.shards))
-        return self._shard_client.shard_of(subject if isinstance(subject, str) else subject.queue)
 
     def _close_channels(self, blameless: bool) -> None:
         async def close() -> None:
@@ -578,9 +546,9 @@ class RoutingSession:
         else:  # The last acks come first.
             self._sequencer.take(close)
 
-    async def _on_open_channels(self, name: str) -> None:
-        async def call(channel: ShardChannel) -> None:
+    async def _on_open_channels(self, call: Call[None]) -> None:
+        async def make(channel: ShardChannel) -> None:
             with suppress(ShardMoved, InDoubt):  # What it held has gone back with its end.
-                await channel.call(peer_method_named(name), ())
+                await channel.call(call)
 
-        await gather_all(map(call, self._shard_client.channels.values()))
+        await gather_all(map(make, self._shard_client.channels.values()))

@@ -1,9 +1,9 @@
-"""One shard's time on this broker: recover, serve, and then hand over or be deposed."""
+"""One shard's time on this broker: it recovers, serves, and is then handed over or taken over."""
 
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import structlog
 
@@ -11,22 +11,30 @@ from headrace.broker.broker import Broker
 from headrace.errors import HeadraceError, Unavailable
 from headrace.journal.postgres.ownership import Fenced
 
-if TYPE_CHECKING:
-    from headrace.cluster.channels import LocalChannel
-
 log = structlog.get_logger()
 
 
+class OpenChannel(Protocol):
+    """What a shard asks of its channels when it leaves this broker."""
+
+    async def wind_down(self) -> None:
+        """Deliver no more, and wait until what was delivered is settled."""
+
+    def end(self, cause: HeadraceError) -> None: ...
+
+
 class Shard:
+    """Runs the `Broker` of one shard in a task."""
+
     _task: asyncio.Task[None]
 
-    def __init__(self, number: int, broker: Broker, patience_ms: int) -> None:
-        """`patience_ms` is how long a handover waits for subscribers to settle."""
+    def __init__(self, number: int, broker: Broker, handover_ms: int) -> None:
+        """`handover_ms` is how long a handover waits for subscribers to settle."""
         self.number = number
         self.broker = broker
-        self.channels: set[LocalChannel] = set()
+        self.channels: set[OpenChannel] = set()
         self.is_serving = False
-        self._patience_seconds = patience_ms / 1000
+        self._handover_seconds = handover_ms / 1000
         self._leaving = asyncio.Event()
 
     @property
@@ -75,10 +83,8 @@ class Shard:
         try:
             await self._leaving.wait()
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._patience_seconds):
-                    await asyncio.gather(
-                        *(channel.session.wind_down() for channel in self.channels)
-                    )
+                async with asyncio.timeout(self._handover_seconds):
+                    await asyncio.gather(*(channel.wind_down() for channel in self.channels))
             # Whatever was let in gets its answer, so a handover leaves nothing in doubt.
             self.is_serving = False
             await broker.synced()

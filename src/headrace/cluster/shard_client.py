@@ -1,35 +1,33 @@
-"""Making one caller's calls on shards, and seeing each through a handover or a failover."""
+"""Making calls on shards, and seeing each call through a handover or a failover."""
 
 import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar, overload
+from typing import Protocol, TypeVar, cast
 
 from msgspec.structs import replace
 
 from headrace.backoff import Backoff
-from headrace.broker.futures import MaybeFuture
 from headrace.broker.grants import UNRESTRICTED, Grants
 from headrace.cluster.channels import ChannelListener, InDoubt, ShardChannel, ShardMoved
-from headrace.cluster.operation import peer_method_named
+from headrace.cluster.peer_api import Call, Retry, RoutedCall
 from headrace.cluster.request_ids import Unfinished
 from headrace.cluster.router import ShardRouter
-from headrace.cluster.shard_service import ShardService
+from headrace.core.rules.idempotency import RequestId
 from headrace.core.steps import Steps, chunks
 from headrace.errors import HeadraceError, OutcomeUnknown, Unavailable
 from headrace.wire.batch import Batch
 from headrace.wire.sharding import shard_of
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
-Method: TypeAlias = Callable[Concatenate[ShardService, P], T]
-
-_LEASES_OF_PATIENCE = 3
+_LEASES_TO_WAIT = 3
 _BACKOFF = Backoff(first_seconds=0.01, longest_seconds=0.1)
-# These take no request, and a second try would report the first one's effect as an error.
-_NOT_REPEATABLE = {"take", "lock", "unlock", "ack_id", "discard", "disconnect"}
+
+
+class _HasRequestId(Protocol):
+    request: RequestId | None
 
 
 class _NoSubscriptions:
@@ -38,6 +36,8 @@ class _NoSubscriptions:
 
 
 class ShardClient:
+    """One caller's channels, each opened when a call first needs its shard."""
+
     def __init__(
         self,
         router: ShardRouter,
@@ -63,31 +63,22 @@ class ShardClient:
     async def by_shard(self, queues: Sequence[str]) -> dict[int, list[str]]:
         return await self.scheduler.complete(grouped(queues, self.shard_of))
 
-    @overload
-    async def call(
-        self, shard: int, method: Method[P, Awaitable[T]], /, *args: P.args, **kw: P.kwargs
-    ) -> T: ...
-    @overload
-    async def call(
-        self, shard: int, method: Method[P, MaybeFuture[T]], /, *args: P.args, **kw: P.kwargs
-    ) -> T: ...
-    async def call(self, shard: int, method: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
-        operation = peer_method_named(method.__name__)
-        arguments = operation.complete(args, kw)
-        if not operation.takes_request:
-            repeatable = operation.name not in _NOT_REPEATABLE
-            return await self.call_with_retry(
-                shard, lambda channel: channel.call(operation, arguments), repeatable
-            )
-        with self.naming(arguments.pop()) as request:
+    async def call(self, call: RoutedCall[T]) -> T:
+        return await self.call_on(call.shard(len(self.shards)), call)
+
+    async def call_on(self, shard: int, call: Call[T]) -> T:
+        if call.retry is not Retry.BY_REQUEST_ID:
+            repeatable = call.retry is Retry.SAFE
+            return await self.call_with_retry(shard, lambda each: each.call(call), repeatable)
+        with self.naming(cast(_HasRequestId, call).request) as request:
             first_sent: float | None = None
 
-            def attempt(channel: ShardChannel) -> Awaitable[Any]:
+            def attempt(channel: ShardChannel) -> Awaitable[T]:
                 nonlocal first_sent
                 now = time.monotonic()
                 first_sent = first_sent or now
                 age_ms = request.age_ms + math.ceil(1000 * (now - first_sent))
-                return channel.call(operation, [*arguments, replace(request, age_ms=age_ms)])
+                return channel.call(replace(call, request=replace(request, age_ms=age_ms)))
 
             return await self.call_with_retry(shard, attempt)
 
@@ -109,7 +100,7 @@ class ShardClient:
                 if not in_doubt:  # It got through, so this is a new outage.
                     give_up_at, in_doubt = math.inf, True
             now = time.monotonic()
-            give_up_at = min(give_up_at, now + _LEASES_OF_PATIENCE * shard_manager.lease_seconds)
+            give_up_at = min(give_up_at, now + _LEASES_TO_WAIT * shard_manager.lease_seconds)
             if now >= give_up_at or not shard_manager.has_lease:
                 raise (Unfinished if in_doubt else Unavailable)(
                     f"no broker within reach serves shard {shard}"

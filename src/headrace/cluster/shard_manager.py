@@ -27,6 +27,8 @@ _LEASES_OF_GRACE = 0.4
 
 
 class ShardManager:
+    """Each heartbeat renews the lease, reads the view, and starts or stops shards to match it."""
+
     def __init__(
         self,
         member_registry: MemberRegistry,
@@ -119,7 +121,7 @@ class ShardManager:
         for watcher in self.watchers:
             watcher(view)
         if self.has_lease:
-            self._follow(view)
+            self._start_and_stop_shards(view)
         if self._has_garbage:  # A shard's state is large, and nothing but cycles keeps it.
             self._has_garbage = False
             gc.collect()
@@ -138,7 +140,7 @@ class ShardManager:
             if owner != wanted and owner in (None, self.info.id) and number not in self.shards
         }
 
-    def _follow(self, view: ClusterView) -> None:
+    def _start_and_stop_shards(self, view: ClusterView) -> None:
         for number, (owner, wanted) in enumerate(zip(view.owners, _wanted(view), strict=True)):
             shard = self.shards.get(number)
             if shard and owner != self.info.id:
@@ -164,7 +166,7 @@ class ShardManager:
         self._lapse = self._loop.call_at(deadline, self._lose_lease) if deadline else None
 
     def _lose_lease(self) -> None:
-        """Others may own the shards by now, so their clients had better go and look."""
+        """Others may own the shards by now, so their clients must be sent there."""
         log.warning("the lease has lapsed", shards=sorted(self.shards))
         self.has_lease, self._in_touch_since = False, None
         for shard in self.shards.values():

@@ -1,8 +1,7 @@
-"""What a member can ask of one shard: all that a session offers, and the steps of work that spans
-shards. The first step of such work checks the caller's rights, and the later ones do not.
+"""What runs a member's calls on one shard. `peer_api` declares each call.
 
-Arguments and results travel between brokers as their annotations say, and brokers of different
-versions meet during an upgrade. So a change of signature needs a new `frames.PROTOCOL`.
+It offers all that a session does, and also the steps of work that spans shards. The first step of
+such work checks the caller's rights, and the later ones do not.
 """
 
 import asyncio
@@ -22,6 +21,7 @@ from headrace.core.sharding.stage_registry import StageShards
 from headrace.core.state import State
 from headrace.core.steps import Steps
 from headrace.errors import HeadraceError
+from headrace.wire import features
 from headrace.wire.batch import Batch
 from headrace.wire.ids import IdRun
 from headrace.wire.options import PublishOptions
@@ -30,6 +30,8 @@ _SETTLING_POLL_SECONDS = 0.02
 
 
 class ShardService(LocalSession):
+    """The owner's session for one channel. The channel holds each result back until the sync."""
+
     def __init__(
         self,
         broker: Broker,
@@ -70,7 +72,7 @@ class ShardService(LocalSession):
     def redeem_token(self, token: bytes) -> bytes | None:
         return self._broker.tokens.redeem(token)
 
-    # Fan-out. `step` is the request that will store, and a look never refuses what it has stored.
+    # Fan-out. `step` is the request that will store. If it already has, no check refuses it.
 
     def precheck(
         self, names: list[str], size: PublishSize, step: RequestId
@@ -104,6 +106,7 @@ class ShardService(LocalSession):
         def store() -> Steps[None]:
             yield from fan_out.store(self._state, names, bodies, options, dedup_window_ms)
 
+        self._broker.use_features(features.of_options(options))
         return self._run_once(request, type(None), store())
 
     def store_source(
@@ -120,6 +123,7 @@ class ShardService(LocalSession):
             stored = yield from fan_out.store(self._state, [queue], bodies, options)
             return fan_out.with_repeats(stored[queue], repeats)
 
+        self._broker.use_features(features.of_options(options))
         return self._run_once(request, list[IdRun], store())
 
     def store_bound(
@@ -129,6 +133,7 @@ class ShardService(LocalSession):
             stored = yield from fan_out.store(self._state, names, [body], [options])
             return {name: id for name, [id] in stored.items()}
 
+        self._broker.use_features(features.of_options([options]))
         return self._run_once(request, dict[str, IdRun], store())
 
     # The parts of stages
@@ -153,6 +158,7 @@ class ShardService(LocalSession):
             batch = yield from publishing.validate(self.limits, bodies, options)
             yield from staging.add(self._state, token, names, batch)
 
+        self._broker.use_features(features.of_options(options))
         return self._run_once(request, type(None), stage())
 
     def admit_parts(self, tokens: list[str]) -> MaybeFuture[None]:
@@ -164,7 +170,7 @@ class ShardService(LocalSession):
     def drop_parts(self, tokens: list[str]) -> None:
         self._apply(staging.close, tokens)
 
-    # The register of stages
+    # The registry of stages
 
     def register_stage(
         self, token: str, queue: str, shards: list[int], count: int, request: RequestId

@@ -1,17 +1,20 @@
-"""Staged writes across shards. `core.register` has the rules; this carries them out."""
+"""Staged writes across shards.
+
+Each shard stages the part for its own queues, and shard 0 registers where the parts are. One record
+there decides a commit, and any broker can then finish it. `core.sharding.stage_registry` has the
+rules, and this module makes the calls.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from headrace.broker.futures import MaybeFuture
-from headrace.cluster import cross_shard_publish
+from headrace.cluster import cross_shard_publish, peer_api
 from headrace.cluster.request_ids import partly_done
 from headrace.cluster.shard import Shard
 from headrace.cluster.shard_client import ShardClient, gather_all
 from headrace.cluster.shard_manager import ShardManager
-from headrace.cluster.shard_service import ShardService
 from headrace.core.rules import staging
 from headrace.core.rules.idempotency import RequestId, part_of
 from headrace.core.rules.publishing import ValidatedBatch
@@ -20,8 +23,6 @@ from headrace.core.sharding.stage_registry import StageShards
 from headrace.errors import Unavailable
 
 ORPHANED_MS = 60_000
-
-_REGISTER = stage_registry.SHARD
 
 
 async def stage(
@@ -36,19 +37,17 @@ async def stage(
     with shard_client.naming(request) as named:
 
         def precheck(shard: int, names: list[str]) -> Awaitable[cross_shard_publish.Admissions]:
-            return shard_client.call(shard, ShardService.precheck_stage, names, count, named)
+            return shard_client.call_on(shard, peer_api.PrecheckStage(names, count, named))
 
         parts = await shard_client.by_shard(
             await cross_shard_publish.trace_copies(shard_client, [queue], precheck)
         )
-        listing = token, queue, list(parts), count
-        await shard_client.call(
-            _REGISTER, ShardService.register_stage, *listing, part_of(named, b"list")
-        )
+        entry = token, queue, list(parts), count
+        await shard_client.call(peer_api.RegisterStage(*entry, part_of(named, b"list")))
         content = batch.bodies, batch.options
         with partly_done():
             await gather_all(
-                shard_client.call(shard, ShardService.stage_part, token, names, *content, named)
+                shard_client.call_on(shard, peer_api.StagePart(token, names, *content, named))
                 for shard, names in parts.items()
             )
 
@@ -62,20 +61,20 @@ async def commit(
 ) -> int | None:
     with shard_client.naming(request) as request:
         offer = tokens, writer, number, request
-        parts, is_new = await shard_client.call(_REGISTER, ShardService.precheck_commit, *offer)
+        parts, is_new = await shard_client.call(peer_api.PrecheckCommit(*offer))
         if is_new:
-            await _on_each_shard(shard_client, ShardService.admit_parts, parts)
-        count = await shard_client.call(_REGISTER, ShardService.decide_commit, *offer)
+            await _on_each_shard(shard_client, peer_api.AdmitParts, parts)
+        count = await shard_client.call(peer_api.DecideCommit(*offer))
         with partly_done():
             if count is None:
-                await _on_each_shard(shard_client, ShardService.drop_parts, parts)
+                await _on_each_shard(shard_client, peer_api.DropParts, parts)
             await _publish_decided(shard_client)
         return count
 
 
 async def abort(shard_client: ShardClient, prefix: str) -> int:
-    parts = await shard_client.call(_REGISTER, ShardService.abort_registered, prefix)
-    await _on_each_shard(shard_client, ShardService.drop_parts, parts)
+    parts = await shard_client.call(peer_api.AbortStages(prefix))
+    await _on_each_shard(shard_client, peer_api.DropParts, parts)
     return len(parts)
 
 
@@ -91,16 +90,16 @@ async def finish_abandoned(shard_client: ShardClient, shard_manager: ShardManage
 
 
 async def _publish_decided(shard_client: ShardClient) -> None:
-    """Those of other callers too, since an earlier batch of the same writer may be among them."""
-    if parts := await shard_client.call(_REGISTER, ShardService.decided_stages):
-        await _on_each_shard(shard_client, ShardService.publish_parts, parts)
-        await shard_client.call(_REGISTER, ShardService.unregister_stages, list(parts))
+    """This includes other callers' stages, among which may be the same writer's earlier batch."""
+    if parts := await shard_client.call(peer_api.ListDecidedStages()):
+        await _on_each_shard(shard_client, peer_api.PublishParts, parts)
+        await shard_client.call(peer_api.UnregisterStages(list(parts)))
 
 
 async def _drop_orphans(shard_client: ShardClient, shard: Shard) -> None:
     engine = shard.broker.engine
     if idle := staging.idle_for(engine.state, ORPHANED_MS):
-        orphans = await shard_client.call(_REGISTER, ShardService.unregistered_stages, idle)
+        orphans = await shard_client.call(peer_api.FindUnregistered(idle))
         still_idle = set(staging.idle_for(engine.state, ORPHANED_MS))
         if shard.is_serving:
             engine.apply(staging.close, [token for token in orphans if token in still_idle])
@@ -108,11 +107,13 @@ async def _drop_orphans(shard_client: ShardClient, shard: Shard) -> None:
 
 async def _on_each_shard(
     shard_client: ShardClient,
-    step: Callable[[ShardService, list[str]], MaybeFuture[None]],
+    step: Callable[[list[str]], peer_api.Call[None]],
     parts: StageShards,
 ) -> None:
     by_shard: dict[int, list[str]] = {}
     for token, shards in parts.items():
         for shard in shards:
             by_shard.setdefault(shard, []).append(token)
-    await gather_all(shard_client.call(shard, step, tokens) for shard, tokens in by_shard.items())
+    await gather_all(
+        shard_client.call_on(shard, step(tokens)) for shard, tokens in by_shard.items()
+    )

@@ -1,41 +1,47 @@
-"""A connection between two brokers, which carries many channels. Silence ends it."""
+"""The connections between brokers. Each carries many channels, and ends if it falls silent.
+
+A broker dials every other one. So a pair has two connections, and calls go one way on each.
+"""
 
 import asyncio
 import secrets
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator
 from functools import partial
 from itertools import count
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import msgspec
 
 from headrace import errors
 from headrace.broker.api import to_client_error
 from headrace.broker.futures import try_set_exception, try_set_result
-from headrace.broker.grants import Grants
-from headrace.cluster import frames, peer_tls
+from headrace.cluster import peer_api, peer_tls
 from headrace.cluster.channels import (
-    ChannelListener,
     InDoubt,
     LocalChannel,
+    RemoteChannel,
     ShardChannel,
     ShardMoved,
 )
-from headrace.cluster.frames import Frame
 from headrace.cluster.membership import MemberInfo
-from headrace.cluster.operation import PeerMethod, encode, peer_method_named
+from headrace.cluster.peer_api import Call, Frame
 from headrace.cluster.shard_manager import HEARTBEATS_PER_LEASE, ShardManager
 from headrace.errors import HeadraceError, Unavailable
 from headrace.wire.address import Address
 from headrace.wire.batch import Batch
+
+T = TypeVar("T")
 
 _LENGTH = struct.Struct("<I")
 _MAX_HELLO_BYTES = 256
 
 
 class PeerConnection(asyncio.Protocol):
-    """It never stops reading. Members bound the calls in flight, and credit bounds the pushes."""
+    """What both ends do: framing, the greeting, and heartbeats.
+
+    It never stops reading. Members bound the calls in flight, and credit bounds the pushes.
+    """
 
     def __init__(self, lease_seconds: float) -> None:
         self.is_greeted = False
@@ -47,7 +53,7 @@ class PeerConnection(asyncio.Protocol):
         self._unread = bytearray()
         self._unsent: list[bytes] = []
 
-    def greeted(self, hello: frames.Hello) -> bool:
+    def greeted(self, hello: peer_api.Hello) -> bool:
         raise NotImplementedError
 
     def received(self, frame: Frame) -> None:
@@ -60,11 +66,11 @@ class PeerConnection(asyncio.Protocol):
         if not self.is_over:
             if not self._unsent:
                 self._loop.call_soon(self._flush)
-            data = frames.encode(frame)
+            data = peer_api.encode_frame(frame)
             self._unsent += _LENGTH.pack(len(data)), data
 
     def close(self) -> None:
-        """After what has been sent, unless the peer has stopped reading."""
+        """What has been sent leaves first, unless the peer has stopped reading."""
         if not self.is_over:
             self._flush()
             self.is_over = True
@@ -100,12 +106,12 @@ class PeerConnection(asyncio.Protocol):
 
     def _take(self, data: bytearray) -> None:
         try:
-            frame = frames.decode(data)
+            frame = peer_api.decode_frame(data)
         except (msgspec.DecodeError, UnicodeDecodeError):
             return self.close()
         if self.is_greeted:
             return self.received(frame)
-        self.is_greeted = isinstance(frame, frames.Hello) and self.greeted(frame)
+        self.is_greeted = isinstance(frame, peer_api.Hello) and self.greeted(frame)
         return None if self.is_greeted else self.close()
 
     def _flush(self) -> None:
@@ -120,14 +126,13 @@ class PeerConnection(asyncio.Protocol):
             self.close()
         elif not self.is_over:
             if self.is_greeted:
-                self.send(frames.Ping())
+                self.send(peer_api.Ping())
             self._loop.call_later(self._heartbeat_seconds, self._heartbeat)
 
 
-# The owner's end of a connection: it runs another broker's calls on the shards that are here.
-
-
 class InboundPeer(PeerConnection):
+    """The owner's end, which runs another broker's calls on the shards that are here."""
+
     def __init__(self, shard_manager: ShardManager, all_inbound: set[PeerConnection]) -> None:
         super().__init__(shard_manager.lease_seconds)
         self._shard_manager = shard_manager
@@ -137,27 +142,27 @@ class InboundPeer(PeerConnection):
         self._latest_channel = 0
         self._calls: dict[int, asyncio.Future[Any]] = {}
 
-    def greeted(self, hello: frames.Hello) -> bool:
-        if not secrets.compare_digest(
-            hello.token.encode(), self._shard_manager.info.token.encode()
-        ):
+    def greeted(self, hello: peer_api.Hello) -> bool:
+        token = self._shard_manager.info.token
+        if not secrets.compare_digest(hello.token.encode(), token.encode()):
             return False
-        self.send(frames.Hello(frames.PROTOCOL))
+        version = hello.agreed_version()
+        self.send(peer_api.Hello(version or peer_api.OLDEST_VERSION))
         self._all_inbound.add(self)
-        return hello.protocol == frames.PROTOCOL
+        return version is not None
 
     def received(self, frame: Frame) -> None:
         match frame:
-            case frames.Call():
+            case peer_api.Invoke():
                 self._call(frame)
-            case frames.Open():
+            case peer_api.Open():
                 self._open(frame)
-            case frames.Sent() if channel := self._channels.get(frame.channel):
+            case peer_api.Sent() if channel := self._channels.get(frame.channel):
                 channel.sent(frame.cost_bytes)
-            case frames.Close() if channel := self._channels.get(frame.channel):
+            case peer_api.Close() if channel := self._channels.get(frame.channel):
                 self._forget(channel)
                 channel.close(frame.blameless)
-            case frames.Cancel() if call := self._calls.get(frame.number):
+            case peer_api.Cancel() if call := self._calls.get(frame.number):
                 call.cancel()
 
     def lost(self) -> None:
@@ -167,12 +172,12 @@ class InboundPeer(PeerConnection):
             channel.close(blameless=True)
 
     def pushed(self, channel: ShardChannel, batch: Batch, cost_bytes: int) -> None:
-        self.send(frames.Push(self._numbers[channel], batch.encode(), cost_bytes))
+        self.send(peer_api.Push(self._numbers[channel], batch.encode(), cost_bytes))
 
     def ended(self, channel: ShardChannel, cause: HeadraceError) -> None:
-        self.send(frames.Ended(self._forget(channel), cause.code, str(cause)))
+        self.send(peer_api.Ended(self._forget(channel), cause.code, str(cause)))
 
-    def _open(self, frame: frames.Open) -> None:
+    def _open(self, frame: peer_api.Open) -> None:
         if frame.channel > self._latest_channel:  # Or it is open already, or has ended.
             self._latest_channel = frame.channel
             if shard := self._shard_manager.serving(frame.shard):
@@ -181,16 +186,15 @@ class InboundPeer(PeerConnection):
             else:
                 # The caller may have heard first that it is ours.
                 self._shard_manager.refresh_soon()
-                self.send(frames.Ended(frame.channel, Unavailable.code, "the shard is not here"))
+                self.send(peer_api.Ended(frame.channel, Unavailable.code, "the shard is not here"))
         if channel := self._channels.get(frame.channel):
-            channel.act_for(frames.unpack_grants(frame.grants), frame.label)
+            channel.act_for(peer_api.unpack_grants(frame.grants), frame.label)
 
-    def _call(self, frame: frames.Call) -> None:
+    def _call(self, frame: peer_api.Invoke) -> None:
         try:
             if (channel := self._channels.get(frame.channel)) is None:
                 raise ShardMoved
-            operation = peer_method_named(frame.operation)
-            answer = channel.call(operation, operation.decode_arguments(frame.arguments))
+            answer = channel.call(peer_api.decode_call(frame.name, frame.fields))
         except Exception as error:
             self._refuse(frame.number, error)
         else:
@@ -202,54 +206,60 @@ class InboundPeer(PeerConnection):
         try:
             if answer.cancelled():
                 raise InDoubt
-            self.send(frames.Result(number, encode(answer.result())))
+            self.send(peer_api.Result(number, peer_api.encode(answer.result())))
         except Exception as error:
             self._refuse(number, error)
 
     def _refuse(self, number: int, error: Exception) -> None:
         refusal = to_client_error(error)
-        self.send(frames.Refusal(number, refusal.code, str(refusal)))
+        self.send(peer_api.Refusal(number, refusal.code, str(refusal)))
 
     def _forget(self, channel: ShardChannel) -> int:
         del self._channels[number := self._numbers.pop(channel)]
         return number
 
 
-# The caller's end of a connection, and the channels that it carries to another broker's shards.
-
-
 class OutboundPeer(PeerConnection):
+    """The caller's end, which dials another broker and carries channels to its shards."""
+
     def __init__(self, peer: MemberInfo, lease_seconds: float) -> None:
         super().__init__(lease_seconds)
         self.channels: dict[int, RemoteChannel] = {}
-        self.numbers = count(1)
+        self.numbers: Iterator[int] = count(1)
         self.problem = "it does not answer"
-        self._calls: dict[int, tuple[PeerMethod, asyncio.Future[Any]]] = {}
+        self._calls: dict[int, tuple[Call[Any], asyncio.Future[Any]]] = {}
+        self._address = peer.address
+        self._version = peer_api.OLDEST_VERSION
         self._dialling = asyncio.create_task(self._dial(peer, lease_seconds))
 
-    def call(
-        self, channel: int, operation: PeerMethod, arguments: Sequence[Any]
-    ) -> asyncio.Future[Any]:
+    def call(self, channel: int, call: Call[T]) -> asyncio.Future[T]:
+        for feature in call.features():
+            if feature.level > self._version:  # The owner would drop it, or fail on it.
+                raise feature.refusal(self._address, self._version)
         number, answer = next(self.numbers), self._loop.create_future()
-        self.send(frames.Call(channel, number, operation.name, encode(arguments)))
-        self._calls[number] = operation, answer
+        self.send(peer_api.Invoke(channel, number, call.name, peer_api.encode(call)))
+        self._calls[number] = call, answer
         answer.add_done_callback(partial(self._cancel_if_unanswered, number))
         return answer
 
-    def greeted(self, hello: frames.Hello) -> bool:
-        if hello.protocol != frames.PROTOCOL:
-            self.problem = f"it speaks protocol {hello.protocol}, and not {frames.PROTOCOL}"
-        return hello.protocol == frames.PROTOCOL
+    def greeted(self, hello: peer_api.Hello) -> bool:
+        if (version := hello.agreed_version()) is None:
+            self.problem = f"it speaks protocol {hello.version}, which this broker does not"
+            return False
+        self._version = version
+        return True
 
     def received(self, frame: Frame) -> None:
         match frame:
-            case frames.Result() if call := self._calls.pop(frame.number, None):
-                try_set_result(call[1], call[0].decode_result(frame.value))
-            case frames.Refusal() if call := self._calls.pop(frame.number, None):
-                try_set_exception(call[1], errors.from_code(frame.code, frame.text))
-            case frames.Push() if channel := self.channels.get(frame.channel):
+            case peer_api.Result() if pending := self._calls.pop(frame.number, None):
+                call, answer = pending
+                try_set_result(answer, call.decode_result(frame.value))
+            case peer_api.Refusal() if pending := self._calls.pop(frame.number, None):
+                _, answer = pending
+                try_set_exception(answer, errors.from_code(frame.code, frame.text))
+            case peer_api.Push() if channel := self.channels.get(frame.channel):
                 channel.listener.pushed(channel, Batch.decode(frame.batch), frame.cost_bytes)
-            case frames.Ended() if channel := self.channels.get(frame.channel):
+            case peer_api.Ended() if channel := self.channels.get(frame.channel):
                 channel.end(errors.from_code(frame.code, frame.text))
 
     def lost(self) -> None:
@@ -267,47 +277,11 @@ class OutboundPeer(PeerConnection):
                 transport, _ = await self._loop.create_connection(lambda: self, *address, ssl=tls)
             if tls:
                 peer_tls.check(transport.get_extra_info("ssl_object"), peer.fingerprint)
-            self.send(frames.Hello(frames.PROTOCOL, peer.token))
+            self.send(peer_api.Hello.offer(peer.token))
         except OSError as error:
             self.problem = str(error) or self.problem
             self.close()
 
     def _cancel_if_unanswered(self, number: int, _: object) -> None:
         if self._calls.pop(number, None):
-            self.send(frames.Cancel(number))
-
-
-class RemoteChannel:
-    def __init__(self, connection: OutboundPeer, shard: int, listener: ChannelListener) -> None:
-        self.is_over = False
-        self.listener = listener
-        self._connection = connection
-        self._shard = shard
-        self._number = next(connection.numbers)
-        self._caller: tuple[Grants, str] | None = None
-        connection.channels[self._number] = self
-
-    def act_for(self, grants: Grants, label: str) -> None:
-        if self._caller != (grants, label):
-            self._caller = grants, label
-            packed = frames.pack_grants(grants)
-            self._connection.send(frames.Open(self._number, self._shard, packed, label))
-
-    def call(self, operation: PeerMethod, arguments: Sequence[Any]) -> asyncio.Future[Any]:
-        if self.is_over:
-            raise ShardMoved
-        return self._connection.call(self._number, operation, arguments)
-
-    def sent(self, cost_bytes: int) -> None:
-        self._connection.send(frames.Sent(self._number, cost_bytes))
-
-    def close(self, blameless: bool) -> None:
-        if not self.is_over:
-            self.is_over = True
-            del self._connection.channels[self._number]
-            self._connection.send(frames.Close(self._number, blameless))
-
-    def end(self, cause: HeadraceError) -> None:
-        if not self.is_over:
-            self.close(blameless=True)
-            self.listener.ended(self, cause)
+            self.send(peer_api.Cancel(number))

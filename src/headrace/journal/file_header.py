@@ -6,7 +6,8 @@ from zlib_ng.zlib_ng import crc32
 
 from headrace.errors import Damaged
 from headrace.journal.store import StoreError
-from headrace.wire.features import BASE_LEVEL, NEWEST_STORED_VERSION
+from headrace.wire.features import NEWEST_STORED_VERSION
+from headrace.wire.options import BASE_LEVEL
 
 _FIELDS = struct.Struct("<8sIQQQ")  # Magic, version, and three numbers that the file defines.
 SIZE = _FIELDS.size + 4

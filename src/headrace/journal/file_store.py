@@ -17,7 +17,7 @@ from headrace.journal.disk import Disk, File
 from headrace.journal.disk_reserve import DiskSpace, NoRoom, ShortageRetrier, is_full, shortage_in
 from headrace.journal.segment import SegmentScan
 from headrace.journal.store import Extent, Frame, ReplayPoint, Shortage, StoreError
-from headrace.wire.features import BASE_LEVEL
+from headrace.wire.options import BASE_LEVEL
 from headrace.wire.sections import Bytes
 
 log = structlog.get_logger()

@@ -10,7 +10,7 @@ from zlib_ng.zlib_ng import crc32
 from headrace.journal import file_header
 from headrace.journal.disk import Readable
 from headrace.journal.store import FRAME_HEADER_BYTES, Frame
-from headrace.wire.features import BASE_LEVEL
+from headrace.wire.options import BASE_LEVEL
 
 _SEGMENT_MAGIC = b"HRJOURNL"
 _FRAME_MAGIC = b"\xf3HRF"

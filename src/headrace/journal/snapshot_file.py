@@ -11,7 +11,7 @@ from headrace.journal import file_header
 from headrace.journal.disk import Readable
 from headrace.journal.store import Extent, ReplayPoint
 from headrace.wire import sections
-from headrace.wire.features import BASE_LEVEL
+from headrace.wire.options import BASE_LEVEL
 from headrace.wire.sections import Bytes
 
 NAME = "snapshot"

@@ -9,22 +9,45 @@ on it. A broker refuses data of a newer version than it knows, so a rollback wor
 such use, and fails at the start afterwards.
 
 A setting or a publish option gets its level in its row of `wire.options`. Any other feature is
-listed here, and the code that acts on it first passes it to `Broker.use_features`.
+listed here, and the code that acts on it first passes it to `LocalNode.use_features`.
 """
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+from headrace.errors import InvalidArgument
+from headrace.wire.options import HIGHEST_LEVEL, PublishOptions, newer_options, newer_settings
 
 
 class Feature(NamedTuple):
+    """Something that a broker of a lower level would ignore, or fail on."""
+
     name: str  # As a refusal names it to the user.
     level: int
-    is_stored: bool  # It puts something in the journal that a broker of a lower level cannot read.
+    is_stored: bool  # It puts something in the journal that such a broker cannot read.
+
+    def refusal(self, address: str, level: int) -> InvalidArgument:
+        """The error to give while the broker at this address has too low a level."""
+        return InvalidArgument(
+            f"{self.name} needs feature level {self.level}, and the broker at {address} has "
+            f"level {level}; upgrade every broker first"
+        )
 
 
-SHARED_SUBSCRIBERS = Feature("HR.SHARED", 2, is_stored=False)
+_FEATURES = [
+    SHARED_SUBSCRIBERS := Feature("HR.SHARED", 2, is_stored=False),
+    DEAD_LETTER_TTL := Feature("default_dead_letter_ttl", 2, is_stored=False),
+]
 
-_FEATURES = [SHARED_SUBSCRIBERS]
+LEVEL = max(HIGHEST_LEVEL, *(each.level for each in _FEATURES))
+NEWEST_STORED_VERSION = max([HIGHEST_LEVEL, *(each.level for each in _FEATURES if each.is_stored)])
 
-BASE_LEVEL = 1
-LEVEL = max(each.level for each in _FEATURES)
-NEWEST_STORED_VERSION = max([BASE_LEVEL, *(each.level for each in _FEATURES if each.is_stored)])
+
+def of_settings(changes: Iterable[tuple[str, str]]) -> list[Feature]:
+    rows = newer_settings(changes)
+    return [Feature(f"the setting {row.name}", row.level, is_stored=True) for row in rows]
+
+
+def of_options(options: Sequence[PublishOptions]) -> list[Feature]:
+    rows = newer_options(options)
+    return [Feature(f"the option {row.name}", row.level, is_stored=True) for row in rows]

@@ -7,7 +7,8 @@ import secrets
 from typing import NamedTuple
 
 from headrace.journal.postgres.database import Database, Refused
-from headrace.wire.features import BASE_LEVEL, NEWEST_STORED_VERSION
+from headrace.wire.features import NEWEST_STORED_VERSION
+from headrace.wire.options import BASE_LEVEL
 
 FENCED = "HR001"  # The SQLSTATE of `fence`.
 

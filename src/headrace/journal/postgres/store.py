@@ -11,7 +11,7 @@ from headrace.journal.postgres.database import Database
 from headrace.journal.postgres.ownership import ShardOwnership
 from headrace.journal.postgres.read_ahead import ReadAheadCache
 from headrace.journal.store import FRAME_HEADER_BYTES, Extent, Frame, ReplayPoint
-from headrace.wire.features import BASE_LEVEL
+from headrace.wire.options import BASE_LEVEL
 
 EXTENT_BYTES = 16 * 2**20
 

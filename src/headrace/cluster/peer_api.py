@@ -1,0 +1,757 @@
+"""The protocol between brokers: its frames, and every call that one can make on a shard.
+
+A connection carries frames, each a length and then a tagged MessagePack array. It opens with a
+`Hello` each way, which settles the version: the highest feature level that both brokers have. The
+caller then opens a channel for each session and shard, and invokes calls on it. The owner answers
+each call once it is durable, and pushes the messages of the channel's subscriptions.
+
+A call is a struct. It travels as its name and an array of its fields. Its base class says which
+shard it goes to and what it returns, and its declaration says which method of the owner runs it and
+whether it may be repeated.
+
+Brokers of different releases meet in a rolling upgrade, so a released name, tag or list of fields
+never changes. To send more, declare a new call and give it a feature. A result may gain a field
+that has a default. tests/upgrades/test_peer_protocol.py pins the bytes.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from enum import Enum, auto
+from functools import lru_cache
+from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar, get_args, overload
+
+import msgspec
+
+from headrace.broker.futures import MaybeFuture
+from headrace.broker.grants import UNRESTRICTED, Grants, Right
+from headrace.cluster.shard_service import ShardService
+from headrace.core.rules.claiming import ClaimId, ClaimRequest
+from headrace.core.rules.dead_letters import DeadLetterReason
+from headrace.core.rules.idempotency import RequestId
+from headrace.core.sharding import stage_registry
+from headrace.core.sharding.fan_out import AdmissionResult, PublishSize
+from headrace.core.sharding.stage_registry import StageShards
+from headrace.core.views.overview import Order, Overview
+from headrace.errors import InvalidArgument
+from headrace.wire import features, views
+from headrace.wire.batch import Batch
+from headrace.wire.features import Feature
+from headrace.wire.ids import IdRun, Receipt
+from headrace.wire.options import PublishOptions
+from headrace.wire.sharding import shard_of, shard_of_token
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+OLDEST_VERSION = 1
+
+
+# Frames that go either way
+
+
+class _Frame(msgspec.Struct, array_like=True, gc=False):
+    pass
+
+
+class Hello(_Frame, tag=1):
+    """The first frame each way.
+
+    The caller offers the versions from `version` to `newest`, and shows the token that the owner
+    has registered. The owner answers with the version that they will use. The first release reads
+    only two fields, and hangs up unless `version` is 1.
+    """
+
+    version: int
+    token: str = ""
+    newest: int = 0
+
+    @classmethod
+    def offer(cls, token: str) -> "Hello":
+        return cls(OLDEST_VERSION, token, features.LEVEL)
+
+    def agreed_version(self) -> int | None:
+        """The newest version that both its sender and this broker speak, if there is one."""
+        version = min(max(self.version, self.newest), features.LEVEL)
+        return version if version >= max(self.version, OLDEST_VERSION) else None
+
+
+class Ping(_Frame, tag=2):
+    """Keeps an idle connection alive."""
+
+
+# Frames to the owner of a shard
+
+
+class Open(_Frame, tag=10):
+    """Begins a channel, or says that its caller's grants or label have changed."""
+
+    channel: int
+    shard: int
+    grants: bytes
+    label: str
+
+
+class Invoke(_Frame, tag=11):
+    """Makes a call. Its answer has the same number."""
+
+    channel: int
+    number: int
+    name: str
+    fields: msgspec.Raw
+
+
+class Cancel(_Frame, tag=12):
+    """Nobody waits for this call any more."""
+
+    number: int
+
+
+class Sent(_Frame, tag=13):
+    """A push has left for the client, so the owner may push this much more."""
+
+    channel: int
+    cost_bytes: int
+
+
+class Close(_Frame, tag=14):
+    """Ends a channel. If it is `blameless`, what it holds goes back with no attempt spent."""
+
+    channel: int
+    blameless: bool
+
+
+# Frames from the owner
+
+
+class Result(_Frame, tag=20):
+    number: int
+    value: msgspec.Raw
+
+
+class Refusal(_Frame, tag=21):
+    number: int
+    code: str
+    text: str
+
+
+class Push(_Frame, tag=22):
+    """Messages for one of the channel's subscriptions."""
+
+    channel: int
+    batch: bytes
+    cost_bytes: int
+
+
+class Ended(_Frame, tag=23):
+    """The owner has ended a channel, with this error."""
+
+    channel: int
+    code: str
+    text: str
+
+
+Frame = Hello | Ping | Open | Invoke | Cancel | Sent | Close | Result | Refusal | Push | Ended
+
+encode_frame = msgspec.msgpack.Encoder().encode
+_frame_decoder: "msgspec.msgpack.Decoder[Frame]" = msgspec.msgpack.Decoder(Frame)
+decode_frame = _frame_decoder.decode
+
+
+@lru_cache(1024)
+def pack_grants(grants: Grants) -> bytes:
+    """The rights travel without the key, which the broker that was asked has checked."""
+    if grants is UNRESTRICTED:
+        return b""
+    return msgspec.msgpack.encode((grants.name, list(map(dict, grants.sources))))
+
+
+@lru_cache(1024)
+def unpack_grants(data: bytes) -> Grants:
+    if not data:
+        return UNRESTRICTED
+    shape = tuple[str | None, list[dict[Right, list[str]]]]
+    name, sources = msgspec.msgpack.decode(data, type=shape)
+    return Grants(name, *sources)
+
+
+# What every call has
+
+
+class Retry(Enum):
+    """What a caller may do if the owner is lost before it answers."""
+
+    SAFE = auto()  # It repeats the call, since doing so twice does no harm.
+    BY_REQUEST_ID = auto()  # It repeats the call, whose outcome the shard keeps under `request`.
+    NEVER = auto()  # It gives up, since a repeat would report the first try's effect as an error.
+
+
+class Call(msgspec.Struct, Generic[T], array_like=True, forbid_unknown_fields=True):
+    """A request to one shard, which answers with a `T`. The caller chooses the shard."""
+
+    name: ClassVar[str]
+    retry: ClassVar[Retry]
+    _handler: ClassVar[Callable[..., Any]]
+    _decoder: ClassVar["msgspec.msgpack.Decoder[Any]"]
+    _result_decoder: ClassVar["msgspec.msgpack.Decoder[Any]"]
+
+    def features(self) -> Sequence[Feature]:
+        """What it uses that an older owner would not understand."""
+        return ()
+
+    def run(self, service: ShardService) -> object:
+        """Returns the result, or something that can be awaited for it."""
+        return type(self)._handler(service, *msgspec.structs.astuple(self))
+
+    def decode_result(self, data: msgspec.Raw) -> T:
+        result: T = self._result_decoder.decode(data)
+        return result
+
+
+class RoutedCall(Call[T]):
+    """A call whose fields say which shard it is for."""
+
+    def shard(self, shard_count: int) -> int:
+        raise NotImplementedError
+
+
+class QueueCall(RoutedCall[T]):
+    queue: str
+
+    def shard(self, shard_count: int) -> int:
+        return shard_of(self.queue, shard_count)
+
+
+class _ClaimCall(RoutedCall[T]):
+    id: ClaimId
+
+    def shard(self, shard_count: int) -> int:
+        return shard_of(self.id.queue, shard_count)
+
+
+class _ViewCall(RoutedCall[T]):
+    token: int
+
+    def shard(self, shard_count: int) -> int:
+        return shard_of_token(self.token, shard_count)
+
+
+class _TokenCall(RoutedCall[T]):
+    token: bytes
+
+    def shard(self, shard_count: int) -> int:
+        return shard_of(self.token[:64].hex(), shard_count)
+
+
+class _RegistryCall(RoutedCall[T]):
+    def shard(self, shard_count: int) -> int:
+        return stage_registry.SHARD
+
+
+CALLS: dict[str, type[Call[Any]]] = {}
+
+_encode = msgspec.msgpack.Encoder(enc_hook=Batch.encode).encode
+
+
+def encode(call_or_result: object) -> msgspec.Raw:
+    try:
+        return msgspec.Raw(_encode(call_or_result))
+    except (OverflowError, UnicodeError):
+        raise InvalidArgument(
+            "the request has too large a number, or text that is not UTF-8"
+        ) from None
+
+
+def decode_call(name: str, fields: msgspec.Raw) -> Call[Any]:
+    if name not in CALLS:
+        raise InvalidArgument(f"the queue's broker does not know {name!r:.60}; upgrade it")
+    call: Call[Any] = CALLS[name]._decoder.decode(fields)
+    return call
+
+
+def _decoder_of(shape: Any) -> "msgspec.msgpack.Decoder[Any]":
+    return msgspec.msgpack.Decoder(shape, dec_hook=lambda _, data: Batch.decode(data))
+
+
+@overload
+def _declare(
+    name: str, handler: Callable[Concatenate[ShardService, P], Awaitable[T]], retry: Retry
+) -> Callable[[Callable[P, Call[T]]], Any]: ...
+@overload
+def _declare(
+    name: str, handler: Callable[Concatenate[ShardService, P], MaybeFuture[T]], retry: Retry
+) -> Callable[[Callable[P, Call[T]]], Any]: ...
+def _declare(name: str, handler: Callable[..., Any], retry: Retry) -> Callable[[Any], Any]:
+    """The types make mypy check a call's fields and result against those of its handler."""
+
+    def register(kind: Any) -> Any:
+        [result_type] = get_args(kind.__orig_bases__[0])
+        kind.name, kind.retry, kind._handler = name, retry, handler
+        kind._decoder, kind._result_decoder = _decoder_of(kind), _decoder_of(result_type)
+        CALLS[name] = kind
+        return kind
+
+    return register
+
+
+# Publishing
+
+
+@_declare("publish", ShardService.publish, Retry.BY_REQUEST_ID)
+class Publish(QueueCall[list[IdRun]]):
+    bodies: Sequence[bytes]
+    options: Sequence[PublishOptions] = ()
+    request: RequestId | None = None
+
+    def features(self) -> Sequence[Feature]:
+        return features.of_options(self.options)
+
+
+@_declare("look_ahead", ShardService.precheck, Retry.SAFE)
+class Precheck(Call[dict[str, AdmissionResult]]):
+    names: list[str]
+    size: PublishSize
+    step: RequestId
+
+
+@_declare("look_up_topic", ShardService.precheck_topic, Retry.SAFE)
+class PrecheckTopic(Call[dict[str, AdmissionResult]]):
+    routing_key: str
+    size: PublishSize
+    step: RequestId
+
+
+@_declare("store_copies", ShardService.store_copies, Retry.BY_REQUEST_ID)
+class StoreCopies(Call[None]):
+    names: list[str]
+    bodies: Sequence[bytes]
+    options: Sequence[PublishOptions]
+    dedup_window_ms: int
+    request: RequestId
+
+    def features(self) -> Sequence[Feature]:
+        return features.of_options(self.options)
+
+
+@_declare("store_source", ShardService.store_source, Retry.BY_REQUEST_ID)
+class StoreSource(QueueCall[list[IdRun]]):
+    bodies: Sequence[bytes]
+    options: Sequence[PublishOptions]
+    repeats: dict[int, IdRun]
+    request: RequestId
+
+    def features(self) -> Sequence[Feature]:
+        return features.of_options(self.options)
+
+
+@_declare("store_bound", ShardService.store_bound, Retry.BY_REQUEST_ID)
+class StoreBound(Call[dict[str, IdRun]]):
+    names: list[str]
+    body: bytes
+    options: PublishOptions
+    request: RequestId
+
+    def features(self) -> Sequence[Feature]:
+        return features.of_options([self.options])
+
+
+# Consuming. A subscription belongs to its channel, and ends with it.
+
+
+@_declare("receive", ShardService.receive, Retry.SAFE)
+class Receive(QueueCall[Batch | None]):
+    max_messages: int
+    wait_ms: int
+    lease_ms: int | None
+
+
+@_declare("follow", ShardService.start_pushing, Retry.SAFE)
+class Subscribe(QueueCall[None]):
+    prefetch: int
+    lease_ms: int | None
+    loss_spends_attempt: bool
+
+
+@_declare("unsubscribe", ShardService.unsubscribe, Retry.SAFE)
+class Unsubscribe(QueueCall[None]):
+    pass
+
+
+@_declare("set_shared", ShardService.set_shared, Retry.SAFE)
+class SetShared(QueueCall[None]):
+    shared: bool
+
+    def features(self) -> Sequence[Feature]:
+        return [features.SHARED_SUBSCRIBERS]
+
+
+@_declare("wind_down", ShardService.wind_down, Retry.SAFE)
+class WindDown(Call[None]):
+    pass
+
+
+@_declare("release_all", ShardService.release_all, Retry.SAFE)
+class ReleaseAll(Call[None]):
+    pass
+
+
+# Consuming by id
+
+
+@_declare("take", ShardService.take, Retry.NEVER)
+class Take(QueueCall[Batch]):
+    id: str
+    lease_ms: int | None
+
+
+@_declare("offered_ids", ShardService.offered_ids, Retry.SAFE)
+class OfferedIds(QueueCall[tuple[list[str], int]]):
+    cursor: int
+    limit: int
+
+
+@_declare("lock", ShardService.lock, Retry.NEVER)
+class Lock(QueueCall[None]):
+    id: str
+
+
+@_declare("unlock", ShardService.unlock, Retry.NEVER)
+class Unlock(QueueCall[None]):
+    id: str
+
+
+@_declare("ack_id", ShardService.ack_id, Retry.NEVER)
+class AckId(QueueCall[None]):
+    id: str
+
+
+# Settling. The caller sends each shard its own receipts, and gets back those that were stale.
+
+
+@_declare("ack", ShardService.ack, Retry.BY_REQUEST_ID)
+class Ack(Call[list[Receipt]]):
+    receipts: list[Receipt]
+    request: RequestId | None = None
+
+
+@_declare("nack", ShardService.nack, Retry.BY_REQUEST_ID)
+class Nack(Call[list[Receipt]]):
+    receipts: list[Receipt]
+    error: str
+    delay_ms: int | None
+    to_back: bool
+    request: RequestId | None = None
+
+
+@_declare("release", ShardService.release, Retry.BY_REQUEST_ID)
+class Release(Call[list[Receipt]]):
+    receipts: list[Receipt]
+    delay_ms: int | None
+    to_back: bool
+    request: RequestId | None = None
+
+
+@_declare("reject", ShardService.reject, Retry.BY_REQUEST_ID)
+class Reject(Call[list[Receipt]]):
+    receipts: list[Receipt]
+    reason: str
+    request: RequestId | None = None
+
+
+@_declare("extend", ShardService.extend, Retry.SAFE)
+class Extend(Call[list[Receipt]]):
+    receipts: list[Receipt]
+    length_ms: int
+
+
+@_declare("still_held", ShardService.still_held, Retry.SAFE)
+class StillHeld(Call[list[Receipt]]):
+    receipts: list[Receipt]
+
+
+# Inspecting one queue
+
+
+@_declare("stats", ShardService.stats, Retry.SAFE)
+class GetStats(QueueCall[views.Stats]):
+    pass
+
+
+@_declare("status", ShardService.status, Retry.SAFE)
+class GetStatus(QueueCall[views.Status]):
+    pass
+
+
+@_declare("settings", ShardService.settings, Retry.SAFE)
+class GetSettings(QueueCall[views.Settings]):
+    pass
+
+
+@_declare("consumers", ShardService.consumers, Retry.SAFE)
+class ListConsumers(QueueCall[list[views.Consumer]]):
+    pass
+
+
+@_declare("browse", ShardService.browse, Retry.SAFE)
+class Browse(QueueCall[tuple[Batch, int]]):
+    state: str
+    cursor: int
+    limit: int
+
+
+@_declare("peek", ShardService.peek, Retry.SAFE)
+class Peek(QueueCall[Batch]):
+    id: str
+
+
+@_declare("dead_letter_groups", ShardService.dead_letter_groups, Retry.SAFE)
+class GroupDeadLetters(QueueCall[tuple[list[tuple[DeadLetterReason, list[IdRun]]], int]]):
+    cursor: int
+    limit: int
+
+
+# Inspecting a whole shard. The caller asks every shard, and joins the answers.
+
+
+@_declare("queues", ShardService.queues, Retry.SAFE)
+class ListQueues(Call[list[views.Stats]]):
+    after: str
+    limit: int
+
+
+@_declare("queue_names", ShardService.queue_names, Retry.SAFE)
+class ListQueueNames(Call[list[str]]):
+    pass
+
+
+@_declare("readers", ShardService.readers, Retry.SAFE)
+class ListReaders(Call[list[views.Reader]]):
+    queue: str | None
+
+
+@_declare("vitals", ShardService.vitals, Retry.SAFE)
+class GetVitals(Call[views.Vitals]):
+    pass
+
+
+@_declare("survey", ShardService.survey, Retry.SAFE)
+class GetOverview(Call[Overview]):
+    order: Order
+    skip: int
+    limit: int
+    match: str = ""
+    folded: bool = False
+
+
+# Administering
+
+
+@_declare("configure", ShardService.configure, Retry.SAFE)
+class Configure(QueueCall[None]):
+    changes: Sequence[tuple[str, str]]
+
+    def features(self) -> Sequence[Feature]:
+        return features.of_settings(self.changes)
+
+
+@_declare("set_paused", ShardService.set_paused, Retry.SAFE)
+class SetPaused(QueueCall[None]):
+    paused: bool
+
+
+@_declare("bind", ShardService.bind, Retry.SAFE)
+class Bind(QueueCall[None]):
+    pattern: str
+
+
+@_declare("unbind", ShardService.unbind, Retry.BY_REQUEST_ID)
+class Unbind(QueueCall[bool]):
+    pattern: str
+    request: RequestId | None = None
+
+
+@_declare("purge", ShardService.purge, Retry.BY_REQUEST_ID)
+class Purge(QueueCall[int]):
+    request: RequestId | None = None
+
+
+@_declare("discard", ShardService.discard, Retry.NEVER)
+class Discard(QueueCall[int]):
+    ids: list[str]
+
+
+@_declare("disconnect", ShardService.disconnect, Retry.NEVER)
+class Disconnect(QueueCall[None]):
+    consumer_id: str
+
+
+@_declare("delete", ShardService.delete, Retry.BY_REQUEST_ID)
+class Delete(QueueCall[int]):
+    request: RequestId | None = None
+
+
+@_declare("redrive", ShardService.redrive, Retry.BY_REQUEST_ID)
+class Redrive(QueueCall[int]):
+    limit: int
+    ids: list[str]
+    before: int
+    request: RequestId | None = None
+
+
+@_declare("repair", ShardService.repair, Retry.BY_REQUEST_ID)
+class Repair(QueueCall[int]):
+    ids: list[str]
+    bodies: list[bytes]
+    options: list[PublishOptions]
+    request: RequestId | None = None
+
+    def features(self) -> Sequence[Feature]:
+        return features.of_options(self.options)
+
+
+@_declare("compact", ShardService.compact, Retry.SAFE)
+class Compact(Call[views.Compaction]):
+    pass
+
+
+# Claims and frozen views, which Spark reads
+
+
+@_declare("claim", ShardService.claim, Retry.SAFE)
+class Claim(RoutedCall[dict[str, int] | None]):
+    request: ClaimRequest
+    wait_ms: int
+
+    def shard(self, shard_count: int) -> int:
+        return shard_of(self.request.done.queue, shard_count)
+
+
+@_declare("read_claim", ShardService.read_claim, Retry.SAFE)
+class ReadClaim(_ClaimCall[Batch]):
+    skip: int
+    count: int
+
+
+@_declare("reject_claimed", ShardService.reject_claimed, Retry.SAFE)
+class RejectClaimed(_ClaimCall[None]):
+    reasons: Mapping[str, str]
+    replace: bool
+
+
+@_declare("release_reader", ShardService.release_reader, Retry.BY_REQUEST_ID)
+class ReleaseReader(QueueCall[int]):
+    reader: str
+    requeue: bool
+    request: RequestId | None = None
+
+
+@_declare("open_look", ShardService.open_look, Retry.SAFE)
+class OpenView(QueueCall[dict[str, int]]):
+    pass
+
+
+@_declare("read_look", ShardService.read_look, Retry.SAFE)
+class ReadView(_ViewCall[Batch]):
+    skip: int
+    count: int
+
+
+@_declare("close_look", ShardService.close_look, Retry.SAFE)
+class CloseView(_ViewCall[None]):
+    pass
+
+
+# The parts of stages, each on the shard of its queues
+
+
+@_declare("look_ahead_of_stage", ShardService.precheck_stage, Retry.SAFE)
+class PrecheckStage(Call[dict[str, AdmissionResult]]):
+    names: list[str]
+    count: int
+    step: RequestId
+
+
+@_declare("stage_part", ShardService.stage_part, Retry.BY_REQUEST_ID)
+class StagePart(Call[None]):
+    token: str
+    names: list[str]
+    bodies: Sequence[bytes]
+    options: Sequence[PublishOptions]
+    request: RequestId
+
+    def features(self) -> Sequence[Feature]:
+        return features.of_options(self.options)
+
+
+@_declare("admit_parts", ShardService.admit_parts, Retry.SAFE)
+class AdmitParts(Call[None]):
+    tokens: list[str]
+
+
+@_declare("publish_parts", ShardService.publish_parts, Retry.SAFE)
+class PublishParts(Call[None]):
+    tokens: list[str]
+
+
+@_declare("drop_parts", ShardService.drop_parts, Retry.SAFE)
+class DropParts(Call[None]):
+    tokens: list[str]
+
+
+# The registry of stages
+
+
+@_declare("enlist", ShardService.register_stage, Retry.BY_REQUEST_ID)
+class RegisterStage(_RegistryCall[None]):
+    token: str
+    queue: str
+    shards: list[int]
+    count: int
+    request: RequestId
+
+
+@_declare("look_up_commit", ShardService.precheck_commit, Retry.SAFE)
+class PrecheckCommit(_RegistryCall[tuple[StageShards, bool]]):
+    tokens: list[str]
+    writer: str
+    number: int
+    step: RequestId
+
+
+@_declare("decide", ShardService.decide_commit, Retry.BY_REQUEST_ID)
+class DecideCommit(_RegistryCall[int | None]):
+    tokens: list[str]
+    writer: str
+    number: int
+    request: RequestId
+
+
+@_declare("decided", ShardService.decided_stages, Retry.SAFE)
+class ListDecidedStages(_RegistryCall[StageShards]):
+    pass
+
+
+@_declare("unlist", ShardService.unregister_stages, Retry.SAFE)
+class UnregisterStages(_RegistryCall[None]):
+    tokens: list[str]
+
+
+@_declare("abort_listed", ShardService.abort_registered, Retry.SAFE)
+class AbortStages(_RegistryCall[StageShards]):
+    prefix: str
+
+
+@_declare("unlisted", ShardService.unregistered_stages, Retry.SAFE)
+class FindUnregistered(_RegistryCall[list[str]]):
+    tokens: list[str]
+
+
+# One-time tokens
+
+
+@_declare("keep_token", ShardService.keep_token, Retry.SAFE)
+class KeepToken(_TokenCall[None]):
+    digest: bytes
+
+
+@_declare("redeem_token", ShardService.redeem_token, Retry.SAFE)
+class RedeemToken(_TokenCall[bytes | None]):
+    pass

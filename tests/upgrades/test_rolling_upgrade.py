@@ -1,0 +1,244 @@
+"""A broker of the last release and one of this checkout serve one cluster together."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+import pytest
+
+from headrace.cluster import peer_api
+from headrace.errors import HeadraceError, InvalidArgument
+from headrace.wire import tracebacks
+from scripts.cluster import Cluster
+from scripts.postgres import sql
+from tests.clients import web
+from tests.cluster.support import queue_on
+from tests.raw import Raw
+from tests.support import adds_up, bodies, eventually
+from tests.upgrades import every_call, patched_broker
+
+pytestmark = pytest.mark.slow
+
+SHARDS = 3
+FIRST, SECOND, THIRD = QUEUES = [queue_on(shard, "q", SHARDS) for shard in range(SHARDS)]
+
+
+@contextmanager
+def cluster_of(store, *versions, **config):
+    """Each version prepares one broker. Of two, the first owns shards 0 and 1, and the other 2."""
+    config = {"shards": SHARDS, "shard_lease": 600, "shutdown_timeout": 2, **config}
+    with closing(Cluster(store, size=len(versions), **config)) as cluster:
+        for count, (version, broker) in enumerate(zip(versions, cluster.brokers, strict=True), 1):
+            version(broker).start()
+            cluster.await_balance(cluster.brokers[:count])
+        yield cluster
+
+
+def restart_as(version, broker, cluster):
+    assert broker.stop() == 0
+    assert '"level": "error"' not in broker.log
+    version(broker).start()
+    cluster.await_balance()
+
+
+def stored_version(store):
+    [(version,)] = sql(store, "SELECT version FROM headrace.cluster")
+    return version
+
+
+def ask(broker, line):
+    with closing((say := Raw(broker)).socket):
+        say("HELLO 3")
+        return say(line)
+
+
+@pytest.fixture
+def store(postgres):
+    return postgres.new_database()
+
+
+@pytest.mark.parametrize("owner_is_released", [True, False])
+def test_every_call_is_forwarded(released, store, tmp_path, owner_is_released):
+    versions = [released.roll_back, patched_broker.recording(calls := tmp_path / "calls")]
+    keys = every_call.write_keys(tmp_path / "keys")
+    order = versions if owner_is_released else versions[::-1]
+    with cluster_of(store, *order, key=every_call.KEY, keys_file=keys) as cluster:
+        every_call.make(cluster.brokers[1], FIRST, SECOND)
+        assert all('"level": "error"' not in each.log for each in cluster.brokers)
+    direction = "sent" if owner_is_released else "received"
+    forwarded = {name for way, name, *_ in map(str.split, calls.open()) if way == direction}
+    # The release lacks the first. The second takes a stage that has been idle for a minute, so
+    # only test_peer_protocol.py passes it through the released code.
+    assert peer_api.CALLS.keys() - forwarded == {"set_shared", "unlisted"}
+
+
+def test_an_upgrade_and_a_rollback_under_load_lose_nothing(released, store):
+    done = threading.Event()
+    with (
+        cluster_of(store, released.roll_back, released.roll_back, shutdown_timeout=30) as cluster,
+        cluster.connect() as client,
+    ):
+
+        def publish(queue):
+            ids = []
+            while not done.wait(0.02):
+                ids.append(client.publish(queue, "x"))
+            return ids
+
+        def work(queue):
+            seen = []
+            with client.subscribe(queue, prefetch=5) as subscription:
+                while not all(each.done() for each in sent) or client.stats(queue).depth:
+                    if message := subscription.get(0.1):
+                        seen.append((message.id, message.attempt))
+                        message.ack()
+            return seen
+
+        with ThreadPoolExecutor(2 * SHARDS) as pool:
+            sent = [pool.submit(publish, each) for each in QUEUES]
+            seen = [pool.submit(work, each) for each in QUEUES]
+            try:
+                for version in (released.upgrade, released.roll_back):
+                    for broker in cluster.brokers:
+                        restart_as(version, broker, cluster)
+            finally:
+                done.set()
+        for queue, ids, deliveries in zip(QUEUES, sent, seen, strict=True):
+            assert deliveries.result() == [(id, 1) for id in ids.result()] != []
+            assert adds_up(client.stats(queue))
+    assert stored_version(store) == 1
+
+
+@pytest.mark.parametrize("compacted", [False, True], ids=["journal", "snapshot"])
+@pytest.mark.parametrize("in_cluster", [False, True], ids=["folder", "database"])
+def test_the_release_reads_what_this_version_stores(released, request, in_cluster, compacted):
+    """Moves have a time now, dead letters a traceback, and long lists are settled in parts."""
+    config = {"store": request.getfixturevalue("store"), "shards": 1} if in_cluster else {}
+    with released.upgrade(released.broker(**config)) as broker:
+        with broker.connect() as client:
+            client.configure("q", max_attempts=1)
+            client.publish_many("q", ["dead", "redriven"])
+            client.nack(failed := client.receive("q", 2), tracebacks.join("boom", "line 1"))
+            client.redrive("q", ids=[failed[1].id])
+            client.publish_many("many", ["x"] * 1200)
+            client.ack(client.receive("many", 1200, lease=600)[::2])
+            if compacted:
+                client.compact()
+        with released.roll_back(broker).restart().connect() as client:
+            [dead] = client.receive("q.dlq")
+            assert (dead.body, dead.headers["headrace-traceback"]) == (b"dead", "line 1")
+            assert bodies(client.receive("q", 9)) == [b"redriven"]
+            assert (client.stats("many").acked, client.stats("many").leased) == (600, 600)
+        assert '"level": "error"' not in broker.log
+
+
+def test_a_released_owner_keeps_a_traceback_and_heeds_a_key_that_may_only_look(
+    released, store, tmp_path
+):
+    with cluster_of(store, released.roll_back, released.upgrade) as cluster:
+        old, new = cluster.brokers
+        ask(new, f"HR.CONFIGURE {FIRST} max_attempts 1")
+        ask(new, f"PUBLISH {FIRST} x")
+        [message] = ask(new, f"HR.RECEIVE {FIRST}")
+        with web(new) as http:
+            nack = {"receipts": [message["receipt"]], "error": tracebacks.join("boom", "line 1")}
+            http.post("/v1/nack", json=nack).raise_for_status()
+        [dead] = ask(new, f"HR.RECEIVE {FIRST}.dlq")
+        assert dead["headers"]["headrace-error"] == nack["error"]
+
+        new.stop()
+        keys = every_call.write_keys(tmp_path / "keys", look=["*"])
+        with (
+            released.upgrade(released.broker(store=store, keys_file=keys)) as guarded,
+            web(guarded, every_call.KEY) as viewer,
+        ):
+            assert viewer.get(f"/v1/queues/{FIRST}").json()["dead"] == 1
+            assert viewer.post(f"/v1/queues/{FIRST}/purge").status_code == 403
+        assert '"level": "error"' not in old.log
+
+
+def test_a_new_command_is_refused_in_words_until_every_broker_has_it(released, store):
+    with cluster_of(store, released.roll_back, released.upgrade) as cluster:
+        old, new = cluster.brokers
+        for queue in (FIRST, THIRD):
+            refusal = ask(new, f"HR.SHARED {queue}")
+            assert refusal.startswith("-INVALID_ARGUMENT HR.SHARED needs feature level 2")
+            assert old.url.partition("://")[2] in refusal
+        restart_as(released.upgrade, old, cluster)
+        assert [ask(new, f"HR.SHARED {queue}") for queue in QUEUES] == ["OK"] * SHARDS
+        restart_as(released.roll_back, old, cluster)
+        assert "needs feature level 2" in ask(new, f"HR.SHARED {THIRD}")
+
+
+def test_a_default_that_released_owners_lack_is_warned_of(released, store):
+    with cluster_of(store, released.roll_back):
+        config = {"store": store, "default_dead_letter_ttl": "90d"}
+        with released.upgrade(released.broker(**config)) as new:
+            eventually(lambda: "default_dead_letter_ttl needs feature level 2" in new.log)
+
+
+# No feature of today stores anything new, so these run a later release that the tests make up.
+
+
+@pytest.mark.parametrize("use", patched_broker.USES_OF_LATER_FEATURES)
+def test_the_first_use_of_a_stored_feature_ends_the_way_back(released, store, tmp_path, use):
+    later = patched_broker.later_release(tmp_path)
+    with cluster_of(store, released.roll_back, later) as cluster:
+        old, new = cluster.brokers
+        for queue in (FIRST, THIRD):
+            assert "needs feature level 3" in ask(new, use.format(queue))
+            assert ask(new, f"HR.PUBLISH {queue} plain KEY k")[0] != "-"
+        restart_as(later, old, cluster)
+        assert stored_version(store) == 1
+        assert "needs feature level" not in str(ask(new, use.format(FIRST)))
+        assert stored_version(store) == 3
+        old.stop()
+        with pytest.raises(HeadraceError, match="has schema version 3, and this Headrace reads"):
+            released.roll_back(old).start()
+        later(old).start()
+        cluster.await_balance()
+        assert ask(old, f"HR.RECEIVE {FIRST}")[0]["body"] == "plain"
+
+
+@pytest.mark.parametrize("history", ["none", "a journal", "a snapshot"])
+def test_a_data_folder_gets_its_new_version_likewise(released, tmp_path, history):
+    later = patched_broker.later_release(tmp_path)
+    with later(released.broker()) as broker:
+        if history != "none":
+            ask(broker, "PUBLISH q x")
+            with broker.connect() as client, pytest.raises(InvalidArgument):
+                client.configure("q", max_depth=0)
+            released.roll_back(broker).restart()
+            later(broker).restart()
+        assert ask(broker, "HR.CONFIGURE q max_depth 5")["max_depth"] == 5
+        if history == "a snapshot":
+            ask(broker.restart(), "HR.COMPACT")
+        broker.kill()
+        with pytest.raises(HeadraceError, match=r"has format version 3.*run the newer release"):
+            released.roll_back(broker).start()
+        assert ask(later(broker).start(), "HR.SETTINGS q")["max_depth"] == 5
+        assert ask(broker, "HR.STATS q")["ready"] == (history != "none")
+
+
+def test_a_repair_and_an_import_keep_the_new_version(released, store, tmp_path):
+    later = patched_broker.later_release(tmp_path)
+    with later(released.broker(folder := tmp_path / "data")) as broker:
+        ask(broker, "HR.CONFIGURE q max_depth 5")
+        broker.stop()
+        patched_broker.run(broker, "repair", folder, tmp_path / "repaired")
+        patched_broker.run(broker, "cluster", "import", folder, "--store", store)
+    with pytest.raises(HeadraceError, match="has format version 3"):
+        released.broker(tmp_path / "repaired").__enter__()
+    assert stored_version(store) == 3
+
+
+def test_a_released_broker_that_joins_as_the_version_rises_is_put_out(released, store, tmp_path):
+    later = patched_broker.later_release(tmp_path, sees_older_brokers=False)
+    with cluster_of(store, later, released.roll_back) as cluster:
+        new, old = cluster.brokers
+        ask(old, f"PUBLISH {THIRD} kept")
+        assert ask(new, f"HR.CONFIGURE {FIRST} max_depth 5")["max_depth"] == 5
+        assert sql(store, "SELECT card -> 'level' FROM headrace.brokers") == [(3,)]
+        eventually(lambda: "or a newer schema" in old.log)
+        cluster.await_balance([new])
+        assert ask(new, f"HR.RECEIVE {THIRD}")[0]["body"] == "kept"
