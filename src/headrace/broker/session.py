@@ -441,7 +441,7 @@ class LocalSession:
     @durable
     def offered_ids(self, queue: str, cursor: int, limit: int) -> tuple[list[str], int]:
         self.identity.grants().require(Right.CONSUME, queue)
-        ids, cursor = self._apply(message_locks.offered, queue, cursor, limit)
+        ids, cursor = self._apply(queue_views.offered_ids, queue, cursor, limit)
         return format_ids(ids), cursor
 
     @durable

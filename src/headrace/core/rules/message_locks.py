@@ -11,17 +11,8 @@ from headrace.core.records import Ending
 from headrace.core.rules import delivery, queue_admin, settling
 from headrace.core.rules.planning import committing
 from headrace.core.state import State
-from headrace.core.views import queue_views
 from headrace.errors import NotFound
-from headrace.wire.ids import IdRun, Receipt
-
-
-def offered(state: State, name: str, cursor: int, limit: int) -> tuple[list[IdRun], int]:
-    """A page of the ids that would be delivered next, and the next cursor or 0."""
-    if queue_admin.queue_or_blank(state, name).paused:
-        return [], 0
-    runs, cursor = queue_views.browse(state, name, "ready", cursor, limit)
-    return [IdRun(run.origin.serial, run.origin.boot_id, len(run)) for run in runs], cursor
+from headrace.wire.ids import Receipt
 
 
 def lock(state: State, name: str, id: str) -> None:

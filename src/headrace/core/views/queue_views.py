@@ -15,6 +15,7 @@ from headrace.core.state import State
 from headrace.core.steps import Steps, chunks, sort
 from headrace.errors import InvalidArgument, NotFound
 from headrace.wire import views
+from headrace.wire.ids import IdRun
 from headrace.wire.names import DEAD_LETTER_SUFFIX
 from headrace.wire.options import SETTINGS
 
@@ -137,6 +138,14 @@ def browse(
         if index.select([code], 1, within=(start, NEVER))[0]:
             return runs, code << _CURSOR_BITS | start
     return runs, 0
+
+
+def offered_ids(state: State, name: str, cursor: int, limit: int) -> tuple[list[IdRun], int]:
+    """A page of the ids that would be delivered next, and the next cursor or 0."""
+    if queue_admin.queue_or_blank(state, name).paused:
+        return [], 0
+    runs, cursor = browse(state, name, "ready", cursor, limit)
+    return [IdRun(run.origin.serial, run.origin.boot_id, len(run)) for run in runs], cursor
 
 
 def find(state: State, name: str, id: str) -> list[Run]:
