@@ -27,7 +27,8 @@ def example(field):
         case options.Duration():
             return 77, "77s", 77_000
         case options.Count(low):
-            return low + 7, str(low + 7), low + 7
+            value = low + 2 if field.default == low + 1 else low + 1
+            return value, str(value), value
         case options.Size():
             return 7168, "7KiB", 7168
         case options.Text():
@@ -152,6 +153,11 @@ def test_errors_keep_their_statuses():
         "checkpoint_mismatch": (500, "INTERNAL"),
         "damaged": (500, "INTERNAL"),
     }
+
+
+def test_the_dead_letter_suffix_is_written_once():
+    files = [*SOURCE.rglob("*.py"), *SOURCE.rglob("*.js")]
+    assert [each.name for each in files if '.dlq"' in each.read_text()] == ["names.py"]
 
 
 def test_wire_needs_only_the_standard_library():
