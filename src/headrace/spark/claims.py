@@ -2,17 +2,16 @@
 
 import secrets
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from headrace.client import bulk_operations
 from headrace.client.blocking_client import Client
-from headrace.client.protocol import Command, Word
-from headrace.client.values import format_duration
+from headrace.client.bulk_operations import ClaimId
 from headrace.spark.slices import fetch
-
-_REJECTS_PER_CALL = 2000
 
 
 class Progress(NamedTuple):
@@ -31,11 +30,16 @@ class Claim(NamedTuple):
     claimed_at_ms: int
 
     @property
+    def id(self) -> ClaimId:
+        return ClaimId(self.queue, self.reader, self.epoch, self.number)
+
+    @property
     def progress(self) -> Progress:
         return Progress(self.epoch, self.number)
 
     def fetch(self, url: str, start: int, stop: int) -> Iterator[pa.RecordBatch]:
-        return fetch(url, ["HR.READ_CLAIM", *self[:4]], start, stop, self.claimed_at_ms)
+        read = partial(bulk_operations.read_claim, self.id)
+        return fetch(url, read, start, stop, self.claimed_at_ms)
 
     def fetch_numbered(self, url: str, start: int, stop: int) -> Iterator[pa.RecordBatch]:
         """With each message's `place` in the claim."""
@@ -62,20 +66,12 @@ class Reader:
         wait: float = 0,
     ) -> Claim | None:
         """Ack `done`. Returns the claim after it: the one already open, or else a new one."""
-        words: list[Word] = ["HR.CLAIM", self.queue, self.name, *done, self._instance]
-        for option, value in (("MAX", max_messages), ("MAX_BYTES", max_bytes), ("BEFORE", before)):
-            words += [] if value is None else [option, value]
-        reply = self._client._call(
-            Command([*words, "WAIT", format_duration(wait, "wait")], wait=wait)
+        last = ClaimId(self.queue, self.name, *done)
+        found = self._client._run(
+            bulk_operations.next_claim(last, self._instance, max_messages, max_bytes, before, wait)
         )
-        if reply is None:
-            return None
-        fields = (reply[name] for name in (b"epoch", b"number", b"count", b"claimed_at_ms"))
-        return Claim(self.queue, self.name, *fields)
+        return None if found is None else Claim(self.queue, self.name, *found)
 
     def reject(self, claim: Claim, reasons: Sequence[tuple[str, str]]) -> None:
         """Say which ids go to the dead-letter queue at the ack, in place of any said before."""
-        for start in range(0, max(len(reasons), 1), _REJECTS_PER_CALL):
-            words: list[Word] = ["HR.REJECT_CLAIMED", *claim[:4], *([] if start else ["REPLACE"])]
-            words += [word for pair in reasons[start : start + _REJECTS_PER_CALL] for word in pair]
-            self._client._call(Command(words))
+        self._client._run(bulk_operations.reject_claimed(claim.id, reasons))

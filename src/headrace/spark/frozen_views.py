@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 
+from headrace.client import bulk_operations
 from headrace.client.blocking_client import Client
-from headrace.client.protocol import Command
 from headrace.spark import arrow
 from headrace.spark.session import cores
 from headrace.spark.slices import Batches, fetch, read_slices, split
@@ -23,11 +23,11 @@ class FrozenView(NamedTuple):
 
     @classmethod
     def open(cls, client: Client, queue: str) -> "FrozenView":
-        reply = client._call(Command(["HR.OPEN_LOOK", queue]))
-        return cls(reply[b"token"], reply[b"count"])
+        return cls(*client._run(bulk_operations.open_frozen_view(queue)))
 
     def fetch(self, url: str, start: int, stop: int, claimed_at_ms: int | None = None) -> Batches:
-        return fetch(url, ["HR.READ_LOOK", self.token], start, stop, claimed_at_ms)
+        read = partial(bulk_operations.read_frozen_view, self.token)
+        return fetch(url, read, start, stop, claimed_at_ms)
 
     def first(self, url: str, count: int, claimed_at_ms: int | None = None) -> pa.Table:
         batches = self.fetch(url, 0, min(count, self.size), claimed_at_ms)
@@ -44,4 +44,4 @@ def freezing(client: Client, queue: str) -> Iterator[FrozenView]:
     try:
         yield look
     finally:
-        client._call(Command(["HR.CLOSE_LOOK", look.token]))
+        client._run(bulk_operations.close_frozen_view(look.token))

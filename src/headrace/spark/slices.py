@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from headrace.client.blocking_client import Client
-from headrace.client.protocol import Command, Endpoint, Word
+from headrace.client.protocol import Endpoint, Operation
 from headrace.malloc_tuning import keep_freed_buffers
 from headrace.spark.arrow import to_arrow
 from headrace.spark.session import RETRY_SECONDS
@@ -34,12 +34,16 @@ def split(size: int, at_least: int | None, cores: int) -> list[tuple[int, int]]:
 
 
 def fetch(
-    url: str, source: list[Word], start: int, stop: int, claimed_at_ms: int | None
+    url: str,
+    read: Callable[[int, int], Operation[Batch]],
+    start: int,
+    stop: int,
+    claimed_at_ms: int | None,
 ) -> Batches:
     keep_freed_buffers()
     with patient_client(url) as client:
         while start < stop:
-            batch = Batch.decode(client._call(Command([*source, start, stop - start, "PACKED"])))
+            batch = client._run(read(start, stop - start))
             yield to_arrow(batch, claimed_at_ms)
             start += len(batch)
 

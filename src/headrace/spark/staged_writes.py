@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from headrace.client import bulk_operations
 from headrace.client.blocking_client import Client
-from headrace.client.operations import batch_words
-from headrace.client.protocol import Command, Word
 from headrace.client.values import Outgoing
 from headrace.errors import InvalidArgument, Unavailable
 from headrace.spark.slices import Batches, Task, patient_client
@@ -45,8 +44,7 @@ def stage(url: str, job: str, queue: str | None, batches: Batches) -> str | None
             for name, rows in _by_queue(batch, queue):
                 for piece in pieces(rows):
                     token = token or job + secrets.token_hex(8)
-                    words = ["HR.STAGE", token, name, *batch_words(outgoing(piece))]
-                    client._call(Command(words, once=True))
+                    client._run(bulk_operations.stage(token, name, outgoing(piece)))
     return token
 
 
@@ -70,18 +68,16 @@ def commit(
     client: Client, job: str, tokens: Sequence[str], writer: str = "", number: int = 0
 ) -> int | None:
     """How many messages were published. None if the writer had already committed this number."""
-    words: list[Word] = ["HR.COMMIT_STAGES", len(tokens), *tokens, "WRITER", writer, number]
     try:
-        count: int | None = client._call(Command(words, once=True, wait=60))
+        return client._run(bulk_operations.commit_stages(tokens, writer, number))
     finally:
         # What failed attempts left, or everything if the commit was refused. It expires anyway.
         with suppress(Unavailable):
             abort(client, job)
-    return count
 
 
 def abort(client: Client, job: str) -> None:
-    client._call(Command(["HR.ABORT_STAGES", job]))
+    client._run(bulk_operations.abort_stages(job))
 
 
 def pieces(rows: pa.RecordBatch) -> Iterator[pa.RecordBatch]:

@@ -9,9 +9,8 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 from pyspark.sql.pandas.types import to_arrow_schema
 
+from headrace.client import bulk_operations
 from headrace.client.blocking_client import Client
-from headrace.client.operations import batch_words
-from headrace.client.protocol import Command
 from headrace.errors import HeadraceError, InvalidArgument
 from headrace.pipeline.expressions import JSON_OPTIONS
 from headrace.spark import staged_writes
@@ -93,5 +92,4 @@ def _move(client: Client, queue: str, rows: pa.RecordBatch) -> int:
     ids = rows["id"].to_pylist()
     if "value" not in rows.schema.names:
         return client.redrive(queue, ids=ids)
-    repaired = batch_words(staged_writes.outgoing(rows))
-    return int(client._call(Command(["HR.REPAIR", queue, len(ids), *ids, *repaired], once=True)))
+    return client._run(bulk_operations.repair(queue, ids, staged_writes.outgoing(rows)))

@@ -9,8 +9,8 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 from pyspark.sql.types import DateType, StringType
 
+from headrace.client import bulk_operations
 from headrace.client.blocking_client import Client
-from headrace.client.protocol import Command
 from headrace.errors import HeadraceError
 from headrace.pipeline.expressions import column
 from headrace.pipeline.locations import is_local
@@ -19,12 +19,11 @@ from headrace.pipeline.sinks.parquet import NULL_PARTITION
 from headrace.pipeline.sinks.queue import message_body, message_key
 from headrace.pipeline.spec import Sink
 from headrace.spark.session import is_distributed
-from headrace.wire.block import DEFAULT_MAX_BODY_BYTES, MAX_KEY_BYTES
+from headrace.wire.block import MAX_KEY_BYTES
 
 _ESCAPED_IN_PATHS = r"""[\x01-\x1f"#%'*/:=?\\\x7f{\[\]^]"""
 _MAX_FOLDER_NAME_BYTES = 255
 _OBJECT_STORE = re.compile(r"(s3[an]?|gs|abfss?|wasbs?|oss)://")  # These limit only a whole path.
-_REQUEST_OVERHEAD_BYTES = 2048  # A message's key and queue, and the rest of the command.
 _NOT_ASCII = "is not ASCII, and Spark's locale is; start Spark with LC_ALL=C.UTF-8"
 _FIRST_DAY, _LAST_DAY = -719_162, 2_932_896  # Of the years 1 and 9999, counted from 1970.
 
@@ -95,9 +94,7 @@ class SinkLimits:
 
     @cached_property
     def _max_body_bytes(self) -> int:
-        greeting = self._client._call(Command(["HELLO"]))
-        max_body: int = greeting.get(b"max_body", DEFAULT_MAX_BODY_BYTES)
-        return min(max_body, int(greeting[b"max_request"]) - _REQUEST_OVERHEAD_BYTES)
+        return self._client._run(bulk_operations.max_body_bytes())
 
     @cached_property
     def _has_ascii_file_names(self) -> bool:
