@@ -33,7 +33,7 @@ def pipeline(point, file):
     from headrace.pipeline.sinks.delta import DeltaTarget
 
     points = {
-        "staged": (BatchProcessor, "prepare"),
+        "staged": (BatchProcessor, "stage"),
         "some sinks": (DeltaTarget, "commit"),
         "all sinks": (BatchProcessor, "commit"),
         "checkpoint": (Checkpoint, "save"),

@@ -168,7 +168,7 @@ def test_a_wrong_option_is_named(stream):
         stream(print, maxOffsetPerTrigger=5)
 
 
-def test_a_batch_read_is_one_look_that_consumes_nothing(spark, broker, client, queue):
+def test_a_batch_read_is_one_frozen_view_that_consumes_nothing(spark, broker, client, queue):
     ids = client.publish_many(queue, [*numbered(0, 3000), Outgoing("later", delay=3600)])
     client.ack(client.receive(queue, 10)[::2])
     read = spark.read.format("headrace").options(url=broker.url, minPartitions=3)

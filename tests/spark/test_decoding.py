@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.pipeline.decoding.decoder import REASON, UNKNOWN, Column, Decoder
+from headrace.pipeline.decoding.converters import Converters
+from headrace.pipeline.decoding.decoder import REASON, UNKNOWN, ColumnBuilder, Decoder
 from headrace.pipeline.decoding.inference import propose_schema
-from headrace.pipeline.decoding.values import Converters
 from headrace.spark import arrow
 
 INT, TEXT, MONEY, INSTANT = pa.int32(), pa.string(), pa.decimal128(10, 2), pa.timestamp("us", "UTC")
@@ -218,7 +218,7 @@ KINDS += [pa.bool_(), pa.date32(), INSTANT, pa.timestamp("us")]
 @given(st.lists(SPELLINGS, min_size=1, max_size=2))
 def test_the_quick_ways_agree_with_the_definition(values):
     for kind in KINDS:
-        column, quick_reasons, reasons = Column(pa.field("x", kind), Converters()), {}, {}
+        column, quick_reasons, reasons = ColumnBuilder(pa.field("x", kind), Converters()), {}, {}
         assert column.build(values, quick_reasons, {}) == column._one_by_one(values, reasons, {})
         assert quick_reasons == reasons
 

@@ -63,8 +63,8 @@ def test_a_rebuild_deletes_the_rows_of_another_pipeline_only_by_force(
     archiving({"queue": queue + "-b"}, archive=None, checkpoint=tmp_path / "b").run()
 
     mended = archiving(others=others, transform="SELECT n * 10 AS n FROM messages")
-    for upkeep in (lambda: None, mended.compact, lambda: expire_log(table)):
-        upkeep()
+    for maintain in (lambda: None, mended.compact, lambda: expire_log(table)):
+        maintain()
         with pytest.raises(InvalidArgument, match=r"sinks\.1\.delta: .*another writer.*--force"):
             mended.rebuild()
         assert (in_delta(table), in_parquet(tmp_path / "out")) == ([1, 2], [1])

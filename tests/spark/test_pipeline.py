@@ -130,7 +130,7 @@ def test_dedupe_merges_its_files_and_forgets_nothing(
     assert len(list((tmp_path / "checkpoint/seen").rglob("*.parquet"))) <= 3
 
 
-def test_a_row_that_throws_is_isolated_wherever_it_throws(pipeline, client, queue, tmp_path):
+def test_a_row_that_throws_is_rejected_alone_wherever_it_throws(pipeline, client, queue, tmp_path):
     client.publish_many(queue, numbered(0, 40))
     summary = pipeline(
         schema="n int",

@@ -8,7 +8,7 @@ import pytest
 
 from headrace import InvalidArgument
 from headrace.pipeline import Pipeline
-from headrace.pipeline.sinks.limits import SinkLimits
+from headrace.pipeline.sink_limits import SinkLimits
 from headrace.pipeline.storage import LocalStorage
 from headrace.testing import Broker
 from tests.spark.support import dead_letters, in_delta, in_parquet, in_queue, numbered

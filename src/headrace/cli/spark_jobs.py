@@ -67,7 +67,7 @@ class Rows:
     @classmethod
     def of(cls, rows: "DataFrame") -> "Rows":
         """Through Arrow, so that timestamps stay in UTC whatever this machine's zone."""
-        from headrace.pipeline.expressions import column
+        from headrace.pipeline.sql_expressions import column
 
         names = rows.columns
         rows = rows.toDF(*(f"c{index}" for index in range(len(names))))

@@ -57,7 +57,7 @@ class Pipeline:
 
     def check(self, url: str | None = None, *, spark: "SparkSession | None" = None) -> None:
         """Raise for whatever would stop a run before its first claim."""
-        with self._deployed(url, spark) as bound:
+        with self._bound(url, spark) as bound:
             bound.check()
             for warning in bound.warnings():
                 warnings.warn(warning, stacklevel=2)
@@ -72,7 +72,7 @@ class Pipeline:
         on_batch: Callable[[Summary], None] = lambda so_far: None,
     ) -> Summary:
         """Run until `stop` is set, or with `until_empty` until no message is ready."""
-        with self._deployed(url, spark) as bound:
+        with self._bound(url, spark) as bound:
             from headrace.pipeline import runner
 
             warn = partial(warnings.warn, stacklevel=3)
@@ -84,14 +84,14 @@ class Pipeline:
         self, url: str | None = None, *, spark: "SparkSession | None" = None, force: bool = False
     ) -> Summary:
         """Recompute the table sinks from the archive."""
-        with self._deployed(url, spark) as bound:
+        with self._bound(url, spark) as bound:
             from headrace.pipeline import maintenance
 
             return maintenance.rebuild(bound, force)
 
     def reset(self, url: str | None = None, *, spark: "SparkSession | None" = None) -> None:
         """Replace a lost or outdated checkpoint with one that agrees with the broker."""
-        with self._deployed(url, spark) as bound:
+        with self._bound(url, spark) as bound:
             from headrace.pipeline import maintenance
 
             maintenance.reset(bound)
@@ -100,13 +100,13 @@ class Pipeline:
         self, url: str | None = None, *, spark: "SparkSession | None" = None
     ) -> dict[str, tuple[int, int]]:
         """Merge the tables' small files. Returns each one's number of files before and after."""
-        with self._deployed(url, spark) as bound:
+        with self._bound(url, spark) as bound:
             from headrace.pipeline import maintenance
 
             return maintenance.compact(bound)
 
     @contextmanager
-    def _deployed(self, url: str | None, spark: "SparkSession | None") -> Iterator["BoundPipeline"]:
+    def _bound(self, url: str | None, spark: "SparkSession | None") -> Iterator["BoundPipeline"]:
         require_packages()
         from headrace.pipeline.bound_pipeline import BoundPipeline
         from headrace.pipeline.plan import planned

@@ -16,12 +16,12 @@ from pyspark.sql import DataFrame
 from headrace.client.blocking_client import Client
 from headrace.client.values import ReaderInfo
 from headrace.errors import CheckpointMismatch, HeadraceError
-from headrace.pipeline.checkpoint import Checkpoint, Saved
+from headrace.pipeline.checkpoint import Checkpoint, CheckpointState
 from headrace.pipeline.dedupe import SeenKeys
-from headrace.pipeline.file_set import FileSet
+from headrace.pipeline.output_files import OutputFiles
 from headrace.pipeline.plan import Plan
-from headrace.pipeline.sinks import Incompatible, Table, Target
-from headrace.pipeline.sinks.limits import SinkLimits
+from headrace.pipeline.sink_limits import SinkLimits
+from headrace.pipeline.sinks import Incompatible, TableTarget, Target
 from headrace.pipeline.sinks.parquet import ParquetTarget
 from headrace.pipeline.sinks.queue import QueueTarget
 from headrace.pipeline.spec import Sink
@@ -46,21 +46,21 @@ class BoundPipeline:
         self._check_locations_apart()
 
         self.archive = self.seen = None
-        with self._blaming("checkpoint"):
+        with self._errors_at("checkpoint"):
             self.checkpoint = Checkpoint(plan.spark, spec.checkpoint_location)
             if spec.dedupe:
                 tag = blake2b(repr(self._dedupe_keys()).encode(), digest_size=4).hexdigest()
                 files = self._files(f"{self.checkpoint.folder}/seen/{tag}")
                 self.seen = SeenKeys(files, plan.dedupe_keys(), spec.dedupe.within)
         if spec.archive:
-            with self._blaming("archive"):
+            with self._errors_at("archive"):
                 self.archive = ParquetTarget(self._files(spec.archive), [])
         self.sinks: list[tuple[str, Sink, Target]] = []
         for index, sink in enumerate(spec.sinks):
-            twins = sum(each.queue == sink.queue for each in spec.sinks[:index] if each.queue)
-            label = f"{sink.kind} {sink.target}" + (f" ({twins + 1})" if twins else "")
-            with self._blaming("sinks", index, sink.kind):
-                self.sinks.append((label, sink, self._target(sink, twins)))
+            repeats = sum(each.queue == sink.queue for each in spec.sinks[:index] if each.queue)
+            label = f"{sink.kind} {sink.target}" + (f" ({repeats + 1})" if repeats else "")
+            with self._errors_at("sinks", index, sink.kind):
+                self.sinks.append((label, sink, self._target(sink, repeats)))
 
     def check(self) -> None:
         self.check_access()
@@ -72,7 +72,7 @@ class BoundPipeline:
         if is_dead_letter_queue(source.queue) and (source.format != "binary" or self.spec.expect):
             problem = "a dead letter cannot be rejected again; use format binary, with no expect"
             raise self.spec.error(("source", "queue"), problem)
-        with self._blaming("checkpoint"):
+        with self._errors_at("checkpoint"):
             probe = f"{self.checkpoint.folder}/probe-{secrets.token_hex(4)}"
             self.checkpoint.storage.write(probe, b"")
             self.checkpoint.storage.remove([probe])
@@ -80,11 +80,11 @@ class BoundPipeline:
                 self.limits.check_names(self.seen.files.folder)
                 self.seen.files.check_access()
         if self.archive:
-            with self._blaming("archive"):
+            with self._errors_at("archive"):
                 self.limits.check_names(self.archive.files.folder)
                 self.archive.check_access()
         for index, (_, sink, target) in enumerate(self.sinks):
-            with self._blaming("sinks", index, sink.kind):
+            with self._errors_at("sinks", index, sink.kind):
                 if not sink.queue:
                     self.limits.check_names(sink.target, self.plan.partitions(sink))
                 target.check_access()
@@ -95,7 +95,7 @@ class BoundPipeline:
 
     def check_tables(self) -> None:
         for index, (_, sink, target) in enumerate(self.sinks):
-            with self._blaming("sinks", index, sink.kind):
+            with self._errors_at("sinks", index, sink.kind):
                 try:
                     target.check_schema(self.plan.output_schema)
                 except Incompatible as problem:
@@ -104,18 +104,18 @@ class BoundPipeline:
 
     def check_rebuild(self, force: bool) -> None:
         for index, (_, sink, target) in enumerate(self.sinks):
-            if isinstance(target, Table):
-                with self._blaming("sinks", index, sink.kind):
+            if isinstance(target, TableTarget):
+                with self._errors_at("sinks", index, sink.kind):
                     target.check_rebuild(force)
 
-    def check_owner(self, saved: Saved) -> None:
+    def check_owner(self, saved: CheckpointState) -> None:
         if (saved.queue, saved.reader) != (self.reader.queue, self.reader.name):
             raise CheckpointMismatch(
                 f"{self.checkpoint.folder} belongs to the pipeline {saved.reader!r} on "
                 f"{saved.queue!r}; give this one a checkpoint of its own"
             )
 
-    def check_progress(self) -> Saved:
+    def check_progress(self) -> CheckpointState:
         """The checkpoint, if it fits both this pipeline and what the broker knows of it."""
         saved, folder = self.checkpoint.load() or self.blank_checkpoint(), self.checkpoint.folder
         self.check_owner(saved)
@@ -179,16 +179,18 @@ class BoundPipeline:
         readers = self.client.readers(self.reader.queue)
         return next((each for each in readers if each.name == self.reader.name), None)
 
-    def blank_checkpoint(self) -> Saved:
+    def blank_checkpoint(self) -> CheckpointState:
         """A Delta table is rebuilt whole, so rows already in it make the archive incomplete."""
         in_use = any(
             cast("DeltaTarget", target).has_rows() for _, sink, target in self.sinks if sink.delta
         )
-        return Saved(
+        return CheckpointState(
             self.reader.queue, self.reader.name, archive=None if in_use else self.spec.archive
         )
 
-    def advanced(self, saved: Saved, progress: Progress, read: int = 0) -> Saved:
+    def advanced(
+        self, saved: CheckpointState, progress: Progress, read: int = 0
+    ) -> CheckpointState:
         """The checkpoint once this pipeline, as it is now, has come so far."""
         return replace(
             saved,
@@ -200,7 +202,7 @@ class BoundPipeline:
 
     def _warnings_of_gaps(self) -> list[str]:
         """Of sinks that may lack rows, or disagree with each other."""
-        saved = self.checkpoint.load() or Saved(self.reader.queue, self.reader.name)
+        saved = self.checkpoint.load() or CheckpointState(self.reader.queue, self.reader.name)
         remedy = "`headrace pipeline rebuild` mends the tables" if self.archive else "check them"
         found = [
             f"{label} lacks batches that this pipeline has already written, so it is new or was "
@@ -238,12 +240,12 @@ class BoundPipeline:
             for key in self.plan.dedupe_keys()
         ]
 
-    def _files(self, location: str) -> FileSet:
-        return FileSet(self.plan.spark, self.spec.resolve(location), self._owner)
+    def _files(self, location: str) -> OutputFiles:
+        return OutputFiles(self.plan.spark, self.spec.resolve(location), self._owner)
 
-    def _target(self, sink: Sink, twins: int) -> Target:
+    def _target(self, sink: Sink, repeats: int) -> Target:
         if sink.queue:
-            return QueueTarget(self.client, sink.queue, sink.key, f"{self._owner}\0{twins}")
+            return QueueTarget(self.client, sink.queue, sink.key, f"{self._owner}\0{repeats}")
         if sink.parquet:
             return ParquetTarget(self._files(sink.parquet), self.plan.partitions(sink))
         require_packages("deltalake")
@@ -269,7 +271,7 @@ class BoundPipeline:
                     raise spec.error(places[index][0], f"this overlaps {other}; keep them apart")
 
     @contextmanager
-    def _blaming(self, *keys: str | int) -> Iterator[None]:
+    def _errors_at(self, *keys: str | int) -> Iterator[None]:
         try:
             yield
         except OSError as error:

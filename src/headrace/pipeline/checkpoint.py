@@ -14,7 +14,7 @@ _VERSION = 1
 
 
 @dataclass(frozen=True)
-class Saved:
+class CheckpointState:
     queue: str
     reader: str
     epoch: int = 0
@@ -34,20 +34,20 @@ class Checkpoint:
         self.storage = storage_for(spark, folder)
         self._path = folder + "/progress.json"
 
-    def load(self) -> Saved | None:
+    def load(self) -> CheckpointState | None:
         if (data := self.storage.read(self._path)) is None:
             return None
         try:
             content = json.loads(data)
             if content.pop("version") > _VERSION:
                 raise CheckpointMismatch(f"{self._path} was written by a newer Headrace")
-            return Saved(**content)
+            return CheckpointState(**content)
         except (ValueError, TypeError, KeyError, AttributeError):
             raise CheckpointMismatch(
                 f"{self._path} is damaged; `headrace pipeline reset` makes a new one"
             ) from None
 
-    def save(self, saved: Saved) -> None:
+    def save(self, saved: CheckpointState) -> None:
         self.storage.write(self._path, json.dumps({"version": _VERSION, **asdict(saved)}).encode())
 
     def load_rejects(self, batch: Progress) -> dict[str, str] | None:

@@ -13,8 +13,8 @@ from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as sql
 
 from headrace.pipeline.decoding.decoder import CLAIMED_AT, ORDER, REDRIVES
-from headrace.pipeline.expressions import column
-from headrace.pipeline.file_set import FileSet, Staged, batch_label
+from headrace.pipeline.output_files import OutputFiles, StagedFiles, batch_label
+from headrace.pipeline.sql_expressions import column
 from headrace.spark.claims import Claim
 
 _HASH = ["_headrace_high", "_headrace_low"]
@@ -38,7 +38,7 @@ def drop_duplicates(rows: DataFrame, keys: list[str], within: float) -> DataFram
 
 
 class SeenKeys:
-    def __init__(self, files: FileSet, keys: list[str], within: float) -> None:
+    def __init__(self, files: OutputFiles, keys: list[str], within: float) -> None:
         self.files = files
         self._keys = keys
         self._within_ms = round(within * 1000)
@@ -57,13 +57,13 @@ class SeenKeys:
             repeats = repeats.union(seen_before.select(ORDER, REDRIVES)).distinct()
         return repeats.where(f"{REDRIVES} = 0").select(ORDER)
 
-    def stage(self, passed: DataFrame) -> Staged:
+    def stage(self, passed: DataFrame) -> StagedFiles:
         return self.files.stage(self._keyed(passed).select(*_HASH, CLAIMED_AT))
 
-    def commit(self, staged: Staged, claim: Claim, again: bool) -> None:
+    def commit(self, staged: StagedFiles, claim: Claim, again: bool) -> None:
         self.files.publish(staged, _label(claim), again)
 
-    def tidy(self, claim: Claim) -> None:
+    def expire(self, claim: Claim) -> None:
         """Drop the files that have left the window, and keep the rest few."""
         current, kept = self.files.own(_label(claim)), self._within_window(claim)
         expired = self.files.own().keys() - {*kept, *current}

@@ -12,9 +12,9 @@ from pyspark.sql import functions as sql
 
 from headrace.pipeline.decoding.decoder import ID, REASON, mark_rejected
 from headrace.pipeline.plan import Plan, TransformFailed
-from headrace.pipeline.sinks.limits import SinkLimits
+from headrace.pipeline.sink_limits import SinkLimits
+from headrace.spark.code_shipping import Task
 from headrace.spark.session import SparkFailed, cause_of
-from headrace.spark.slices import Task
 
 SPARK_ERRORS = (PySparkException, Py4JError, TransformFailed)
 
@@ -27,7 +27,7 @@ _NOT_A_ROWS_FAULT = re.compile(
 )
 
 
-class Isolator:
+class FailingRowFinder:
     def __init__(self, plan: Plan, limits: SinkLimits) -> None:
         self._plan = plan
         self._limits = limits
@@ -59,16 +59,16 @@ class Isolator:
         plan = self._plan
         if plan.spec.transform:
             return {}
-        judged, output = plan.judge(decoded), plan.transform(decoded)
+        checked, output = plan.apply_expectations(decoded), plan.transform(decoded)
         refusals = [
             sql.when(
-                judged[REASON].isNull() & sql.expr(sink.where or "true"),
+                checked[REASON].isNull() & sql.expr(sink.where or "true"),
                 sql.concat(sql.lit(f"sink {number}: "), self._limits.refusal(sink, output)),
             )
             for number, sink in enumerate(plan.spec.sinks, 1)
         ]
         try:
-            refused = judged.select(ID, sql.coalesce(*refusals).alias(REASON)).dropna().collect()
+            refused = checked.select(ID, sql.coalesce(*refusals).alias(REASON)).dropna().collect()
         except SPARK_ERRORS:
             return {}  # Some row throws. The search finds that one and these alike.
         return {row[ID]: row[REASON] for row in refused}
@@ -76,15 +76,15 @@ class Isolator:
     def _works_on_something(self, rows: pa.Table, known_good: DataFrame | None) -> bool:
         count = min(len(rows), _SAMPLES)
         samples = [rows.slice(len(rows) * each // count, 1) for each in range(count)]
-        if any(self._failure(sample, judging=False) is None for sample in samples):
+        if any(self._failure(sample, enforce_rules=False) is None for sample in samples):
             return True
         if known_good is not None:
-            return self._failure_of(known_good, judging=False) is None
+            return self._failure_of(known_good, enforce_rules=False) is None
         nulls = pa.table([pa.nulls(1, each.type) for each in rows.schema], rows.schema.names)
-        return len(rows) <= _FEW and self._failure(nulls, judging=False) is None
+        return len(rows) <= _FEW and self._failure(nulls, enforce_rules=False) is None
 
     def _search(self, rows: pa.Table, cause: str, found: dict[str, str]) -> None:
-        """These rows fail together. Halve them until each culprit stands alone."""
+        """These rows fail together. Halve them until each failing row stands alone."""
         if len(rows) == 1:
             found[rows[ID][0].as_py()] = cause
             return
@@ -92,18 +92,18 @@ class Isolator:
             if (its_cause := self._failure(half)) is not None:
                 self._search(half, its_cause, found)
 
-    def _failure(self, rows: pa.Table, judging: bool = True) -> str | None:
+    def _failure(self, rows: pa.Table, enforce_rules: bool = True) -> str | None:
         local = self._plan.spark.createDataFrame(rows, self._plan.decoded_schema)
-        return self._failure_of(local, judging)
+        return self._failure_of(local, enforce_rules)
 
-    def _failure_of(self, rows: DataFrame, judging: bool) -> str | None:
-        """Unless `judging`, only what throws counts: no rule or sink's limit holds a row back."""
+    def _failure_of(self, rows: DataFrame, enforce_rules: bool) -> str | None:
+        """Without `enforce_rules`, only what throws counts, and not a rule or a sink's limit."""
         plan, step = self._plan, "expect"
         try:
             if plan.spec.expect:
-                judged = plan.judge(rows)
-                judged.agg({REASON: "count"}).collect()
-                rows = judged.where(judged[REASON].isNull()) if judging else rows
+                checked = plan.apply_expectations(rows)
+                checked.agg({REASON: "count"}).collect()
+                rows = checked.where(checked[REASON].isNull()) if enforce_rules else rows
             step = "transform"
             output = plan.transform(rows)
             _evaluate(output)
@@ -112,7 +112,7 @@ class Isolator:
                 taken = plan.for_sink(sink, output)
                 refusals = sql.min(self._limits.refusal(sink, taken))
                 [(_, refusal)] = taken.agg(sql.count("*"), refusals).collect()
-                if refusal and judging:
+                if refusal and enforce_rules:
                     return f"{step}: {refusal}"
         except SPARK_ERRORS as error:
             if _NOT_A_ROWS_FAULT.match(cause_of(error)):

@@ -10,12 +10,12 @@ from headrace.errors import CheckpointMismatch, HeadraceError
 from headrace.pipeline.bound_pipeline import BoundPipeline
 from headrace.pipeline.decoding.decoder import REASON, UNITS, guessed_units
 from headrace.pipeline.dedupe import drop_duplicates
-from headrace.pipeline.file_set import batch_label
-from headrace.pipeline.sinks import Table
+from headrace.pipeline.output_files import batch_label
+from headrace.pipeline.sinks import TableTarget
 from headrace.pipeline.spec import Sink
 from headrace.pipeline.summary import Summary
 from headrace.spark.claims import Progress
-from headrace.spark.slices import Task
+from headrace.spark.code_shipping import Task
 
 
 def reset(bound: BoundPipeline) -> Progress:
@@ -41,8 +41,8 @@ def reset(bound: BoundPipeline) -> Progress:
 def compact(bound: BoundPipeline) -> dict[str, tuple[int, int]]:
     """For each table, its number of files before and after."""
     claim = bound.hold_reader(bound.check_progress().progress)
-    tables: dict[str, Table] = {
-        label: target for label, _, target in bound.sinks if isinstance(target, Table)
+    tables: dict[str, TableTarget] = {
+        label: target for label, _, target in bound.sinks if isinstance(target, TableTarget)
     }
     if bound.archive:
         tables[f"archive {bound.spec.archive}"] = bound.archive
@@ -84,13 +84,13 @@ def _rebuild(bound: BoundPipeline, force: bool) -> Summary:
             "pass --force to rebuild from what it has",
         )
 
-    def judged(paths: list[str]) -> DataFrame:
+    def checked(paths: list[str]) -> DataFrame:
         decode: Any = Task(plan.decoder.decode_all)
         # A claim that was requeued after it had been archived is there twice.
         originals = (
             archive.files.read(paths).where("rejected IS NULL").dropDuplicates(["id", "redrives"])
         )
-        return plan.judge(originals.mapInArrow(decode, plan.decoded_schema))
+        return plan.apply_expectations(originals.mapInArrow(decode, plan.decoded_schema))
 
     def kept(rows: DataFrame) -> DataFrame:
         passed = rows.where(rows[REASON].isNull())
@@ -100,12 +100,12 @@ def _rebuild(bound: BoundPipeline, force: bool) -> Summary:
             else passed
         )
 
-    rows = judged(settled).persist()
+    rows = checked(settled).persist()
     output = plan.transform(kept(rows)).persist()
 
     def rows_for(sink: Sink, with_open_batch: bool) -> DataFrame:
         return bound.rows_for(
-            sink, plan.transform(kept(judged(every_file))) if with_open_batch else output
+            sink, plan.transform(kept(checked(every_file))) if with_open_batch else output
         )
 
     try:
@@ -113,7 +113,7 @@ def _rebuild(bound: BoundPipeline, force: bool) -> Summary:
         replacements = {
             label: target.rebuild(partial(rows_for, sink), saved.progress, open_batch, force)
             for label, sink, target in bound.sinks
-            if isinstance(target, Table)
+            if isinstance(target, TableTarget)
         }
         read, rejected = rows.count(), rows.where(rows[REASON].isNotNull()).count()
         passed = kept(rows).count()

@@ -20,16 +20,29 @@ from pyspark.sql.types import BooleanType
 from headrace.errors import HeadraceError, InvalidArgument
 from headrace.name_matching import Names, suggestion
 from headrace.pipeline.bulk.file_inputs import as_lookup
-from headrace.pipeline.cross_row_check import MESSAGES, operations_across_rows
+from headrace.pipeline.decoding.converters import Unsupported
 from headrace.pipeline.decoding.decoder import ORDER, REASON, Decoder
-from headrace.pipeline.decoding.values import Unsupported
 from headrace.pipeline.dedupe import key_columns
-from headrace.pipeline.expressions import column
+from headrace.pipeline.session_isolation import BorrowedSession, ClonedSession, Session
 from headrace.pipeline.sinks.queue import as_messages
-from headrace.pipeline.spark_sessions import BorrowedSession, ClonedSession, Session
 from headrace.pipeline.spec import PythonTransform, Sink, Spec
+from headrace.pipeline.sql_expressions import column
 from headrace.pipeline.user_modules import load_function
-from headrace.spark.session import cause_of
+from headrace.spark.session import cause_of, is_connect
+
+_MESSAGES = "_headrace_messages"  # The alias that marks a pipeline's rows in a plan.
+
+_PARTITION_TYPES = ("string", "boolean", "date", "tinyint", "smallint", "int", "bigint")
+_NODE = re.compile(r"^(?P<indent>[ :+-]*)(?P<kind>[A-Z]\w+) ?(?P<first>\w*)", re.MULTILINE)
+_ACROSS_ROWS = {
+    "Aggregate": "GROUP BY or an aggregate",
+    "FlatMapGroupsInArrow": "a function of groups",
+    "FlatMapGroupsInPandas": "a function of groups",
+    "Window": "a window function",
+    "Distinct": "DISTINCT",
+    "Deduplicate": "DISTINCT",
+    "GlobalLimit": "LIMIT",
+}
 
 
 class TransformFailed(HeadraceError):
@@ -61,7 +74,7 @@ class Plan:
         self.spec = spec
         self.session = session
         self.spark = spark = session.spark
-        with self._blaming("schema"):
+        with self._errors_at("schema"):
             self.decoder = self._make_decoder()
         self.decoded_schema = from_arrow_schema(
             self.decoder.output_schema, prefer_timestamp_ntz=True
@@ -70,25 +83,25 @@ class Plan:
         nothing = spark.createDataFrame([], self.decoded_schema)
 
         for name, rule in spec.expect.items():
-            with self._blaming("expect", name):
+            with self._errors_at("expect", name):
                 _check_condition(nothing.select(*map(column, self.columns)), rule)
         if spec.dedupe:
-            with self._blaming("dedupe", "keys"):
+            with self._errors_at("dedupe", "keys"):
                 _ = nothing.select(*key_columns(_spelled(spec.dedupe.keys, self.columns))).schema
         for name, location in spec.lookups.items():
-            with self._blaming("lookups", name):
+            with self._errors_at("lookups", name):
                 session.add_view(name, as_lookup(spark, spec.resolve(location)))
-        with self._blaming("transform"):
+        with self._errors_at("transform"):
             self._function = self._load_function()
-            output = self.transform(nothing.alias(MESSAGES))
+            output = self.transform(nothing.alias(_MESSAGES))
             self.output_schema = output.schema
             _check_unique(output.columns)
             self.stays_in_session = output.sparkSession is spark
-            self.across_rows = operations_across_rows(output) if spec.transform else []
+            self.across_rows = _operations_across_rows(output) if spec.transform else []
         for index, sink in enumerate(spec.sinks):
             self._check_sink(index, sink, output)
 
-    def judge(self, decoded: DataFrame) -> DataFrame:
+    def apply_expectations(self, decoded: DataFrame) -> DataFrame:
         """Give a reason to each row for which a rule is not true."""
         reasons = [
             sql.when(~sql.expr(rule).eqNullSafe(True), f"{name}: expected {' '.join(rule.split())}")
@@ -164,9 +177,9 @@ class Plan:
 
     def _check_sink(self, index: int, sink: Sink, output: DataFrame) -> None:
         if sink.where:
-            with self._blaming("sinks", index, "where"):
+            with self._errors_at("sinks", index, "where"):
                 _check_condition(output, sink.where)
-        with self._blaming("sinks", index, "partition_by"):
+        with self._errors_at("sinks", index, "partition_by"):
             partitions = self.partitions(sink)
             if partitions and len(partitions) == len(output.columns):
                 raise HeadraceError("at least one column must be left to store in the files")
@@ -176,15 +189,15 @@ class Plan:
                     raise HeadraceError(
                         f"{name} is {kind}; partition by text, an integer or a date"
                     )
-        with self._blaming("sinks", index, sink.kind):
+        with self._errors_at("sinks", index, sink.kind):
             for field in [] if sink.queue else output.schema:
                 if re.search(r"\b(void|interval)\b", field.dataType.simpleString()):
                     raise HeadraceError(f"a table cannot store {field.simpleString()}; cast it")
-        with self._blaming("sinks", index, "key"):
+        with self._errors_at("sinks", index, "key"):
             _ = as_messages(output, sink.key).schema if sink.queue else None
 
     @contextmanager
-    def _blaming(self, *keys: str | int) -> Iterator[None]:
+    def _errors_at(self, *keys: str | int) -> Iterator[None]:
         try:
             yield
         except (
@@ -199,9 +212,6 @@ class Plan:
             if keys != ("transform",):
                 raise
             raise self.spec.error(keys, f"{type(error).__name__}: {error}") from error
-
-
-_PARTITION_TYPES = ("string", "boolean", "date", "tinyint", "smallint", "int", "bigint")
 
 
 def _check_condition(rows: DataFrame, condition: str) -> None:
@@ -228,3 +238,31 @@ def _spelled(names: list[str], known: list[str]) -> list[str]:
             raise HeadraceError(f"there is no column {name}; {suggestion(name, known)}")
         found.append(spelling)
     return found
+
+
+# Finding what in a transform works across rows, and so gives a result for each batch on its own.
+# The analyzed plan is read as text, since Spark Connect gives it in no other form.
+
+
+def _operations_across_rows(output: DataFrame) -> list[str]:
+    """Only those over the messages. One over a lookup sees all of it."""
+    found: list[str] = []
+    with_messages = {("SubqueryAlias", _MESSAGES)}
+    ancestors: list[re.Match[str]] = []
+    for node in _NODE.finditer(_analyzed_plan(output)):
+        ancestors = [each for each in ancestors if len(each["indent"]) < len(node["indent"])]
+        if (node["kind"], node["first"]) in with_messages:
+            for each in ancestors:
+                if each["kind"] in _ACROSS_ROWS:
+                    found.append(_ACROSS_ROWS[each["kind"]])
+                elif each["kind"] == "CTERelationDef":
+                    with_messages.add(("CTERelationRef", each["first"]))
+        ancestors.append(node)
+    return list(dict.fromkeys(found))
+
+
+def _analyzed_plan(rows: Any) -> str:
+    if not is_connect(rows.sparkSession):
+        return str(rows._jdf.queryExecution().analyzed().toString())
+    plans: str = rows._explain_string(extended=True)
+    return plans.partition("== Analyzed Logical Plan ==")[2].partition("== Optimized")[0]

@@ -12,11 +12,11 @@ from headrace.client.blocking_client import Client
 from headrace.pipeline.decoding.decoder import ID, ORDER, REASON, UNKNOWN
 from headrace.pipeline.decoding.inference import SAMPLE, propose_schema
 from headrace.pipeline.dedupe import drop_duplicates
-from headrace.pipeline.failing_rows import Isolator, with_reasons
+from headrace.pipeline.failing_rows import FailingRowFinder, with_reasons
 from headrace.pipeline.plan import Plan, planned
-from headrace.pipeline.sinks.limits import SinkLimits
+from headrace.pipeline.sink_limits import SinkLimits
 from headrace.pipeline.spec import Spec
-from headrace.spark.frozen_views import freezing
+from headrace.spark.frozen_views import frozen_view
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Preview:
 
 
 def _first_messages(client: Client, queue: str, count: int) -> pa.Table:
-    with freezing(client, queue) as look:
-        return look.first(client._url_with_key, count, claimed_at_ms=time.time_ns() // 1_000_000)
+    with frozen_view(client, queue) as view:
+        return view.head(client._url_with_key, count, claimed_at_ms=time.time_ns() // 1_000_000)
 
 
 def _proposed_schema(spec: Spec, client: Client) -> str | None:
@@ -58,13 +58,13 @@ def _preview(plan: Plan, client: Client, count: int, proposal: str | None) -> Pr
         list(plan.decoder.decode_all(messages.to_batches())), plan.decoder.output_schema
     )
     decoded = plan.spark.createDataFrame(table, plan.decoded_schema)
-    find_failing_rows = Isolator(plan, SinkLimits(plan, client)).find_failing_rows(decoded, None)
-    judged = plan.judge(with_reasons(decoded, find_failing_rows))
-    passed = judged.where(judged[REASON].isNull())
+    failing = FailingRowFinder(plan, SinkLimits(plan, client)).find_failing_rows(decoded, None)
+    checked = plan.apply_expectations(with_reasons(decoded, failing))
+    passed = checked.where(checked[REASON].isNull())
     if spec.dedupe:
         passed = drop_duplicates(passed, plan.dedupe_keys(), spec.dedupe.within).orderBy(ORDER)
     output = plan.transform(passed)
-    rejects = judged.where(judged[REASON].isNotNull()).select(ID, REASON).collect()
+    rejects = checked.where(checked[REASON].isNotNull()).select(ID, REASON).collect()
     unknown = {name for names in table[UNKNOWN].drop_null() for name in names.as_py().split("\n")}
     return Preview(
         proposal,

@@ -21,11 +21,11 @@ from pyspark.sql import functions as sql
 
 from headrace.errors import HeadraceError, QueueFull
 from headrace.pipeline.bound_pipeline import BoundPipeline
-from headrace.pipeline.checkpoint import Saved
+from headrace.pipeline.checkpoint import CheckpointState
 from headrace.pipeline.decoding.decoder import ID, ORDER, REASON, UNITS, UNKNOWN, guessed_units
-from headrace.pipeline.expressions import column
-from headrace.pipeline.failing_rows import SPARK_ERRORS, Isolator, with_reasons
-from headrace.pipeline.file_set import Staged
+from headrace.pipeline.failing_rows import SPARK_ERRORS, FailingRowFinder, with_reasons
+from headrace.pipeline.output_files import StagedFiles
+from headrace.pipeline.sql_expressions import column
 from headrace.pipeline.summary import MAX_UNKNOWN_FIELDS, Summary, warnings_about
 from headrace.spark import arrow
 from headrace.spark.claims import Claim
@@ -36,15 +36,15 @@ _POLL_SECONDS = 1.0  # Also the longest wait for an idle run to notice that it s
 
 
 @dataclass
-class Prepared:
+class StagedBatch:
     """A batch that is staged in every sink, and committed in none."""
 
     summary: Summary
     rejects: list[tuple[str, str]]
     passed: DataFrame
     sinks: list[Any] = field(default_factory=list)
-    archive: Staged | None = None
-    keys: Staged | None = None
+    archive: StagedFiles | None = None
+    keys: StagedFiles | None = None
 
 
 class BatchProcessor:
@@ -59,10 +59,10 @@ class BatchProcessor:
         self._bound = bound
         self._plan = bound.plan
         self._spark = bound.plan.spark
-        self._isolator = Isolator(bound.plan, bound.limits)
+        self._finder = FailingRowFinder(bound.plan, bound.limits)
         self._has_example = False
 
-    def prepare(self, claim: Claim) -> Prepared:
+    def stage(self, claim: Claim) -> StagedBatch:
         decoder = self._plan.decoder
         read = partial(decoder.decode_slice, partial(claim.fetch, self._bound.client._url_with_key))
         decoded = read_slices(
@@ -71,33 +71,33 @@ class BatchProcessor:
         try:
             earlier = self._bound.checkpoint.load_rejects(claim.progress)
             try:
-                prepared = self._stage(claim, decoded, earlier)
+                staged = self._try_to_stage(claim, decoded, earlier)
             except SPARK_ERRORS:
                 # Nearly every batch has no row that throws, so none pays to look for one.
-                if not (reasons := self._isolator.find_failing_rows(decoded, self._known_good())):
+                if not (reasons := self._finder.find_failing_rows(decoded, self._known_good())):
                     raise
-                prepared = self._stage(claim, with_reasons(decoded, reasons), earlier)
-            if not self._has_example and prepared.summary.passed:
-                self._bound.checkpoint.save_example(prepared.passed.drop(UNITS).limit(1).toArrow())
+                staged = self._try_to_stage(claim, with_reasons(decoded, reasons), earlier)
+            if not self._has_example and staged.summary.passed:
+                self._bound.checkpoint.save_example(staged.passed.drop(UNITS).limit(1).toArrow())
                 self._has_example = True
         finally:
             with suppress(*SPARK_ERRORS):
                 decoded.unpersist()
-        return prepared
+        return staged
 
-    def commit(self, prepared: Prepared, claim: Claim, again: bool) -> None:
+    def commit(self, staged: StagedBatch, claim: Claim, again: bool) -> None:
         bound = self._bound
-        bound.reader.reject(claim, prepared.rejects)
+        bound.reader.reject(claim, staged.rejects)
         if not all(sink.parquet for sink in bound.spec.sinks):
-            # Such a sink cannot take a batch back. So a replay keeps these verdicts, even if the
+            # Such a sink cannot take a batch back. So a replay keeps these rejects, even if the
             # rules have changed, or a row could end in neither that sink nor the dead letters.
-            bound.checkpoint.save_rejects(claim.progress, prepared.rejects)
+            bound.checkpoint.save_rejects(claim.progress, staged.rejects)
         # The archive goes first, so that no table ever holds a row that it cannot be rebuilt with.
-        if bound.archive and prepared.archive:
-            bound.archive.commit(prepared.archive, claim.progress, again)
-        for (label, _, target), staged in zip(bound.sinks, prepared.sinks, strict=True):
+        if bound.archive and staged.archive:
+            bound.archive.commit(staged.archive, claim.progress, again)
+        for (label, _, target), in_sink in zip(bound.sinks, staged.sinks, strict=True):
             try:
-                target.commit(staged, claim.progress, again)
+                target.commit(in_sink, claim.progress, again)
             except QueueFull as error:
                 raise HeadraceError(
                     f"{label}: {error}; nothing is lost, but this batch is published whole, so "
@@ -106,14 +106,18 @@ class BatchProcessor:
             except (OSError, HeadraceError) as error:
                 raise HeadraceError(f"{label}: {error}; nothing is lost, run again") from error
         # The keys go last, so that no row is remembered unless every sink has it.
-        if bound.seen and prepared.keys:
-            bound.seen.commit(prepared.keys, claim, again)
+        if bound.seen and staged.keys:
+            bound.seen.commit(staged.keys, claim, again)
 
-    def _stage(self, claim: Claim, decoded: DataFrame, earlier: dict[str, str] | None) -> Prepared:
+    def _try_to_stage(
+        self, claim: Claim, decoded: DataFrame, earlier: dict[str, str] | None
+    ) -> StagedBatch:
         bound, plan = self._bound, self._plan
-        judged = plan.judge(decoded) if earlier is None else with_reasons(decoded, earlier)
-        rejects, unknown_fields, epoch_units = _findings(judged)
-        rows = passed = judged.where(judged[REASON].isNull())
+        checked = (
+            plan.apply_expectations(decoded) if earlier is None else with_reasons(decoded, earlier)
+        )
+        rejects, unknown_fields, epoch_units = _decoding_report(checked)
+        rows = passed = checked.where(checked[REASON].isNull())
         duplicates = 0
         if bound.seen:
             repeats = bound.seen.duplicates(passed, claim).toArrow()
@@ -125,7 +129,7 @@ class BatchProcessor:
         kept = claim.size - len(rejects) - duplicates
         summary = Summary(claim.size, kept, len(rejects), duplicates, 1, Counter(), unknown_fields)
         summary.epoch_units = epoch_units
-        prepared = Prepared(
+        staged = StagedBatch(
             summary, rejects, passed.select(*map(column, plan.decoded_schema.names))
         )
         with ExitStack() as always, ExitStack() as on_failure:
@@ -133,17 +137,17 @@ class BatchProcessor:
             if plan.spec.transform and len(bound.sinks) > 1:  # All must get the same rows.
                 always.callback(output.persist().unpersist)
             for label, sink, target in bound.sinks:
-                prepared.sinks.append(staged := target.stage(bound.rows_for(sink, output)))
-                on_failure.callback(target.discard, staged)
-                summary.written[label] = staged.rows
+                staged.sinks.append(in_sink := target.stage(bound.rows_for(sink, output)))
+                on_failure.callback(target.discard, in_sink)
+                summary.written[label] = in_sink.rows
             summary.unmatched = plan.count_unmatched(output, summary.written.values())
             if bound.archive:
-                prepared.archive = bound.archive.stage(self._originals(claim, rejects))
-                on_failure.callback(bound.archive.discard, prepared.archive)
+                staged.archive = bound.archive.stage(self._originals(claim, rejects))
+                on_failure.callback(bound.archive.discard, staged.archive)
             if bound.seen:
-                prepared.keys = bound.seen.stage(passed)
+                staged.keys = bound.seen.stage(passed)
             on_failure.pop_all()
-        return prepared
+        return staged
 
     def _originals(self, claim: Claim, rejects: list[tuple[str, str]]) -> DataFrame:
         read = partial(claim.fetch_numbered, self._bound.client._url_with_key)
@@ -168,13 +172,13 @@ class BatchProcessor:
         return self._spark.createDataFrame(row, self._plan.decoded_schema)
 
 
-def _findings(
-    judged: DataFrame,
+def _decoding_report(
+    checked: DataFrame,
 ) -> tuple[list[tuple[str, str]], Counter[str], dict[str, list[str]]]:
     """The rejected ids with their reasons, how often each unknown field came, and the units."""
-    rejected = judged[REASON].isNotNull()
-    notable = judged.where(rejected | judged[UNKNOWN].isNotNull() | judged[UNITS].isNotNull())
-    rejected_id = sql.when(rejected, judged[ID]).alias(ID)
+    rejected = checked[REASON].isNotNull()
+    notable = checked.where(rejected | checked[UNKNOWN].isNotNull() | checked[UNITS].isNotNull())
+    rejected_id = sql.when(rejected, checked[ID]).alias(ID)
     table = notable.select(rejected_id, REASON, UNKNOWN, UNITS).toArrow()
     rejects = table.filter(table[REASON].is_valid())
     names = pc.list_flatten(pc.split_pattern(table[UNKNOWN].drop_null(), "\n"))
@@ -188,7 +192,7 @@ def _findings(
     )
 
 
-def start(bound: BoundPipeline, warn: Callable[[str], None]) -> Saved:
+def start(bound: BoundPipeline, warn: Callable[[str], None]) -> CheckpointState:
     """Check everything, and take the reader. Nothing is claimed yet."""
     bound.check_access()
     saved = bound.check_progress()
@@ -202,7 +206,7 @@ def start(bound: BoundPipeline, warn: Callable[[str], None]) -> Saved:
 
 def run(
     bound: BoundPipeline,
-    saved: Saved,
+    saved: CheckpointState,
     until_empty: bool,
     stop: threading.Event,
     on_batch: Callable[[Summary], None],
@@ -237,16 +241,20 @@ def run(
 
 
 def _process(
-    bound: BoundPipeline, processor: BatchProcessor, saved: Saved, claim: Claim, total: Summary
-) -> Saved:
-    prepared = processor.prepare(claim)
+    bound: BoundPipeline,
+    processor: BatchProcessor,
+    saved: CheckpointState,
+    claim: Claim,
+    total: Summary,
+) -> CheckpointState:
+    staged = processor.stage(claim)
     # If the broker has restarted meanwhile, another run may hold the reader now. This would raise.
     bound.reader.advance(saved.progress, max_messages=0)
-    processor.commit(prepared, claim, again=total.batches == 0)
+    processor.commit(staged, claim, again=total.batches == 0)
     if bound.seen:
-        bound.seen.tidy(claim)
+        bound.seen.expire(claim)
     saved = bound.advanced(saved, claim.progress, claim.size)
     bound.checkpoint.save(saved)
     bound.reader.advance(saved.progress, max_messages=0)
-    total.add(prepared.summary)
+    total.add(staged.summary)
     return saved

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from headrace.pipeline.decoding.times import UNITS
 
+MAX_UNKNOWN_FIELDS = 100
+
 
 @dataclass
 class Summary:
@@ -34,9 +36,6 @@ class Summary:
         self.unknown_fields.update(other.unknown_fields)
         # Keys can be data, and then there is no end to them.
         self.unknown_fields = Counter(dict(self.unknown_fields.most_common(MAX_UNKNOWN_FIELDS)))
-
-
-MAX_UNKNOWN_FIELDS = 100
 
 
 def warnings_about(summary: Summary) -> list[str]:

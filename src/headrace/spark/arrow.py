@@ -1,11 +1,15 @@
 """A broker's batch as an Arrow batch: the same buffers, with no work for each row."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from headrace.wire.batch import Batch, Column
 from headrace.wire.block import Block, Part
+
+Batches = Iterator[pa.RecordBatch]
 
 _INSTANT = pa.timestamp("us", "UTC")
 SCHEMA = pa.schema(
@@ -28,12 +32,12 @@ _ID_BYTES = 25
 
 def to_arrow(batch: Batch, claimed_at_ms: int | None) -> pa.RecordBatch:
     count, content = len(batch), batch.content
-    stretches = np.frombuffer(batch.stretches, np.int64).reshape(-1, 6)
-    _, lengths, serials, writers, published_at_ms, redrives = stretches.T
+    id_spans = np.frombuffer(batch.stretches, np.int64).reshape(-1, 6)
+    _, lengths, serials, boot_ids, published_at_ms, redrives = id_spans.T
     firsts = np.cumsum(lengths) - lengths
     spent = batch.extras.get(Column.ATTEMPTS_SPENT)
     columns = [
-        _ids(np.repeat(serials - firsts, lengths) + np.arange(count), np.repeat(writers, lengths)),
+        _ids(np.repeat(serials - firsts, lengths) + np.arange(count), np.repeat(boot_ids, lengths)),
         pa.repeat(batch.queue, count),
         _keys(content, count),
         _strings(pa.binary(), content, Part.BODY_LENGTHS),
@@ -47,8 +51,8 @@ def to_arrow(batch: Batch, claimed_at_ms: int | None) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(columns, schema=SCHEMA)
 
 
-def _ids(serials: NDArray[np.int64], writers: NDArray[np.int64]) -> pa.Array:
-    digits = np.column_stack([serials, writers]).astype(">i8").tobytes().hex().encode()
+def _ids(serials: NDArray[np.int64], boot_ids: NDArray[np.int64]) -> pa.Array:
+    digits = np.column_stack([serials, boot_ids]).astype(">i8").tobytes().hex().encode()
     wide = np.frombuffer(digits, np.uint8).reshape(-1, 32)
     text = np.full((len(wide), _ID_BYTES), ord("-"), np.uint8)
     text[:, :12], text[:, 13:] = wide[:, 4:16], wide[:, 20:]

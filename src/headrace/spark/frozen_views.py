@@ -10,8 +10,9 @@ import pyarrow as pa
 from headrace.client import bulk_operations
 from headrace.client.blocking_client import Client
 from headrace.spark import arrow
+from headrace.spark.arrow import Batches
 from headrace.spark.session import cores
-from headrace.spark.slices import Batches, fetch, read_slices, split
+from headrace.spark.slices import fetch, read_slices, split
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -29,19 +30,19 @@ class FrozenView(NamedTuple):
         read = partial(bulk_operations.read_frozen_view, self.token)
         return fetch(url, read, start, stop, claimed_at_ms)
 
-    def first(self, url: str, count: int, claimed_at_ms: int | None = None) -> pa.Table:
+    def head(self, url: str, count: int, claimed_at_ms: int | None = None) -> pa.Table:
         batches = self.fetch(url, 0, min(count, self.size), claimed_at_ms)
         return pa.Table.from_batches(list(batches), arrow.SCHEMA)
 
-    def table(self, spark: "SparkSession", url: str) -> "DataFrame":
+    def as_dataframe(self, spark: "SparkSession", url: str) -> "DataFrame":
         bounds = split(self.size, None, cores(spark))
         return read_slices(spark, bounds, partial(self.fetch, url), arrow.SCHEMA)
 
 
 @contextmanager
-def freezing(client: Client, queue: str) -> Iterator[FrozenView]:
-    look = FrozenView.open(client, queue)
+def frozen_view(client: Client, queue: str) -> Iterator[FrozenView]:
+    view = FrozenView.open(client, queue)
     try:
-        yield look
+        yield view
     finally:
-        client._run(bulk_operations.close_frozen_view(look.token))
+        client._run(bulk_operations.close_frozen_view(view.token))

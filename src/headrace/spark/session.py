@@ -41,7 +41,7 @@ _LOCAL_DEFAULTS = {"spark.driver.host": "127.0.0.1", "spark.driver.bindAddress":
 
 
 _starting = threading.Lock()
-_holders: Counter["SparkSession"] = Counter()  # Of a session that `running_session` started.
+_users: Counter["SparkSession"] = Counter()  # Of a session that `running_session` started.
 
 
 class SparkFailed(HeadraceError):
@@ -77,14 +77,14 @@ def spark_session(
 
 @contextmanager
 def running_session(name: str) -> Iterator["SparkSession"]:
-    """The program's session, or else a local one that lasts until its last holder leaves."""
+    """The program's session, or else a local one that lasts until its last user leaves."""
     log_path = default_log_path(name)
     with _starting:
         spark = _existing_session()
-        if is_ours := spark is None or spark in _holders:
+        if is_ours := spark is None or spark in _users:
             with _one_line_errors(log_path):
                 spark = spark or _start(name, None, {}, log_path)
-            _holders[spark] += 1
+            _users[spark] += 1
     assert spark is not None
     if not is_ours:
         yield spark
@@ -94,9 +94,9 @@ def running_session(name: str) -> Iterator["SparkSession"]:
             yield spark
     finally:
         with _starting:
-            _holders[spark] -= 1
-            if not _holders[spark]:
-                del _holders[spark]
+            _users[spark] -= 1
+            if not _users[spark]:
+                del _users[spark]
                 spark.stop()
 
 

@@ -1,8 +1,6 @@
-"""Dividing a claim or a look among tasks, each of which fetches its part from the broker."""
+"""Dividing a claim or a frozen view among tasks, each of which fetches its part from the broker."""
 
-import socket
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -10,9 +8,9 @@ import pyarrow as pa
 from headrace.client.blocking_client import Client
 from headrace.client.protocol import Endpoint, Operation
 from headrace.malloc_tuning import keep_freed_buffers
-from headrace.spark.arrow import to_arrow
+from headrace.spark.arrow import Batches, to_arrow
+from headrace.spark.code_shipping import Task
 from headrace.spark.session import RETRY_SECONDS
-from headrace.spark.shipping import Shipped
 from headrace.wire.batch import Batch
 
 if TYPE_CHECKING:
@@ -20,10 +18,8 @@ if TYPE_CHECKING:
 
 _ROWS_PER_SLICE = 10_000  # Fewer are not worth a task of their own.
 
-Batches = Iterator[pa.RecordBatch]
 
-
-def patient_client(url: str) -> Client:
+def waiting_client(url: str) -> Client:
     """For a task, which may begin while the broker is away: even its first connection waits."""
     return Client(Endpoint.of(url, timeout=10, retry_for=RETRY_SECONDS, label=""))
 
@@ -41,22 +37,11 @@ def fetch(
     claimed_at_ms: int | None,
 ) -> Batches:
     keep_freed_buffers()
-    with patient_client(url) as client:
+    with waiting_client(url) as client:
         while start < stop:
             batch = client._run(read(start, stop - start))
             yield to_arrow(batch, claimed_at_ms)
             start += len(batch)
-
-
-class Task(Shipped):
-    """A function of this package, with its first arguments, for executors to call."""
-
-    def __init__(self, function: Callable[..., Batches], *arguments: Any) -> None:
-        self.function = function
-        self.arguments = arguments
-
-    def __call__(self, batches: Batches) -> Batches:
-        return self.function(*self.arguments, batches)
 
 
 def read_slices(
@@ -79,10 +64,3 @@ def _read_numbered(
     for batch in numbers:
         for number in batch["id"].to_pylist():
             yield from read(*bounds[number])
-
-
-def report_if_missing(path: str, batches: Batches) -> Batches:
-    """A task that gives its host's name if it cannot see a file."""
-    for _ in batches:
-        if not Path(path).exists():
-            yield pa.record_batch({"host": [socket.gethostname()]})

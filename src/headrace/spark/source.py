@@ -6,10 +6,9 @@ from pyspark.sql.types import StructType
 
 from headrace.errors import InvalidArgument
 from headrace.spark import arrow
-from headrace.spark.batch_reader import BatchReader
+from headrace.spark.code_shipping import Shipped
 from headrace.spark.options import Options
-from headrace.spark.shipping import Shipped
-from headrace.spark.stream_reader import StreamReader
+from headrace.spark.readers import BatchReader, StreamReader
 from headrace.spark.writers import BatchWriter, StreamWriter
 
 

@@ -13,7 +13,9 @@ from headrace.client import bulk_operations
 from headrace.client.blocking_client import Client
 from headrace.client.values import Outgoing
 from headrace.errors import InvalidArgument, Unavailable
-from headrace.spark.slices import Batches, Task, patient_client
+from headrace.spark.arrow import Batches
+from headrace.spark.code_shipping import Task
+from headrace.spark.slices import waiting_client
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -24,48 +26,48 @@ _RESULT = pa.schema({"token": pa.string(), "size": pa.int64(), "notes": pa.list_
 
 
 @dataclass(frozen=True)
-class Staged:
-    job: str
+class StagedMessages:
+    prefix: str
     tokens: list[str]
     rows: int
     notes: list[str]
 
 
-def new_job() -> str:
-    """The prefix of all of one job's tokens."""
+def new_prefix() -> str:
+    """A prefix for all the tokens of one write, by which they can be aborted together."""
     return secrets.token_hex(12) + ":"
 
 
-def stage(url: str, job: str, queue: str | None, batches: Batches) -> str | None:
+def stage(url: str, prefix: str, queue: str | None, batches: Batches) -> str | None:
     """Returns this attempt's token, or None if it had no rows."""
     token = None
-    with patient_client(url) as client:
+    with waiting_client(url) as client:
         for batch in batches:
             for name, rows in _by_queue(batch, queue):
                 for piece in pieces(rows):
-                    token = token or job + secrets.token_hex(8)
+                    token = token or prefix + secrets.token_hex(8)
                     client._run(bulk_operations.stage(token, name, outgoing(piece)))
     return token
 
 
-def stage_all(rows: "DataFrame", client: Client, job: str, queue: str) -> Staged:
+def stage_all(rows: "DataFrame", client: Client, prefix: str, queue: str) -> StagedMessages:
     """Spark returns the output of one attempt at each task, so these are the winners, in order.
 
     A row that has a `note` is no message: the note is only passed back.
     """
-    task: Any = Task(_stage_task, client._url_with_key, job, queue)
+    task: Any = Task(_stage_task, client._url_with_key, prefix, queue)
     try:
         results = rows.mapInArrow(task, "token string, size bigint, notes array<string>").collect()
     except BaseException:
-        abort(client, job)
+        abort(client, prefix)
         raise
     tokens = [each.token for each in results if each.token]
     notes = [note for each in results for note in each.notes]
-    return Staged(job, tokens, sum(each.size for each in results), notes)
+    return StagedMessages(prefix, tokens, sum(each.size for each in results), notes)
 
 
 def commit(
-    client: Client, job: str, tokens: Sequence[str], writer: str = "", number: int = 0
+    client: Client, prefix: str, tokens: Sequence[str], writer: str = "", number: int = 0
 ) -> int | None:
     """How many messages were published. None if the writer had already committed this number."""
     try:
@@ -73,11 +75,11 @@ def commit(
     finally:
         # What failed attempts left, or everything if the commit was refused. It expires anyway.
         with suppress(Unavailable):
-            abort(client, job)
+            abort(client, prefix)
 
 
-def abort(client: Client, job: str) -> None:
-    client._run(bulk_operations.abort_stages(job))
+def abort(client: Client, prefix: str) -> None:
+    client._run(bulk_operations.abort_stages(prefix))
 
 
 def pieces(rows: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
@@ -126,7 +128,7 @@ def _by_queue(batch: pa.RecordBatch, queue: str | None) -> Iterator[tuple[str, p
         yield name.as_py(), batch.filter(pc.equal(names, name))
 
 
-def _stage_task(url: str, job: str, queue: str, batches: Batches) -> Batches:
+def _stage_task(url: str, prefix: str, queue: str, batches: Batches) -> Batches:
     count, notes = 0, []
 
     def messages() -> Batches:
@@ -138,5 +140,5 @@ def _stage_task(url: str, job: str, queue: str, batches: Batches) -> Batches:
             count += len(batch)
             yield batch
 
-    token = stage(url, job, queue, messages())
+    token = stage(url, prefix, queue, messages())
     yield pa.RecordBatch.from_pylist([{"token": token, "size": count, "notes": notes}], _RESULT)

@@ -14,9 +14,10 @@ from pyspark.sql.datasource import (
 from headrace.client.blocking_client import connect
 from headrace.errors import InvalidArgument
 from headrace.spark import staged_writes
+from headrace.spark.arrow import Batches
+from headrace.spark.code_shipping import Shipped
 from headrace.spark.options import Options
-from headrace.spark.shipping import Shipped
-from headrace.spark.slices import Batches, patient_client
+from headrace.spark.slices import waiting_client
 
 _TEXT = (types.StringType, types.BinaryType)
 _COLUMNS: dict[str, tuple[Any, str]] = {
@@ -30,8 +31,8 @@ _COLUMNS: dict[str, tuple[Any, str]] = {
 
 
 @dataclass
-class _Staged(WriterCommitMessage):
-    job: str
+class _TaskResult(WriterCommitMessage):
+    prefix: str
     token: str | None
     writer: str = ""
 
@@ -57,28 +58,29 @@ class _Writer(Shipped):
     def _commit(self, messages: list[Any], number: int) -> None:
         if messages:
             tokens = [message.token for message in messages if message.token]
-            with patient_client(self.url) as client:
-                staged_writes.commit(client, messages[0].job, tokens, messages[0].writer, number)
+            with waiting_client(self.url) as client:
+                staged_writes.commit(client, messages[0].prefix, tokens, messages[0].writer, number)
 
-    def _abort(self, job: str) -> None:
+    def _abort(self, prefix: str) -> None:
         with connect(self.url) as client:
-            staged_writes.abort(client, job)
+            staged_writes.abort(client, prefix)
 
 
 class BatchWriter(_Writer, DataSourceArrowWriter):
     def __init__(self, options: Options, schema: types.StructType, overwrite: bool) -> None:
         super().__init__(options, schema, overwrite)
-        self.job = staged_writes.new_job()
+        self.prefix = staged_writes.new_prefix()
         connect(self.url).close()  # Tasks would wait patiently for a broker that was never there.
 
     def write(self, iterator: Batches) -> WriterCommitMessage:
-        return _Staged(self.job, staged_writes.stage(self.url, self.job, self.queue, iterator))
+        token = staged_writes.stage(self.url, self.prefix, self.queue, iterator)
+        return _TaskResult(self.prefix, token)
 
     def commit(self, messages: list[WriterCommitMessage | None]) -> None:
         self._commit(messages, 0)
 
     def abort(self, messages: list[WriterCommitMessage | None]) -> None:
-        self._abort(self.job)
+        self._abort(self.prefix)
 
 
 class StreamWriter(_Writer, DataSourceStreamArrowWriter):
@@ -87,12 +89,13 @@ class StreamWriter(_Writer, DataSourceStreamArrowWriter):
         context = TaskContext.get()
         assert context is not None
         writer = f"query:{context.getLocalProperty('sql.streaming.queryId')}"
-        job = f"{writer}:{context.getLocalProperty('streaming.sql.batchId')}:"
-        return _Staged(job, staged_writes.stage(self.url, job, self.queue, iterator), writer)
+        prefix = f"{writer}:{context.getLocalProperty('streaming.sql.batchId')}:"
+        token = staged_writes.stage(self.url, prefix, self.queue, iterator)
+        return _TaskResult(prefix, token, writer)
 
     def commit(self, messages: list[WriterCommitMessage | None], batchId: int) -> None:
         self._commit(messages, batchId)
 
     def abort(self, messages: list[WriterCommitMessage | None], batchId: int) -> None:
-        for job in {message.job for message in messages if isinstance(message, _Staged)}:
-            self._abort(job)
+        for prefix in {message.prefix for message in messages if isinstance(message, _TaskResult)}:
+            self._abort(prefix)

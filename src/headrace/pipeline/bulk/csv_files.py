@@ -29,11 +29,11 @@ class CsvFile:
     skips_totals: bool
 
     @classmethod
-    def examine(cls, file: TextFile, reading: ReadOptions) -> "CsvFile":
-        layout = find_layout(file, reading)
-        table = cls._scan(file, layout, reading, skips_totals=reading.totals != "keep")
+    def examine(cls, file: TextFile, options: ReadOptions) -> "CsvFile":
+        layout = find_layout(file, options)
+        table = cls._scan(file, layout, options, skips_totals=options.totals != "keep")
         totals = table.totals
-        if reading.totals or not totals.count or table._totals_add_up():
+        if options.totals or not totals.count or table._totals_add_up():
             return table
         if not totals.look_like_data:
             raise file.error(
@@ -41,25 +41,27 @@ class CsvFile:
                 "--totals keep",
                 totals.line,
             )
-        return replace(cls._scan(file, layout, reading, skips_totals=False), totals=totals)
+        return replace(cls._scan(file, layout, options, skips_totals=False), totals=totals)
 
     @classmethod
     def _scan(
-        cls, file: TextFile, layout: Layout, reading: ReadOptions, skips_totals: bool
+        cls, file: TextFile, layout: Layout, options: ReadOptions, skips_totals: bool
     ) -> "CsvFile":
         names = {index: name for index, name in enumerate(layout.names) if name}
-        as_text = {Names(names.values()).find(name): name for name in reading.text}
+        as_text = {Names(names.values()).find(name): name for name in options.text}
         if (name := as_text.get(None)) is not None:
             raise file.error(f"--text: there is no column {name}; {suggestion(name, layout.names)}")
-        evidence, totals = [ColumnStats() for _ in layout.names], Totals()
+        column_stats, totals = [ColumnStats() for _ in layout.names], Totals()
         for lines, columns in _chunks(file, layout):
             data = totals.set_aside(lines, columns) if skips_totals else columns
             for index, cells in enumerate(data):
-                evidence[index].add(cells)
+                column_stats[index].add(cells)
                 if cells.null_count < len(cells):
                     names.setdefault(index, f"column{index + 1}")
-        candidates = {name: evidence[index] for index, name in names.items() if name not in as_text}
-        marks = decimal_marks(file, candidates, layout.delimiter, reading.decimal)
+        candidates = {
+            name: column_stats[index] for index, name in names.items() if name not in as_text
+        }
+        marks = decimal_marks(file, candidates, layout.delimiter, options.decimal)
         obstacles = {name: each.obstacle for name, each in candidates.items() if each.obstacle}
         names = dict(sorted(names.items()))
         return cls(file, layout, names, marks, obstacles, totals, skips_totals)

@@ -53,24 +53,24 @@ def records(
             raise file.error(f"a quote is misplaced or never closed ({error})", began) from None
 
 
-def find_layout(file: TextFile, reading: ReadOptions) -> Layout:
-    encoding = file.encoding(reading.encoding)
+def find_layout(file: TextFile, options: ReadOptions) -> Layout:
+    encoding = file.encoding(options.encoding)
     with file.open(encoding) as text:
-        head = list(islice(text, _SAMPLE_LINES + (reading.header_row or 0)))
+        head = list(islice(text, _SAMPLE_LINES + (options.header_row or 0)))
     hint = _EXCEL_HINT.fullmatch(head[0]) if head else None
-    skipped = max((reading.header_row or 1) - 1, bool(hint))
+    skipped = max((options.header_row or 1) - 1, bool(hint))
     head[:skipped] = ["\n"] * skipped
-    delimiter = reading.delimiter or (hint[1] if hint else _delimiter(file, head))
+    delimiter = options.delimiter or (hint[1] if hint else _delimiter(file, head))
     rows = list(records(head, delimiter))
-    if reading.columns and not reading.header_row:
-        return Layout(encoding, delimiter, list(reading.columns), skipped, 0)
+    if options.columns and not options.header_row:
+        return Layout(encoding, delimiter, list(options.columns), skipped, 0)
     if not rows:
         raise file.error("it has no header row")
-    titles = 0 if reading.header_row else _count_titles(file, rows)
+    titles = 0 if options.header_row else _count_titles(file, rows)
     line, cells = rows[titles]
     if padded := len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]):
         cells = dict(records(head, delimiter, padded=True)).get(line, cells)
-    names = list(reading.columns) or [cell.strip().strip("\ufeff") for cell in cells]
+    names = list(options.columns) or [cell.strip().strip("\ufeff") for cell in cells]
     for name, count in Counter(name.lower() for name in names if name).items():
         if count > 1:
             problem = f"two columns are named {name}; rename one, or name them all with --columns"

@@ -12,7 +12,7 @@ from pyspark.sql.pandas.types import to_arrow_schema
 from headrace.client import bulk_operations
 from headrace.client.blocking_client import Client
 from headrace.errors import HeadraceError, InvalidArgument
-from headrace.pipeline.expressions import JSON_OPTIONS
+from headrace.pipeline.sql_expressions import JSON_OPTIONS
 from headrace.spark import staged_writes
 
 _NOTE_HEADERS = [f"headrace-{name}" for name in ("reason", "error", "attempts", "queue")]

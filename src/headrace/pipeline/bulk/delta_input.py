@@ -17,8 +17,8 @@ from pyspark.sql.types import StringType, StructField, StructType
 
 from headrace.errors import InvalidArgument
 from headrace.pipeline.bulk.formats import DELTA_LOG
-from headrace.pipeline.expressions import column
 from headrace.pipeline.locations import openable, to_read
+from headrace.pipeline.sql_expressions import column
 from headrace.pipeline.storage import storage_for
 from headrace.spark.session import require_packages
 
@@ -44,7 +44,7 @@ _FILE, _ROW = "_headrace_file", "_headrace_row"
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class TableVersion:
     """A table's latest version."""
 
     schema: dict[str, Any]
@@ -54,7 +54,7 @@ class Snapshot:
     deleted: dict[str, pa.Array]  # The numbers of a file's rows that its deletion vector hides.
 
     @classmethod
-    def read(cls, folder: str) -> "Snapshot":
+    def read(cls, folder: str) -> "TableVersion":
         with _opened(folder) as table:
             mapping = table.metadata().configuration.get("delta.columnMapping.mode", "none")
             features = set(table.protocol().reader_features or ())
@@ -116,29 +116,29 @@ def is_table(spark: SparkSession, folder: str) -> bool:
 
 
 def read_table(spark: SparkSession, folder: str) -> DataFrame:
-    snapshot = Snapshot.read(folder)
-    shown = StructType.fromJson(_plain_type(snapshot.schema, physical=False))
-    stored = StructType.fromJson(_plain_type(snapshot.schema, physical=snapshot.is_mapped))
-    if not snapshot.files:
+    version = TableVersion.read(folder)
+    shown = StructType.fromJson(_plain_type(version.schema, physical=False))
+    stored = StructType.fromJson(_plain_type(version.schema, physical=version.is_mapped))
+    if not version.files:
         return spark.createDataFrame([], shown)
     pairs = list(zip(stored, shown, strict=True))
-    in_files = StructType([old for old, new in pairs if new.name not in snapshot.partitions])
+    in_files = StructType([old for old, new in pairs if new.name not in version.partitions])
     reader = spark.read.schema(in_files).option("recursiveFileLookup", True)
-    rows = reader.option("ignoreMissingFiles", False).parquet(*map(to_read, snapshot.files))
+    rows = reader.option("ignoreMissingFiles", False).parquet(*map(to_read, version.files))
     metadata = rows.metadataColumn("_metadata")
     rows = rows.select(
         *(
             column(old.name).cast(new.dataType).alias(new.name)
             for old, new in pairs
-            if new.name not in snapshot.partitions
+            if new.name not in version.partitions
         ),
         _path_of(metadata["file_path"]).alias(_FILE),
         metadata["row_index"].alias(_ROW),
     )
-    if snapshot.partitions or snapshot.deleted:
-        rows = _with_partitions(spark, rows, snapshot, shown)
-    if snapshot.deleted:
-        rows = rows.join(_deleted_rows(spark, snapshot), [_FILE, _ROW], "left_anti")
+    if version.partitions or version.deleted:
+        rows = _with_partitions(spark, rows, version, shown)
+    if version.deleted:
+        rows = rows.join(_deleted_rows(spark, version), [_FILE, _ROW], "left_anti")
     return rows.select(*map(column, shown.names))
 
 
@@ -151,8 +151,8 @@ def check_parts(spark: SparkSession, locations: list[str]) -> None:
     for folder, parts in by_folder.items():
         if not re.sub(_SCHEME_AND_HOST, "", folder) or not is_table(spark, folder):
             continue
-        snapshot, storage = Snapshot.read(folder), storage_for(spark, folder)
-        whole = set(snapshot.files) - snapshot.deleted.keys()
+        version, storage = TableVersion.read(folder), storage_for(spark, folder)
+        whole = set(version.files) - version.deleted.keys()
         for part in parts:
             names = [] if part.endswith(".parquet") else storage.files(part)
             if not whole.issuperset([f"{part}/{name}" for name in names] or [part]):
@@ -163,11 +163,11 @@ def check_parts(spark: SparkSession, locations: list[str]) -> None:
 
 
 def _with_partitions(
-    spark: SparkSession, rows: DataFrame, snapshot: Snapshot, schema: StructType
+    spark: SparkSession, rows: DataFrame, version: TableVersion, schema: StructType
 ) -> DataFrame:
     """A file that is not found in the log fails the job, rather than lose or gain rows."""
-    files = pa.table({_FILE: list(map(_path, snapshot.files)), **snapshot.partitions})
-    fields = [StructField(_FILE, StringType()), *(schema[name] for name in snapshot.partitions)]
+    files = pa.table({_FILE: list(map(_path, version.files)), **version.partitions})
+    fields = [StructField(_FILE, StringType()), *(schema[name] for name in version.partitions)]
     known = spark.createDataFrame(files, StructType(fields))
     joined = rows.join(sql.broadcast(known), rows[_FILE] == known[_FILE], "left")
     problem = sql.concat(rows[_FILE], sql.lit(" is not in the Delta table's log"))
@@ -176,9 +176,9 @@ def _with_partitions(
     )
 
 
-def _deleted_rows(spark: SparkSession, snapshot: Snapshot) -> DataFrame:
-    numbers = pa.array(snapshot.deleted.values(), pa.list_(pa.int64()))
-    files = spark.createDataFrame(pa.table({_FILE: [*map(_path, snapshot.deleted)], _ROW: numbers}))
+def _deleted_rows(spark: SparkSession, version: TableVersion) -> DataFrame:
+    numbers = pa.array(version.deleted.values(), pa.list_(pa.int64()))
+    files = spark.createDataFrame(pa.table({_FILE: [*map(_path, version.deleted)], _ROW: numbers}))
     return files.withColumn(_ROW, sql.explode(_ROW))
 
 

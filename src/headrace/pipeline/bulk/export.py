@@ -8,9 +8,9 @@ from pyspark.sql import functions as sql
 from pyspark.sql.types import AtomicType, BinaryType, StringType, StructField, VariantType
 
 from headrace.errors import InvalidArgument
-from headrace.pipeline.expressions import JSON_OPTIONS, column, row_as_json
-from headrace.pipeline.file_set import FileSet
 from headrace.pipeline.locations import to_write
+from headrace.pipeline.output_files import OutputFiles
+from headrace.pipeline.sql_expressions import JSON_OPTIONS, column, row_as_json
 from headrace.spark.session import SparkFailed
 
 # What a spreadsheet would run. A number such as -5 is harmless, so it stays as it is.
@@ -29,7 +29,7 @@ def write(rows: DataFrame, location: str, format: str, overwrite: bool) -> int:
     """One file, or with a name that has no extension a folder. It appears only once it is whole."""
     spark, counted = rows.sparkSession, Observation()
     folder, _, name = location.rpartition("/")
-    files = FileSet(spark, f"{folder}/.{name}.{secrets.token_hex(4)}", "export")
+    files = OutputFiles(spark, f"{folder}/.{name}.{secrets.token_hex(4)}", "export")
     one_file = bool(Path(name).suffix)
     earlier = [] if one_file else list(files.storage.files(location))
     if not overwrite and files.storage.exists(location):

@@ -22,25 +22,26 @@ from headrace.pipeline.bulk.csv_files import CsvFile
 from headrace.pipeline.bulk.formats import as_on_disk, format_of
 from headrace.pipeline.bulk.json_files import json_objects
 from headrace.pipeline.bulk.text_files import ReadOptions, TextFile
-from headrace.pipeline.expressions import row_as_json
 from headrace.pipeline.locations import is_local, to_read
+from headrace.pipeline.sql_expressions import row_as_json
 from headrace.pipeline.storage import storage_for
 from headrace.spark import staged_writes
-from headrace.spark.slices import Batches, Task
+from headrace.spark.arrow import Batches
+from headrace.spark.code_shipping import Task
 
 _TABLES = ("parquet", "delta")
 
 
-def as_messages(spark: SparkSession, locations: list[str], reading: ReadOptions) -> DataFrame:
+def as_messages(spark: SparkSession, locations: list[str], options: ReadOptions) -> DataFrame:
     """A `value` for each row, in order. A few rows have a `note` on their file instead."""
-    formats = _formats(spark, _with_remote_globs(spark, locations), reading.format)
+    formats = _formats(spark, _with_remote_globs(spark, locations), options.format)
     texts = [TextFile(path) for path, format in formats.items() if format not in _TABLES]
-    files = {each.path: each for each in (texts if reading.encoding else _detected(spark, texts))}
+    files = {each.path: each for each in (texts if options.encoding else _detected(spark, texts))}
     return _union(
         [
             _table_messages(_table(spark, path, format))
             if format in _TABLES
-            else _text_messages(spark, files[path], format, reading)
+            else _text_messages(spark, files[path], format, options)
             for path, format in formats.items()
         ]
     )
@@ -131,12 +132,12 @@ def _detected(spark: SparkSession, files: list[TextFile]) -> list[TextFile]:
 
 
 def _text_messages(
-    spark: SparkSession, file: TextFile, format: str, reading: ReadOptions
+    spark: SparkSession, file: TextFile, format: str, options: ReadOptions
 ) -> DataFrame:
     if format == "tsv":
-        reading = replace(reading, delimiter=reading.delimiter or "\t")
+        options = replace(options, delimiter=options.delimiter or "\t")
     schema = "value string, note string"
-    return _on_file(spark, file, schema, file_tasks.read_text_file, format, reading)
+    return _on_file(spark, file, schema, file_tasks.read_text_file, format, options)
 
 
 def _on_file(
@@ -162,9 +163,9 @@ def _union(tables: list[DataFrame]) -> DataFrame:
 
 
 def load(
-    spark: SparkSession, client: Client, queue: str, locations: list[str], reading: ReadOptions
-) -> staged_writes.Staged:
-    messages = as_messages(spark, locations, reading)
-    staged = staged_writes.stage_all(messages, client, staged_writes.new_job(), queue)
-    staged_writes.commit(client, staged.job, staged.tokens)
+    spark: SparkSession, client: Client, queue: str, locations: list[str], options: ReadOptions
+) -> staged_writes.StagedMessages:
+    messages = as_messages(spark, locations, options)
+    staged = staged_writes.stage_all(messages, client, staged_writes.new_prefix(), queue)
+    staged_writes.commit(client, staged.prefix, staged.tokens)
     return staged

@@ -11,7 +11,7 @@ import pyarrow as pa
 from headrace.pipeline.bulk.csv_files import CsvFile
 from headrace.pipeline.bulk.json_files import json_objects
 from headrace.pipeline.bulk.text_files import ReadOptions, TextFile
-from headrace.spark.slices import Batches
+from headrace.spark.arrow import Batches
 
 SCHEMA = pa.schema([("value", pa.string()), ("note", pa.string())])
 
@@ -21,12 +21,12 @@ def sample_text_file(file: TextFile, number: int, batches: Batches) -> Batches:
         yield pa.record_batch({"number": [number], "sample": [given.sample()]})
 
 
-def read_text_file(file: TextFile, format: str, reading: ReadOptions, batches: Batches) -> Batches:
+def read_text_file(file: TextFile, format: str, options: ReadOptions, batches: Batches) -> Batches:
     for given in _with_content(file, batches):
         if format == "jsonl":
-            chunks = json_objects(given, reading)
+            chunks = json_objects(given, options)
         else:
-            table = CsvFile.examine(given, reading)
+            table = CsvFile.examine(given, options)
             path = given.path.encode(errors="replace").decode()  # It need not be UTF-8.
             notes = pa.array([f"{path}: {note}" for note in table.notes()], pa.string())
             yield pa.record_batch([pa.nulls(len(notes), pa.string()), notes], SCHEMA)

@@ -23,9 +23,9 @@ Numbered = Iterator[tuple[int, str]]
 """Pieces of JSON, each after the number of the line on which it begins."""
 
 
-def json_objects(file: TextFile, reading: ReadOptions) -> Iterator[pa.Array]:
+def json_objects(file: TextFile, options: ReadOptions) -> Iterator[pa.Array]:
     """Each line or item as it is written, once it is known to be one JSON object."""
-    encoding = file.encoding(reading.encoding)
+    encoding = file.encoding(options.encoding)
     with file.open(encoding) as text:
         is_array = _Cursor(text, file).peek() == "["
     with file.open(encoding) as text:

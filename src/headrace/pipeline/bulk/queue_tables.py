@@ -12,11 +12,11 @@ from pyspark.sql.pandas.types import to_arrow_schema
 
 from headrace.client.blocking_client import Client
 from headrace.errors import InvalidArgument
+from headrace.pipeline.decoding.converters import Unsupported
 from headrace.pipeline.decoding.decoder import OWN_FIELDS, REASON, Decoder
 from headrace.pipeline.decoding.inference import SAMPLE, propose_schema
-from headrace.pipeline.decoding.values import Unsupported
-from headrace.pipeline.expressions import quoted
-from headrace.spark.frozen_views import FrozenView, freezing
+from headrace.pipeline.sql_expressions import quoted
+from headrace.spark.frozen_views import FrozenView, frozen_view
 from headrace.spark.session import cores
 from headrace.spark.slices import read_slices, split
 from headrace.wire.names import dead_letter_name, is_dead_letter_queue
@@ -34,9 +34,9 @@ def queue_table(
     spark: SparkSession, client: Client, queue: str, schema: str | None = None
 ) -> Iterator[DataFrame]:
     """The messages as they are or, given a schema, their JSON bodies decoded."""
-    with freezing(client, queue) as look:
+    with frozen_view(client, queue) as view:
         if schema:
-            yield _decoded(spark, client, look, schema)
+            yield _decoded(spark, client, view, schema)
             return
         text = sql.try_validate_utf8(sql.col("value").cast("string"))
         columns = {"body": text, "json": sql.try_parse_json(text)}
@@ -44,7 +44,7 @@ def queue_table(
             columns |= {
                 name: sql.col("headers")[f"headrace-{name}"] for name in ("reason", "error")
             }
-        yield look.table(spark, client._url_with_key).drop("claimed_at").withColumns(columns)
+        yield view.as_dataframe(spark, client._url_with_key).drop("claimed_at").withColumns(columns)
 
 
 @contextmanager
@@ -77,9 +77,9 @@ def query(
         yield spark.sql(text)
 
 
-def _decoded(spark: SparkSession, client: Client, look: FrozenView, schema: str) -> DataFrame:
+def _decoded(spark: SparkSession, client: Client, view: FrozenView, schema: str) -> DataFrame:
     if schema == "auto":
-        bodies = look.first(client._url_with_key, SAMPLE)["value"].to_pylist()
+        bodies = view.head(client._url_with_key, SAMPLE)["value"].to_pylist()
         if not (schema := propose_schema(bodies, "json", ",") or ""):
             raise InvalidArgument("--schema auto needs a queue with JSON objects in it")
     columns = to_arrow_schema(spark.createDataFrame([], schema).schema, timezone="UTC")
@@ -88,6 +88,6 @@ def _decoded(spark: SparkSession, client: Client, look: FrozenView, schema: str)
         decoder.check()
     except Unsupported as error:
         raise InvalidArgument(f"--schema: {error}") from None
-    read = partial(decoder.decode_slice, partial(look.fetch, client._url_with_key))
-    rows = read_slices(spark, split(look.size, None, cores(spark)), read, decoder.output_schema)
+    read = partial(decoder.decode_slice, partial(view.fetch, client._url_with_key))
+    rows = read_slices(spark, split(view.size, None, cores(spark)), read, decoder.output_schema)
     return rows.withColumn("_error", rows[REASON]).drop(*(field.name for field in OWN_FIELDS))

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from headrace.pipeline.decoding.values import ConversionError
+from headrace.pipeline.decoding.converters import ConversionError
 
 T = TypeVar("T")
 
@@ -30,9 +30,9 @@ def each(
     for row, body in enumerate(bodies.to_numpy(zero_copy_only=False)):
         try:
             values.append(read(body))
-        except ConversionError as misfit:
+        except ConversionError as error:
             values.append(blank)
-            reasons[row] = str(misfit)
+            reasons[row] = str(error)
     return values
 
 
@@ -90,8 +90,8 @@ def json_objects(bodies: pa.Array, reasons: dict[int, str]) -> list[dict[str, An
             records[row] = json_value(raw[row])
             if not isinstance(records[row], dict):
                 raise ConversionError("the body is not a JSON object", records[row])
-        except ConversionError as misfit:
-            records[row], reasons[row] = {}, str(misfit)
+        except ConversionError as error:
+            records[row], reasons[row] = {}, str(error)
     return records
 
 

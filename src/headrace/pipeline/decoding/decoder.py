@@ -15,10 +15,10 @@ import pyarrow.compute as pc
 
 from headrace.name_matching import Names
 from headrace.pipeline.decoding import bodies, times
-from headrace.pipeline.decoding.values import ConversionError, Converters, repeated
+from headrace.pipeline.decoding.converters import ConversionError, Converters, repeated
 from headrace.spark import arrow
-from headrace.spark.shipping import Shipped
-from headrace.spark.slices import Batches
+from headrace.spark.arrow import Batches
+from headrace.spark.code_shipping import Shipped
 
 _DATE = r"[12][0-9]{3}-[0-9]{2}-[0-9]{2}"
 _LOCAL_TIME = _DATE + r"[T ][0-9]{2}:[0-9]{2}:[0-5][0-9](\.[0-9]{1,6})?"
@@ -52,7 +52,7 @@ _MAX_UNKNOWN_PER_ROW = 50
 # so the two never differ in what they accept.
 
 
-class Column:
+class ColumnBuilder:
     def __init__(self, field: pa.Field, converters: Converters) -> None:
         self.name: str = field.name
         self._field = field
@@ -109,16 +109,16 @@ class Column:
 
     def _by_distinct_value(self, values: list[Any], reasons: dict[int, str]) -> pa.Array:
         places = {value: place for place, value in enumerate(set(values))}
-        converted, misfits = [], {}
+        converted, errors = [], {}
         for value in places:
             try:
                 converted.append(self._convert(value))
-            except ConversionError as misfit:
+            except ConversionError as error:
                 converted.append(None)
-                misfits[value] = str(misfit.within(self.name))
-        for row, value in enumerate(values if misfits else ()):
-            if value in misfits:
-                reasons.setdefault(row, misfits[value])
+                errors[value] = str(error.within(self.name))
+        for row, value in enumerate(values if errors else ()):
+            if value in errors:
+                reasons.setdefault(row, errors[value])
         return pa.array(converted, self._field.type).take(list(map(places.__getitem__, values)))
 
     def _one_by_one(
@@ -128,9 +128,9 @@ class Column:
         for row, value in enumerate(values):
             try:
                 converted.append(self._convert(value))
-            except ConversionError as misfit:
+            except ConversionError as error:
                 converted.append(None)
-                reasons.setdefault(row, str(misfit.within(self.name)))
+                reasons.setdefault(row, str(error.within(self.name)))
             if met:
                 unknown.setdefault(row, []).extend(set(met))
                 met.clear()
@@ -179,8 +179,8 @@ class Decoder(Shipped):
         return Converters(self.timezone, self.timestamp_format, self.epoch_unit)
 
     @cached_property
-    def _columns(self) -> list[Column]:
-        return [Column(field, self._converters) for field in self.schema or ()]
+    def _columns(self) -> list[ColumnBuilder]:
+        return [ColumnBuilder(field, self._converters) for field in self.schema or ()]
 
     def check(self) -> None:
         """Raises `Unsupported` for a type that cannot be decoded."""

@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from headrace.pipeline.decoding import bodies, times
-from headrace.pipeline.decoding.values import ConversionError
+from headrace.pipeline.decoding.converters import ConversionError
 
 SAMPLE = 1000  # Messages that a proposal is fitted to.
 

@@ -33,7 +33,7 @@ class Target(Protocol):
 
 
 @runtime_checkable
-class Table(Protocol):
+class TableTarget(Protocol):
     def check_rebuild(self, force: bool) -> None:
         """Raises if the table may not be replaced."""
 

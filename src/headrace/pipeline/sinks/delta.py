@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import unquote
 
 import pyarrow as pa
 from deltalake import CommitProperties, DeltaTable, Schema, Transaction, write_deltalake
@@ -17,16 +18,16 @@ from pyspark.sql.types import BooleanType, StructField, StructType
 
 from headrace.errors import HeadraceError
 from headrace.fsync import sync_path
-from headrace.pipeline.file_set import FileSet, Staged, batch_label
 from headrace.pipeline.locations import is_local, misread_part, openable
-from headrace.pipeline.sinks import check_evolution, delta_features, delta_writers
+from headrace.pipeline.output_files import OutputFiles, StagedFiles, batch_label
+from headrace.pipeline.sinks import check_evolution, delta_features
 from headrace.pipeline.sinks.parquet import partition_values
 from headrace.pipeline.storage import LocalStorage
 from headrace.spark.claims import Progress
 
 
 class DeltaTarget:
-    def __init__(self, files: FileSet, partition_by: list[str], schema: StructType) -> None:
+    def __init__(self, files: OutputFiles, partition_by: list[str], schema: StructType) -> None:
         self.files = files
         self.partition_by = partition_by
         self.recover = files.recover
@@ -58,10 +59,10 @@ class DeltaTarget:
         with self._opened() as table:
             return _has(table, batch)
 
-    def stage(self, rows: DataFrame) -> Staged:
+    def stage(self, rows: DataFrame) -> StagedFiles:
         return self.files.stage(rows, self.partition_by)
 
-    def commit(self, staged: Staged, batch: Progress, again: bool) -> None:
+    def commit(self, staged: StagedFiles, batch: Progress, again: bool) -> None:
         with self._opened() as table:
             if again and _has(table, batch):
                 self.discard(staged)
@@ -113,7 +114,7 @@ class DeltaTarget:
                 )
             before = len(table.file_uris())
             table.optimize.compact()
-            delta_writers.note_merged_files(table, self.files)
+            _note_merged_files(table, self.files)
             after = len(table.file_uris())
         if is_local(self.files.folder):
             for path in Path(self.files.folder).rglob("*"):
@@ -126,7 +127,7 @@ class DeltaTarget:
             raise HeadraceError(
                 "the table is append-only; unset delta.appendOnly, or rebuild into a new path"
             )
-        if not (force or delta_writers.has_only_own_rows(table, self.files)):
+        if not (force or _has_only_own_rows(table, self.files)):
             raise HeadraceError(
                 "some of the table's rows may come from another writer, and a rebuild would delete "
                 "them; rebuild into a new path, or pass --force to replace the whole table"
@@ -264,3 +265,50 @@ def _delta_schema(schema: StructType) -> Schema:
 
 def _application(batch: Progress) -> str:
     return f"headrace:{batch.epoch:016x}"
+
+
+# Telling whether all of a Delta table's rows are one pipeline's.  A file's name says which
+# pipeline wrote it. Compaction gives files other names, so those are traced back through the log
+# to the files that they were merged from. The log expires, so after its own compaction a pipeline
+# notes the merged files beside it.
+
+
+def _has_only_own_rows(table: DeltaTable, files: OutputFiles) -> bool:
+    """False also if the log does not go back far enough to tell."""
+    noted = set(json.loads(files.storage.read(_note_path(files)) or "[]"))
+
+    def unexplained(names: set[str]) -> set[str]:
+        return {name for name in names - noted if not files.is_own(name)}
+
+    pending = unexplained(_live_names(table))
+    for version in range(table.version(), -1, -1):
+        entry = pending and files.storage.read(f"{files.folder}/_delta_log/{version:020}.json")
+        if not entry:
+            break
+        actions = [json.loads(line) for line in entry.splitlines() if line.strip()]
+        added = [each["add"] for each in actions if "add" in each]
+        if origins := [each for each in added if _name(each["path"]) in pending]:
+            if any(each["dataChange"] for each in origins):
+                return False
+            merged = {_name(each["remove"]["path"]) for each in actions if "remove" in each}
+            pending = pending - {_name(each["path"]) for each in origins} | unexplained(merged)
+    return not pending
+
+
+def _note_merged_files(table: DeltaTable, files: OutputFiles) -> None:
+    if _has_only_own_rows(table, files):
+        merged = sorted(name for name in _live_names(table) if not files.is_own(name))
+        files.storage.write(_note_path(files), json.dumps(merged).encode())
+
+
+def _note_path(files: OutputFiles) -> str:
+    """Readers and vacuums pass over a folder whose name begins with an underscore."""
+    return f"{files.folder}/_headrace/{files.tag}.json"
+
+
+def _live_names(table: DeltaTable) -> set[str]:
+    return set(map(_name, table.file_uris()))
+
+
+def _name(path: str) -> str:
+    return unquote(path.rpartition("/")[2])

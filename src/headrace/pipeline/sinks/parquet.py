@@ -7,7 +7,7 @@ from urllib.parse import unquote
 from pyspark.sql import DataFrame
 from pyspark.sql.types import StructType
 
-from headrace.pipeline.file_set import FileSet, Staged, batch_label
+from headrace.pipeline.output_files import OutputFiles, StagedFiles, batch_label
 from headrace.pipeline.sinks import check_evolution
 from headrace.spark.claims import Progress
 
@@ -18,7 +18,7 @@ _MERGED_FILE_BYTES = 128 * 2**20
 
 
 class ParquetTarget:
-    def __init__(self, files: FileSet, partition_by: list[str]) -> None:
+    def __init__(self, files: OutputFiles, partition_by: list[str]) -> None:
         self.files = files
         self.partition_by = partition_by
         self.check_access = files.check_access
@@ -37,10 +37,10 @@ class ParquetTarget:
             table = self.files.read({*by_name[:3], *by_name[-3:]}).schema
             check_evolution(table, list(partition_values(by_name[-1])), schema, self.partition_by)
 
-    def stage(self, rows: DataFrame) -> Staged:
+    def stage(self, rows: DataFrame) -> StagedFiles:
         return self.files.stage(rows, self.partition_by)
 
-    def commit(self, staged: Staged, batch: Progress, again: bool) -> None:
+    def commit(self, staged: StagedFiles, batch: Progress, again: bool) -> None:
         self.files.publish(staged, batch_label(batch), again)
 
     def check_rebuild(self, force: bool) -> None:

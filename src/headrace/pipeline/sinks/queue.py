@@ -7,7 +7,7 @@ from pyspark.sql import functions as sql
 from pyspark.sql.types import StructType
 
 from headrace.client.blocking_client import Client
-from headrace.pipeline.expressions import row_as_json
+from headrace.pipeline.sql_expressions import row_as_json
 from headrace.spark import staged_writes
 from headrace.spark.claims import Progress
 
@@ -30,16 +30,18 @@ class QueueTarget:
         if held:
             staged_writes.abort(self._client, self._name)
 
-    def stage(self, rows: DataFrame) -> staged_writes.Staged:
-        job = f"{self._name}:{staged_writes.new_job()}"
-        return staged_writes.stage_all(as_messages(rows, self._key), self._client, job, self._queue)
+    def stage(self, rows: DataFrame) -> staged_writes.StagedMessages:
+        prefix = f"{self._name}:{staged_writes.new_prefix()}"
+        return staged_writes.stage_all(
+            as_messages(rows, self._key), self._client, prefix, self._queue
+        )
 
-    def discard(self, staged: staged_writes.Staged) -> None:
-        staged_writes.abort(self._client, staged.job)
+    def discard(self, staged: staged_writes.StagedMessages) -> None:
+        staged_writes.abort(self._client, staged.prefix)
 
-    def commit(self, staged: staged_writes.Staged, batch: Progress, again: bool) -> None:
+    def commit(self, staged: staged_writes.StagedMessages, batch: Progress, again: bool) -> None:
         writer = f"{self._name}:{batch.epoch:016x}"
-        staged_writes.commit(self._client, staged.job, staged.tokens, writer, batch.number)
+        staged_writes.commit(self._client, staged.prefix, staged.tokens, writer, batch.number)
 
 
 def as_messages(rows: DataFrame, key: str | None) -> DataFrame:

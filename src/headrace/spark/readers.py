@@ -1,8 +1,4 @@
-"""Reading queues as a stream. Each micro-batch is one claim from each queue that had messages.
-
-An offset is `{"version": 1, "queues": {name: [epoch, claim number]}}`. Offsets live on in users'
-checkpoints, so this shape is part of the storage format.
-"""
+"""Reading queues as a table: every message in them at one instant, whatever its state."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -10,22 +6,52 @@ from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
-from pyspark.sql.datasource import DataSourceStreamReader, InputPartition
+from pyspark.sql.datasource import DataSourceReader, DataSourceStreamReader, InputPartition
 from pyspark.sql.streaming.datasource import ReadLimit, ReadMaxRows, SupportsTriggerAvailableNow
 
 from headrace.client import operations
 from headrace.client.blocking_client import Client, connect
 from headrace.errors import CheckpointMismatch
+from headrace.spark.arrow import Batches
 from headrace.spark.claims import Claim, Progress, Reader
+from headrace.spark.code_shipping import Shipped
+from headrace.spark.frozen_views import FrozenView
 from headrace.spark.options import Options
 from headrace.spark.session import RETRY_SECONDS
-from headrace.spark.shipping import Shipped
 from headrace.spark.slices import split
 
 Offset = dict[str, Any]
 
 _VERSION = 1
 _IDLE_WAIT_SECONDS = 0.5  # Without it, an idle query asks 60 times a second.
+
+
+class BatchReader(Shipped, DataSourceReader):
+    OPTIONS = ("queue", "queues", "minPartitions")
+
+    def __init__(self, options: Options) -> None:
+        self.url = options.url
+        self.queues = options.queues()
+        self.min_partitions = options.count("minPartitions")
+
+    def partitions(self) -> Sequence[InputPartition]:
+        with connect(self.url) as client:
+            views = [FrozenView.open(client, queue) for queue in self.queues]
+        return [
+            InputPartition((tuple(view), *bounds))
+            for view in views
+            for bounds in split(view.size, self.min_partitions, os.cpu_count() or 1)
+        ]
+
+    def read(self, partition: InputPartition) -> Batches:
+        if partition and partition.value:  # Spark gives an empty read a blank partition.
+            view, start, stop = partition.value
+            yield from FrozenView(*view).fetch(self.url, start, stop)
+
+
+# Reading queues as a stream. Each micro-batch is one claim from each queue that had messages.  An
+# offset is `{"version": 1, "queues": {name: [epoch, claim number]}}`. Offsets live on in users'
+# checkpoints, so this shape is part of the storage format.
 
 
 class StreamReader(Shipped, DataSourceStreamReader, SupportsTriggerAvailableNow):
@@ -113,8 +139,8 @@ class StreamReader(Shipped, DataSourceStreamReader, SupportsTriggerAvailableNow)
         for turn, queue in enumerate(self.queues):
             share = -(-max(room, 0) // (len(self.queues) - turn))
             done, before = _progress(start, queue), self.ends.get(queue)
-            patience = 0 if claims else wait
-            if claim := self._readers[queue].advance(done, share, max_bytes, before, patience):
+            wait_here = 0 if claims else wait
+            if claim := self._readers[queue].advance(done, share, max_bytes, before, wait_here):
                 claims.append(claim)
                 room -= claim.size
         return claims

@@ -273,5 +273,5 @@ def _array(convert: Convert, value: Any) -> list[Any]:
 def _inside(name: str, convert: Convert, value: Any) -> Any:
     try:
         return convert(value)
-    except ConversionError as misfit:
-        raise misfit.within(name) from None
+    except ConversionError as error:
+        raise error.within(name) from None

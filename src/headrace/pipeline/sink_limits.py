@@ -12,12 +12,12 @@ from pyspark.sql.types import DateType, StringType
 from headrace.client import bulk_operations
 from headrace.client.blocking_client import Client
 from headrace.errors import HeadraceError
-from headrace.pipeline.expressions import column
 from headrace.pipeline.locations import is_local
 from headrace.pipeline.plan import Plan
 from headrace.pipeline.sinks.parquet import NULL_PARTITION
 from headrace.pipeline.sinks.queue import message_body, message_key
 from headrace.pipeline.spec import Sink
+from headrace.pipeline.sql_expressions import column
 from headrace.spark.session import is_distributed
 from headrace.wire.block import MAX_KEY_BYTES
 

@@ -13,6 +13,8 @@ from typing import Any, SupportsIndex
 
 from pyspark import cloudpickle
 
+from headrace.spark.arrow import Batches
+
 _PACKAGES = ("client", "worker", "wire", "spark", "pipeline")
 
 
@@ -78,3 +80,14 @@ def _bootstrap() -> Callable[[bytes, bytes], Any]:
         return instance
 
     return unpickle
+
+
+class Task(Shipped):
+    """A function of this package, with its first arguments, for executors to call."""
+
+    def __init__(self, function: Callable[..., Batches], *arguments: Any) -> None:
+        self.function = function
+        self.arguments = arguments
+
+    def __call__(self, batches: Batches) -> Batches:
+        return self.function(*self.arguments, batches)

@@ -6,25 +6,29 @@ says which claim it came from, so doing a claim again replaces its files and dou
 
 import json
 import secrets
+import socket
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
+from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 from pyarrow import parquet
 from pyspark.sql import DataFrame, Observation, SparkSession
 from pyspark.sql import functions as sql
 
 from headrace.pipeline.locations import is_local, to_write
 from headrace.pipeline.storage import storage_for
+from headrace.spark.arrow import Batches
 from headrace.spark.claims import Progress
+from headrace.spark.code_shipping import Task
 from headrace.spark.session import SparkFailed, cores, is_distributed
-from headrace.spark.slices import Task, report_if_missing
 
 
 @dataclass(frozen=True)
-class Staged:
+class StagedFiles:
     folder: str
     files: dict[str, int]  # Sizes, by relative path.
     rows: int
@@ -34,7 +38,7 @@ def batch_label(batch: Progress) -> str:
     return f"{batch.epoch:016x}-{batch.number:010d}"
 
 
-class FileSet:
+class OutputFiles:
     def __init__(self, spark: SparkSession, folder: str, owner: str) -> None:
         self.folder = folder
         self.storage = storage_for(spark, folder)
@@ -71,13 +75,13 @@ class FileSet:
         try:
             if is_local(probe) and is_distributed(self._spark):
                 tasks = 2 * cores(self._spark)
-                look: Any = Task(report_if_missing, probe)
-                blind = self._spark.range(tasks, numPartitions=tasks).mapInArrow(
-                    look, "host string"
+                task: Any = Task(_report_if_missing, probe)
+                reports = self._spark.range(tasks, numPartitions=tasks).mapInArrow(
+                    task, "host string"
                 )
-                if blind_row := blind.first():
+                if missing := reports.first():
                     raise SparkFailed(
-                        f"the executor on {blind_row.host} does not see {self.folder} as this "
+                        f"the executor on {missing.host} does not see {self.folder} as this "
                         "machine does; use a mount that they share, or a URI such as hdfs://"
                     )
         finally:
@@ -90,7 +94,7 @@ class FileSet:
         if held:
             self.storage.remove([self._scratch])
 
-    def stage(self, rows: DataFrame, partition_by: Sequence[str] = ()) -> Staged:
+    def stage(self, rows: DataFrame, partition_by: Sequence[str] = ()) -> StagedFiles:
         # A new folder each time, since the tasks of a killed run may still be writing to theirs.
         folder, counted = f"{self._scratch}/{secrets.token_hex(8)}", Observation()
         writer = rows.observe(counted, sql.count(sql.lit(1)).alias("rows")).write
@@ -102,15 +106,15 @@ class FileSet:
             self.storage.remove([folder])
             raise
         count = counted.get.get("rows", 0)
-        staged = Staged(folder, self.storage.files(folder) if count else {}, count)
+        staged = StagedFiles(folder, self.storage.files(folder) if count else {}, count)
         if count and is_local(folder) and is_distributed(self._spark):
             _check_all_arrived(staged)
         return staged
 
-    def discard(self, staged: Staged) -> None:
+    def discard(self, staged: StagedFiles) -> None:
         self.storage.remove([staged.folder])
 
-    def publish(self, staged: Staged, label: str, again: bool) -> dict[str, int]:
+    def publish(self, staged: StagedFiles, label: str, again: bool) -> dict[str, int]:
         """Returns the new files. `again` if an earlier run may have published this label."""
         if again:
             self.storage.remove(f"{self.folder}/{path}" for path in self.own(label + "-"))
@@ -119,7 +123,9 @@ class FileSet:
         self.discard(staged)
         return {new: staged.files[old] for old, new in names}
 
-    def swap(self, old_files: Iterable[str], staged: Staged, label: str, within: str = "") -> None:
+    def swap(
+        self, old_files: Iterable[str], staged: StagedFiles, label: str, within: str = ""
+    ) -> None:
         """Replace files. If this is interrupted, `recover` finishes it."""
         ready = f"{self._scratch}/ready"
         names = [(old, within + new) for old, new in self._names(staged, label)]
@@ -138,14 +144,14 @@ class FileSet:
         )
         self.storage.remove([f"{self._scratch}/swap.json", ready])
 
-    def _names(self, staged: Staged, label: str) -> list[tuple[str, str]]:
+    def _names(self, staged: StagedFiles, label: str) -> list[tuple[str, str]]:
         return [
             (path, f"{path[: path.rfind('/') + 1]}part-{self.tag}-{label}-{number:04d}.parquet")
             for number, path in enumerate(staged.files)
         ]
 
 
-def _check_all_arrived(staged: Staged) -> None:
+def _check_all_arrived(staged: StagedFiles) -> None:
     """An executor that joined later may have written to a disk of its own."""
     found = sum(parquet.read_metadata(f"{staged.folder}/{path}").num_rows for path in staged.files)
     if found != staged.rows:
@@ -153,3 +159,10 @@ def _check_all_arrived(staged: Staged) -> None:
             f"executors wrote {staged.rows:,} rows to {staged.folder}, and this machine sees "
             f"{found:,}; they do not all share that folder"
         )
+
+
+def _report_if_missing(path: str, batches: Batches) -> Batches:
+    """A task that gives its host's name if it cannot see a file."""
+    for _ in batches:
+        if not Path(path).exists():
+            yield pa.record_batch({"host": [socket.gethostname()]})
