@@ -1,4 +1,4 @@
-"""Pipelines from Python."""
+"""The `Pipeline` class, through which a Python program checks, runs and maintains a pipeline."""
 
 import os
 import threading

@@ -36,6 +36,8 @@ _RESET = "`headrace pipeline reset`"
 
 
 class BoundPipeline:
+    """All that a run or a maintenance command works with. Making one claims nothing."""
+
     def __init__(self, plan: Plan, client: Client) -> None:
         self.plan = plan
         self.client = client
@@ -272,6 +274,7 @@ class BoundPipeline:
 
     @contextmanager
     def _errors_at(self, *keys: str | int) -> Iterator[None]:
+        """Report a failure at this place in the pipeline file."""
         try:
             yield
         except OSError as error:

@@ -15,6 +15,8 @@ _VERSION = 1
 
 @dataclass(frozen=True)
 class CheckpointState:
+    """The content of progress.json. The names of its fields are stored there."""
+
     queue: str
     reader: str
     epoch: int = 0
@@ -29,6 +31,8 @@ class CheckpointState:
 
 
 class Checkpoint:
+    """The folder where a pipeline keeps its progress, its last rejects and an example row."""
+
     def __init__(self, spark: SparkSession, folder: str) -> None:
         self.folder = folder
         self.storage = storage_for(spark, folder)

@@ -38,6 +38,8 @@ def drop_duplicates(rows: DataFrame, keys: list[str], within: float) -> DataFram
 
 
 class SeenKeys:
+    """The hashed keys of recent batches, against which each new batch is checked."""
+
     def __init__(self, files: OutputFiles, keys: list[str], within: float) -> None:
         self.files = files
         self._keys = keys

@@ -28,6 +28,8 @@ _NOT_A_ROWS_FAULT = re.compile(
 
 
 class FailingRowFinder:
+    """Tries a failed batch again in halves, until it has each row that fails on its own."""
+
     def __init__(self, plan: Plan, limits: SinkLimits) -> None:
         self._plan = plan
         self._limits = limits

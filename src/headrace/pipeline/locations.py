@@ -1,4 +1,7 @@
-"""A location is an absolute path, or the URI of some file system other than the local one."""
+"""Resolving paths and URIs, and spelling them as Spark and deltalake need.
+
+A location is an absolute path, or the URI of some file system other than the local one.
+"""
 
 import re
 from collections.abc import Iterator
@@ -35,11 +38,6 @@ def to_read(location: str) -> str:
     return re.sub(r"([][{}*?\\])", r"\\\1", to_write(location))
 
 
-# Opening a Delta table whatever its path.  deltalake decodes a table's path once too often,
-# and refuses some characters, however they are escaped. It resolves a link to the table too, but
-# not a link inside one.
-
-
 def misread_part(folder: str) -> str | None:
     """The first part of a table's location that deltalake would take for something else."""
     if is_local(folder):
@@ -51,7 +49,12 @@ def misread_part(folder: str) -> str | None:
 
 @contextmanager
 def openable(folder: str) -> Iterator[str]:
-    """The folder, or else a temporary one with links to what it holds now."""
+    """A path at which deltalake can open a table: its folder, or a temporary one with links.
+
+    deltalake decodes a table's path once too often, and refuses some characters however they are
+    escaped. It resolves a link to the table too, but not a link inside one. So the temporary folder
+    has a link to each thing that the table's folder holds now.
+    """
     if not (part := misread_part(folder)):
         yield folder
         return

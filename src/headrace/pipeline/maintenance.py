@@ -1,4 +1,4 @@
-"""What a pipeline needs now and then, while it is not running: rebuild, reset and compact."""
+"""Rebuilding, resetting and compacting a pipeline's tables and checkpoint, between its runs."""
 
 from dataclasses import replace
 from functools import partial

@@ -29,6 +29,8 @@ from headrace.spark.session import SparkFailed, cores, is_distributed
 
 @dataclass(frozen=True)
 class StagedFiles:
+    """Parquet files in a scratch folder, which have yet to be renamed into place."""
+
     folder: str
     files: dict[str, int]  # Sizes, by relative path.
     rows: int
@@ -39,6 +41,8 @@ def batch_label(batch: Progress) -> str:
 
 
 class OutputFiles:
+    """The files in a folder that carry one owner's tag. Other writers' files are left alone."""
+
     def __init__(self, spark: SparkSession, folder: str, owner: str) -> None:
         self.folder = folder
         self.storage = storage_for(spark, folder)

@@ -70,6 +70,8 @@ def planned(spec: Spec, spark: SparkSession) -> Iterator["Plan"]:
 
 
 class Plan:
+    """Builds the DataFrames for each step of a batch, having tried every step on no rows."""
+
     def __init__(self, spec: Spec, session: Session) -> None:
         self.spec = spec
         self.session = session
@@ -198,6 +200,7 @@ class Plan:
 
     @contextmanager
     def _errors_at(self, *keys: str | int) -> Iterator[None]:
+        """Report a failure at this place in the pipeline file."""
         try:
             yield
         except (
@@ -240,12 +243,12 @@ def _spelled(names: list[str], known: list[str]) -> list[str]:
     return found
 
 
-# Finding what in a transform works across rows, and so gives a result for each batch on its own.
-# The analyzed plan is read as text, since Spark Connect gives it in no other form.
-
-
 def _operations_across_rows(output: DataFrame) -> list[str]:
-    """Only those over the messages. One over a lookup sees all of it."""
+    """The parts of a transform that work across messages, and so see one batch at a time.
+
+    One that works across a lookup sees all of it, so it is left out. The analyzed plan is read as
+    text, since Spark Connect gives it in no other form.
+    """
     found: list[str] = []
     with_messages = {("SubqueryAlias", _MESSAGES)}
     ancestors: list[re.Match[str]] = []

@@ -21,6 +21,8 @@ from headrace.spark.frozen_views import frozen_view
 
 @dataclass(frozen=True)
 class Preview:
+    """The rows, rejects and counts that the first few messages would give."""
+
     schema: str | None  # Proposed, and used here, if the pipeline has none.
     read: int
     rows: DataFrame

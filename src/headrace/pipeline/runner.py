@@ -1,4 +1,4 @@
-"""The loop: claim, write, checkpoint, ack.
+"""Running a pipeline: claim a batch, write it to the sinks, save the checkpoint, ack, and repeat.
 
 The broker's claims already number the batches and replay them, so each is a plain Spark job and
 there is no streaming query. That is what lets a row that makes a rule throw be set aside, where it
@@ -33,6 +33,74 @@ from headrace.spark.session import cores
 from headrace.spark.slices import read_slices, split
 
 _POLL_SECONDS = 1.0  # Also the longest wait for an idle run to notice that it should stop.
+
+
+def start(bound: BoundPipeline, warn: Callable[[str], None]) -> CheckpointState:
+    """Check everything, and take the reader. Nothing is claimed yet."""
+    bound.check_access()
+    saved = bound.check_progress()
+    warnings = bound.warnings()  # Taking the reader makes the queue, even a mistyped one.
+    bound.hold_reader(saved.progress)
+    bound.check_tables()
+    for warning in warnings:
+        warn(warning)
+    return saved
+
+
+def run(
+    bound: BoundPipeline,
+    saved: CheckpointState,
+    until_empty: bool,
+    stop: threading.Event,
+    on_batch: Callable[[Summary], None],
+    warn: Callable[[str], None],
+) -> Summary:
+    reader, source = bound.reader, bound.spec.source
+    processor = BatchProcessor(bound)
+    total = Summary()
+    total.written.update(dict.fromkeys([label for label, _, _ in bound.sinks], 0))
+    wait = 0 if until_empty else _POLL_SECONDS
+    while not stop.is_set():
+        claim = reader.advance(saved.progress, source.max_messages, source.max_bytes, wait=wait)
+        if claim is None:
+            if until_empty:
+                break
+            continue
+        began = time.monotonic()
+        warned = warnings_about(total)
+        with bound.plan.session.in_use():
+            saved = _process(bound, processor, saved, claim, total)
+        for warning in warnings_about(total):
+            if warning not in warned:
+                warn(warning)
+        on_batch(total)
+        backlog = bound.client.stats(reader.queue)
+        batch_is_waiting = (
+            backlog.ready >= source.max_messages or backlog.size_bytes >= source.max_bytes
+        )
+        if not (until_empty or (backlog.ready and batch_is_waiting)):
+            stop.wait(began + bound.spec.every - time.monotonic())
+    return total
+
+
+def _process(
+    bound: BoundPipeline,
+    processor: "BatchProcessor",
+    saved: CheckpointState,
+    claim: Claim,
+    total: Summary,
+) -> CheckpointState:
+    staged = processor.stage(claim)
+    # If the broker has restarted meanwhile, another run may hold the reader now. This would raise.
+    bound.reader.advance(saved.progress, max_messages=0)
+    processor.commit(staged, claim, again=total.batches == 0)
+    if bound.seen:
+        bound.seen.expire(claim)
+    saved = bound.advanced(saved, claim.progress, claim.size)
+    bound.checkpoint.save(saved)
+    bound.reader.advance(saved.progress, max_messages=0)
+    total.add(staged.summary)
+    return saved
 
 
 @dataclass
@@ -86,6 +154,7 @@ class BatchProcessor:
         return staged
 
     def commit(self, staged: StagedBatch, claim: Claim, again: bool) -> None:
+        """`again` says that an earlier run may have committed some of this claim."""
         bound = self._bound
         bound.reader.reject(claim, staged.rejects)
         if not all(sink.parquet for sink in bound.spec.sinks):
@@ -116,7 +185,7 @@ class BatchProcessor:
         checked = (
             plan.apply_expectations(decoded) if earlier is None else with_reasons(decoded, earlier)
         )
-        rejects, unknown_fields, epoch_units = _decoding_report(checked)
+        rejects, unknown_fields, epoch_units = _findings(checked)
         rows = passed = checked.where(checked[REASON].isNull())
         duplicates = 0
         if bound.seen:
@@ -172,7 +241,7 @@ class BatchProcessor:
         return self._spark.createDataFrame(row, self._plan.decoded_schema)
 
 
-def _decoding_report(
+def _findings(
     checked: DataFrame,
 ) -> tuple[list[tuple[str, str]], Counter[str], dict[str, list[str]]]:
     """The rejected ids with their reasons, how often each unknown field came, and the units."""
@@ -190,71 +259,3 @@ def _decoding_report(
         Counter(dict(counts.most_common(MAX_UNKNOWN_FIELDS))),
         guessed_units(table[UNITS]),
     )
-
-
-def start(bound: BoundPipeline, warn: Callable[[str], None]) -> CheckpointState:
-    """Check everything, and take the reader. Nothing is claimed yet."""
-    bound.check_access()
-    saved = bound.check_progress()
-    warnings = bound.warnings()  # Taking the reader makes the queue, even a mistyped one.
-    bound.hold_reader(saved.progress)
-    bound.check_tables()
-    for warning in warnings:
-        warn(warning)
-    return saved
-
-
-def run(
-    bound: BoundPipeline,
-    saved: CheckpointState,
-    until_empty: bool,
-    stop: threading.Event,
-    on_batch: Callable[[Summary], None],
-    warn: Callable[[str], None],
-) -> Summary:
-    reader, source = bound.reader, bound.spec.source
-    processor = BatchProcessor(bound)
-    total = Summary()
-    total.written.update(dict.fromkeys([label for label, _, _ in bound.sinks], 0))
-    wait = 0 if until_empty else _POLL_SECONDS
-    while not stop.is_set():
-        claim = reader.advance(saved.progress, source.max_messages, source.max_bytes, wait=wait)
-        if claim is None:
-            if until_empty:
-                break
-            continue
-        began = time.monotonic()
-        warned = warnings_about(total)
-        with bound.plan.session.in_use():
-            saved = _process(bound, processor, saved, claim, total)
-        for warning in warnings_about(total):
-            if warning not in warned:
-                warn(warning)
-        on_batch(total)
-        backlog = bound.client.stats(reader.queue)
-        batch_is_waiting = (
-            backlog.ready >= source.max_messages or backlog.size_bytes >= source.max_bytes
-        )
-        if not (until_empty or (backlog.ready and batch_is_waiting)):
-            stop.wait(began + bound.spec.every - time.monotonic())
-    return total
-
-
-def _process(
-    bound: BoundPipeline,
-    processor: BatchProcessor,
-    saved: CheckpointState,
-    claim: Claim,
-    total: Summary,
-) -> CheckpointState:
-    staged = processor.stage(claim)
-    # If the broker has restarted meanwhile, another run may hold the reader now. This would raise.
-    bound.reader.advance(saved.progress, max_messages=0)
-    processor.commit(staged, claim, again=total.batches == 0)
-    if bound.seen:
-        bound.seen.expire(claim)
-    saved = bound.advanced(saved, claim.progress, claim.size)
-    bound.checkpoint.save(saved)
-    bound.reader.advance(saved.progress, max_messages=0)
-    total.add(staged.summary)
-    return saved

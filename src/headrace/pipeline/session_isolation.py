@@ -1,4 +1,4 @@
-"""The Spark session that a pipeline works in.
+"""Keeping a pipeline's views and settings out of the user's Spark session.
 
 Views, functions and settings belong to a session. So a pipeline works in a clone of the user's,
 where it sees all of theirs, and nobody sees what it adds. The exception is a Python transform that

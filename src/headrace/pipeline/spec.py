@@ -86,6 +86,8 @@ class _Model(BaseModel):
 
 
 class Source(_Model):
+    """The queue that a pipeline reads, how to decode its bodies, and the most to take at once."""
+
     queue: _Text
     format: Literal["json", "csv", "text", "binary"] = "json"
     metadata: Annotated[list[_Metadata], BeforeValidator(_listed)] = []
@@ -98,11 +100,15 @@ class Source(_Model):
 
 
 class Dedupe(_Model):
+    """Drop a row whose `keys` were already seen in the last `within` seconds."""
+
     keys: Annotated[_Names, Field(min_length=1)]
     within: Annotated[_Seconds, Field(gt=0)] = 3600
 
 
 class Sink(_Model):
+    """Where rows go: a Parquet folder, a Delta table or a queue. `where` chooses which rows."""
+
     parquet: _Location | None = None
     delta: _Location | None = None
     queue: _Text | None = None
@@ -128,10 +134,14 @@ class Sink(_Model):
 
 
 class PythonTransform(_Model):
+    """A function from one DataFrame to another, or its name as `module:function`."""
+
     python: str | Callable[..., Any]
 
 
 class Spec(_Model):
+    """A whole pipeline as the user described it, checked as far as it can be without Spark."""
+
     name: Annotated[str, AfterValidator(_name)]
     source: Source
     every: _Seconds = 1

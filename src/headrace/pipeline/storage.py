@@ -20,6 +20,8 @@ from headrace.spark.session import SparkFailed, cause_of, is_connect
 
 
 class Storage(Protocol):
+    """The file operations that a pipeline needs, wherever the files are."""
+
     def files(self, folder: str) -> dict[str, int]:
         """The size of each file below a folder, by relative path. Hidden ones are left out."""
 
@@ -53,6 +55,8 @@ def _beside(folder: str) -> str:
 
 
 class LocalStorage:
+    """A local disk, on which each change is synced before it returns."""
+
     def files(self, folder: str) -> dict[str, int]:
         found = {path.relative_to(folder).as_posix(): path for path in Path(folder).rglob("*")}
         shown = sorted(name for name in found if not _is_hidden(name) and found[name].is_file())
@@ -112,6 +116,8 @@ class LocalStorage:
 
 
 class HadoopStorage:
+    """Any other file system, reached through Hadoop's classes in Spark's JVM."""
+
     def __init__(self, spark: SparkSession, location: str) -> None:
         if is_connect(spark):
             raise SparkFailed(

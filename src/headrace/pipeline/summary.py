@@ -1,4 +1,4 @@
-"""What a run did."""
+"""The counts of what a run or a rebuild did, and the warnings that follow from them."""
 
 from collections import Counter
 from dataclasses import dataclass, field

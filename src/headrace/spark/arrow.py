@@ -1,4 +1,4 @@
-"""A broker's batch as an Arrow batch: the same buffers, with no work for each row."""
+"""Wrapping a broker's batch as an Arrow batch, on the same buffers, with no work for each row."""
 
 from collections.abc import Iterator
 

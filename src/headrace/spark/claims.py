@@ -22,6 +22,8 @@ class Progress(NamedTuple):
 
 
 class Claim(NamedTuple):
+    """A numbered batch of a queue's messages, which the broker keeps until its reader acks it."""
+
     queue: str
     reader: str
     epoch: int

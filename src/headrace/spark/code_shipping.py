@@ -1,6 +1,6 @@
 """Getting this package to executors that do not have it installed.
 
-What runs there needs only the standard library, NumPy and PyArrow, so its source simply travels
+What runs there needs only the standard library, NumPy, PyArrow and PySpark, so its source travels
 inside the pickle of whatever Spark sends them.
 """
 

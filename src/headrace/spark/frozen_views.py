@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class FrozenView(NamedTuple):
+    """The broker's token for a queue as it was at one instant, and how many messages it had."""
+
     token: int
     size: int
 

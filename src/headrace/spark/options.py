@@ -1,4 +1,4 @@
-"""A data source's options: any letter case is fine, and a wrong name is an error."""
+"""Parsing the options that a user gives the data source."""
 
 import json
 from collections.abc import Mapping
@@ -12,6 +12,8 @@ _SPARKS_OWN = {"checkpointlocation", "queryname"}
 
 
 class Options:
+    """The options of one read or write. Any letter case is fine, and a wrong name is an error."""
+
     def __init__(self, given: Mapping[str, str], *known: str) -> None:
         self._given = {name.lower(): value for name, value in given.items()}
         known = ("url", *known)

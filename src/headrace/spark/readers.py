@@ -1,4 +1,4 @@
-"""Reading queues as a table: every message in them at one instant, whatever its state."""
+"""The data source's readers, for batch queries and for streams."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -27,6 +27,8 @@ _IDLE_WAIT_SECONDS = 0.5  # Without it, an idle query asks 60 times a second.
 
 
 class BatchReader(Shipped, DataSourceReader):
+    """Reads every message that the queues hold at one instant, whatever its state."""
+
     OPTIONS = ("queue", "queues", "minPartitions")
 
     def __init__(self, options: Options) -> None:
@@ -49,12 +51,13 @@ class BatchReader(Shipped, DataSourceReader):
             yield from FrozenView(*view).fetch(self.url, start, stop)
 
 
-# Reading queues as a stream. Each micro-batch is one claim from each queue that had messages.  An
-# offset is `{"version": 1, "queues": {name: [epoch, claim number]}}`. Offsets live on in users'
-# checkpoints, so this shape is part of the storage format.
-
-
 class StreamReader(Shipped, DataSourceStreamReader, SupportsTriggerAvailableNow):
+    """Reads queues as a stream. Each micro-batch is one claim from each queue that had messages.
+
+    An offset is `{"version": 1, "queues": {name: [epoch, claim number]}}`. Offsets live on in
+    users' checkpoints, so this shape is part of the storage format.
+    """
+
     OPTIONS = (
         "queue",
         "queues",

@@ -45,6 +45,8 @@ _users: Counter["SparkSession"] = Counter()  # Of a session that `running_sessio
 
 
 class SparkFailed(HeadraceError):
+    """Spark could not start, or one of its jobs failed."""
+
     code = "spark_failed"
 
 

@@ -1,4 +1,4 @@
-"""Dividing a claim or a frozen view among tasks, each of which fetches its part from the broker."""
+"""Dividing a claim or a frozen view among tasks, which each fetch a slice from the broker."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -25,6 +25,7 @@ def waiting_client(url: str) -> Client:
 
 
 def split(size: int, at_least: int | None, cores: int) -> list[tuple[int, int]]:
+    """The start and stop of each slice of `size` messages."""
     parts = min(size, max(at_least or 1, min(cores, size // _ROWS_PER_SLICE)))
     return [(size * part // parts, size * (part + 1) // parts) for part in range(parts)]
 
@@ -36,6 +37,7 @@ def fetch(
     stop: int,
     claimed_at_ms: int | None,
 ) -> Batches:
+    """Read one slice, in as many requests as the broker needs. This runs on an executor."""
     keep_freed_buffers()
     with waiting_client(url) as client:
         while start < stop:

@@ -1,4 +1,4 @@
-"""`format("headrace")`: stream and batch, read and write."""
+"""The entry point of `format("headrace")`, which reads and writes, as a stream or in a batch."""
 
 from pyspark.sql.datasource import DataSource, DataSourceReader, DataSourceStreamReader
 from pyspark.sql.pandas.types import from_arrow_schema
@@ -13,6 +13,8 @@ from headrace.spark.writers import BatchWriter, StreamWriter
 
 
 class HeadraceSource(Shipped, DataSource):
+    """Spark finds this class by its name, and asks it for a reader or a writer."""
+
     @classmethod
     def name(cls) -> str:
         return "headrace"

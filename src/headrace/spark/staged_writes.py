@@ -27,6 +27,8 @@ _RESULT = pa.schema({"token": pa.string(), "size": pa.int64(), "notes": pa.list_
 
 @dataclass(frozen=True)
 class StagedMessages:
+    """What one Spark job has staged at the broker, for the driver to commit or abort."""
+
     prefix: str
     tokens: list[str]
     rows: int

@@ -1,4 +1,4 @@
-"""Writing a DataFrame to queues: a batch all or nothing, a stream exactly once."""
+"""The data source's writers. A batch is written all or nothing, and a stream exactly once."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -32,12 +32,16 @@ _COLUMNS: dict[str, tuple[Any, str]] = {
 
 @dataclass
 class _TaskResult(WriterCommitMessage):
+    """What a task tells the driver: the token that it staged under, if it had any rows."""
+
     prefix: str
     token: str | None
     writer: str = ""
 
 
 class _Writer(Shipped):
+    """What both writers share: checking the columns, committing and aborting."""
+
     def __init__(self, options: Options, schema: types.StructType, overwrite: bool) -> None:
         self.url = options.url
         self.queue = options.text("queue")
@@ -67,6 +71,8 @@ class _Writer(Shipped):
 
 
 class BatchWriter(_Writer, DataSourceArrowWriter):
+    """Publishes a DataFrame's rows together, once every task has staged its own."""
+
     def __init__(self, options: Options, schema: types.StructType, overwrite: bool) -> None:
         super().__init__(options, schema, overwrite)
         self.prefix = staged_writes.new_prefix()
@@ -84,6 +90,8 @@ class BatchWriter(_Writer, DataSourceArrowWriter):
 
 
 class StreamWriter(_Writer, DataSourceStreamArrowWriter):
+    """Publishes each micro-batch once, since the broker remembers each query's last batch."""
+
     def write(self, iterator: Batches) -> WriterCommitMessage:
         # Only tasks are told the query's id, so it travels back in their commit messages.
         context = TaskContext.get()

@@ -1,4 +1,4 @@
-"""A CSV file as columns. It is read twice: once to check all of it, and once to use it."""
+"""Reading a CSV file as columns. One pass checks all of it, and a second gives its rows."""
 
 import json
 from collections.abc import Iterator
@@ -20,6 +20,8 @@ _CHUNK_ROWS = 5000
 
 @dataclass(frozen=True)
 class CsvFile:
+    """A CSV file that has been checked whole, with what that showed about its columns."""
+
     file: TextFile
     layout: Layout
     names: dict[int, str]  # By position. Columns with neither a name nor a value are left out.

@@ -18,6 +18,8 @@ _DATA = re.compile(r"[-+\u2212]?[0-9][0-9 .,:/-]*")
 
 @dataclass(frozen=True)
 class Layout:
+    """How a CSV file is encoded and divided, and where its data begins."""
+
     encoding: str
     delimiter: str
     names: list[str]  # Blank where the header has none.

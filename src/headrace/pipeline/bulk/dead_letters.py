@@ -1,4 +1,4 @@
-"""Triage: what is in a dead-letter queue, and sending some of it back, perhaps repaired."""
+"""Reporting on a dead-letter queue, and sending some of it back, perhaps repaired."""
 
 from collections.abc import Iterator
 from itertools import islice

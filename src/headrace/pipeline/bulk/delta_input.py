@@ -1,4 +1,8 @@
-"""Reading a Delta table without Delta's jars: the driver reads the log, and executors the files."""
+"""Reading a Delta table without Delta's jars: the driver reads the log, and executors the files.
+
+The folder alone cannot be trusted. It keeps files that the table has dropped, its files may lack
+newer columns or store them under other names, and only the log has the partitions' values.
+"""
 
 import json
 import posixpath
@@ -40,12 +44,9 @@ _PARTITION_FOLDERS = re.compile(r"(/[^/]+=[^/]*)*$")
 _FILE, _ROW = "_headrace_file", "_headrace_row"
 
 
-# What a Delta table's log says that the table holds.
-
-
 @dataclass(frozen=True)
 class TableVersion:
-    """A table's latest version."""
+    """What a Delta table's log says that its latest version holds."""
 
     schema: dict[str, Any]
     is_mapped: bool  # Files store the columns under names of their own.
@@ -103,12 +104,6 @@ def _opened(folder: str) -> Iterator["DeltaTable"]:
             yield DeltaTable(location)
     except (DeltaError, NotImplementedError, OSError) as error:
         raise InvalidArgument(f"the Delta table {folder}: {error}") from None
-
-
-# Reading a Delta table without Delta's jars: the driver reads the log, and executors the
-# files.  The folder alone cannot be trusted. It keeps files that the table has dropped, its files
-# may lack newer columns or store them under other names, and only the log has the partitions'
-# values.
 
 
 def is_table(spark: SparkSession, folder: str) -> bool:

@@ -1,4 +1,4 @@
-"""Rows to a file: CSV, TSV, JSON Lines or Parquet."""
+"""Exporting rows to a file of CSV, TSV, JSON Lines or Parquet."""
 
 import secrets
 from pathlib import Path

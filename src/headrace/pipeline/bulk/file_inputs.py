@@ -1,4 +1,4 @@
-"""Users' files on Spark: as messages to load, or as a table to join."""
+"""Reading users' files on Spark, to load them into a queue or to join them as a lookup."""
 
 import glob
 import io
@@ -30,6 +30,16 @@ from headrace.spark.arrow import Batches
 from headrace.spark.code_shipping import Task
 
 _TABLES = ("parquet", "delta")
+
+
+def load(
+    spark: SparkSession, client: Client, queue: str, locations: list[str], options: ReadOptions
+) -> staged_writes.StagedMessages:
+    """Publish every row of the files as a message, or else none."""
+    messages = as_messages(spark, locations, options)
+    staged = staged_writes.stage_all(messages, client, staged_writes.new_prefix(), queue)
+    staged_writes.commit(client, staged.prefix, staged.tokens)
+    return staged
 
 
 def as_messages(spark: SparkSession, locations: list[str], options: ReadOptions) -> DataFrame:
@@ -157,15 +167,3 @@ def _union(tables: list[DataFrame]) -> DataFrame:
             reduce(type(tables[0]).union, tables[n : n + 2]) for n in range(0, len(tables), 2)
         ]
     return tables[0]
-
-
-# Files into a queue, all or nothing.
-
-
-def load(
-    spark: SparkSession, client: Client, queue: str, locations: list[str], options: ReadOptions
-) -> staged_writes.StagedMessages:
-    messages = as_messages(spark, locations, options)
-    staged = staged_writes.stage_all(messages, client, staged_writes.new_prefix(), queue)
-    staged_writes.commit(client, staged.prefix, staged.tokens)
-    return staged

@@ -1,4 +1,4 @@
-"""A file of JSON objects: one on each line, or all in one array."""
+"""Reading a file of JSON objects: one on each line, or all in one array."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Queues as tables, for SQL. Nothing is consumed."""
+"""Showing queues to SQL as tables, without consuming anything."""
 
 import re
 from collections.abc import Iterator

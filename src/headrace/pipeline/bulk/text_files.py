@@ -1,4 +1,4 @@
-"""Opening a text file that people saved: compressed or not, in whatever encoding."""
+"""Opening a text file, compressed or not, and detecting its encoding."""
 
 import codecs
 import gzip
@@ -41,6 +41,8 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class TextFile:
+    """A user's file, which can travel to an executor. Its errors name its path."""
+
     path: str
     content: bytes | None = None  # Given if the file is not on a local disk.
     detected_encoding: str | None = None  # Given to an executor, which cannot detect it.
@@ -105,9 +107,6 @@ class TextFile:
             ) from None
         except (OSError, EOFError) as error:
             raise self.error(getattr(error, "strerror", None) or str(error)) from None
-
-
-# Which encoding a data file is in, whichever editor or system saved it.
 
 
 def sample_of(file: IO[bytes]) -> bytes:

@@ -1,4 +1,4 @@
-"""Bodies to plain values. A body that cannot be read gives its row a reason."""
+"""Parsing JSON, CSV and text bodies. A body that cannot be read gives its row a reason."""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""One parsed value to one column's type: the definition of what fits.
+"""Converting one parsed value to its column's type. This defines what fits a type.
 
 A value arrives as None, a bool, an int, text, a list or a dict. A JSON number with a point or an
 exponent arrives as its text, so that no digit has been lost yet.
@@ -59,11 +59,13 @@ def repeated(name: str, spelling: str) -> ConversionError:
 
 
 class Unsupported(Exception):
-    pass
+    """The schema has a type that cannot be decoded."""
 
 
 @dataclass(slots=True)
 class Converters:
+    """Makes the function that converts values to each type, and collects what those notice."""
+
     timezone: str = "UTC"  # Of timestamps that name none.
     timestamp_format: str | None = None
     epoch_unit: str | None = None

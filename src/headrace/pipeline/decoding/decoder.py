@@ -1,4 +1,4 @@
-"""Messages to rows: the schema's columns, and a few of the pipeline's own."""
+"""Turning batches of messages into rows, with the schema's columns and the pipeline's own."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -47,12 +47,13 @@ OWN_FIELDS = [
 _MAX_UNKNOWN_PER_ROW = 50
 
 
-# A column's parsed values to an Arrow array.  The usual spellings are converted by Arrow, a
-# column at a time. Whatever Arrow does not take is left to `values`, one distinct value at a time,
-# so the two never differ in what they accept.
-
-
 class ColumnBuilder:
+    """Turns one column's parsed values into an Arrow array.
+
+    Arrow converts the usual spellings, a column at a time. Whatever it does not take is left to
+    `converters`, one distinct value at a time, so the two never differ in what they accept.
+    """
+
     def __init__(self, field: pa.Field, converters: Converters) -> None:
         self.name: str = field.name
         self._field = field
@@ -155,6 +156,8 @@ def _all_match(texts: pa.Array, pattern: str) -> bool:
 
 @dataclass
 class Decoder(Shipped):
+    """Decodes bodies of one format and schema. A body that does not fit gives its row a reason."""
+
     format: str
     schema: pa.Schema | None  # Without one, the whole body is the column `value`.
     metadata: tuple[str, ...] = ()

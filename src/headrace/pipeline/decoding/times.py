@@ -1,4 +1,4 @@
-"""Dates and times as people send them. What could mean two things is refused."""
+"""Parsing dates and times as people send them. What could mean two things is refused."""
 
 import re
 from collections.abc import Callable
@@ -42,7 +42,7 @@ _NUMBER = re.compile(r"[-+\u2212]?\d+(\.\d*)?(e[-+]?\d{1,2})?", re.ASCII)
 
 
 class Ambiguous(ValueError):
-    pass
+    """The text could mean more than one date or time."""
 
 
 def parse(

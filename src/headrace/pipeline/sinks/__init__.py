@@ -1,4 +1,9 @@
-"""Where a pipeline's rows go. A batch is staged in every sink before it is committed in any."""
+"""Where a pipeline's rows go: a `parquet` folder, a `delta` table or a `queue`.
+
+Each sink of a spec becomes a `Target`. A batch is staged in every target before it is committed in
+any, and a target that is given the same batch again keeps one copy of its rows. `delta_features`
+refuses the Delta tables whose rules a pipeline cannot uphold.
+"""
 
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
@@ -15,6 +20,8 @@ class Incompatible(HeadraceError):
 
 
 class Target(Protocol):
+    """What a run needs from each kind of sink."""
+
     def check_access(self) -> None: ...
 
     def check_schema(self, schema: StructType) -> None:
@@ -34,6 +41,8 @@ class Target(Protocol):
 
 @runtime_checkable
 class TableTarget(Protocol):
+    """A target that keeps its rows, so that it can also be rebuilt and compacted."""
+
     def check_rebuild(self, force: bool) -> None:
         """Raises if the table may not be replaced."""
 

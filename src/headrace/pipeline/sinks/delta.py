@@ -1,4 +1,4 @@
-"""A Delta table, without Delta's jars: executors write Parquet, and the driver commits it."""
+"""The Delta sink, without Delta's jars: executors write Parquet, and the driver commits it."""
 
 import json
 import secrets
@@ -27,6 +27,8 @@ from headrace.spark.claims import Progress
 
 
 class DeltaTarget:
+    """Commits each batch with its number as a transaction, by which it knows a repeat."""
+
     def __init__(self, files: OutputFiles, partition_by: list[str], schema: StructType) -> None:
         self.files = files
         self.partition_by = partition_by
@@ -267,14 +269,12 @@ def _application(batch: Progress) -> str:
     return f"headrace:{batch.epoch:016x}"
 
 
-# Telling whether all of a Delta table's rows are one pipeline's.  A file's name says which
-# pipeline wrote it. Compaction gives files other names, so those are traced back through the log
-# to the files that they were merged from. The log expires, so after its own compaction a pipeline
-# notes the merged files beside it.
-
-
 def _has_only_own_rows(table: DeltaTable, files: OutputFiles) -> bool:
-    """False also if the log does not go back far enough to tell."""
+    """Whether all of a table's rows are this pipeline's. False if the log is too short to tell.
+
+    A file's name says which pipeline wrote it. Compaction gives files other names, so those are
+    traced back through the log to the files that they were merged from.
+    """
     noted = set(json.loads(files.storage.read(_note_path(files)) or "[]"))
 
     def unexplained(names: set[str]) -> set[str]:
@@ -296,6 +296,7 @@ def _has_only_own_rows(table: DeltaTable, files: OutputFiles) -> bool:
 
 
 def _note_merged_files(table: DeltaTable, files: OutputFiles) -> None:
+    """The log expires, so after its own compaction a pipeline notes which files it merged."""
     if _has_only_own_rows(table, files):
         merged = sorted(name for name in _live_names(table) if not files.is_own(name))
         files.storage.write(_note_path(files), json.dumps(merged).encode())

@@ -1,4 +1,4 @@
-"""A folder of Parquet files that any reader can open as it is."""
+"""The Parquet sink: a folder of files that any reader can open as it is."""
 
 import secrets
 from collections.abc import Callable
@@ -18,6 +18,8 @@ _MERGED_FILE_BYTES = 128 * 2**20
 
 
 class ParquetTarget:
+    """Names files after their batch, so that a repeat replaces them. The archive is one too."""
+
     def __init__(self, files: OutputFiles, partition_by: list[str]) -> None:
         self.files = files
         self.partition_by = partition_by

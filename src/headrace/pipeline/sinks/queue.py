@@ -1,4 +1,4 @@
-"""Another queue. Each row becomes a JSON message, unless it is only a `value` already."""
+"""The queue sink. Each row becomes a JSON message, unless its only column is `value`."""
 
 from hashlib import blake2b
 
@@ -13,6 +13,8 @@ from headrace.spark.claims import Progress
 
 
 class QueueTarget:
+    """Commits each batch under its number, which the broker remembers, so a repeat is dropped."""
+
     def __init__(self, client: Client, queue: str, key: str | None, owner: str) -> None:
         """`owner` tells this sink from every other, of any pipeline."""
         self._client = client
