@@ -12,7 +12,7 @@ from headrace.core.entities import Now
 from headrace.journal.disk import Disk
 from headrace.journal.file_store import FileStore
 from headrace.protocols.resp.call import ListenerOptions
-from headrace.protocols.resp.connection import Connection
+from headrace.protocols.resp.listener import SocketTransport
 
 
 @pytest.fixture
@@ -199,7 +199,7 @@ class Peer:
         self.reading = True
         self.closed = False
         self._embedded = embedded
-        self._connection = Connection(embedded.broker, set(), ListenerOptions())
+        self._connection = SocketTransport(embedded.broker, set(), ListenerOptions())
         self._connection.connection_made(self)
 
     def send(self, *commands):

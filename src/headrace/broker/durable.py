@@ -102,19 +102,14 @@ def durable(method: Callable[..., Any]) -> Callable[..., Durable[Any]]:
     return operation
 
 
-class HeldReplies:
+class HeldReplies(msgspec.Struct, eq=False):
     """Encoded replies, in order. Those that tell of an operation cannot be had before the sync."""
 
-    __slots__ = ("_encode_refusal", "_parts", "_send", "needs_sync", "size_bytes")
-
-    def __init__(
-        self, encode_refusal: Callable[[HeadraceError], bytes], send: Callable[[bytes], None]
-    ) -> None:
-        self.needs_sync = False
-        self.size_bytes = 0  # Confirmations are too small to be counted.
-        self._encode_refusal = encode_refusal
-        self._send = send
-        self._parts: list[bytes] = []
+    _encode_refusal: Callable[[HeadraceError], bytes]
+    _send: Callable[[bytes], None]
+    _parts: list[bytes] = []
+    needs_sync: bool = False
+    size_bytes: int = 0  # Confirmations are too small to be counted.
 
     def add(self, reply: bytes) -> None:
         self._parts.append(reply)
@@ -129,8 +124,10 @@ class HeldReplies:
         assert result.is_applied
         self.needs_sync = True
         outcome: Any = result._outcome
-        is_refusal = isinstance(outcome, HeadraceError)
-        self.add(self._encode_refusal(outcome) if is_refusal else encode(outcome))
+        if isinstance(outcome, HeadraceError):
+            self.add(self._encode_refusal(outcome))
+        else:
+            self.add(encode(outcome))
 
     def add_confirmations(self, confirmation: bytes, count: int) -> Refused:
         """Add the replies to `Session.publish_each`, and return the `refused` to give it."""
@@ -153,5 +150,4 @@ class HeldReplies:
         self._parts[offset + index] = self._encode_refusal(refusal)
 
     def _release(self) -> None:
-        parts = self._parts
-        self._send(parts[0] if len(parts) == 1 else b"".join(parts))
+        self._send(b"".join(self._parts))

@@ -24,7 +24,7 @@ from headrace.broker.node import Node
 from headrace.errors import DiskFull, HeadraceError, InvalidArgument
 from headrace.load_test_messages import MAX_SECONDS, LoadClient, LoadPlan, LoadReport, LoadSample
 from headrace.protocols.resp.call import ListenerOptions
-from headrace.protocols.resp.connection import Connection
+from headrace.protocols.resp.listener import SocketTransport
 
 log = structlog.get_logger()
 
@@ -127,10 +127,10 @@ class LoadTest:
 
     @asynccontextmanager
     async def _listening(self) -> AsyncIterator[Path]:
-        connections: set[Connection] = set()
+        connections: set[SocketTransport] = set()
 
-        def accept() -> Connection:
-            return Connection(self._broker, connections, ListenerOptions(), self._grants)
+        def accept() -> SocketTransport:
+            return SocketTransport(self._broker, connections, ListenerOptions(), self._grants)
 
         with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
             path = Path(folder, "socket")

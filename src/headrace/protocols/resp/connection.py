@@ -1,15 +1,30 @@
-"""One RESP connection: commands run in order, and replies leave once they are durable."""
+"""One RESP connection, as a state machine from bytes to commands and replies.
+
+It has no socket. Bytes come in through `receive`, and all else that it needs is in `Transport`.
+
+Input waits in two queues: bytes that are not yet parsed, and commands that have not yet run. The
+connection works through them in turns. A turn runs commands in order, and ends when it has had its
+share of the event loop, or when a command must be awaited. Its replies leave together after the
+next sync. The next turn need not wait for that, but it waits while any of these holds:
+
+| State | It goes on when |
+| --- | --- |
+| `_awaited`: a command has not ended | its result comes |
+| `_yielding`: it has had its share, or too much awaits the sync | the scheduler or the sync calls |
+| not `_writable`: the client is not reading its replies | the transport has room again |
+
+The last entry of the input may be an error or an empty command. Either one ends the connection
+once the replies before it have left.
+"""
 
 import asyncio
 from collections import deque
 from functools import partial
 from itertools import count, islice
 from types import GeneratorType
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
-import structlog
-
-from headrace.broker.api import Session, to_client_error
+from headrace.broker.api import to_client_error
 from headrace.broker.durable import Durable, HeldReplies, to_future
 from headrace.broker.futures import MaybeFuture, start
 from headrace.broker.grants import Grants
@@ -26,14 +41,12 @@ from headrace.protocols.resp import (  # noqa: F401  (importing them registers t
     replies,
     transaction_commands,
 )
-from headrace.protocols.resp.busy_poll import BusyPoller
 from headrace.protocols.resp.call import COMMANDS, Call, ClientInfo, DeferredReply, ListenerOptions
 from headrace.protocols.resp.parser import Parser
 from headrace.protocols.resp.publish_fast_path import is_plain_publish
+from headrace.protocols.resp.replies import OK, Encoded
 from headrace.protocols.resp.reply_writer import PushesInTransit, ReplyWriter
 from headrace.protocols.resp.transaction import Transaction
-
-log = structlog.get_logger()
 
 OPEN_COMMANDS = {b"AUTH", b"HELLO", b"PING", b"QUIT", b"RESET"}  # The others may need a key.
 _UNAUTHENTICATED_BYTES = 2**14  # Read and not yet run, from a client that has not signed in.
@@ -48,80 +61,77 @@ _STEP_COMMANDS = 200
 _STEP_MS = 30
 _TURNS_PER_SYNC = 64  # So that replies do not pile up behind a slow disk.
 _READ_AHEAD_BYTES = 2**20  # While a command waits, reading on is how a disconnect is noticed.
-_LINGER_SECONDS = 2.0
-
-_ids = count(1)
 
 
-class Connection(asyncio.Protocol):
-    session: Session
-    client_info: ClientInfo
+class Transport(Protocol):
+    """What carries a connection's bytes."""
+
+    def write(self, data: bytes) -> None: ...
+    def unwritten_bytes(self) -> int: ...
+    def set_reading(self, reading: bool) -> None: ...
+
+    def expect_heartbeats(self, timeout_ms: int) -> None:
+        """Drop the connection once a whole period passes in silence. 0 turns this off."""
+
+    def end(self) -> None:
+        """The last reply has been written. Close in such a way that the client still gets it."""
+
+    def close(self) -> None: ...
+
+
+class Connection:
+    """Runs one client's commands on a session of its own."""
 
     def __init__(
         self,
         broker: Node,
-        everyone: set["Connection"],
+        transport: Transport,
+        client_info: ClientInfo,
         listener_options: ListenerOptions,
         grants: Grants | None = None,
-        busy_poller: BusyPoller | None = None,
     ) -> None:
-        self.protocol = 2
+        """Raises if the broker takes no more sessions."""
+        self.session = broker.open_session(grants)
+        self.session.connection.label = client_info.address
+        self.client_info = client_info
         self.listener_options = listener_options
+        self.protocol = 2
         self.in_transit = PushesInTransit()
         self.subscriber: Subscriber | None = None
         self.transaction: Transaction | None = None
-        self._broker = broker
+        self._transport = transport
         self._scheduler = broker.scheduler
-        self._outbox = ReplyWriter(self._write)
-        self._everyone = everyone
-        self._grants = grants
-        self._busy_poller = busy_poller
         self._timing = broker.timings.resp
+
         self._parser = Parser(broker.limits.max_request)
-        self._commands: deque[list[bytes] | HeadraceError] = deque()
         self._unparsed: deque[bytes] = deque()  # An empty one is the end of the input.
+        self._commands: deque[list[bytes] | HeadraceError] = deque()
         self._backlog_bytes = 0  # Read since both of those were last empty.
+        self._reading = True
+        self._progressed = True  # Since the last `check_progress`.
+        self._input_closed = False  # No more commands will be accepted.
+        self._input_ended = False  # The client has said that it sends no more.
+
         self._executing = 0  # How many of a transaction's commands are running, or at the front.
-        self._used_ms = 1  # In its last turn.
-        self._is_lost = False
-        self._unsynced_turns = 0
         self._awaited: asyncio.Future[Any] | None = None
         self._awaits_briefly = False
         self._yielding = False
-        self._reading = True
+        self._used_ms = 1  # In its last turn.
+
+        self._writer = ReplyWriter(transport.write)
+        self._unsynced_turns = 0
         self._writable = True
-        self._input_closed = False  # No more commands will be accepted.
-        self._input_ended = False
-        self._held_cost_bytes = 0
-        self._heard = True
-        self._progressed = True
-        self._watchdog: asyncio.TimerHandle | None = None
+        self._held_cost_bytes = 0  # Of pushes that were written while there was no room.
+        self._is_lost = False
 
     @property
     def is_executing(self) -> bool:
         return self._executing > 0
 
-    # The transport's calls
+    # What the transport tells it
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        try:
-            self.session = self._broker.open_session(self._grants)
-        except HeadraceError as error:
-            self._input_closed = True
-            self._transport.write(replies.error(error))
-            self._linger()
-            return
-        self._everyone.add(self)
-        ends = (transport.get_extra_info(end) or "??" for end in ("peername", "sockname"))
-        address, local_address = ("{}:{}".format(*end) for end in ends)
-        self.client_info = ClientInfo(next(_ids), address, local_address, self._scheduler.now_ms())
-        self.session.connection.label = address
-
-    def data_received(self, data: bytes) -> None:
-        self._heard = self._progressed = True
-        if self._busy_poller:
-            self._busy_poller.heard()
+    def receive(self, data: bytes) -> None:
+        self._progressed = True
         if self._input_closed:
             return
         plain = self._parser.short_cut
@@ -130,23 +140,21 @@ class Connection(asyncio.Protocol):
             has_time = len(data) <= _SHORT_READ_BYTES or self._scheduler.has_time()
             bodies = has_time and plain.bodies_in(data)
             if bodies and self._unsynced_turns < _TURNS_PER_SYNC and not self.session.congested:
-                self._publish(plain.queue, bodies, self._begin_turn())
+                refused = self._begin_turn().add_confirmations(OK, len(bodies))
+                self.session.publish_each(plain.queue, bodies, refused)
                 return
         self._unparsed.append(data)
         self._backlog_bytes += len(data)
         if not self._writable:
-            self._limit_stranger()
+            self._limit_unauthenticated()
         self._take_turn()
 
-    def eof_received(self) -> bool:
+    def end_input(self) -> None:
         """A client may stop sending and still want its replies, but not wait for messages."""
-        if self not in self._everyone or not self._transport.can_write_eof():  # TLS cannot.
-            return False
         if not self._input_closed:
             self._unparsed.append(b"")
         self._input_closed = self._input_ended = True
         self._take_turn()
-        return True
 
     def pause_writing(self) -> None:
         self._writable = False
@@ -157,20 +165,18 @@ class Connection(asyncio.Protocol):
         self._held_cost_bytes = 0
         self._take_turn()
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        if self not in self._everyone:
-            return
+    def lose(self) -> None:
+        """The client has gone. Call it once."""
         self._input_closed = self._is_lost = self._writable = True
         self._drop_input()
         if self._executing:  # A transaction that has begun runs to its end, which comes back here.
             self._take_turn()
             return
-        self._everyone.remove(self)
-        self._outbox.discard()
+        self._writer.discard()
         self.transaction = None
-        for pending in (self._awaited, self._watchdog):
-            if pending:
-                pending.cancel()
+        if self._awaited:
+            self._awaited.cancel()
+        self._transport.expect_heartbeats(0)
         self.session.close()
 
     def check_progress(self) -> None:
@@ -189,18 +195,13 @@ class Connection(asyncio.Protocol):
         self._commands.extendleft(reversed(commands))
         self._executing = len(commands)
         if commands:
-            self._outbox.open_reply()
+            self._writer.open_reply()
 
     def push(self, data: MaybeFuture[bytes], cost_bytes: int) -> None:
-        self._outbox.push(data, partial(self._pushed, cost_bytes))
+        self._writer.push(data, partial(self._pushed, cost_bytes))
 
     def expect_heartbeats(self, timeout_ms: int) -> None:
-        """Drop the connection once a whole period passes in silence. 0 turns this off."""
-        if self._watchdog:
-            self._watchdog.cancel()
-        if timeout_ms:
-            loop = asyncio.get_running_loop()
-            self._watchdog = loop.call_later(timeout_ms / 1000, self._check_pulse, timeout_ms)
+        self._transport.expect_heartbeats(timeout_ms)
 
     def hang_up(self) -> None:
         self._input_closed = True
@@ -216,6 +217,8 @@ class Connection(asyncio.Protocol):
         else:
             self._held_cost_bytes += cost_bytes
 
+    # Ending the input
+
     def _drop_input(self) -> None:
         """All but what is left of a transaction that has begun."""
         self._unparsed.clear()
@@ -228,7 +231,7 @@ class Connection(asyncio.Protocol):
         except Unauthenticated as refusal:
             self._end_with(refusal)
 
-    def _limit_stranger(self) -> None:
+    def _limit_unauthenticated(self) -> None:
         """Parsed input takes many times its size, so none of it is kept."""
         if max(self._backlog_bytes, self._parser.pending_bytes) <= _UNAUTHENTICATED_BYTES:
             return
@@ -265,15 +268,15 @@ class Connection(asyncio.Protocol):
         if not (self._commands or self._unparsed):
             self._backlog_bytes = 0
         reading = self._backlog_bytes < _READ_AHEAD_BYTES
-        if reading != self._reading and not self._transport.is_closing():
+        if reading != self._reading:
             self._reading = reading
-            (self._transport.resume_reading if reading else self._transport.pause_reading)()
+            self._transport.set_reading(reading)
 
     def _is_blocked_only_by_pushes(self) -> bool:
         """A subscriber on a slow link must be able to settle and renew. Its pushes are bounded."""
         if not self._held_cost_bytes:
             return False
-        return self._transport.get_write_buffer_size() < self._held_cost_bytes + _SPARE_REPLY_BYTES
+        return self._transport.unwritten_bytes() < self._held_cost_bytes + _SPARE_REPLY_BYTES
 
     def _use_turn(self) -> None:
         began_ms = self._scheduler.now_ms()
@@ -284,7 +287,7 @@ class Connection(asyncio.Protocol):
         self._used_ms = self._scheduler.now_ms() - began_ms
         if not (self._commands or self._unparsed):
             self._backlog_bytes = 0
-        self._limit_stranger()
+        self._limit_unauthenticated()
         if self._commands and not self._awaited:
             self._yield_until_sync()
         elif self._unparsed and not self._awaited:
@@ -366,9 +369,9 @@ class Connection(asyncio.Protocol):
         """So many of a transaction's commands have their replies in line."""
         self._executing -= taken
         if not self._executing:
-            self.session.after_sync(self._outbox.close_reply)
+            self.session.after_sync(self._writer.close_reply)
             if self._is_lost:
-                self.session.after_sync(partial(self.connection_lost, None))
+                self.session.after_sync(self.lose)
 
     def _run_next(self, turn: HeldReplies, at_most: int) -> int:
         """Returns how many commands that took."""
@@ -378,8 +381,8 @@ class Connection(asyncio.Protocol):
             self.session.after_sync(self._end_after_replies)
         elif is_plain_publish(words) and not self.transaction:
             return self._publish_plain(words, turn, at_most)
-        else:
-            turn.add(self._execute(words, turn))
+        elif reply := self._execute(words, turn):
+            turn.add(reply)
         return 1
 
     def _publish_plain(self, first: list[bytes], turn: HeldReplies, at_most: int) -> int:
@@ -392,11 +395,8 @@ class Connection(asyncio.Protocol):
                 break
             bodies.append(words[2])
             commands.popleft()
-        self._publish(queue.decode(), bodies, turn)
+        self.session.publish_each(queue.decode(), bodies, turn.add_confirmations(OK, len(bodies)))
         return len(bodies)
-
-    def _publish(self, queue: str, bodies: list[bytes], turn: HeldReplies) -> None:
-        self.session.publish_each(queue, bodies, turn.add_confirmations(replies.OK, len(bodies)))
 
     def _execute(self, words: list[bytes], turn: HeldReplies) -> bytes:
         known, transaction = COMMANDS.get(spelled := words[0].upper()), self.transaction
@@ -416,13 +416,20 @@ class Connection(asyncio.Protocol):
                 transaction.abort()
             return replies.error(to_client_error(error))
 
+    # Making replies
+
     def _encode(self, result: Any, turn: HeldReplies) -> bytes:
         """Returns what can be said of a result now, unless that has gone straight into the turn."""
         kind = type(result)
-        if kind is replies.Encoded:
-            return cast(bytes, result)
+        if kind is Encoded:
+            encoded: bytes = result
+            return encoded
         if kind is DeferredReply:
-            return self._encode_deferred(result, turn)
+            outcome = result.result
+            if type(outcome) is not Durable or not outcome.is_applied:
+                return self._await(result)
+            turn.add_outcome(outcome, lambda value: self._encode(result.to_reply(value), turn))
+            return b""
         if kind is GeneratorType:
             return self._encode(self._scheduler.run(result), turn)
         if replies.is_long(result):
@@ -431,15 +438,11 @@ class Connection(asyncio.Protocol):
                 return self._encode(self._scheduler.run(steps), turn)
             return self._encode(self._scheduler.run_when_admitted(steps), turn)
         if kind is Durable or isinstance(result, asyncio.Future):
-            return self._encode_deferred(DeferredReply(result, is_brief=True), turn)
+            return self._encode(DeferredReply(result, is_brief=True), turn)
         return replies.encode(result, self.protocol)
 
-    def _encode_deferred(self, deferred: DeferredReply, turn: HeldReplies) -> bytes:
-        result = deferred.result
-        if type(result) is Durable and result.is_applied:
-            turn.add_outcome(result, lambda value: self._encode(deferred.to_reply(value), turn))
-            return b""
-        self._awaited = to_future(result)
+    def _await(self, deferred: DeferredReply) -> bytes:
+        self._awaited = to_future(deferred.result)
         self._awaits_briefly = deferred.is_brief or self._executing > 0
         self._awaited.add_done_callback(partial(self._finish, deferred))
         return bytes(deferred.meanwhile)
@@ -466,32 +469,7 @@ class Connection(asyncio.Protocol):
 
     def _send_turn(self, data: bytes) -> None:
         self._unsynced_turns -= 1
-        self._outbox.send(data)
-
-    def _write(self, data: bytes) -> None:
-        if data and not self._transport.is_closing():
-            self._transport.write(data)
-            if self._busy_poller:
-                self._busy_poller.replied()
+        self._writer.send(data)
 
     def _end_after_replies(self) -> None:
-        self._outbox.send(b"", self._linger)
-
-    def _linger(self) -> None:
-        """Closing at once, with input unread, would reset the connection and lose the reply."""
-        if self._transport.is_closing():
-            return
-        self.connection_lost(None)
-        if self._input_ended or not self._transport.can_write_eof():
-            self._transport.close()
-        else:
-            self._transport.write_eof()
-            asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._transport.close)
-
-    def _check_pulse(self, timeout_ms: int) -> None:
-        if self._heard:
-            self._heard = False
-            self.expect_heartbeats(timeout_ms)
-        else:
-            log.warning("dropped a silent connection", label=self.session.connection.label)
-            self._transport.abort()
+        self._writer.send(b"", self._transport.end)

@@ -182,8 +182,8 @@ def messages_of(
     return DeferredReply(batch, lambda loaded: replies.messages(loaded, packed), is_brief=is_brief)
 
 
-def _first_id(runs: list[IdRun]) -> str:
-    return format_id(runs[0].serial, runs[0].boot_id)
+def _first_id(runs: list[IdRun]) -> replies.Encoded:
+    return replies.bulk_string(format_id(runs[0].serial, runs[0].boot_id))
 
 
 def _ids_by_queue(runs: dict[str, IdRun]) -> Steps[dict[str, str]]:

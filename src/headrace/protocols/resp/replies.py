@@ -41,6 +41,12 @@ def simple(text: str) -> Encoded:
     return Encoded(b"+%b\r\n" % _one_line(text))
 
 
+def bulk_string(value: str) -> Encoded:
+    """The same as `encode` gives, without the search for its type."""
+    data = value.encode()
+    return Encoded(b"$%d\r\n%b\r\n" % (len(data), data))
+
+
 def error(cause: HeadraceError) -> Encoded:
     return redis_error(cause.code.upper(), str(cause))
 
