@@ -91,6 +91,7 @@ def _fields_of(view: type[views.View], omit: str = "", **shapes: Any) -> Iterato
 
 
 class Input(Struct, forbid_unknown_fields=True, gc=False):
+    # The base of what a client sends. A docstring here would show in the OpenAPI file.
     pass
 
 
@@ -102,7 +103,7 @@ _Headers = Annotated[list[str], Meta(description="`name=value`. Repeat it for mo
 
 @_with_fields([*_publish_options(in_query=True), ("header", _Headers, [])])
 class PublishOptions(Input):
-    if TYPE_CHECKING:
+    if TYPE_CHECKING:  # At run time it is added above, so that it comes last.
         header: _Headers
 
 
