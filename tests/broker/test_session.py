@@ -325,12 +325,12 @@ async def staging(session, queue, other):
 @scenario
 async def viewing_a_frozen_queue(session, queue, _):
     await session.publish(queue, [b"a", b"b"])
-    token = (await session.open_look(queue))["token"]
+    token = (await session.open_view(queue))["token"]
     assert await session.purge(queue) == 2
-    assert bodies(await session.read_look(token, 0, 10)) == [b"a", b"b"]
-    await session.close_look(token)
+    assert bodies(await session.read_view(token, 0, 10)) == [b"a", b"b"]
+    await session.close_view(token)
     with pytest.raises(NotFound):
-        await session.read_look(token, 0, 10)
+        await session.read_view(token, 0, 10)
 
 
 @scenario
@@ -354,7 +354,7 @@ async def administering(session, queue, other):
     names = sorted([queue, other])
     assert [name for name in await session.queue_names() if name in names] == names
     assert [each.name for each in await session.queues("administering", 2)] == names
-    overview = await session.survey("depth", 0, 10, "administering")
+    overview = await session.overview("depth", 0, 10, "administering")
     assert [row.name for row in overview.rows] == [other, queue]
     assert (await session.vitals()).messages >= 3
     assert await session.delete(other) == 2
@@ -371,7 +371,7 @@ async def describing_the_node(session, queue, other):
     for name in (queue, other):
         await session.publish(name, [b"a"])
     assert (work() > 0) != is_cluster
-    session.look_locally()
+    session.list_own_shards_only()
     assert len({queue, other} & set(await session.queue_names())) == (1 if is_cluster else 2)
 
 

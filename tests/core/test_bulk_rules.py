@@ -68,20 +68,20 @@ def test_a_frozen_view_holds_its_messages_until_it_is_closed(real):
     sent = [b"%100d" % n for n in range(3000)]
     real.publish("q", sent)
     real.call("ack", receipts(real.receive("q", 100)[::2]))
-    view = real.call("open_look", "q")
+    view = real.call("open_view", "q")
     real.call("purge", "q")
     assert real.call("compact").after_bytes > 290_000
 
-    pieces = [real.call("read_look", view["token"], skip, 1000) for skip in (0, 1000, 2000)]
+    pieces = [real.call("read_view", view["token"], skip, 1000) for skip in (0, 1000, 2000)]
     assert view["count"] == 2950
     assert [body for piece in pieces for body in bodies(unpack(piece))] == sent[1:100:2] + sent[
         100:
     ]
 
-    real.call("close_look", view["token"])
+    real.call("close_view", view["token"])
     assert real.call("compact").after_bytes < 1000
     with pytest.raises(NotFound, match="load the queue again"):
-        real.call("read_look", view["token"], 0, 1)
+        real.call("read_view", view["token"], 0, 1)
 
 
 def test_a_repair_changes_only_the_named_messages(real):

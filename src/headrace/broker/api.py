@@ -19,7 +19,7 @@ import structlog
 
 from headrace.broker.auth import Identity
 from headrace.broker.durable import Durable, Refused
-from headrace.broker.scheduler import Scheduler
+from headrace.broker.loop_scheduler import Scheduler
 from headrace.core.consumers import ConnectionState
 from headrace.core.rules.claiming import ClaimId, ClaimRequest
 from headrace.core.rules.dead_letters import DeadLetterReason
@@ -224,9 +224,9 @@ class Session(Protocol):
 
     # Frozen views, which show a queue as it was when they were opened
 
-    def open_look(self, queue: str) -> Durable[dict[str, int]]: ...
-    def read_look(self, token: int, skip: int, count: int) -> Durable[Batch]: ...
-    def close_look(self, token: int) -> Durable[None]: ...
+    def open_view(self, queue: str) -> Durable[dict[str, int]]: ...
+    def read_view(self, token: int, skip: int, count: int) -> Durable[Batch]: ...
+    def close_view(self, token: int) -> Durable[None]: ...
 
     # Inspecting queues
 
@@ -245,7 +245,7 @@ class Session(Protocol):
 
     def peek(self, queue: str, id: str) -> Durable[Batch]: ...
 
-    async def survey(
+    async def overview(
         self, order: Order, skip: int, limit: int, match: str = "", folded: bool = False
     ) -> Overview:
         """An overview of the queues that the caller may look at, with a page of their rows."""
@@ -299,7 +299,7 @@ class Session(Protocol):
     def directions(self) -> dict[str, Any]:
         """What a client needs to go straight to a queue's owner, if that could be another."""
 
-    def look_locally(self) -> None:
+    def list_own_shards_only(self) -> None:
         """From now on, leave out of listings what other brokers own."""
 
 

@@ -37,14 +37,14 @@ async def copy(loader: MessageLoader, queue: Queue, runs: list[Run], output: Out
     )
 
 
-def blockfuls(runs: Iterable[Run]) -> Iterator[list[Run]]:
-    blockful: list[Run] = []
+def split_into_blocks(runs: Iterable[Run]) -> Iterator[list[Run]]:
+    one_block: list[Run] = []
     size_bytes = 0
     for run in runs:
         size_bytes += sum(run.sizes)
-        if blockful and (size_bytes > BLOCK_BYTES or len(blockful) == MAX_RUNS):
-            yield blockful
-            blockful, size_bytes = [], sum(run.sizes)
-        blockful.append(run)
-    if blockful:
-        yield blockful
+        if one_block and (size_bytes > BLOCK_BYTES or len(one_block) == MAX_RUNS):
+            yield one_block
+            one_block, size_bytes = [], sum(run.sizes)
+        one_block.append(run)
+    if one_block:
+        yield one_block

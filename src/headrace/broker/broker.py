@@ -14,9 +14,9 @@ from headrace.broker.dispatcher import Dispatcher
 from headrace.broker.engine import Engine
 from headrace.broker.grants import Grants
 from headrace.broker.latency_histograms import Histogram
+from headrace.broker.loop_scheduler import Scheduler
 from headrace.broker.message_loader import MessageLoader
 from headrace.broker.one_time_tokens import OneTimeTokens
-from headrace.broker.scheduler import Scheduler
 from headrace.broker.session import LocalNode, LocalSession
 from headrace.core.rules import timers
 from headrace.core.settings import Limits, Settings
@@ -75,13 +75,13 @@ class Broker(LocalNode):
                 raise Damaged(f"{damage}; {engine.store.advice_if_damaged}") from None
             async with asyncio.TaskGroup() as tasks:
                 committing = tasks.create_task(engine.committer.run())
-                chores = [
+                background = [
                     tasks.create_task(self._tick()),
                     tasks.create_task(self._compaction_loop()),
                 ]
                 yield
-                for chore in chores:
-                    chore.cancel()
+                for task in background:
+                    task.cancel()
                 await engine.committer.write_marker_frame()
                 committing.cancel()
         except BaseExceptionGroup as failures:

@@ -30,7 +30,9 @@ class Committer:
         self._wanted = False
         self._idle: asyncio.Future[None] | None = None  # An Event would cost each request more.
         self._force_frame = False
-        self._vouched = False  # The last frame is empty, so it says that all others were synced.
+        self._ends_with_marker = (
+            False  # The last frame is empty, so it says that all others were synced.
+        )
 
     def wake(self) -> None:
         self._wanted = True
@@ -57,7 +59,7 @@ class Committer:
         any confirmed message is reported as what it is.
         """
         await self.synced()
-        if not self._vouched:
+        if not self._ends_with_marker:
             await self.synced(force_frame=True)
 
     async def run(self) -> NoReturn:
@@ -75,7 +77,10 @@ class Committer:
             self._wanted = False
             callbacks, self._callbacks = self._callbacks, []
             if self._frame_builder.size_bytes or self._force_frame:
-                self._vouched, self._force_frame = not self._frame_builder.size_bytes, False
+                self._ends_with_marker, self._force_frame = (
+                    not self._frame_builder.size_bytes,
+                    False,
+                )
                 frame, began = self._frame_builder.seal(), perf_counter()
                 await self._store.append(frame)
                 self._syncs.observe_since(began)

@@ -17,8 +17,8 @@ import structlog
 from headrace.broker import block_copying
 from headrace.broker.block_copying import Copy
 from headrace.broker.engine import Engine
+from headrace.broker.loop_scheduler import TimeSlicer
 from headrace.broker.message_loader import MessageLoader
-from headrace.broker.scheduler import TimeSlicer
 from headrace.core import snapshot
 from headrace.core.entities import Queue
 from headrace.core.index.page import IndexPage
@@ -56,7 +56,7 @@ class Compactor:
         self._requested: set[asyncio.Task[None]] = set()
         self._pace = TimeSlicer(engine.clock).pace
         self._records_in_snapshot = 0
-        self._stubborn_bytes = 0  # Looked dead, yet the last compaction could not free them.
+        self._unfreeable_bytes = 0  # Looked dead, yet the last compaction could not free them.
         self._pinning_views: set[int] = set()  # Those open then, which may have been the cause.
 
     def disk_bytes(self) -> int:
@@ -112,7 +112,7 @@ class Compactor:
         self._engine.apply(stage_registry.expire)
         self._engine.apply(frozen_views.expire, urgently)
         if not self._pinning_views <= self._engine.state.frozen_views.keys():
-            self._stubborn_bytes, self._pinning_views = 0, set()
+            self._unfreeable_bytes, self._pinning_views = 0, set()
 
     def _replay_bytes(self) -> int:
         frame_builder = self._engine.frame_builder
@@ -123,11 +123,11 @@ class Compactor:
     def _wasteful(self) -> bool:
         live_bytes = self.live_bytes()
         dead_bytes = max(0, self.disk_bytes() - live_bytes)
-        self._stubborn_bytes = min(self._stubborn_bytes, dead_bytes)
+        self._unfreeable_bytes = min(self._unfreeable_bytes, dead_bytes)
         extent_bytes = self._store.extent_bytes
         if not self._store.has_room():
-            return dead_bytes > self._stubborn_bytes + extent_bytes // 16
-        return dead_bytes > max(live_bytes, 2 * self._stubborn_bytes) + 2 * extent_bytes
+            return dead_bytes > self._unfreeable_bytes + extent_bytes // 16
+        return dead_bytes > max(live_bytes, 2 * self._unfreeable_bytes) + 2 * extent_bytes
 
     async def _compact(self, usage: dict[Extent, int], below_share: float) -> None:
         """In several rounds, if there is no room to copy all of the survivors at once."""
@@ -141,7 +141,7 @@ class Compactor:
                 for extent in chosen:
                     del sparse[extent]
         finally:
-            self._stubborn_bytes = max(0, self.disk_bytes() - self.live_bytes())
+            self._unfreeable_bytes = max(0, self.disk_bytes() - self.live_bytes())
             self._pinning_views = set(self._engine.state.frozen_views)
 
     async def _snapshot(self) -> dict[Extent, int]:
@@ -160,7 +160,7 @@ class Compactor:
         await engine.committer.synced(force_frame=True)
 
         extents = self._store.extents()
-        usage = await self._survey(frozen, extents)
+        usage = await self._measure_usage(frozen, extents)
         await self._store.write_snapshot(replay_point, self._encode(frozen), usage)
         engine.snapshot_point, self._records_in_snapshot = replay_point, record_count
 
@@ -169,7 +169,7 @@ class Compactor:
         await self._store.drop([extent for extent in behind if extent not in usage])
         return {extent: usage[extent] for extent in behind if extent in usage}
 
-    async def _survey(
+    async def _measure_usage(
         self, frozen: snapshot.FrozenState, extents: list[Extent]
     ) -> dict[Extent, int]:
         starts = [extent.start for extent in extents]
@@ -221,8 +221,8 @@ class Compactor:
                 runs = [run for run, at in origins if is_sparse(at.address) or is_sparse(at.note)]
                 if any(run.origin.note for run in runs):
                     await self._engine.committer.synced()  # A note may not be on disk yet.
-                for blockful in block_copying.blockfuls(runs):
-                    yield queue, blockful
+                for one_block in block_copying.split_into_blocks(runs):
+                    yield queue, one_block
 
     async def _adopt(self, copies: list[Copy]) -> None:
         """The index points at the copies only after they have been synced and read back."""

@@ -27,16 +27,16 @@ _DAMAGED_DELAY_MS = 3_600_000
 _UNREADABLE_DELAY_MS = 1000
 _REREAD_PAUSE_MS = 150
 
-Handover = Callable[[Batch, int], bool]
+Deliver = Callable[[Batch, int], bool]
 """Given a batch and its cost in bytes. Returns False if the consumer has left."""
 
 
 Failed = Callable[[HeadraceError], None]
-"""Told, before the handover, why some of the messages could not be read."""
+"""Told, before the deliver, why some of the messages could not be read."""
 
 
 class _Recipient(msgspec.Struct):
-    handover: Handover
+    deliver: Deliver
     failed: Failed | None = None
     last_delivery: "asyncio.Task[None] | None" = None
 
@@ -50,27 +50,27 @@ class Dispatcher:
         self._watchers: dict[asyncio.Future[None], str] = {}
         engine.before_seal.append(self._dispatch)
 
-    def add(self, consumer: Consumer, handover: Handover) -> None:
+    def add(self, consumer: Consumer, deliver: Deliver) -> None:
         self._engine.apply(delivery.add_consumer, consumer)
-        self._recipients[consumer] = _Recipient(handover)
+        self._recipients[consumer] = _Recipient(deliver)
 
     def remove(self, consumer: Consumer) -> None:
         delivery.remove_consumer(self._engine.state, consumer)
         self._recipients.pop(consumer, None)
 
-    def serve_at_once(self, poll: Consumer, handover: Handover) -> bool:
+    def serve_at_once(self, poll: Consumer, deliver: Deliver) -> bool:
         """Spares it the waiting list, if it can."""
         leased = None if self.stopped else self._engine.apply(delivery.serve_at_once, poll)
         if leased:
-            self._send(leased, _Recipient(handover))
+            self._send(leased, _Recipient(deliver))
         return leased is not None
 
     def take(
-        self, consumer: Consumer, id: str, handover: Handover, failed: Failed | None = None
+        self, consumer: Consumer, id: str, deliver: Deliver, failed: Failed | None = None
     ) -> None:
         if self.stopped:
             raise ShuttingDown
-        self._send(self._engine.apply(delivery.take, consumer, id), _Recipient(handover, failed))
+        self._send(self._engine.apply(delivery.take, consumer, id), _Recipient(deliver, failed))
 
     async def wait_for_messages(self, queue: str, wait_ms: int) -> None:
         """Until the queue has something ready, or the time is up."""
@@ -95,18 +95,16 @@ class Dispatcher:
 
     def _send(self, leased: LeasedBatch, recipient: _Recipient) -> None:
         committer, earlier = self._engine.committer, recipient.last_delivery
-        contents = (
-            self._contents_at_hand(leased.runs) if earlier is None or earlier.done() else None
-        )
+        contents = self._cached_contents(leased.runs) if earlier is None or earlier.done() else None
         if contents is None:
-            carry = self._carry(leased, recipient, committer.synced(), earlier)
-            recipient.last_delivery = self._loader.start(carry)
+            reading = self._read_and_deliver(leased, recipient, committer.synced(), earlier)
+            recipient.last_delivery = self._loader.start(reading)
         else:
             committer.after_sync(
-                partial(self._hand_over, leased, recipient.handover, leased.runs, contents)
+                partial(self._deliver, leased, recipient.deliver, leased.runs, contents)
             )
 
-    def _contents_at_hand(self, runs: list[Run]) -> list[Block] | None:
+    def _cached_contents(self, runs: list[Run]) -> list[Block] | None:
         """If all were just published or read, the delivery needs no read, and so no task."""
         fresh, contents = self._engine.frame_builder.blocks_by_address, []
         for run in runs:
@@ -121,7 +119,7 @@ class Dispatcher:
             contents.append(block.cut(slot, slot + len(run)))
         return contents
 
-    async def _carry(
+    async def _read_and_deliver(
         self,
         leased: LeasedBatch,
         recipient: _Recipient,
@@ -156,7 +154,7 @@ class Dispatcher:
                 recipient.failed(unread[0][1])
         if earlier and not earlier.done():
             await asyncio.wait([earlier])
-        self._hand_over(leased, recipient.handover, runs, contents)
+        self._deliver(leased, recipient.deliver, runs, contents)
 
     async def _read(self, origin: Origin, count: int) -> Block | Damaged | Unreadable:
         try:
@@ -164,11 +162,11 @@ class Dispatcher:
         except (Damaged, Unreadable) as failure:
             return failure
 
-    def _hand_over(
-        self, leased: LeasedBatch, handover: Handover, runs: list[Run], contents: list[Block]
+    def _deliver(
+        self, leased: LeasedBatch, deliver: Deliver, runs: list[Run], contents: list[Block]
     ) -> None:
         batch = assemble(leased.consumer.queue, runs, contents, leased.lease, leased.lease_ms)
-        if not handover(batch, leased.cost_bytes):
+        if not deliver(batch, leased.cost_bytes):
             self._engine.apply(
                 settling.release, [Receipt(leased.lease, *run.range) for run in runs]
             )

@@ -2,15 +2,15 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec, TypeVar
+from functools import partial
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from headrace.broker.clock import Clock
 from headrace.broker.committer import Committer
-from headrace.broker.futures import MaybeFuture
+from headrace.broker.futures import MaybeFuture, try_set_exception, try_set_result
 from headrace.broker.latency_histograms import Histogram
+from headrace.broker.loop_scheduler import Scheduler, TimeSlicer
 from headrace.broker.publish_batcher import PublishBatcher
-from headrace.broker.scheduler import Scheduler, TimeSlicer
-from headrace.broker.step_runner import StepRunner
 from headrace.core import records, snapshot
 from headrace.core.rules import settling, timers
 from headrace.core.rules.planning import BrokenInvariant
@@ -139,10 +139,10 @@ class Engine:
         at_ms = self.state.now.monotonic_ms + wait_ms
         if self._alarm is None or at_ms < self._alarm_at_ms:
             self.stop_alarm()
-            self._alarm = asyncio.get_running_loop().call_later(wait_ms / 1000, self._ring)
+            self._alarm = asyncio.get_running_loop().call_later(wait_ms / 1000, self._on_alarm)
             self._alarm_at_ms = at_ms
 
-    def _ring(self) -> None:
+    def _on_alarm(self) -> None:
         self._alarm = None
         self.committer.wake()
 
@@ -153,3 +153,57 @@ def _renew_leases(state: State) -> None:
         for start, stop, deadline in list(lease.held.spans):
             if deadline.ends_at_monotonic_ms - state.now.monotonic_ms < deadline.length_ms // 2:
                 settling.extend(state, [Receipt(lease.token, start, stop)], deadline.length_ms)
+
+
+# Running a long rule a part at a time, with a turn of the event loop after each part.  The rule
+# stays atomic. Its group is not sealed until it has ended, and the scheduler begins no other
+# request meanwhile. Whatever applies a rule without asking the scheduler finishes this one first.
+
+
+class StepRunner:
+    """Has at most one rule under way."""
+
+    def __init__(
+        self, scheduler: Scheduler, committer: Committer, abandon: Callable[[Exception], None]
+    ) -> None:
+        """`abandon` is told if a rule fails when it is half done."""
+        self.paused: tuple[Steps[Any], asyncio.Future[Any]] | None = None
+        self._scheduler = scheduler
+        self._committer = committer
+        self._abandon = abandon
+
+    def begin(self, _: State, steps: Steps[Any]) -> Any:
+        """Do the first turn's work. Returns the result, or else a future that is durable."""
+        try:
+            self._scheduler.advance(steps)
+        except StopIteration as end:
+            return end.value
+        loop = asyncio.get_running_loop()
+        self.paused = steps, (answer := loop.create_future())
+        self._committer.postponed = loop.create_future()
+        self._scheduler.run_exclusively(self._resume)
+        return answer
+
+    def finish(self) -> None:
+        while self.paused:
+            self._resume()
+
+    def _resume(self) -> bool:
+        """Returns whether the rule has ended."""
+        if not self.paused:
+            return True
+        (steps, answer), committer = self.paused, self._committer
+        try:
+            self._scheduler.advance(steps)
+        except StopIteration as end:
+            committer.after_sync(partial(try_set_result, answer, end.value))
+        except HeadraceError as refusal:
+            committer.after_sync(partial(try_set_exception, answer, refusal))
+        except Exception as error:
+            self._abandon(error)
+        else:
+            return False
+        assert committer.postponed
+        try_set_result(committer.postponed, None)
+        self.paused = committer.postponed = None
+        return True

@@ -19,7 +19,7 @@ def start(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     return task
 
 
-async def outcome(result: MaybeFuture[T]) -> T:
+async def await_if_future(result: MaybeFuture[T]) -> T:
     return await result if isinstance(result, asyncio.Future) else result
 
 

@@ -6,7 +6,7 @@ from collections.abc import Coroutine, Sequence
 from typing import Any, TypeVar
 
 from headrace.broker.clock import Clock
-from headrace.broker.scheduler import TimeSlicer
+from headrace.broker.loop_scheduler import TimeSlicer
 from headrace.core.index.run import PRIORITY_OF, Origin, Run
 from headrace.journal.block_reader import BlockReader
 from headrace.wire.batch import STRETCH, Batch, Column

@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager
 from headrace.broker.api import Session
 from headrace.broker.grants import Grants, Keyring
 from headrace.broker.latency_histograms import Histogram, RequestTimings
-from headrace.broker.scheduler import Scheduler
+from headrace.broker.loop_scheduler import Scheduler
 from headrace.core.settings import Limits
 from headrace.errors import LimitReached, ShuttingDown, Unavailable
 

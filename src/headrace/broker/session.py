@@ -23,11 +23,11 @@ from headrace.broker.futures import (
     try_set_result,
 )
 from headrace.broker.grants import UNRESTRICTED, Grants, Right, digest_of
+from headrace.broker.loop_scheduler import TimeSlicer
 from headrace.broker.message_loader import MessageLoader
 from headrace.broker.node import Node
 from headrace.broker.one_time_tokens import OneTimeTokens, new_token
 from headrace.broker.publish_batcher import PendingPublish
-from headrace.broker.scheduler import TimeSlicer
 from headrace.core.consumers import ConnectionState, Consumer
 from headrace.core.index import ranges
 from headrace.core.index.run import Run
@@ -153,9 +153,9 @@ class LocalSession:
         return self.release_all()
 
     def interrupt(self, cause: HeadraceError) -> None:
-        wishes = [*self._subscriptions.values(), *self._polls]
+        waiters = [*self._subscriptions.values(), *self._polls]
         self._subscriptions.clear()
-        for consumer, interrupted in wishes:
+        for consumer, interrupted in waiters:
             self._broker.dispatcher.remove(consumer)
             interrupted(cause)
 
@@ -198,7 +198,7 @@ class LocalSession:
         return self._run_once(request, list[IdRun], self._if_accepting(steps))
 
     def publish_each(self, queue: str, bodies: list[bytes], refused: Refused) -> None:
-        self._hand_in(queue, PendingPublish(bodies, refused))
+        self._add_to_batch(queue, PendingPublish(bodies, refused))
 
     async def publish_one(
         self, queue: str, body: bytes, options: PublishOptions | None = None
@@ -209,11 +209,11 @@ class LocalSession:
             [(serial, boot_id, _)] = await self.publish(queue, [body], [options])
             return format_id(serial, boot_id)
         refusals: dict[int, HeadraceError] = {}
-        self._hand_in(queue, parcel := PendingPublish([body], refusals.__setitem__, options))
+        self._add_to_batch(queue, pending := PendingPublish([body], refusals.__setitem__, options))
         await self.synced()
         if refusals:
             raise refusals[0]
-        return format_id(parcel.serial, self._engine.state.boot_id)
+        return format_id(pending.serial, self._engine.state.boot_id)
 
     @durable
     def publish_topic(
@@ -248,18 +248,18 @@ class LocalSession:
             self.identity.grants().require(right, *some)
             yield len(some)
 
-    def _hand_in(self, queue: str, parcel: PendingPublish) -> None:
+    def _add_to_batch(self, queue: str, pending: PendingPublish) -> None:
         try:
             if (grants := self.identity.grants()) is not UNRESTRICTED:
                 grants.require(Right.PUBLISH, queue)
             self._broker.check_accepting()
-            if parcel.options:
-                self._broker.use_features(features.of_options([parcel.options]))
+            if pending.options:
+                self._broker.use_features(features.of_options([pending.options]))
         except HeadraceError as error:
-            for index in range(len(parcel.bodies)):
-                parcel.refused(index, error)
+            for index in range(len(pending.bodies)):
+                pending.refused(index, error)
         else:
-            (publish_batcher := self._engine.publish_batcher).add(queue, parcel)
+            (publish_batcher := self._engine.publish_batcher).add(queue, pending)
             if publish_batcher.is_full:
                 self._run(publish_batcher.take())
 
@@ -273,8 +273,8 @@ class LocalSession:
         loop, dispatcher = asyncio.get_running_loop(), self._broker.dispatcher
         consumer = Consumer(queue, max_messages, lease_ms=lease_ms)
         answer: asyncio.Future[Batch | None] = loop.create_future()
-        handover = partial(_hand_over, answer)
-        if dispatcher.serve_at_once(consumer, handover):
+        deliver = partial(_deliver, answer)
+        if dispatcher.serve_at_once(consumer, deliver):
             return answer
         poll = _Waiter(consumer, partial(try_set_exception, answer))
 
@@ -287,7 +287,7 @@ class LocalSession:
             dispatcher.remove(consumer)
             self._polls.remove(poll)
 
-        dispatcher.add(consumer, handover)
+        dispatcher.add(consumer, deliver)
         self._polls.add(poll)
         answer.add_done_callback(finish)
         if wait_ms:
@@ -303,13 +303,13 @@ class LocalSession:
         self.identity.grants().require(Right.CONSUME, queue)
         answer: asyncio.Future[Batch] = asyncio.get_running_loop().create_future()
 
-        def handover(batch: Batch, _: int) -> bool:
+        def deliver(batch: Batch, _: int) -> bool:
             if not batch:
                 try_set_exception(answer, Damaged(f"the content of message {id} is damaged"))
             return try_set_result(answer, batch)
 
         consumer = Consumer(queue, 1, lease_ms=lease_ms)
-        self._broker.dispatcher.take(consumer, id, handover, partial(try_set_exception, answer))
+        self._broker.dispatcher.take(consumer, id, deliver, partial(try_set_exception, answer))
         return answer
 
     @durable
@@ -325,7 +325,7 @@ class LocalSession:
         self.identity.check_can_subscribe(queue, self._subscriptions)
         consumer = Consumer(queue, prefetch, self.connection, lease_ms, loss_spends_attempt)
 
-        def handover(batch: Batch, cost_bytes: int) -> bool:
+        def deliver(batch: Batch, cost_bytes: int) -> bool:
             if consumer.active and batch:
                 batch.suspect = consumer.isolating and self.connection.shared
                 push(batch, cost_bytes)
@@ -333,14 +333,14 @@ class LocalSession:
             self.sent(cost_bytes)
             return False
 
-        self._broker.dispatcher.add(consumer, handover)
+        self._broker.dispatcher.add(consumer, deliver)
         self._subscriptions[queue] = _Waiter(consumer, interrupted)
         self.has_waited = True
 
     @durable
     def unsubscribe(self, queue: str) -> None:
-        if wish := self._subscriptions.pop(queue, None):
-            self._broker.dispatcher.remove(wish.consumer)
+        if waiter := self._subscriptions.pop(queue, None):
+            self._broker.dispatcher.remove(waiter.consumer)
 
     @durable
     def set_shared(self, queue: str, shared: bool) -> None:
@@ -549,21 +549,21 @@ class LocalSession:
     # Frozen views
 
     @durable
-    def open_look(self, queue: str) -> dict[str, int]:
+    def open_view(self, queue: str) -> dict[str, int]:
         self.identity.grants().require(Right.CONSUME, queue)
         return self._apply(frozen_views.open_view, queue)
 
     @durable
-    def read_look(self, token: int, skip: int, count: int) -> asyncio.Future[Batch]:
-        self._require_look(token)
+    def read_view(self, token: int, skip: int, count: int) -> asyncio.Future[Batch]:
+        self._require_view(token)
         return self._load(*self._apply(frozen_views.read, token, skip, count))
 
     @durable
-    def close_look(self, token: int) -> None:
-        self._require_look(token)
+    def close_view(self, token: int) -> None:
+        self._require_view(token)
         self._apply(frozen_views.close, token)
 
-    def _require_look(self, token: int) -> None:
+    def _require_view(self, token: int) -> None:
         grants = self.identity.grants()
         grants.require_somewhere(Right.CONSUME)
         if view := self._engine.state.frozen_views.get(token):
@@ -626,22 +626,22 @@ class LocalSession:
         self.identity.grants().require(Right.CONSUME, queue)
         return self._load(queue, self._apply(queue_views.find, queue, id))
 
-    async def survey(
+    async def overview(
         self, order: Order, skip: int, limit: int, match: str = "", folded: bool = False
     ) -> Overview:
-        tally = OverviewBuilder(
+        builder = OverviewBuilder(
             partial(self.identity.grants().allow, Right.LOOK), order, skip + limit, match, folded
         )
         scheduler, rows = self._engine.scheduler, []
-        for names in _in_steps(list(self._engine.state.queues)):
+        for names in _name_chunks(list(self._engine.state.queues)):
             await scheduler.admit()
-            self._apply(tally.count, names)
-        ranks = {name: rank for rank, name in tally.leaders()[skip:]}
-        for names in _in_steps(list(ranks)):
+            self._apply(builder.count, names)
+        ranks = {name: rank for rank, name in builder.leaders()[skip:]}
+        for names in _name_chunks(list(ranks)):
             await scheduler.admit()
             rows += self._apply(overview.rows, names)
         await self.synced()
-        return Overview(tally.totals, tally.matching, rows, ranks)
+        return Overview(builder.totals, builder.matching, rows, ranks)
 
     @durable
     def dead_letter_groups(
@@ -649,14 +649,16 @@ class LocalSession:
     ) -> asyncio.Future[tuple[DeadLetterGroups, int]]:
         self.identity.grants().require(Right.CONSUME, dead := with_dead_letters(queue)[1])
         runs, cursor = self._apply(queue_views.browse, dead, "ready", cursor, limit, to_read=False)
-        return self._broker.loader.start(self._group(runs, cursor))
+        return self._broker.loader.start(self._group_dead_letters(runs, cursor))
 
     def _names(self, after: str = "", limit: int | None = None) -> Steps[list[str]]:
         wanted = partial(self.identity.grants().allow, Right.LOOK)
         names = self._apply(lambda state: list(state.queues))
         return queue_views.names_in_order(names, wanted, after, limit)
 
-    async def _group(self, runs: list[Run], cursor: int) -> tuple[DeadLetterGroups, int]:
+    async def _group_dead_letters(
+        self, runs: list[Run], cursor: int
+    ) -> tuple[DeadLetterGroups, int]:
         await self.synced()
         slicer = TimeSlicer(self._engine.clock)
         groups: dict[dead_letters.DeadLetterReason, list[IdRun]] = {}
@@ -787,7 +789,7 @@ class LocalSession:
     def directions(self) -> dict[str, Any]:
         return {}
 
-    def look_locally(self) -> None:
+    def list_own_shards_only(self) -> None:
         """It has only its own queues to list."""
 
     # Ways to run a rule
@@ -851,9 +853,9 @@ def _settle_in_parts(
     return stale
 
 
-def _hand_over(answer: "asyncio.Future[Any]", batch: Batch, _cost_bytes: int) -> bool:
+def _deliver(answer: "asyncio.Future[Any]", batch: Batch, _cost_bytes: int) -> bool:
     return try_set_result(answer, batch)
 
 
-def _in_steps(names: Sequence[str]) -> list[Sequence[str]]:
+def _name_chunks(names: Sequence[str]) -> list[Sequence[str]]:
     return [names[at : at + _QUEUES_PER_STEP] for at in range(0, len(names), _QUEUES_PER_STEP)]

@@ -15,7 +15,7 @@ from headrace.broker.broker import Broker
 from headrace.broker.clock import system_clock
 from headrace.broker.grants import Grants
 from headrace.broker.latency_histograms import Histogram
-from headrace.broker.scheduler import Scheduler
+from headrace.broker.loop_scheduler import Scheduler
 from headrace.cluster import staged_commit
 from headrace.cluster.membership import ClusterView, MemberInfo, MemberRegistry
 from headrace.cluster.publish_batcher import ClusterPublishBatcher

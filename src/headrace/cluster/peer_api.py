@@ -532,7 +532,7 @@ class GetVitals(Call[views.Vitals]):
     pass
 
 
-@_declare("survey", ShardService.survey, Retry.SAFE)
+@_declare("survey", ShardService.overview, Retry.SAFE)
 class GetOverview(Call[Overview]):
     order: Order
     skip: int
@@ -643,18 +643,18 @@ class ReleaseReader(QueueCall[int]):
     request: RequestId | None = None
 
 
-@_declare("open_look", ShardService.open_look, Retry.SAFE)
+@_declare("open_look", ShardService.open_view, Retry.SAFE)
 class OpenView(QueueCall[dict[str, int]]):
     pass
 
 
-@_declare("read_look", ShardService.read_look, Retry.SAFE)
+@_declare("read_look", ShardService.read_view, Retry.SAFE)
 class ReadView(_ViewCall[Batch]):
     skip: int
     count: int
 
 
-@_declare("close_look", ShardService.close_look, Retry.SAFE)
+@_declare("close_look", ShardService.close_view, Retry.SAFE)
 class CloseView(_ViewCall[None]):
     pass
 

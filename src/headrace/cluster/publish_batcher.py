@@ -42,62 +42,62 @@ class ClusterPublishBatcher:
         self, queue: str, bodies: list[bytes], options: PublishOptions | None, refused: Refused
     ) -> asyncio.Future[str]:
         """Done once each body is stored or refused, with the id of the last, if that was stored."""
-        parcel = _PendingPublish(
+        pending = _PendingPublish(
             bodies, options, refused, asyncio.get_running_loop().create_future()
         )
         if queue not in self._waiting:
             self._waiting[queue] = deque()
             self._tasks.add(task := asyncio.create_task(self._send_all(queue)))
             task.add_done_callback(self._tasks.remove)
-        self._waiting[queue].append(parcel)
-        return parcel.stored
+        self._waiting[queue].append(pending)
+        return pending.stored
 
     async def _send_all(self, queue: str) -> None:
         waiting = self._waiting[queue]
         while waiting:
-            parcels, size_bytes = [], 0
+            publishes, size_bytes = [], 0
             while waiting and size_bytes < _BATCH_BYTES:
-                parcels.append(waiting.popleft())
-                size_bytes += sum(map(len, parcels[-1].bodies))
-            if not await self._send(queue, parcels):
+                publishes.append(waiting.popleft())
+                size_bytes += sum(map(len, publishes[-1].bodies))
+            if not await self._send(queue, publishes):
                 outage = Unavailable("the queue has no broker now, and the message was not stored")
                 while waiting:  # Or each batch would wait out the same outage in its turn.
-                    _settle(parcel := waiting.popleft(), [outage] * len(parcel.bodies))
+                    _answer(pending := waiting.popleft(), [outage] * len(pending.bodies))
         del self._waiting[queue]
 
-    async def _send(self, queue: str, parcels: list[_PendingPublish]) -> bool:
+    async def _send(self, queue: str, publishes: list[_PendingPublish]) -> bool:
         """Returns False if the queue was out of reach."""
-        bodies = [body for parcel in parcels for body in parcel.bodies]
+        bodies = [body for pending in publishes for body in pending.bodies]
         options: list[PublishOptions] = []
-        if any(parcel.options for parcel in parcels):
-            options = [each.options or PLAIN for each in parcels for _ in each.bodies]
+        if any(pending.options for pending in publishes):
+            options = [each.options or PLAIN for each in publishes for _ in each.bodies]
         outcome = await self._try(queue, bodies, options)
         if isinstance(outcome, list):
             start = 0
-            for parcel in parcels:
-                try_set_result(parcel.stored, outcome[(start := start + len(parcel.bodies)) - 1])
+            for pending in publishes:
+                try_set_result(pending.stored, outcome[(start := start + len(pending.bodies)) - 1])
             return True
-        fates = await self._sort_out(queue, bodies, options, outcome)
-        for parcel in reversed(parcels):
-            _settle(parcel, fates[-len(parcel.bodies) :])
-            del fates[-len(parcel.bodies) :]
+        outcomes = await self._store_what_fits(queue, bodies, options, outcome)
+        for pending in reversed(publishes):
+            _answer(pending, outcomes[-len(pending.bodies) :])
+            del outcomes[-len(pending.bodies) :]
         return not _is_outage(outcome)
 
-    async def _sort_out(
+    async def _store_what_fits(
         self, queue: str, bodies: list[bytes], options: list[PublishOptions], refusal: HeadraceError
     ) -> list[str | HeadraceError]:
         """A batch is all or nothing, but these were never one. Halving finds what still fits."""
-        fates: list[str | HeadraceError] = [refusal] * len(bodies)
+        outcomes: list[str | HeadraceError] = [refusal] * len(bodies)
         if len(bodies) == 1 or _is_outage(refusal):
-            return fates
+            return outcomes
         options = options or [PLAIN] * len(bodies)
         sizes: dict[int, int] = {}
         for place, (body, own) in enumerate(zip(bodies, options, strict=True)):
             try:
                 await self._shard_client.scheduler.admit()
                 [sizes[place]] = finish(validate(self._limits, [body], [own])).sizes
-            except HeadraceError as flaw:
-                fates[place] = flaw
+            except HeadraceError as invalid:
+                outcomes[place] = invalid
         places, step = list(sizes), len(sizes)
         while some := places[:step]:
             outcome = await self._try(
@@ -105,17 +105,17 @@ class ClusterPublishBatcher:
             )
             if isinstance(outcome, list):
                 for place, id in zip(some, outcome, strict=True):
-                    fates[place] = id
+                    outcomes[place] = id
                 del places[:step]
             elif len(some) > 1 and not _is_outage(outcome):
                 step = len(some) // 2
             else:  # Where one has no room, none of its size or more has.
                 least_bytes = 0 if _is_outage(outcome) else sizes[some[0]]
                 for place in places:
-                    fates[place] = outcome
+                    outcomes[place] = outcome
                 places = [place for place in places if sizes[place] < least_bytes]
                 step = len(places)
-        return fates
+        return outcomes
 
     async def _try(
         self, queue: str, bodies: Sequence[bytes], options: Sequence[PublishOptions]
@@ -129,11 +129,11 @@ class ClusterPublishBatcher:
         return format_ids(ids)
 
 
-def _settle(parcel: _PendingPublish, fates: Sequence[str | HeadraceError]) -> None:
-    for index, fate in enumerate(fates):
-        if isinstance(fate, HeadraceError):
-            parcel.refused(index, fate)
-    try_set_result(parcel.stored, fates[-1] if isinstance(fates[-1], str) else "")
+def _answer(pending: _PendingPublish, outcomes: Sequence[str | HeadraceError]) -> None:
+    for index, outcome in enumerate(outcomes):
+        if isinstance(outcome, HeadraceError):
+            pending.refused(index, outcome)
+    try_set_result(pending.stored, outcomes[-1] if isinstance(outcomes[-1], str) else "")
 
 
 def _is_outage(error: HeadraceError) -> bool:

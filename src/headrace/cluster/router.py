@@ -4,7 +4,7 @@ import time
 
 import structlog
 
-from headrace.broker.scheduler import Scheduler
+from headrace.broker.loop_scheduler import Scheduler
 from headrace.cluster.channels import (
     ChannelListener,
     LocalChannel,

@@ -17,7 +17,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from headrace.broker.auth import Identity
 from headrace.broker.durable import Durable, Refused, durable
-from headrace.broker.futures import detach, outcome, try_set_exception
+from headrace.broker.futures import await_if_future, detach, try_set_exception
 from headrace.broker.grants import Grants, Right, digest_of
 from headrace.broker.node import Node
 from headrace.broker.one_time_tokens import new_token
@@ -96,7 +96,7 @@ class RoutingSession:
             lambda: (self.identity.grants(), self.connection.label),
             self._subscriptions,
         )
-        self._looks_locally = False
+        self._lists_own_shards_only = False
         self.after_sync = self._sequencer.after_sync
         self.synced = self._sequencer.synced
         self.sent = self._subscriptions.sent
@@ -185,7 +185,7 @@ class RoutingSession:
 
     def publish_each(self, queue: str, bodies: list[bytes], refused: Refused) -> None:
         try:
-            self._sequencer.include(self._hand_in(queue, bodies, None, refused))
+            self._sequencer.include(self._add_to_batch(queue, bodies, None, refused))
         except HeadraceError as error:
             for index in range(len(bodies)):
                 refused(index, error)
@@ -196,7 +196,7 @@ class RoutingSession:
         if options and options.dedup_id:
             return format_ids(await self.publish(queue, [body], [options]))[0]
         refusals: dict[int, HeadraceError] = {}
-        id = await detach(self._hand_in(queue, [body], options, refusals.__setitem__))
+        id = await detach(self._add_to_batch(queue, [body], options, refusals.__setitem__))
         if refusals:
             raise refusals[0]
         return id
@@ -217,7 +217,7 @@ class RoutingSession:
         )
         return self._sequencer.take(work, [body])
 
-    def _hand_in(
+    def _add_to_batch(
         self, queue: str, bodies: list[bytes], options: PublishOptions | None, refused: Refused
     ) -> asyncio.Future[str]:
         self.identity.grants().require(Right.PUBLISH, queue)
@@ -276,12 +276,12 @@ class RoutingSession:
                 subscriptions.by_queue.pop(queue, None)
                 raise
 
-        def let_through() -> None:
-            self.after_sync(lambda: subscriptions.let_through(queue))
+        def start_pushing() -> None:
+            self.after_sync(lambda: subscriptions.start_pushing(queue))
 
         answer = self._sequencer.take(follow)
         # A step later, so that whoever waits for this has put its reply in line first.
-        answer.add_done_callback(lambda _: answer.get_loop().call_soon(let_through))
+        answer.add_done_callback(lambda _: answer.get_loop().call_soon(start_pushing))
         return answer
 
     @durable
@@ -291,7 +291,7 @@ class RoutingSession:
             if (subscription := subscriptions.by_queue.get(queue)) and subscription.channel:
                 with suppress(ShardMoved, InDoubt):
                     await subscription.channel.call(peer_api.Unsubscribe(queue))
-                subscriptions.let_through(queue)
+                subscriptions.start_pushing(queue)
                 subscriptions.by_queue.pop(queue, None)
 
         return self._sequencer.take(leave)
@@ -364,7 +364,7 @@ class RoutingSession:
         async def settle() -> list[Receipt]:
             client, shard_count = self._shard_client, len(self._shard_client.shards)
             grouping = grouped(receipts, lambda receipt: shard_of_token(receipt.lease, shard_count))
-            groups = await outcome(self.scheduler.run(grouping))
+            groups = await await_if_future(self.scheduler.run(grouping))
             calls = (client.call_on(shard, call_for(own)) for shard, own in groups.items())
             return sorted(receipt for found in await gather_all(calls) for receipt in found)
 
@@ -393,7 +393,7 @@ class RoutingSession:
                 lambda: self._shard_client.call_on(shard, peer_api.ListReaders(queue))
             )
         by_name = attrgetter("queue", "name")
-        return self._of_all(
+        return self._ask_all_shards(
             lambda rows: list(merge(*rows, key=by_name)), peer_api.ListReaders(None)
         )
 
@@ -432,9 +432,9 @@ class RoutingSession:
 
     # Frozen views
 
-    open_look = _forwarded(peer_api.OpenView)
-    read_look = _forwarded(peer_api.ReadView)
-    close_look = _forwarded(peer_api.CloseView)
+    open_view = _forwarded(peer_api.OpenView)
+    read_view = _forwarded(peer_api.ReadView)
+    close_view = _forwarded(peer_api.CloseView)
 
     # Inspecting queues
 
@@ -447,24 +447,26 @@ class RoutingSession:
             in_order = merge(*pages, key=attrgetter("name"))
             return list(islice(in_order, min(limit, queue_views.MAX_QUEUES)))
 
-        return self._of_all(join, peer_api.ListQueues(after, limit))
+        return self._ask_all_shards(join, peer_api.ListQueues(after, limit))
 
     @durable
     def queue_names(self) -> asyncio.Future[list[str]]:
-        return self._of_all(lambda names: sorted(chain(*names)), peer_api.ListQueueNames())
+        return self._ask_all_shards(lambda names: sorted(chain(*names)), peer_api.ListQueueNames())
 
     settings = _forwarded(peer_api.GetSettings)
     consumers = _forwarded(peer_api.ListConsumers)
     browse = _forwarded(peer_api.Browse)
     peek = _forwarded(peer_api.Peek)
 
-    async def survey(
+    async def overview(
         self, order: Order, skip: int, limit: int, match: str = "", folded: bool = False
     ) -> Overview:
-        def join(surveys: list[Overview]) -> Overview:
-            return Overview.join(surveys, skip, limit)
+        def join(parts: list[Overview]) -> Overview:
+            return Overview.join(parts, skip, limit)
 
-        return await self._of_all(join, peer_api.GetOverview(order, 0, skip + limit, match, folded))
+        return await self._ask_all_shards(
+            join, peer_api.GetOverview(order, 0, skip + limit, match, folded)
+        )
 
     dead_letter_groups = _forwarded(peer_api.GroupDeadLetters)
 
@@ -504,7 +506,7 @@ class RoutingSession:
             whole.room_bytes = self._member.room_bytes()
             return whole
 
-        return self._of_all(join, peer_api.GetVitals())
+        return self._ask_all_shards(join, peer_api.GetVitals())
 
     def cluster(self) -> Cluster:
         self.identity.grants()
@@ -514,22 +516,22 @@ class RoutingSession:
     def directions(self) -> dict[str, Any]:
         return self._member.directions()
 
-    def look_locally(self) -> None:
-        self._looks_locally = True
+    def list_own_shards_only(self) -> None:
+        self._lists_own_shards_only = True
 
     # Ways to reach the shards
 
-    def _of_all(self, join: Callable[[list[T]], T], call: Call[T]) -> asyncio.Future[T]:
+    def _ask_all_shards(self, join: Callable[[list[T]], T], call: Call[T]) -> asyncio.Future[T]:
         async def ask() -> T:
-            if self._looks_locally:
-                return join(await self._ask_locally(call))
+            if self._lists_own_shards_only:
+                return join(await self._ask_own_shards(call))
             client = self._shard_client
             return join(await gather_all(client.call_on(each, call) for each in client.shards))
 
         self.identity.grants()
         return self._sequencer.take(ask)
 
-    async def _ask_locally(self, call: Call[T]) -> list[T]:
+    async def _ask_own_shards(self, call: Call[T]) -> list[T]:
         answers = []
         for shard in self._shard_client.shards:
             if self._member.shard_manager.serving(shard):

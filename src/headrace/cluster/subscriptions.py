@@ -38,7 +38,7 @@ class Subscriptions:
         if any(each.channel is channel for each in self.by_queue.values()):
             self._interrupt(cause)
 
-    def let_through(self, queue: str) -> None:
+    def start_pushing(self, queue: str) -> None:
         if subscription := self.by_queue.get(queue):
             early, subscription.early = subscription.early, None
             for channel, batch, cost_bytes in early or ():

@@ -25,7 +25,7 @@ async def rebuild(state: State, loader: MessageLoader, store: Store) -> None:
     state.output = frame_builder
     for queue in state.generations.values():
         for page in queue.index.pages:
-            for runs in block_copying.blockfuls(list(page.live_runs())):
+            for runs in block_copying.split_into_blocks(list(page.live_runs())):
                 state.commit((await block_copying.copy(loader, queue, runs, frame_builder)).record)
                 if frame_builder.size_bytes > _FRAME_BYTES:
                     await store.append(frame_builder.seal())

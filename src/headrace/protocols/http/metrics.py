@@ -19,12 +19,13 @@ def routes(broker: Node) -> list[Route]:
         from headrace.protocols.http.prometheus_format import Scrape  # Only now, to start sooner.
 
         session = request.session
-        session.look_locally()  # Each broker of a cluster is scraped, so none counts another's.
+        # Each broker of a cluster is scraped, so none counts another's.
+        session.list_own_shards_only()
         vitals, readers = await session.vitals(), await session.readers(None)
         readers = nlargest(_MAX_READERS, readers, key=lambda each: each.lag)
-        survey = await session.survey("depth", 0, _MAX_QUEUES)
-        omitted = max(0, survey.matching - _MAX_QUEUES)
-        scrape = Scrape(broker, vitals, survey, omitted, readers, session.cluster())
+        overview = await session.overview("depth", 0, _MAX_QUEUES)
+        omitted = max(0, overview.matching - _MAX_QUEUES)
+        scrape = Scrape(broker, vitals, overview, omitted, readers, session.cluster())
         return Response(200, await asyncio.to_thread(scrape.text), _CONTENT_TYPE)
 
     return [Route("GET", "/metrics", metrics)]

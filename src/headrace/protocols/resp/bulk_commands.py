@@ -87,22 +87,22 @@ def abort_stages(call: Call) -> Any:
 
 
 @command("HR.OPEN_LOOK queue")
-def open_look(call: Call) -> Any:
-    return call.session.open_look(call.last_text())
+def open_view(call: Call) -> Any:
+    return call.session.open_view(call.last_text())
 
 
 @command("HR.READ_LOOK token skip count [PACKED]")
-def read_look(call: Call) -> DeferredReply:
+def read_view(call: Call) -> DeferredReply:
     token, skip, count = _token(call), call.number("skip"), call.number("the count")
     packed = "PACKED" in call.read_options(PACKED=None)
-    return messages_of(call.session.read_look(token, skip, count), packed)
+    return messages_of(call.session.read_view(token, skip, count), packed)
 
 
 @command("HR.CLOSE_LOOK token")
-def close_look(call: Call) -> Any:
+def close_view(call: Call) -> Any:
     token = _token(call)
     call.end()
-    return ok(call.session.close_look(token))
+    return ok(call.session.close_view(token))
 
 
 @command(f"HR.REPAIR queue count id... {BATCH}")

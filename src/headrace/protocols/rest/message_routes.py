@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 
 from headrace.broker.durable import Durable
-from headrace.broker.futures import outcome
+from headrace.broker.futures import await_if_future
 from headrace.core.steps import Steps
 from headrace.errors import InvalidArgument, LeaseLost
 from headrace.protocols.http.request import HttpRequest
@@ -165,9 +165,9 @@ async def _settle(
     *details: object,
 ) -> None:
     scheduler = request.session.scheduler
-    parsed = await outcome(scheduler.run(_parse_receipts(body.receipts)))
+    parsed = await await_if_future(scheduler.run(_parse_receipts(body.receipts)))
     lost = await how([each for each in parsed.values() if each], *details)
-    if stale := await outcome(scheduler.run(_stale(parsed, lost))):
+    if stale := await await_if_future(scheduler.run(_stale(parsed, lost))):
         raise LeaseLost(f"{len(stale):,} of {len(parsed):,} receipts are no longer held", stale)
 
 

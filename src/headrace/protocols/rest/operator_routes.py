@@ -37,9 +37,9 @@ async def cluster(request: HttpRequest) -> schemas.Cluster:
 async def overview(request: HttpRequest, query: schemas.OverviewOptions) -> schemas.Overview:
     """Add up all queues, and list a page of them in some order."""
     page = query.sort, query.skip, query.limit, query.match
-    survey = await request.session.survey(*page, folded=True)
-    rows = [from_view(schemas.OverviewRow, row) for row in survey.rows]
-    return schemas.Overview(from_view(schemas.Totals, survey.totals), survey.matching, rows)
+    found = await request.session.overview(*page, folded=True)
+    rows = [from_view(schemas.OverviewRow, row) for row in found.rows]
+    return schemas.Overview(from_view(schemas.Totals, found.totals), found.matching, rows)
 
 
 @operation("GET", "/queues/{queue}/status")

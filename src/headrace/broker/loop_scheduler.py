@@ -13,7 +13,7 @@ from itertools import count
 from typing import TypeVar
 
 from headrace.broker.clock import Clock
-from headrace.broker.futures import MaybeFuture, outcome, start, try_set_result
+from headrace.broker.futures import MaybeFuture, await_if_future, start, try_set_result
 from headrace.core.steps import Steps
 
 T = TypeVar("T")
@@ -80,7 +80,7 @@ class Scheduler:
         return self.run(steps) if self.has_time() else start(self._continue(steps, 1))
 
     async def complete(self, steps: Steps[T]) -> T:
-        return await outcome(self.run_when_admitted(steps))
+        return await await_if_future(self.run_when_admitted(steps))
 
     def advance(self, steps: Steps[object]) -> None:
         """Do one turn's work. Raises `StopIteration`, with the result, if that was the last."""
