@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from headrace.broker import one_time_tokens
+from headrace.broker import auth
 from tests.clients import FsmqClient, web
 from tests.served import Served
 from tests.support import eventually, free_port
@@ -147,16 +147,16 @@ def test_without_an_acl_no_key_is_valid(broker):
 
 def test_unused_tokens_expire_and_are_bounded_for_each_key():
     now = 0
-    store = one_time_tokens.OneTimeTokens(lambda: now)
+    store = auth.OneTimeTokens(lambda: now)
 
     def issue(digest):
-        store.keep(token := one_time_tokens.new_token(), digest)
+        store.keep(token := auth.new_token(), digest)
         return token
 
     other, late = issue(b"other"), issue(b"other")
-    flood = [issue(b"key") for _ in range(one_time_tokens.MAX_UNUSED + 1)]
+    flood = [issue(b"key") for _ in range(auth.MAX_UNUSED_TOKENS + 1)]
     assert list(map(store.redeem, (flood[0], flood[1], other))) == [None, b"key", b"other"]
-    now = one_time_tokens.LIFETIME_SECONDS
+    now = auth.TOKEN_LIFETIME_SECONDS
     assert store.redeem(late) is None
 
 

@@ -59,7 +59,7 @@ class Session(Protocol):
         """Call back, in order, once everything that has happened so far is durable."""
 
     def synced(self) -> asyncio.Future[None]:
-        """The same as a future."""
+        """Return a future that ends when `after_sync` would call back."""
 
     def meter(self) -> Callable[[], int]:
         """Return a function that tells how much work was done since now, in units of `Steps`."""

@@ -1,6 +1,9 @@
-"""Who is calling, and what they may do. Each session holds one `Identity`."""
+"""Who is calling: a session's `Identity`, and the one-time tokens that can stand for a key."""
 
-from collections.abc import Collection, Iterable
+import time
+import uuid
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterable
 from typing import Protocol
 
 from headrace.broker.grants import UNRESTRICTED, Grants, Keyring, Right
@@ -9,8 +12,13 @@ from headrace.wire.names import check_queue_name
 
 _MAX_SUBSCRIPTIONS = 1000  # On one connection.
 
+TOKEN_LIFETIME_SECONDS = 600
+MAX_UNUSED_TOKENS = 10_000  # For each key, so that one client cannot push out another's.
+
 
 class _KeySource(Protocol):
+    """A node, whose keyring is replaced when the keys change."""
+
     keyring: Keyring | None
 
 
@@ -83,3 +91,27 @@ class Identity:
 
     def forget_key(self) -> None:
         self._digest = None
+
+
+def new_token() -> bytes:
+    return str(uuid.uuid4()).encode()
+
+
+class OneTimeTokens:
+    """The tokens that are issued and not yet used. Each stands for the key that asked for it."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._digests: dict[bytes, bytes] = {}
+        self._deadlines: dict[bytes, OrderedDict[bytes, float]] = {}  # By digest, oldest first.
+
+    def keep(self, token: bytes, digest: bytes) -> None:
+        unused, now = self._deadlines.setdefault(digest, OrderedDict()), self._clock()
+        while unused and (len(unused) >= MAX_UNUSED_TOKENS or next(iter(unused.values())) <= now):
+            del self._digests[unused.popitem(last=False)[0]]
+        unused[token], self._digests[token] = now + TOKEN_LIFETIME_SECONDS, digest
+
+    def redeem(self, token: bytes) -> bytes | None:
+        """The digest of its key, or None for a token that is unknown, used or expired."""
+        digest = self._digests.pop(token, None)
+        return digest if digest and self._deadlines[digest].pop(token) > self._clock() else None

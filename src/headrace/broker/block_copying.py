@@ -16,6 +16,8 @@ MAX_RUNS = 256  # In one block, since they are all pointed at it in one step.
 
 @dataclass(slots=True)
 class Copy:
+    """Content that has been written again, and at which the index does not yet point."""
+
     blocks: dict[int, bytes]  # By their new addresses.
     record: records.Relocated  # Points the messages at them.
 

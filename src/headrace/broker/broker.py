@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import structlog
 
+from headrace.broker.auth import OneTimeTokens
 from headrace.broker.clock import Clock, system_clock
 from headrace.broker.compactor import Compactor, SnapshotSize
 from headrace.broker.dispatcher import Dispatcher
@@ -16,7 +17,6 @@ from headrace.broker.grants import Grants
 from headrace.broker.latency_histograms import Histogram
 from headrace.broker.loop_scheduler import Scheduler
 from headrace.broker.message_loader import MessageLoader
-from headrace.broker.one_time_tokens import OneTimeTokens
 from headrace.broker.session import LocalNode, LocalSession
 from headrace.core.rules import timers
 from headrace.core.settings import Limits, Settings
@@ -33,7 +33,7 @@ _DRAIN_POLL_SECONDS = 0.02
 
 
 class Broker(LocalNode):
-    """One journal and its queues: all that there is, or with a placement, one shard."""
+    """One journal and its queues. It is the whole node, or with a `placement`, one shard."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Both clocks, behind one function that a test can replace."""
+"""The wall clock and the monotonic one, behind one function that a test can replace."""
 
 import time
 from collections.abc import Callable

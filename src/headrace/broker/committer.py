@@ -13,6 +13,8 @@ from headrace.journal.store import Store
 
 
 class Committer:
+    """The loop that seals the open frame, syncs it, and then calls those who waited for that."""
+
     def __init__(
         self,
         store: Store,
@@ -20,7 +22,7 @@ class Committer:
         prepare: Callable[[], None],
         syncs: Histogram,
     ) -> None:
-        """`prepare` runs just before each group is sealed, and may add to it."""
+        """`prepare` runs just before each frame is sealed, and may add to it."""
         self.postponed: asyncio.Future[None] | None = None  # While a rule is half done.
         self._syncs = syncs
         self._store = store
@@ -30,9 +32,7 @@ class Committer:
         self._wanted = False
         self._idle: asyncio.Future[None] | None = None  # An Event would cost each request more.
         self._force_frame = False
-        self._ends_with_marker = (
-            False  # The last frame is empty, so it says that all others were synced.
-        )
+        self._ends_with_marker = False  # The last frame is empty, so all others were synced.
 
     def wake(self) -> None:
         self._wanted = True
@@ -63,7 +63,7 @@ class Committer:
             await self.synced(force_frame=True)
 
     async def run(self) -> NoReturn:
-        """Raises if the store fails, leaving that group and all later ones unanswered."""
+        """Raises if the store fails, leaving that frame and all later ones unanswered."""
         loop = asyncio.get_running_loop()
         while True:
             if self._wanted:
@@ -77,10 +77,8 @@ class Committer:
             self._wanted = False
             callbacks, self._callbacks = self._callbacks, []
             if self._frame_builder.size_bytes or self._force_frame:
-                self._ends_with_marker, self._force_frame = (
-                    not self._frame_builder.size_bytes,
-                    False,
-                )
+                self._ends_with_marker = not self._frame_builder.size_bytes
+                self._force_frame = False
                 frame, began = self._frame_builder.seal(), perf_counter()
                 await self._store.append(frame)
                 self._syncs.observe_since(began)

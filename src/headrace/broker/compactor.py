@@ -3,6 +3,8 @@
 A snapshot says which extents are still referred to, and all others before it are dropped. So
 nothing is counted on the hot path. To free an extent that a few survivors hold on to, they are
 copied forward, and another snapshot is taken.
+
+A snapshot needs room even on a full disk, so `SnapshotSize` tells the store how much to keep.
 """
 
 import asyncio
@@ -48,6 +50,8 @@ _REST_FACTOR = 25  # So that estimates take a 25th of the time, however large th
 
 
 class Compactor:
+    """Decides when a snapshot or a compaction is worth its cost, and carries it out."""
+
     def __init__(self, engine: Engine, loader: MessageLoader) -> None:
         self._engine = engine
         self._store = engine.store
@@ -56,7 +60,7 @@ class Compactor:
         self._requested: set[asyncio.Task[None]] = set()
         self._pace = TimeSlicer(engine.clock).pace
         self._records_in_snapshot = 0
-        self._unfreeable_bytes = 0  # Looked dead, yet the last compaction could not free them.
+        self._unfreeable_bytes = 0  # They seemed dead, yet the last compaction could not free them.
         self._pinning_views: set[int] = set()  # Those open then, which may have been the cause.
 
     def disk_bytes(self) -> int:
@@ -263,11 +267,8 @@ def _skipping_bad_reads() -> Iterator[None]:
         log.error("left unreadable messages in place", cause=str(failure))
 
 
-# Estimating the size of the next snapshot, so that the store can keep room for it.
-
-
 class SnapshotSize:
-    """Walks the index now and then, and tells the store what it found."""
+    """Estimates the size of the next snapshot from the index, now and then, for the store."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine

@@ -1,4 +1,4 @@
-"""Carrying leased messages to consumers: wait for the sync, read the content, hand it over."""
+"""Delivering leased messages to consumers: wait for the sync, read the content, and pass it on."""
 
 import asyncio
 from collections.abc import Callable
@@ -28,20 +28,24 @@ _UNREADABLE_DELAY_MS = 1000
 _REREAD_PAUSE_MS = 150
 
 Deliver = Callable[[Batch, int], bool]
-"""Given a batch and its cost in bytes. Returns False if the consumer has left."""
+"""Is given a batch and its cost in bytes. Returns False if the consumer has left."""
 
 
 Failed = Callable[[HeadraceError], None]
-"""Told, before the deliver, why some of the messages could not be read."""
+"""Is told, before the delivery, why some of the messages could not be read."""
 
 
 class _Recipient(msgspec.Struct):
+    """Where one consumer's batches go. Each waits for the last, so that they keep their order."""
+
     deliver: Deliver
     failed: Failed | None = None
     last_delivery: "asyncio.Task[None] | None" = None
 
 
 class Dispatcher:
+    """Leases ready messages just before each seal, so that a delivery shares that sync."""
+
     def __init__(self, engine: Engine, loader: MessageLoader) -> None:
         self.stopped = False
         self._engine = engine
@@ -59,7 +63,7 @@ class Dispatcher:
         self._recipients.pop(consumer, None)
 
     def serve_at_once(self, poll: Consumer, deliver: Deliver) -> bool:
-        """Spares it the waiting list, if it can."""
+        """Serve a poll without adding it to those that wait. Returns whether it could."""
         leased = None if self.stopped else self._engine.apply(delivery.serve_at_once, poll)
         if leased:
             self._send(leased, _Recipient(deliver))
@@ -73,7 +77,7 @@ class Dispatcher:
         self._send(self._engine.apply(delivery.take, consumer, id), _Recipient(deliver, failed))
 
     async def wait_for_messages(self, queue: str, wait_ms: int) -> None:
-        """Until the queue has something ready, or the time is up."""
+        """Wait until the queue has something ready, or the time is up."""
         watcher: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._watchers[watcher] = queue
         try:

@@ -1,4 +1,8 @@
-"""The core, driven: given the time, recovered from the journal, and committed to it."""
+"""Runs the core's rules: it recovers the state, gives it the time, and commits its records.
+
+Most rules end within microseconds. One that may be long is written in steps, and `StepRunner` gives
+the event loop a turn between parts of it.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -26,11 +30,13 @@ from headrace.wire.sharding import Placement
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_LONGEST_SLEEP_MS = 1000  # The wall clock can step, so it is looked at this often.
+_LONGEST_SLEEP_MS = 1000  # The wall clock can step, so it is read this often.
 _CONGESTED_BYTES = 32 * 2**20
 
 
 class Engine:
+    """One state and its journal. Every change to the state goes through `apply`, or a seal."""
+
     def __init__(
         self,
         store: Store,
@@ -60,11 +66,12 @@ class Engine:
 
     @property
     def congested(self) -> bool:
-        """So much awaits the next sync that protocols should stop reading until it is done."""
-        return self.frame_builder.size_bytes + self.publish_batcher.size_bytes > _CONGESTED_BYTES
+        """Whether protocols should stop reading until the next sync."""
+        unsynced_bytes = self.frame_builder.size_bytes + self.publish_batcher.size_bytes
+        return unsynced_bytes > _CONGESTED_BYTES or self.step_runner.paused is not None
 
     async def recover(self) -> None:
-        """In slices, so that health checks are answered meanwhile."""
+        """Restore the snapshot and replay the rest, with pauses to answer health checks."""
         replay_point = self.snapshot_point = await self.store.open()
         tail_bytes = max([0, *(each.stop - replay_point.address for each in self.store.extents())])
         total_bytes, slicer = max(1, self.store.snapshot_bytes + tail_bytes), TimeSlicer(self.clock)
@@ -110,7 +117,7 @@ class Engine:
         return result
 
     def _abandon(self, cause: Exception) -> None:
-        """A rule is half done. That must never be synced."""
+        """Stop the broker at the next seal, since a rule that is half done must never be synced."""
         self._broken = cause
 
     def stop_alarm(self) -> None:
@@ -119,6 +126,7 @@ class Engine:
             self._alarm = None
 
     def _prepare(self) -> None:
+        """Add to the open frame all that should share its sync."""
         if self._broken:
             raise self._broken
         self.state.now = self.clock()
@@ -132,6 +140,7 @@ class Engine:
         self._set_alarm()
 
     def _set_alarm(self) -> None:
+        """Wake the committer when the next timer is due."""
         wait_ms = (
             0 if self.state.consumers.dirty_queues else max(0, timers.next_alarm_ms(self.state))
         )
@@ -155,13 +164,13 @@ def _renew_leases(state: State) -> None:
                 settling.extend(state, [Receipt(lease.token, start, stop)], deadline.length_ms)
 
 
-# Running a long rule a part at a time, with a turn of the event loop after each part.  The rule
-# stays atomic. Its group is not sealed until it has ended, and the scheduler begins no other
-# request meanwhile. Whatever applies a rule without asking the scheduler finishes this one first.
-
-
 class StepRunner:
-    """Has at most one rule under way."""
+    """Runs one long rule at a time, with a turn of the event loop after each part of it.
+
+    The rule stays atomic. Its frame is not sealed until it has ended, and the scheduler begins no
+    other request meanwhile. Whatever applies a rule without asking the scheduler finishes this one
+    first.
+    """
 
     def __init__(
         self, scheduler: Scheduler, committer: Committer, abandon: Callable[[Exception], None]

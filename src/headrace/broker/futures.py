@@ -13,7 +13,7 @@ _running: set[asyncio.Task[Any]] = set()  # The event loop alone does not keep a
 
 
 def start(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """It runs to its end even if nobody keeps the task."""
+    """Start a task that runs to its end even if nobody keeps it."""
     _running.add(task := asyncio.create_task(work))
     task.add_done_callback(_running.remove)
     return task

@@ -11,6 +11,8 @@ from headrace.errors import PermissionDenied, Unauthenticated
 
 
 class Right(StrEnum):
+    """What a key can be allowed to do with a queue."""
+
     PUBLISH = "publish"
     CONSUME = "consume"
     ADMIN = "admin"
@@ -31,6 +33,8 @@ _WORDING = {
 
 
 class Key(NamedTuple):
+    """A key as the broker stores it, with the digest in place of the secret."""
+
     name: str
     digest: bytes
     patterns: Patterns

@@ -9,7 +9,7 @@ BOUNDS_SECONDS = (
 
 
 class Histogram:
-    """For the event loop alone, so it takes no lock, as that of prometheus_client would."""
+    """Only the event loop uses it, so it needs no lock. That of prometheus_client takes one."""
 
     def __init__(self) -> None:
         self.counts = [0] * (len(BOUNDS_SECONDS) + 1)
@@ -36,6 +36,8 @@ class SampledHistogram(Histogram):
 
 
 class RequestTimings:
+    """How long requests take, for each protocol."""
+
     def __init__(self) -> None:
         self.resp = SampledHistogram()
         self.http = Histogram()

@@ -3,6 +3,8 @@
 Each turn of the loop has a slice of time for requests that have just arrived, and another for those
 that have waited. A request begins only while its slice lasts. Among those that wait, the callers
 that last used the least time go first, so a light client is not stuck behind many heavy ones.
+
+Background work, such as compaction, does not wait for a place. It pauses with a `TimeSlicer`.
 """
 
 import asyncio
@@ -27,7 +29,7 @@ _BACKGROUND_SLICE_MS = 3
 
 
 class Scheduler:
-    """One for each process: the shards of a cluster's member share the member's."""
+    """Decides when a request may begin. A process has one, which all of its shards share."""
 
     def __init__(self, clock: Clock) -> None:
         self.work_done = 0  # By all steps so far.
@@ -68,7 +70,7 @@ class Scheduler:
                 return
 
     def run(self, steps: Steps[T]) -> MaybeFuture[T]:
-        """For work that others may interleave with. It begins now, and goes on in later turns."""
+        """Begin work now, and go on with it in later turns. Other requests may run in between."""
         try:
             self.advance(steps)
         except StopIteration as end:
@@ -77,6 +79,7 @@ class Scheduler:
         return start(self._continue(steps, _SLICE_MS))
 
     def run_when_admitted(self, steps: Steps[T]) -> MaybeFuture[T]:
+        """Like `run`, but it begins in a later turn if this one has no time left."""
         return self.run(steps) if self.has_time() else start(self._continue(steps, 1))
 
     async def complete(self, steps: Steps[T]) -> T:
@@ -128,10 +131,9 @@ class Scheduler:
         self._slice_ends_ms = None
 
 
-# Long work shares the event loop by doing a slice at a time.
-
-
 class TimeSlicer:
+    """Lets a long coroutine share the event loop, if it awaits `pace` often."""
+
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._began_ms = clock().monotonic_ms

@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 
 class MessageLoader:
+    """Reads batches, and tracks the reads so that compaction drops nothing that one needs."""
+
     def __init__(self, blocks: BlockReader, clock: Clock) -> None:
         self.blocks = blocks
         self._clock = clock

@@ -23,7 +23,7 @@ class Node(ABC):
         self.timings = RequestTimings()
         self.keyring: Keyring | None = None  # Without one, anyone may do anything.
         self.sessions: set[Session] = set()
-        self.own_clients: set[Callable[[], Awaitable[None]]] = set()  # How to stop each.
+        self.own_clients: set[Callable[[], Awaitable[None]]] = set()  # Each stops a load test.
         self.ready = False  # For clients. It is recovered, and any import is done.
         self.draining = False
         self.closing = False
@@ -37,11 +37,11 @@ class Node(ABC):
 
     @abstractmethod
     async def drain(self, timeout_ms: int) -> None:
-        """Before a stop: deliver no more, and give consumers a while to settle."""
+        """Prepare to stop: deliver no more, and give consumers a while to settle."""
 
     @abstractmethod
     async def synced(self) -> None:
-        """Until the replies to all requests so far may leave."""
+        """Wait until the replies to all requests so far may leave."""
 
     @abstractmethod
     def check_accepting(self) -> None:
@@ -56,7 +56,7 @@ class Node(ABC):
 
     @abstractmethod
     def summary(self) -> dict[str, object]:
-        """For the log, once it is ready."""
+        """The facts to log once it is ready."""
 
     @abstractmethod
     def keep_loop_free(self) -> None:

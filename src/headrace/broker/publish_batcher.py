@@ -25,9 +25,11 @@ class PendingPublish(msgspec.Struct):
 
 
 class PublishBatcher:
+    """Holds publishes until the next rule or seal, and then stores one batch for each queue."""
+
     def __init__(self, state: State) -> None:
         self.size_bytes = 0
-        self.work_added = 0  # An estimate, for all publishes so far.
+        self.work_added = 0  # An estimate, of all publishes so far.
         self._work_taken = 0
         self._state = state
         self._waiting: dict[str, list[PendingPublish]] = {}
@@ -35,7 +37,7 @@ class PublishBatcher:
 
     @property
     def is_full(self) -> bool:
-        """It holds too much work for a flush, and must be taken in steps."""
+        """Whether it holds too much work for a flush, and so must be taken in steps."""
         return self.work_added - self._work_taken > _MAX_WORK
 
     def add(self, queue: str, pending: PendingPublish) -> None:
@@ -91,7 +93,7 @@ class PublishBatcher:
                 pending.serial = serial - 1
 
     def _store_what_fits(self, queue: str, publishes: list[PendingPublish]) -> Steps[None]:
-        """A batch is all or nothing, but these were never one. Halving finds what still fits."""
+        """The batch was refused, but each body deserves its own answer. Halving finds what fits."""
         no_room: HeadraceError | None = None
         least_refused_bytes = 0  # Where one has no room, none of its size or more has.
         for pending in publishes:

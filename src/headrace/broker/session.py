@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
 from headrace.broker.api import DeadLetterGroups
-from headrace.broker.auth import Identity
+from headrace.broker.auth import Identity, OneTimeTokens, new_token
 from headrace.broker.compactor import Compactor
 from headrace.broker.dispatcher import Dispatcher
 from headrace.broker.durable import Durable, Refused, durable
@@ -26,7 +26,6 @@ from headrace.broker.grants import UNRESTRICTED, Grants, Right, digest_of
 from headrace.broker.loop_scheduler import TimeSlicer
 from headrace.broker.message_loader import MessageLoader
 from headrace.broker.node import Node
-from headrace.broker.one_time_tokens import OneTimeTokens, new_token
 from headrace.broker.publish_batcher import PendingPublish
 from headrace.core.consumers import ConnectionState, Consumer
 from headrace.core.index import ranges
@@ -63,13 +62,11 @@ from headrace.wire.names import check_name, with_dead_letters
 from headrace.wire.options import PublishOptions
 from headrace.wire.views import Cluster
 
-T = TypeVar("T")
-
 P = ParamSpec("P")
+T = TypeVar("T")
 
 _Stale = MaybeFuture[list[Receipt]]
 _RECEIPTS_PER_PART = 500
-
 _QUEUES_PER_STEP = 250
 
 
@@ -123,7 +120,7 @@ class LocalSession:
 
     @property
     def congested(self) -> bool:
-        return self._engine.congested or self._engine.step_runner.paused is not None
+        return self._engine.congested
 
     @property
     def subscription_count(self) -> int:
@@ -131,7 +128,7 @@ class LocalSession:
 
     def meter(self) -> Callable[[], int]:
         scheduler, publish_batcher = self.scheduler, self._engine.publish_batcher
-        self._apply(lambda _: None)  # What others have handed in is not to be counted.
+        self._apply(lambda _: None)  # What others have added to the batcher is not to be counted.
         before = scheduler.work_done + publish_batcher.work_added
         return lambda: scheduler.work_done + publish_batcher.work_added - before
 
@@ -193,7 +190,8 @@ class LocalSession:
         request: RequestId | None = None,
     ) -> MaybeFuture[list[IdRun]]:
         self.identity.grants().require(Right.PUBLISH, queue)
-        self._broker.use_features(features.of_options(options))
+        if options:
+            self._broker.use_features(features.of_options(options))
         steps = publishing.publish(self._state, queue, bodies, options)
         return self._run_once(request, list[IdRun], self._if_accepting(steps))
 
@@ -213,7 +211,7 @@ class LocalSession:
         await self.synced()
         if refusals:
             raise refusals[0]
-        return format_id(pending.serial, self._engine.state.boot_id)
+        return format_id(pending.serial, self._state.boot_id)
 
     @durable
     def publish_topic(
@@ -273,7 +271,7 @@ class LocalSession:
         loop, dispatcher = asyncio.get_running_loop(), self._broker.dispatcher
         consumer = Consumer(queue, max_messages, lease_ms=lease_ms)
         answer: asyncio.Future[Batch | None] = loop.create_future()
-        deliver = partial(_deliver, answer)
+        deliver = partial(_answer_poll, answer)
         if dispatcher.serve_at_once(consumer, deliver):
             return answer
         poll = _Waiter(consumer, partial(try_set_exception, answer))
@@ -350,8 +348,8 @@ class LocalSession:
         self.connection.shared = shared
 
     def sent(self, cost_bytes: int) -> None:
-        delivery.replenish(self._engine.state, self.connection, cost_bytes)
-        if self._engine.state.consumers.dirty_queues:
+        delivery.replenish(self._state, self.connection, cost_bytes)
+        if self._state.consumers.dirty_queues:
             self._engine.committer.wake()
 
     # Settling
@@ -417,24 +415,42 @@ class LocalSession:
         """A receipt can be guessed, so it is no substitute for a grant on its queue."""
         if (grants := self.identity.grants()) is not UNRESTRICTED:
             grants.require_somewhere(Right.CONSUME)
-            grants.require(Right.CONSUME, *settling.queues_of(self._engine.state, receipts))
-
-        def settle(some: Sequence[Receipt], name: RequestId | None) -> list[Receipt]:
-            return self._once(name, list[Receipt], lambda state: rule(state, some, *args, **kw))
-
-        def settle_all() -> Steps[list[Receipt]]:
-            """The request's own outcome covers all parts, as the first release expects."""
-            is_done = request and self._apply(idempotency.outcome_of, request) is not None
-            stale = [] if is_done else (yield from _settle_in_parts(settle, receipts, request))
-            return self._once(request, list[Receipt], lambda _: stale)
-
+            grants.require(Right.CONSUME, *settling.queues_of(self._state, receipts))
         if len(receipts) <= _RECEIPTS_PER_PART:
-            return settle(receipts, request)
-        stale = self._interleave(settle_all())
+            return self._once(
+                request, list[Receipt], lambda state: rule(state, receipts, *args, **kw)
+            )
+        steps = self._settle_in_parts(
+            request, lambda state, some: rule(state, some, *args, **kw), receipts
+        )
+        stale = self._interleave(steps)
         if not isinstance(stale, asyncio.Future):
             return stale
         self._settling = stale
         return detach(stale)
+
+    def _settle_in_parts(
+        self,
+        request: RequestId | None,
+        rule: Callable[[State, Sequence[Receipt]], list[Receipt]],
+        receipts: list[Receipt],
+    ) -> Steps[list[Receipt]]:
+        """A retry is cut in the same places, so it completes just the parts that are missing.
+
+        The request's own outcome covers all parts, as the first release expects.
+        """
+
+        def settle(some: Sequence[Receipt], part: RequestId | None) -> list[Receipt]:
+            return self._once(part, list[Receipt], lambda state: rule(state, some))
+
+        stale: list[Receipt] = []
+        if not request or self._apply(idempotency.outcome_of, request) is None:
+            merged = yield from _merge_in_steps(receipts)
+            for number, some in enumerate(chunks(merged, _RECEIPTS_PER_PART)):
+                part = idempotency.part_of(request, b"%d" % number) if request else None
+                stale += settle(some, part)
+                yield RECORD_WORK * len(some)
+        return self._once(request, list[Receipt], lambda _: stale)
 
     # Consuming by id
 
@@ -538,13 +554,13 @@ class LocalSession:
 
     @durable
     def abort_stages(self, prefix: str) -> int:
-        self._require_stages(staging.tokens_like(self._engine.state, prefix))
+        self._require_stages(staging.tokens_like(self._state, prefix))
         return self._apply(staging.abort, prefix)
 
     def _require_stages(self, tokens: list[str]) -> None:
         grants = self.identity.grants()
         grants.require_somewhere(Right.PUBLISH)
-        grants.require(Right.PUBLISH, *staging.destinations(self._engine.state, tokens))
+        grants.require(Right.PUBLISH, *staging.destinations(self._state, tokens))
 
     # Frozen views
 
@@ -566,7 +582,7 @@ class LocalSession:
     def _require_view(self, token: int) -> None:
         grants = self.identity.grants()
         grants.require_somewhere(Right.CONSUME)
-        if view := self._engine.state.frozen_views.get(token):
+        if view := self._state.frozen_views.get(token):
             grants.require(Right.CONSUME, view.queue_name)
 
     # Inspecting queues
@@ -632,8 +648,8 @@ class LocalSession:
         builder = OverviewBuilder(
             partial(self.identity.grants().allow, Right.LOOK), order, skip + limit, match, folded
         )
-        scheduler, rows = self._engine.scheduler, []
-        for names in _name_chunks(list(self._engine.state.queues)):
+        scheduler, rows = self.scheduler, []
+        for names in _name_chunks(list(self._state.queues)):
             await scheduler.admit()
             self._apply(builder.count, names)
         ranks = {name: rank for rank, name in builder.leaders()[skip:]}
@@ -774,7 +790,7 @@ class LocalSession:
         return views.Vitals(
             connections=len(broker.sessions),
             max_connections=self.limits.max_connections,
-            messages=self._engine.state.depth,
+            messages=self._state.depth,
             max_messages=self.limits.max_messages,
             live_bytes=live_bytes,
             dead_bytes=journal_bytes - live_bytes,
@@ -802,15 +818,17 @@ class LocalSession:
     def _run_once(
         self, request: RequestId | None, result_type: type[T], steps: Steps[T]
     ) -> MaybeFuture[T]:
-        return self._run(idempotency.once_in_steps(self._state, request, result_type, steps))
+        if request is not None:
+            steps = idempotency.once_in_steps(self._state, request, result_type, steps)
+        return self._run(steps)
 
     def _if_accepting(self, steps: Steps[T]) -> Steps[T]:
-        """For rules that store content. A retry is answered even while new content is refused."""
+        """Wrap a rule that stores content. A retry is answered even while content is refused."""
         self._broker.check_accepting()
         return (yield from steps)
 
     def _interleave(self, steps: Steps[MaybeFuture[T]]) -> MaybeFuture[T]:
-        """For work that need not be atomic: other requests run between its steps."""
+        """Run work that need not be atomic. Other requests run between its steps."""
         result = self.scheduler.run(steps)
         if not isinstance(result, asyncio.Future):
             return result
@@ -826,6 +844,7 @@ class LocalSession:
         return answer
 
     def _load(self, queue: str, runs: list[Run]) -> asyncio.Future[Batch]:
+        """Read the content of messages, once they are durable."""
         synced, loader = self.synced(), self._broker.loader
 
         async def load() -> Batch:
@@ -835,25 +854,15 @@ class LocalSession:
         return loader.start(load())
 
 
-def _settle_in_parts(
-    settle: Callable[[Sequence[Receipt], RequestId | None], list[Receipt]],
-    receipts: list[Receipt],
-    request: RequestId | None,
-) -> Steps[list[Receipt]]:
-    """A retry is cut in the same places, so it completes just the parts that are missing."""
+def _merge_in_steps(receipts: list[Receipt]) -> Steps[list[Receipt]]:
     merged: list[Receipt] = []
     for some in chunks((yield from sort(receipts))):
         merged[-1:] = merge_receipts([*merged[-1:], *some])
         yield len(some)
-    stale: list[Receipt] = []
-    for number, some in enumerate(chunks(merged, _RECEIPTS_PER_PART)):
-        name = idempotency.part_of(request, b"%d" % number) if request else None
-        stale += settle(some, name)
-        yield RECORD_WORK * len(some)
-    return stale
+    return merged
 
 
-def _deliver(answer: "asyncio.Future[Any]", batch: Batch, _cost_bytes: int) -> bool:
+def _answer_poll(answer: asyncio.Future[Any], batch: Batch, _cost_bytes: int) -> bool:
     return try_set_result(answer, batch)
 
 

@@ -1,6 +1,8 @@
 """Single publishes from all of a member's connections, sent to their shards as batches.
 
 A queue has one batch under way at a time, which keeps each sender's order through a failover.
+That makes it a different job from `broker.publish_batcher`, which stores all that it holds at once,
+and never waits.
 """
 
 import asyncio
@@ -25,6 +27,8 @@ _BATCH_BYTES = 4 * 2**20
 
 @dataclass(slots=True)
 class _PendingPublish:
+    """Bodies from one sender, and how to tell it what became of them."""
+
     bodies: list[bytes]
     options: PublishOptions | None
     refused: Refused
@@ -32,6 +36,8 @@ class _PendingPublish:
 
 
 class ClusterPublishBatcher:
+    """Sends all that gathered for a queue while its last batch was under way."""
+
     def __init__(self, shard_client: ShardClient, limits: Limits) -> None:
         self._shard_client = shard_client
         self._limits = limits
@@ -86,7 +92,7 @@ class ClusterPublishBatcher:
     async def _store_what_fits(
         self, queue: str, bodies: list[bytes], options: list[PublishOptions], refusal: HeadraceError
     ) -> list[str | HeadraceError]:
-        """A batch is all or nothing, but these were never one. Halving finds what still fits."""
+        """The batch was refused, but each body deserves its own answer. Halving finds what fits."""
         outcomes: list[str | HeadraceError] = [refusal] * len(bodies)
         if len(bodies) == 1 or _is_outage(refusal):
             return outcomes

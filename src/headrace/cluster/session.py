@@ -15,12 +15,11 @@ from itertools import chain, islice
 from operator import attrgetter
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from headrace.broker.auth import Identity
+from headrace.broker.auth import Identity, new_token
 from headrace.broker.durable import Durable, Refused, durable
 from headrace.broker.futures import await_if_future, detach, try_set_exception
 from headrace.broker.grants import Grants, Right, digest_of
 from headrace.broker.node import Node
-from headrace.broker.one_time_tokens import new_token
 from headrace.cluster import cross_shard_publish, peer_api, staged_commit
 from headrace.cluster.channels import InDoubt, ShardChannel, ShardMoved
 from headrace.cluster.peer_api import Call, RoutedCall
@@ -267,7 +266,7 @@ class RoutingSession:
                 raise InDoubt
             subscription.channel = channel
 
-        async def follow() -> None:
+        async def subscribe() -> None:
             try:
                 await self._shard_client.call_with_retry(
                     self._shard_client.shard_of(queue), attempt
@@ -279,8 +278,8 @@ class RoutingSession:
         def start_pushing() -> None:
             self.after_sync(lambda: subscriptions.start_pushing(queue))
 
-        answer = self._sequencer.take(follow)
-        # A step later, so that whoever waits for this has put its reply in line first.
+        answer = self._sequencer.take(subscribe)
+        # A step later, so that whoever waits for this has queued its reply first.
         answer.add_done_callback(lambda _: answer.get_loop().call_soon(start_pushing))
         return answer
 

@@ -1,4 +1,4 @@
-"""One session's subscriptions, whose messages come over channels."""
+"""A routing session's subscriptions, whose messages come from the shards over channels."""
 
 from collections import deque
 from collections.abc import Callable
@@ -11,6 +11,8 @@ from headrace.wire.batch import Batch
 
 @dataclass(slots=True)
 class Subscription:
+    """Where the batches of one queue go."""
+
     push: Callable[[Batch, int], None]
     interrupted: Callable[[HeadraceError], None]
     channel: ShardChannel | None = None  # Once its shard has accepted it.
@@ -19,6 +21,8 @@ class Subscription:
 
 
 class Subscriptions:
+    """Passes pushed batches to the client, and tells each channel when its batches have left."""
+
     def __init__(self, interrupt: Callable[[HeadraceError], None]) -> None:
         self.by_queue: dict[str, Subscription] = {}
         self._interrupt = interrupt
@@ -39,6 +43,7 @@ class Subscriptions:
             self._interrupt(cause)
 
     def start_pushing(self, queue: str) -> None:
+        """The client has been told that it is subscribed, so batches may now reach it."""
         if subscription := self.by_queue.get(queue):
             early, subscription.early = subscription.early, None
             for channel, batch, cost_bytes in early or ():
