@@ -9,7 +9,7 @@ from headrace.broker.clock import Clock
 from headrace.broker.loop_scheduler import TimeSlicer
 from headrace.core.index.run import PRIORITY_OF, Origin, Run
 from headrace.journal.block_reader import BlockReader
-from headrace.wire.batch import STRETCH, Batch, Column
+from headrace.wire.batch import ID_SPAN, Batch, Column
 from headrace.wire.block import Block
 
 T = TypeVar("T")
@@ -73,20 +73,20 @@ def whole_pieces(runs: Sequence[Run]) -> list[tuple[Origin, int, list[Run]]]:
 def assemble(
     queue: str, runs: Sequence[Run], contents: Sequence[Block], lease: int = 0, lease_ms: int = 0
 ) -> Batch:
-    stretches = [
-        STRETCH.pack(run.position, len(run), *run.origin[:3], run.origin.redrives) for run in runs
+    id_spans = [
+        ID_SPAN.pack(run.position, len(run), *run.origin[:3], run.origin.redrives) for run in runs
     ]
     priorities = b"".join([run.codes for run in runs]).translate(PRIORITY_OF)
-    extras, content = _join_extras(runs), Block.join(contents)
-    return Batch(queue, lease, lease_ms, b"".join(stretches), priorities, extras, content)
+    columns, content = _join_columns(runs), Block.join(contents)
+    return Batch(queue, lease, lease_ms, b"".join(id_spans), priorities, columns, content)
 
 
-def _join_extras(runs: Sequence[Run]) -> "dict[Column, array[int]]":
+def _join_columns(runs: Sequence[Run]) -> "dict[Column, array[int]]":
     if len(runs) == 1:
         return runs[0].public_columns
-    columns = [run.public_columns for run in runs]
-    extras = {extra: array(extra.typecode) for each in columns for extra in each}
-    for extra, column in extras.items():
-        for run, each in zip(runs, columns, strict=True):
-            column += each.get(extra) or extra.zeros(len(run))
-    return extras
+    of_runs = [run.public_columns for run in runs]
+    joined = {which: array(which.typecode) for each in of_runs for which in each}
+    for which, column in joined.items():
+        for run, each in zip(runs, of_runs, strict=True):
+            column += each.get(which) or which.zeros(len(run))
+    return joined

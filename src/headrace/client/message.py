@@ -65,7 +65,7 @@ class Delivery:
     def locate(self, index: int) -> tuple[IdSpan, int]:
         """A message's span of ids, and its place in that."""
         if self._id_spans is None:
-            id_spans = list(self.batch.iter_stretches())
+            id_spans = list(self.batch.iter_id_spans())
             self._firsts = list(accumulate([each.length for each in id_spans], initial=0))
             self._id_spans = id_spans  # Last, since another thread may be looking.
         number = bisect_right(self._firsts, index) - 1
@@ -123,17 +123,17 @@ class StoredMessage:
     @property
     def attempt(self) -> int:
         """1 at first, and one more after each nack, expired lease or lost consumer."""
-        return self._delivery.batch.extra(Column.ATTEMPTS_SPENT, self._index) + 1
+        return self._delivery.batch.number(Column.ATTEMPTS_SPENT, self._index) + 1
 
     @property
     def deliveries(self) -> int:
         """How often it has been leased, this time included."""
-        return self._delivery.batch.extra(Column.DELIVERIES, self._index)
+        return self._delivery.batch.number(Column.DELIVERIES, self._index)
 
     @property
     def deferrals(self) -> int:
         """How often it has been released with a delay."""
-        return self._delivery.batch.extra(Column.DEFERRALS, self._index)
+        return self._delivery.batch.number(Column.DEFERRALS, self._index)
 
     @property
     def redrives(self) -> int:
@@ -159,7 +159,7 @@ class StoredMessage:
         return f"<{type(self).__name__} {self.id} of {self.queue!r}, attempt {self.attempt}>"
 
     def _instant(self, which: Column) -> datetime | None:
-        wall_ms = self._delivery.batch.extra(which, self._index)
+        wall_ms = self._delivery.batch.number(which, self._index)
         return instant(wall_ms) if wall_ms else None
 
 

@@ -47,23 +47,23 @@ def unpack_in_steps(batch: Batch) -> Steps[list[Message]]:
 
 def iter_messages(batch: Batch) -> Iterator[Message]:
     content, indices = batch.content, count()
-    for stretch in batch.iter_stretches():
-        for offset in range(stretch.length):
-            index, position = next(indices), stretch.position + offset
+    for id_span in batch.iter_id_spans():
+        for offset in range(id_span.length):
+            index, position = next(indices), id_span.position + offset
             yield Message(
-                format_id(stretch.serial + offset, stretch.boot_id),
+                format_id(id_span.serial + offset, id_span.boot_id),
                 Receipt(batch.lease, position, position + 1),
                 content.body(index),
                 content.headers(index),
                 content.key(index),
                 batch.priorities[index],
-                batch.extra(Column.ATTEMPTS_SPENT, index) + 1,
-                batch.extra(Column.DELIVERIES, index),
-                batch.extra(Column.DEFERRALS, index),
-                stretch.redrives,
-                stretch.published_at_ms,
-                batch.extra(Column.DUE_AT, index) or None,
-                batch.extra(Column.EXPIRES_AT, index) or None,
+                batch.number(Column.ATTEMPTS_SPENT, index) + 1,
+                batch.number(Column.DELIVERIES, index),
+                batch.number(Column.DEFERRALS, index),
+                id_span.redrives,
+                id_span.published_at_ms,
+                batch.number(Column.DUE_AT, index) or None,
+                batch.number(Column.EXPIRES_AT, index) or None,
             )
 
 

@@ -32,10 +32,10 @@ _ID_BYTES = 25
 
 def to_arrow(batch: Batch, claimed_at_ms: int | None) -> pa.RecordBatch:
     count, content = len(batch), batch.content
-    id_spans = np.frombuffer(batch.stretches, np.int64).reshape(-1, 6)
+    id_spans = np.frombuffer(batch.id_spans, np.int64).reshape(-1, 6)
     _, lengths, serials, boot_ids, published_at_ms, redrives = id_spans.T
     firsts = np.cumsum(lengths) - lengths
-    spent = batch.extras.get(Column.ATTEMPTS_SPENT)
+    spent = batch.columns.get(Column.ATTEMPTS_SPENT)
     columns = [
         _ids(np.repeat(serials - firsts, lengths) + np.arange(count), np.repeat(boot_ids, lengths)),
         pa.repeat(batch.queue, count),

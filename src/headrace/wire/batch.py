@@ -11,7 +11,7 @@ from headrace.wire.block import Block
 from headrace.wire.sections import Bytes
 
 _LEASE = struct.Struct("<qq")
-STRETCH = struct.Struct("<6q")
+ID_SPAN = struct.Struct("<6q")  # The fields of an `IdSpan`.
 
 
 class Column(IntEnum):
@@ -31,7 +31,7 @@ class Column(IntEnum):
         return array(self.typecode, (0,)) * count
 
 
-_EXTRAS = tuple(Column)
+_COLUMNS = tuple(Column)
 
 
 class IdSpan(NamedTuple):
@@ -46,16 +46,20 @@ class IdSpan(NamedTuple):
 
 
 class Batch:
-    """Not a dataclass, which msgspec would take apart in its own way between brokers."""
+    """Messages of one queue, as they are delivered or shown.
+
+    `id_spans` are packed `IdSpan`s, and `priorities` has a byte for each message. It is not a
+    dataclass, since msgspec would then take it apart in its own way between brokers.
+    """
 
     __slots__ = (
+        "columns",
         "content",
-        "extras",
+        "id_spans",
         "lease",
         "lease_ms",
         "priorities",
         "queue",
-        "stretches",
         "suspect",
     )
 
@@ -64,17 +68,17 @@ class Batch:
         queue: str,
         lease: int,
         lease_ms: int,
-        stretches: Bytes,
+        id_spans: Bytes,
         priorities: Bytes,
-        extras: dict[Column, "array[int]"],
+        columns: dict[Column, "array[int]"],
         content: Block,
     ) -> None:
         self.queue = queue
         self.lease = lease  # 0 unless the messages are being delivered.
         self.lease_ms = lease_ms  # 0 if the lease has no deadline.
-        self.stretches = stretches
+        self.id_spans = id_spans
         self.priorities = priorities
-        self.extras = extras
+        self.columns = columns
         self.content = content
         # Its one message may have killed a consumer. This adds a byte to the encoding, which older
         # clients cannot read, so it is set only for a connection that has sent HR.SHARED.
@@ -83,11 +87,12 @@ class Batch:
     def __len__(self) -> int:
         return len(self.priorities)
 
-    def iter_stretches(self) -> Iterator[IdSpan]:
-        return map(IdSpan._make, STRETCH.iter_unpack(self.stretches))
+    def iter_id_spans(self) -> Iterator[IdSpan]:
+        return map(IdSpan._make, ID_SPAN.iter_unpack(self.id_spans))
 
-    def extra(self, which: Column, index: int) -> int:
-        column = self.extras.get(which)
+    def number(self, which: Column, index: int) -> int:
+        """One message's number in a column, which is 0 if the column is absent."""
+        column = self.columns.get(which)
         return column[index] if column else 0
 
     def encode(self) -> bytes:
@@ -96,24 +101,24 @@ class Batch:
     def pieces(self) -> list[Bytes]:
         """The encoding, not yet joined, so that a caller can add to it and copy the bodies once."""
         lease = _LEASE.pack(self.lease, self.lease_ms) + (b"\1" if self.suspect else b"")
-        before: list[Bytes] = [self.queue.encode(), lease, self.stretches, self.priorities]
+        before: list[Bytes] = [self.queue.encode(), lease, self.id_spans, self.priorities]
         content = [sections.head(list(map(len, self.content.parts))), *self.content.parts]
-        after = [self.extras[each].tobytes() if each in self.extras else b"" for each in _EXTRAS]
+        after = [self.columns[each].tobytes() if each in self.columns else b"" for each in _COLUMNS]
         lengths = [*map(len, before), sum(map(len, content)), *map(len, after)]
         return [sections.head(lengths), *before, *content, *after]
 
     @classmethod
     def decode(cls, data: Bytes) -> "Batch":
-        queue, lease, stretches, priorities, content, *columns = sections.unpack(
-            data, 5 + len(_EXTRAS)
+        queue, lease, id_spans, priorities, content, *packed = sections.unpack(
+            data, 5 + len(_COLUMNS)
         )
-        extras = {
-            extra: sections.to_array(extra.typecode, column)
-            for extra, column in zip(_EXTRAS, columns, strict=True)
+        columns = {
+            which: sections.to_array(which.typecode, column)
+            for which, column in zip(_COLUMNS, packed, strict=True)
             if column
         }
         token, lease_ms = _LEASE.unpack_from(lease)
         name = str(queue, "utf-8")
-        batch = cls(name, token, lease_ms, stretches, priorities, extras, Block.decode(content))
+        batch = cls(name, token, lease_ms, id_spans, priorities, columns, Block.decode(content))
         batch.suspect = len(lease) > _LEASE.size
         return batch

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from headrace.broker.futures import MaybeFuture
 from headrace.core.rules.delivery import MAX_PREFETCH
 from headrace.core.steps import Steps
-from headrace.wire.batch import STRETCH, Batch
+from headrace.wire.batch import ID_SPAN, Batch
 from headrace.wire.ids import Receipt
 
 _Entry = tuple[MaybeFuture[bytes], Callable[[], None] | None]
@@ -86,7 +86,7 @@ class PushesInTransit:
         self._push_count += 1
         if self._is_tracking:
             self.lease_ms, length = batch.lease_ms, len(batch)
-            self._pushes.append((batch.lease, length, bytes(batch.stretches)))
+            self._pushes.append((batch.lease, length, bytes(batch.id_spans)))
             self._message_count += length
             while self._message_count > MAX_PREFETCH:
                 self._forget_oldest()
@@ -98,7 +98,7 @@ class PushesInTransit:
             self._forget_oldest()
         receipts = []
         for lease, _, spans in list(self._pushes):
-            for position, length, *_ in STRETCH.iter_unpack(spans):
+            for position, length, *_ in ID_SPAN.iter_unpack(spans):
                 receipts.append(Receipt(lease, position, position + length))
                 yield 1
         return receipts
