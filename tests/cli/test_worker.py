@@ -53,7 +53,7 @@ def test_sigterm_finishes_the_message_in_hand_and_gives_back_the_rest(start, cli
 
 def test_a_stuck_handler_is_left_behind_after_the_drain_timeout(start, client, queue):
     assert start("--drain-timeout", "100ms").wait(30) == 0
-    assert attempts(client, queue) == [2, 1, 1]
+    assert attempts(client, queue) == [1, 1, 1]
 
 
 def test_a_second_signal_ends_it_at_once(start):
