@@ -243,14 +243,14 @@ class AsyncMessage(LeasedMessage):
         await self._client.extend(self, lease)
 
 
-def spans_of(messages: Iterable[LeasedMessage]) -> list[tuple[Delivery, int, int]]:
-    """Ranges of indexes. Messages that are still as they came make one, with no step for each."""
-    spans = []
+def index_ranges(messages: Iterable[LeasedMessage]) -> list[tuple[Delivery, int, int]]:
+    """The messages as ranges within their deliveries. Neighbours in order make a single range."""
+    ranges = []
     for delivery, alike in groupby(messages, attrgetter("_delivery")):
         indexes = [message._index for message in alike]
         start, stop = indexes[0], indexes[0] + len(indexes)
         if indexes == list(range(start, stop)):
-            spans.append((delivery, start, stop))
+            ranges.append((delivery, start, stop))
         else:
-            spans += [(delivery, index, index + 1) for index in indexes]
-    return spans
+            ranges += [(delivery, index, index + 1) for index in indexes]
+    return ranges

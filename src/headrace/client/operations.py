@@ -13,7 +13,7 @@ from headrace.client.message import (
     Message,
     Refusal,
     StoredMessage,
-    spans_of,
+    index_ranges,
 )
 from headrace.client.protocol import Command, Operation, Word
 from headrace.client.values import (
@@ -173,8 +173,8 @@ def _settle(
     if not _LEASED_KINDS.issuperset(map(type, items)):
         messages = [item for item in items if isinstance(item, LeasedMessage)]
         words = [_receipt(item) for item in items if not isinstance(item, LeasedMessage)]
-    spans = spans_of(messages)
-    receipts = [each for delivery, *span in spans for each in delivery.receipts(*span)]
+    ranges = index_ranges(messages)
+    receipts = [each for delivery, *bounds in ranges for each in delivery.receipts(*bounds)]
     words[:0] = [format_receipt(*each) for each in merge_receipts(receipts)]
     if not words:
         return
@@ -184,7 +184,7 @@ def _settle(
     except LeaseLost as error:
         lost = _name_the_lost(str(error), messages)
     if final:
-        for delivery, start, stop in spans:
+        for delivery, start, stop in ranges:
             delivery.settled[start:stop] = b"\1" * (stop - start)
             if refusal and not lost:
                 delivery.refusals.update(dict.fromkeys(range(start, stop), refusal))
