@@ -6,10 +6,14 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 import headrace
+from headrace.cluster.membership import MemberInfo, MemberRegistry
+from headrace.cluster.shard_manager import ShardManager
+from headrace.journal.postgres.database import Database
 from headrace.testing import Broker
 from scripts.cluster import Cluster
 from scripts.postgres import Postgres, sql
@@ -59,6 +63,26 @@ def test_a_rolling_restart_fails_no_request_and_waits_for_no_lease(postgres):
                 done.set()
         for ids, deliveries in zip(sent, seen, strict=True):
             assert deliveries.result() == [(id, 1) for id in ids.result()] != []
+
+
+@pytest.mark.slow
+def test_heartbeats_stop_even_if_a_refresh_is_asked_for_at_that_moment(shelf):
+    [(cluster_id,)] = shelf.sql("SELECT id FROM headrace.cluster")
+    info = MemberInfo("me", "", "", "", "", "", leaving=True)
+
+    async def stops(database):
+        manager = ShardManager(MemberRegistry(database, cluster_id), info, 600, open_shard=None)
+        manager.watchers.append(lambda view: has_beaten.set())
+        has_beaten, running = asyncio.Event(), asyncio.create_task(manager.run())
+        await has_beaten.wait()
+        await asyncio.sleep(0.2)  # Into the pause between two heartbeats.
+        manager.refresh_soon()
+        running.cancel()
+        await asyncio.wait([running], timeout=10)
+        return running.cancelled()
+
+    with closing(Database(shelf.url, info.id, 30)) as database:
+        assert asyncio.run(stops(database))
 
 
 def test_a_cluster_that_stops_altogether_keeps_everything(postgres):

@@ -18,8 +18,8 @@ def write_keys(path, **grants):
     return path
 
 
-def make(broker, queue, other):
-    """Another broker must own both queues, on different shards, and shard 0. This one stops."""
+def make(broker, queue, other, stop):
+    """Another broker must own both queues, on different shards, and shard 0."""
     with ExitStack() as stack:
 
         def connect():
@@ -40,7 +40,7 @@ def make(broker, queue, other):
         _stage(say, queue, other)
         _administer(say, queue, other)
         assert say(f"HR.SUBSCRIBE {queue}") == "OK"
-        assert broker.stop() == 0
+        stop(broker)
 
 
 def _publish_and_settle(say, queue):

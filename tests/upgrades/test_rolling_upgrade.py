@@ -1,13 +1,17 @@
 """A broker of the last release and one of this checkout serve one cluster together."""
 
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import partial
 
+import psycopg
 import pytest
 
 from headrace.cluster import peer_api
 from headrace.errors import HeadraceError, InvalidArgument
+from headrace.journal.postgres import schema
 from headrace.wire import tracebacks
 from scripts.cluster import Cluster
 from scripts.postgres import sql
@@ -16,6 +20,7 @@ from tests.cluster.support import queue_on
 from tests.raw import Raw
 from tests.support import adds_up, bodies, eventually
 from tests.upgrades import every_call, patched_broker
+from tests.upgrades.release import Release
 
 pytestmark = pytest.mark.slow
 
@@ -31,12 +36,26 @@ def cluster_of(store, *versions, **config):
         for count, (version, broker) in enumerate(zip(versions, cluster.brokers, strict=True), 1):
             version(broker).start()
             cluster.await_balance(cluster.brokers[:count])
+        cluster.store = store
         yield cluster
 
 
-def restart_as(version, broker, cluster):
-    assert broker.stop() == 0
+def stop(cluster, broker):
+    """On Python 3.11 the release sometimes hangs after its handover, and has to be killed."""
+    try:
+        assert broker.stop() == 0
+    except subprocess.TimeoutExpired:
+        assert broker._python == str(Release.python)
+        evict = """
+            DELETE FROM headrace.brokers WHERE (card -> 'leaving')::boolean
+            AND NOT EXISTS (SELECT FROM headrace.shards WHERE owner = id) RETURNING true
+        """
+        assert sql(cluster.store, evict) == [(True,)]
     assert '"level": "error"' not in broker.log
+
+
+def restart_as(version, broker, cluster):
+    stop(cluster, broker)
     version(broker).start()
     cluster.await_balance()
 
@@ -63,7 +82,7 @@ def test_every_call_is_forwarded(released, store, tmp_path, owner_is_released):
     keys = every_call.write_keys(tmp_path / "keys")
     order = versions if owner_is_released else versions[::-1]
     with cluster_of(store, *order, key=every_call.KEY, keys_file=keys) as cluster:
-        every_call.make(cluster.brokers[1], FIRST, SECOND)
+        every_call.make(cluster.brokers[1], FIRST, SECOND, partial(stop, cluster))
         assert all('"level": "error"' not in each.log for each in cluster.brokers)
     direction = "sent" if owner_is_released else "received"
     forwarded = {name for way, name, *_ in map(str.split, calls.open()) if way == direction}
@@ -130,6 +149,22 @@ def test_the_release_reads_what_this_version_stores(released, request, in_cluste
             assert bodies(client.receive("q", 9)) == [b"redriven"]
             assert (client.stats("many").acked, client.stats("many").leased) == (600, 600)
         assert '"level": "error"' not in broker.log
+
+
+@pytest.mark.parametrize("first_is_released", [True, False])
+def test_a_long_ack_that_is_retried_on_the_other_version_gets_the_same_answer(
+    released, first_is_released
+):
+    first, second = [released.roll_back, released.upgrade][:: 1 if first_is_released else -1]
+    with first(released.broker()) as broker:
+        ask(broker, "HR.PUBLISH_MANY q 1200" + " x" * 1200)
+        receipts = [each["receipt"] for each in ask(broker, "HR.RECEIVE q MAX 1200 LEASE 1h")][::2]
+        ask(broker, f"HR.ACK {receipts[-1]}")
+        ack = f"HR.ACK {' '.join(receipts)}"
+        answer = ask(broker, f"HR.ONCE producer 1 0 {ack}")
+        assert answer == f"-LEASE_LOST no longer held: {receipts[-1]}"
+        assert ask(second(broker).restart(), f"HR.ONCE producer 1 1 {ack}") == answer
+        assert ask(broker, "HR.STATS q")["acked"] == 600
 
 
 def test_a_released_owner_keeps_a_traceback_and_heeds_a_key_that_may_only_look(
@@ -225,7 +260,7 @@ def test_a_repair_and_an_import_keep_the_new_version(released, store, tmp_path):
     with later(released.broker(folder := tmp_path / "data")) as broker:
         ask(broker, "HR.CONFIGURE q max_depth 5")
         broker.stop()
-        patched_broker.run(broker, "repair", folder, tmp_path / "repaired")
+        patched_broker.run(broker, "repair", tmp_path / "repaired", "--data-dir", folder)
         patched_broker.run(broker, "cluster", "import", folder, "--store", store)
     with pytest.raises(HeadraceError, match="has format version 3"):
         released.broker(tmp_path / "repaired").__enter__()
@@ -242,3 +277,27 @@ def test_a_released_broker_that_joins_as_the_version_rises_is_put_out(released, 
         eventually(lambda: "or a newer schema" in old.log)
         cluster.await_balance([new])
         assert ask(new, f"HR.RECEIVE {THIRD}")[0]["body"] == "kept"
+
+
+@pytest.mark.parametrize("join_is_first", [True, False])
+def test_a_join_and_a_rise_that_overlap_leave_no_released_broker(released, shelf, join_is_first):
+    renew = released.run("from headrace.cluster.roster import _RENEW; print(_RENEW)")
+    [(cluster_id,)] = shelf.sql("SELECT id FROM headrace.cluster")
+    join, rise = (
+        (renew, ["old", 600, "{}", cluster_id, 1]),
+        [schema.RAISE_VERSION.format(version=3)],
+    )
+    first, second = (join, rise) if join_is_first else (rise, join)
+    with (
+        psycopg.connect(shelf.url) as under_way,
+        psycopg.connect(shelf.url, autocommit=True) as later,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        under_way.execute(*first)
+        waiting = pool.submit(later.execute, *second)
+        try:
+            eventually(lambda: shelf.sql("SELECT true FROM pg_locks WHERE NOT granted"))
+        finally:
+            under_way.commit()
+        waiting.result()
+    assert (stored_version(shelf.url), shelf.sql("SELECT id FROM headrace.brokers")) == (3, [])

@@ -93,8 +93,10 @@ class ShardManager:
                 self._in_touch_since = None
             await asyncio.sleep(_SHORTEST_HEARTBEAT_SECONDS)
             pause_seconds = self._heartbeat_seconds / (1 if self._in_touch_since else 4)
+            # On Python 3.11, `wait_for` loses a cancellation that comes as the event is set.
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._refresh_wanted.wait(), pause_seconds)
+                async with asyncio.timeout(pause_seconds):
+                    await self._refresh_wanted.wait()
 
     async def leave(self) -> None:
         """Returns once other brokers have the shards, or the database is out of reach."""
