@@ -1,5 +1,6 @@
 """Running gRPC handlers: checking the caller's key, reading requests, and reporting errors."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from time import perf_counter
@@ -127,7 +128,11 @@ class Gateway:
 
 async def abort(context: Context, refusal: HeadraceError) -> NoReturn:
     status = getattr(grpc.StatusCode, refusal.grpc_status)
-    await context.abort(status, str(refusal), (("headrace-code", refusal.code),))
+    try:
+        await context.abort(status, str(refusal), (("headrace-code", refusal.code),))
+    except grpc.aio.InternalError:
+        # gRPC has ended the call itself, as for an oversize request. Older versions would log this.
+        raise asyncio.CancelledError from None
 
 
 def _admit(session: Session, context: Context) -> None:
