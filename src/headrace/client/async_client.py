@@ -38,7 +38,7 @@ class AsyncClient:
     @property
     def url(self) -> str:
         """Without the key."""
-        return self._endpoint.location.url
+        return self._endpoint.broker_url.url
 
     publish = awaited(operations.publish)
     publish_many = awaited(operations.publish_many)

@@ -44,12 +44,12 @@ class Client:
     @property
     def url(self) -> str:
         """Without the key."""
-        return self._pool.endpoint.location.url
+        return self._pool.endpoint.broker_url.url
 
     @property
     def _url_with_key(self) -> str:
         """For Spark's tasks, which connect by themselves."""
-        return self._pool.endpoint.location.url_with_key
+        return self._pool.endpoint.broker_url.url_with_key
 
     publish = blocking(operations.publish)
     publish_many = blocking(operations.publish_many)

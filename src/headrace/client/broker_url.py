@@ -49,11 +49,11 @@ class BrokerUrl:
     @property
     def url(self) -> str:
         """Without the key, so it is safe to show."""
-        return self._spell("")
+        return self._format("")
 
     @property
     def url_with_key(self) -> str:
-        return self._spell(f"{quote(self.key, safe='')}@" if self.key else "")
+        return self._format(f"{quote(self.key, safe='')}@" if self.key else "")
 
     @cached_property
     def tls(self) -> ssl.SSLContext | None:
@@ -72,7 +72,7 @@ class BrokerUrl:
             ) from None
         return context
 
-    def _spell(self, user: str) -> str:
+    def _format(self, user: str) -> str:
         query = f"?{urlencode(self.tls_files, safe='/')}" if self.tls_files else ""
         hosts = ",".join(map(str, self.addresses))
         return f"headrace{'s' if self.secure else ''}://{user}{hosts}{query}"

@@ -18,7 +18,7 @@ from typing import Any, Self, cast
 
 from headrace.client import resp_codec
 from headrace.client.protocol import Endpoint, Operation, Word, new_reader, not_a_broker, pack
-from headrace.client.routing import Search
+from headrace.client.routing import BrokerSearch
 from headrace.errors import LeaseLost
 from headrace.wire.address import Address, keep_alive
 
@@ -33,7 +33,7 @@ class Connection:
     def __init__(self, endpoint: Endpoint, address: Address) -> None:
         self.address = address
         self._endpoint = endpoint
-        tls = endpoint.location.tls
+        tls = endpoint.broker_url.tls
         self._socket = socket.create_connection(address, endpoint.connect_timeout)
         self._reader = new_reader()
         self._buffer = bytearray(2**18)
@@ -56,11 +56,11 @@ class Connection:
         """The best connection for a command: one of those known, or else a new one among them."""
         for address in [address for address, each in known.items() if not each.usable]:
             known.pop(address).close()
-        for address in (search := Search(endpoint.directory, words)):
+        for address in (search := BrokerSearch(endpoint.routing, words)):
             with search.trying(address):
                 if address not in known:
                     known[address] = cls(endpoint, address)
-                elif endpoint.directory.is_stale:
+                elif endpoint.routing.is_stale:
                     known[address].greet()
         return known[search.found]
 
@@ -127,11 +127,11 @@ class AsyncConnection(asyncio.Protocol):
         """As `Connection.reach`."""
         for address in [address for address, each in known.items() if not each.usable]:
             del known[address]
-        for address in (search := Search(endpoint.directory, words)):
+        for address in (search := BrokerSearch(endpoint.routing, words)):
             with search.trying(address):
                 if address not in known:
                     known[address] = await cls._open(endpoint, address)
-                elif endpoint.directory.is_stale:
+                elif endpoint.routing.is_stale:
                     await known[address].greet()
         return known[search.found]
 
@@ -140,7 +140,7 @@ class AsyncConnection(asyncio.Protocol):
         loop, connect = asyncio.get_running_loop(), partial(cls, endpoint, address)
         async with asyncio.timeout(endpoint.connect_timeout):
             _, connection = await loop.create_connection(
-                connect, *address, ssl=endpoint.location.tls
+                connect, *address, ssl=endpoint.broker_url.tls
             )
         try:
             await connection.greet()

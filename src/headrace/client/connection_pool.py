@@ -24,10 +24,10 @@ class _PoolSlot(Producer, Generic[C]):
         super().__init__()
         self.connections: dict[Address, C] = {}
 
-    def at_hand(self, directory: RoutingTable, command: Command) -> C | None:
-        address = directory.best(command.words)
+    def ready_connection(self, routing: RoutingTable, command: Command) -> C | None:
+        address = routing.best(command.words)
         connection = self.connections.get(address) if address else None
-        return connection if connection and connection.usable and not directory.is_stale else None
+        return connection if connection and connection.usable and not routing.is_stale else None
 
 
 class _PoolSlots(Generic[C]):
@@ -68,7 +68,7 @@ class _PoolSlots(Generic[C]):
         self, failure: OSError | HeadraceError, connection: C | None, attempts: Attempts
     ) -> float:
         if connection and isinstance(failure, OSError | Unavailable):
-            self.endpoint.directory.mark_down(connection.address)
+            self.endpoint.routing.mark_down(connection.address)
         return attempts.pause_after(failure)
 
 
@@ -101,7 +101,7 @@ class Pool(_PoolSlots[Connection]):
         attempts = Attempts(self.endpoint, slot, command)
         try:
             while True:
-                connection = slot.at_hand(self.endpoint.directory, command)
+                connection = slot.ready_connection(self.endpoint.routing, command)
                 try:
                     if connection is None:
                         connection = Connection.reach(
@@ -120,7 +120,7 @@ class AsyncPool(_PoolSlots[AsyncConnection]):
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
-        self._turns = asyncio.Semaphore(_MAX_ASYNC_CALLS)
+        self._call_limit = asyncio.Semaphore(_MAX_ASYNC_CALLS)
 
     async def connect(self) -> None:
         slot = self._borrow()
@@ -133,7 +133,7 @@ class AsyncPool(_PoolSlots[AsyncConnection]):
         try:
             command = next(operation)
             while True:
-                async with nullcontext() if command.wait else self._turns:
+                async with nullcontext() if command.wait else self._call_limit:
                     reply = await self._execute(command)
                 command = _resume(operation, reply)
         except StopIteration as finished:
@@ -145,7 +145,7 @@ class AsyncPool(_PoolSlots[AsyncConnection]):
         attempts = Attempts(self.endpoint, slot, command)
         try:
             while True:
-                connection = slot.at_hand(self.endpoint.directory, command)
+                connection = slot.ready_connection(self.endpoint.routing, command)
                 try:
                     if connection is None:
                         where = self.endpoint, command.words, slot.connections

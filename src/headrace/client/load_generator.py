@@ -1,4 +1,4 @@
-"""The process that plays the publishers and consumers of a load test. A broker starts it.
+"""The process that acts as the publishers and consumers of a load test. A broker starts it.
 
 It is given the path of a socket and a queue. It reads plans, writes a report each second, and ends
 with its input, so it cannot outlive the broker.
@@ -39,11 +39,11 @@ _REFUSED_PAUSE_SECONDS = 0.05
 _NICENESS = 5  # Real work on this machine comes first.
 
 
-class _Player:
+class _SimulatedClient:
     """One client. It keeps its counts when its settings change."""
 
     def __init__(self) -> None:
-        self.part: LoadPublisher | LoadConsumer
+        self.spec: LoadPublisher | LoadConsumer
         self.task: asyncio.Task[None] | None = None
         self.done = self.failed = self.reported = 0
 
@@ -52,26 +52,26 @@ class _Player:
             self.task.cancel()
 
 
-class Generator:
+class LoadGenerator:
     def __init__(self, path: str, queue: str) -> None:
         self._path = path
         self._queue = queue
-        self._players: dict[str, _Player] = {}
+        self._clients: dict[str, _SimulatedClient] = {}
         self._counts: Counter[str] = Counter()
         self._latencies: list[tuple[float, float]] = []  # With how many messages each stands for.
         self._problem: str | None = None
         self._began = self._reported_at = time.monotonic()
 
     def follow(self, plan: LoadPlan) -> None:
-        parts: list[LoadPublisher | LoadConsumer] = [*plan.publishers, *plan.consumers]
+        specs: list[LoadPublisher | LoadConsumer] = [*plan.publishers, *plan.consumers]
         self._problem = None
-        for name in self._players.keys() - {each.name for each in parts}:
-            self._players.pop(name).stop()
-        for part in parts:
-            player = self._players.setdefault(part.name, _Player())
-            if not player.task or player.task.done() or player.part != part:
-                player.stop()
-                player.part, player.task = part, asyncio.create_task(self._play(player))
+        for name in self._clients.keys() - {each.name for each in specs}:
+            self._clients.pop(name).stop()
+        for spec in specs:
+            client = self._clients.setdefault(spec.name, _SimulatedClient())
+            if not client.task or client.task.done() or client.spec != spec:
+                client.stop()
+                client.spec, client.task = spec, asyncio.create_task(self._run_client(client))
 
     def report(self) -> LoadReport:
         now = time.monotonic()
@@ -81,7 +81,7 @@ class Generator:
         self._latencies.sort()
         p50, p99 = (_quantile(self._latencies, share) for share in (0.5, 0.99))
         clients = []
-        for name, each in self._players.items():
+        for name, each in self._clients.items():
             rate, each.reported = (each.done - each.reported) / seconds, each.done
             clients.append(LoadClient(name, each.done, rate, each.failed))
         self._counts.clear()
@@ -89,58 +89,58 @@ class Generator:
         sample = LoadSample(now - self._began, published, refused, acked, failed, p50, p99)
         return LoadReport(sample, clients, self._problem)
 
-    async def _play(self, player: _Player) -> None:
-        part, endpoint = player.part, Endpoint.of("localhost", 60, 0, "")
+    async def _run_client(self, client: _SimulatedClient) -> None:
+        spec, endpoint = client.spec, Endpoint.of("localhost", 60, 0, "")
         try:
             _, connection = await asyncio.get_running_loop().create_unix_connection(
-                lambda: AsyncConnection(endpoint, *endpoint.location.addresses), self._path
+                lambda: AsyncConnection(endpoint, *endpoint.broker_url.addresses), self._path
             )
             try:
-                await connection.ask(["HELLO", 3, "SETNAME", part.name])
-                if isinstance(part, LoadPublisher):
-                    await self._publish(player, part, connection)
+                await connection.ask(["HELLO", 3, "SETNAME", spec.name])
+                if isinstance(spec, LoadPublisher):
+                    await self._publish(client, spec, connection)
                 else:
-                    await self._consume(player, part, connection)
+                    await self._consume(client, spec, connection)
             finally:
                 connection.close()
         except (OSError, HeadraceError) as failure:
-            self._problem = f"{part.name} stopped: {failure}"
+            self._problem = f"{spec.name} stopped: {failure}"
 
     async def _publish(
-        self, player: _Player, part: LoadPublisher, connection: AsyncConnection
+        self, client: _SimulatedClient, spec: LoadPublisher, connection: AsyncConnection
     ) -> NoReturn:
-        padding, largest = bytes(part.size - _STAMP.size), _BATCH_BYTES // part.size
+        padding, largest = bytes(spec.size - _STAMP.size), _BATCH_BYTES // spec.size
         due_at = time.monotonic()
         while True:
             await asyncio.sleep(due_at - time.monotonic())
             now = time.monotonic()
             due_at = max(due_at, now - 1)  # It makes up for a stall of a second at most.
-            count = min(max(1, int((now - due_at) * part.rate)), _BATCH_MESSAGES, largest)
-            due_at += count / part.rate
+            count = min(max(1, int((now - due_at) * spec.rate)), _BATCH_MESSAGES, largest)
+            due_at += count / spec.rate
             bodies = [_STAMP.pack(now) + padding] * count
             try:
                 await connection.ask(["HR.PUBLISH_MANY", self._queue, count, *bodies])
-                self._tally(player, "published", count)
+                self._count(client, "published", count)
             except QueueFull:
-                self._tally(player, "refused", count)
+                self._count(client, "refused", count)
                 await asyncio.sleep(_REFUSED_PAUSE_SECONDS)
 
     async def _consume(
-        self, player: _Player, part: LoadConsumer, connection: AsyncConnection
+        self, client: _SimulatedClient, spec: LoadConsumer, connection: AsyncConnection
     ) -> NoReturn:
         deliveries: asyncio.Queue[list[AsyncMessage]] = asyncio.Queue()  # The prefetch bounds it.
-        connection.on_push = lambda items: deliveries.put_nowait(self._arrive(items[2]))
+        connection.on_push = lambda items: deliveries.put_nowait(self._receive(items[2]))
         connection.on_lost = lambda: deliveries.put_nowait([])
-        await connection.ask(["HR.SUBSCRIBE", self._queue, "PREFETCH", part.prefetch, "PACKED"])
+        await connection.ask(["HR.SUBSCRIBE", self._queue, "PREFETCH", spec.prefetch, "PACKED"])
         while messages := await deliveries.get():
             while not deliveries.empty() and connection.usable:
                 messages += deliveries.get_nowait()
-            for finished in [[each] for each in messages] if part.delay else [messages]:
-                await asyncio.sleep(part.delay)
-                await self._settle(player, finished, part.failure_share, connection)
+            for finished in [[each] for each in messages] if spec.delay else [messages]:
+                await asyncio.sleep(spec.delay)
+                await self._settle(client, finished, spec.failure_share, connection)
         raise ConnectionError("the broker closed the connection")
 
-    def _arrive(self, packed: bytes) -> list[AsyncMessage]:
+    def _receive(self, packed: bytes) -> list[AsyncMessage]:
         """Retries are not timed, or the latency would be that of the backoff."""
         messages, now = AsyncMessage._unpack(packed, None), time.monotonic()
         timed = messages[:: len(messages) // _LATENCIES_PER_DELIVERY + 1]
@@ -153,7 +153,7 @@ class Generator:
 
     async def _settle(
         self,
-        player: _Player,
+        client: _SimulatedClient,
         messages: list[AsyncMessage],
         failure_share: float,
         connection: AsyncConnection,
@@ -163,16 +163,16 @@ class Generator:
         for each in messages:
             (bad if random.random() < failure_share else good).append(each)
         lost = await connection.settle(operations.ack(good))
-        self._tally(player, "acked", len(good) - len(lost))
+        self._count(client, "acked", len(good) - len(lost))
         lost = await connection.settle(operations.nack(bad, "failed on purpose, by a load test"))
-        self._tally(player, "failed", len(bad) - len(lost))
+        self._count(client, "failed", len(bad) - len(lost))
 
-    def _tally(self, player: _Player, outcome: str, count: int) -> None:
+    def _count(self, client: _SimulatedClient, outcome: str, count: int) -> None:
         self._counts[outcome] += count
         if outcome in ("published", "acked"):
-            player.done += count
+            client.done += count
         else:
-            player.failed += count
+            client.failed += count
 
 
 def _quantile(ordered: list[tuple[float, float]], share: float) -> float | None:
@@ -185,7 +185,7 @@ def _quantile(ordered: list[tuple[float, float]], share: float) -> float | None:
 
 async def _main(path: str, queue: str) -> None:
     plans, reports = await asyncio.open_connection(sock=socket.socket(fileno=sys.stdin.fileno()))
-    generator = Generator(path, queue)
+    generator = LoadGenerator(path, queue)
 
     async def report_each_second() -> NoReturn:
         while True:

@@ -24,7 +24,7 @@ T = TypeVar("T")
 Word = bytes | str | int
 
 _FEW_WORDS = 32
-_HASTY_SECONDS = 2.0
+_SHORT_CONNECT_SECONDS = 2.0
 RECONNECT_BACKOFF = Backoff(first_seconds=0.02, longest_seconds=1.0)
 
 
@@ -45,27 +45,31 @@ def just(command: Command) -> Operation[Any]:
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
-    location: BrokerUrl
+    broker_url: BrokerUrl
     label: str
     timeout: float
     retry_for: float
-    directory: RoutingTable
+    routing: RoutingTable
 
     @classmethod
     def of(cls, url: str | None, timeout: Duration, retry_for: Duration, label: str) -> "Endpoint":
-        if not (patience := seconds(timeout, "timeout")):
+        if not (timeout_seconds := seconds(timeout, "timeout")):
             raise InvalidArgument("timeout must be more than 0")
-        location, retry_seconds = BrokerUrl.parse(url), seconds(retry_for, "retry_for")
-        return cls(location, label, patience, retry_seconds, RoutingTable(location.addresses))
+        broker_url, retry_seconds = BrokerUrl.parse(url), seconds(retry_for, "retry_for")
+        return cls(
+            broker_url, label, timeout_seconds, retry_seconds, RoutingTable(broker_url.addresses)
+        )
 
     @property
     def connect_timeout(self) -> float:
         """Short, if there is another broker to try."""
-        return min(self.timeout, _HASTY_SECONDS) if self.directory.has_choice else self.timeout
+        return (
+            min(self.timeout, _SHORT_CONNECT_SECONDS) if self.routing.has_choice else self.timeout
+        )
 
     def greeting(self) -> bytes:
         label = self.label or f"{socket.gethostname()}:{os.getpid()}"
-        signing_in = ["AUTH", "default", self.location.key] if self.location.key else []
+        signing_in = ["AUTH", "default", self.broker_url.key] if self.broker_url.key else []
         return pack(["HELLO", 3, *signing_in, "SETNAME", label])
 
     def greeted(self, address: Address, greeting: Any) -> int:
@@ -74,7 +78,7 @@ class Endpoint:
             raise greeting
         if not isinstance(greeting, dict) or greeting.get(b"server") != b"headrace":
             raise not_a_broker(address)
-        self.directory.learn(address, greeting)
+        self.routing.learn(address, greeting)
         return int(greeting[b"max_request"])
 
 
@@ -152,7 +156,7 @@ class Attempts:
         if in_doubt:  # Even if a retry was turned away at the door, the first try got in.
             cause = cause_of(failure) if isinstance(failure, OSError) else failure
             raise OutcomeUnknown(
-                f"the broker at {self._endpoint.location.url} did not answer ({cause}); "
+                f"the broker at {self._endpoint.broker_url.url} did not answer ({cause}); "
                 "the request may or may not have taken effect"
             ) from failure
         if isinstance(failure, OSError):
@@ -176,9 +180,9 @@ def unreachable(endpoint: Endpoint, failure: OSError) -> Unavailable:
     if answered and not isinstance(failure, ConnectionRefusedError):
         advice = (
             "check that it uses TLS, and the URL's ca, cert and cert_key"
-            if endpoint.location.secure
+            if endpoint.broker_url.secure
             else "if it uses TLS, begin the URL with headraces://"
         )
     return Unavailable(
-        f"cannot reach a broker at {endpoint.location.url} ({cause_of(failure)}); {advice}"
+        f"cannot reach a broker at {endpoint.broker_url.url} ({cause_of(failure)}); {advice}"
     )

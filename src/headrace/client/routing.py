@@ -28,9 +28,9 @@ class RoutingTable:
         self.seeds = seeds
         self.owners: list[Address | None] = []  # By shard. Empty unless it is a cluster.
         self._cluster: bytes | None = None
-        self._in_turn = random.sample(seeds, len(seeds))  # So that clients spread out.
+        self._shuffled = random.sample(seeds, len(seeds))  # So that clients spread out.
         self._stale_at = math.inf
-        self._shunned: dict[Address, tuple[float, float]] = {}  # Until when, and for how long.
+        self._down: dict[Address, tuple[float, float]] = {}  # Until when, and for how long.
 
     @property
     def is_stale(self) -> bool:
@@ -42,14 +42,14 @@ class RoutingTable:
 
     def best(self, words: Sequence[Any], apart_from: Collection[Address] = ()) -> Address | None:
         owners = self.owners
-        if not (owners or self._shunned or apart_from):
-            return self._in_turn[0]
+        if not (owners or self._down or apart_from):
+            return self._shuffled[0]
         owner = owners[_shard_for(words, len(owners))] if owners else None
         now = time.monotonic()
-        for address in (owner, *self._in_turn, *owners):
-            if address and address not in apart_from and self._shunned.get(address, (0,))[0] <= now:
+        for address in (owner, *self._shuffled, *owners):
+            if address and address not in apart_from and self._down.get(address, (0,))[0] <= now:
                 return address
-        return next((seed for seed in self._in_turn if seed not in apart_from), None)
+        return next((seed for seed in self._shuffled if seed not in apart_from), None)
 
     def learn(self, address: Address, greeting: dict[bytes, Any]) -> None:
         """An address that a broker gave may mean something else from here."""
@@ -60,8 +60,8 @@ class RoutingTable:
         addresses = {text: Address.parse(text.decode()) for text in set(texts) if text}
         if texts and not addresses:  # It has lost its database.
             self.mark_down(address)
-        elif address in self._shunned and self._shunned.get(address, (0,))[0] <= time.monotonic():
-            self._shunned.pop(address, None)
+        elif address in self._down and self._down.get(address, (0,))[0] <= time.monotonic():
+            self._down.pop(address, None)
         if addresses or len(texts) != len(self.owners):
             self._cluster, self.owners = cluster, list(map(addresses.get, texts))
         self._stale_at = time.monotonic() + _FRESH_SECONDS
@@ -69,32 +69,32 @@ class RoutingTable:
     def mark_down(self, address: Address) -> None:
         """For a while, use it only if there is no other."""
         if self.has_choice:
-            now, (until, seconds) = time.monotonic(), self._shunned.get(address, (0, 0))
+            now, (until, seconds) = time.monotonic(), self._down.get(address, (0, 0))
             if until <= now:
                 seconds = _DOWN_BACKOFF.after(seconds)
-                self._shunned[address] = now + seconds, seconds
+                self._down[address] = now + seconds, seconds
             self._stale_at = now
 
 
-class Search:
+class BrokerSearch:
     """Yields addresses to reach until the best has been, since each may tell of a better one."""
 
     found: Address
 
-    def __init__(self, directory: RoutingTable, words: Sequence[Any]) -> None:
-        self._directory = directory
+    def __init__(self, routing: RoutingTable, words: Sequence[Any]) -> None:
+        self._directory = routing
         self._words = words
         self._failures: dict[Address, Exception] = {}
 
     def __iter__(self) -> Iterator[Address]:
-        directory, tried = self._directory, set()
-        while address := directory.best(self._words, self._failures):
+        routing, tried = self._directory, set()
+        while address := routing.best(self._words, self._failures):
             if address in tried:
                 self.found = address
                 return
             tried.add(address)
             yield address
-        raise self._failures[directory.seeds[0]]
+        raise self._failures[routing.seeds[0]]
 
     @contextmanager
     def trying(self, address: Address) -> Iterator[None]:

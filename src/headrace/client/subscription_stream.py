@@ -330,7 +330,7 @@ class SubscriptionStream(Generic[M]):
         endpoint, known = self._endpoint, dict[Address, AsyncConnection]()
         try:
             connection = await AsyncConnection.reach(endpoint, self._subscribe, known)
-            if endpoint.directory.owners:
+            if endpoint.routing.owners:
                 # This is answered once the queue has an owner, which may then be another broker.
                 with self._marking_down_on_failure(connection):
                     await connection.ask(["HR.SETTINGS", self._queue])
@@ -347,7 +347,7 @@ class SubscriptionStream(Generic[M]):
         try:
             yield
         except (TimeoutError, Unavailable):
-            self._endpoint.directory.mark_down(connection.address)
+            self._endpoint.routing.mark_down(connection.address)
             raise
 
     async def _serve(self, connection: AsyncConnection) -> None:
