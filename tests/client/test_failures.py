@@ -2,6 +2,8 @@
 
 import asyncio
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -136,3 +138,17 @@ def test_another_kind_of_server_is_recognised(publish, answer):
             connection.sendall(answer)
             with pytest.raises(headrace.InvalidArgument, match="is not Headrace's RESP port"):
                 call.result(20)
+
+
+def test_a_process_without_descriptors_is_not_told_to_start_a_broker(broker):
+    program = f"""
+import resource, headrace
+headrace.connect({broker.url!r}).close()
+resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+try:
+    headrace.connect({broker.url!r})
+except headrace.Unavailable as error:
+    print(error)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60)
+    assert printed.endswith("no file descriptor to spare; close some, or raise `ulimit -n`\n")

@@ -1,4 +1,4 @@
-"""One event loop on a thread of its own, which keeps subscriptions alive whatever the app does."""
+"""The event loop, on a thread or greenlet of its own, that keeps subscriptions alive."""
 
 import asyncio
 import os
@@ -85,18 +85,17 @@ def _forget_parent() -> None:
 os.register_at_fork(after_in_child=_forget_parent)
 
 
-# The background loop under gevent, where every green thread shares one thread of the
-# system.  asyncio keeps one running loop for each such thread, so the application would take ours
-# for its own, and could start none. Ours is therefore the running loop only while its greenlet
-# runs.
-
-
 def _is_under_gevent() -> bool:
     monkey = sys.modules.get("gevent.monkey")
     return bool(monkey and monkey.is_module_patched("threading"))
 
 
 def _start_under_gevent(loop: asyncio.AbstractEventLoop) -> None:
+    """Run the loop on a greenlet, which shares one thread of the system with all the others.
+
+    asyncio keeps one running loop for each such thread, so the application would take ours for its
+    own, and could start none. Ours is therefore the running loop only while its greenlet runs.
+    """
     gevent, greenlet = sys.modules["gevent"], sys.modules["greenlet"]
     applications_loop = None
 

@@ -1,6 +1,7 @@
-"""A broker's URL: `headrace://KEY@host:port`, or `headraces://` with `?ca=&cert=&cert_key=`.
+"""Parsing a broker's URL.
 
-A cluster's has several addresses, between commas.
+It is `headrace://KEY@host:port`, or `headraces://` with `?ca=&cert=&cert_key=` for TLS. A cluster's
+URL has several addresses, between commas.
 """
 
 import os
@@ -18,6 +19,8 @@ _TLS_FILES = ("ca", "cert", "cert_key")
 
 @dataclass(frozen=True)
 class BrokerUrl:
+    """The addresses, key and TLS files that a URL gives."""
+
     addresses: tuple[Address, ...]
     secure: bool
     tls_files: dict[str, str]

@@ -1,4 +1,4 @@
-"""Running operations: each borrows a slot, which is a producer and its connections."""
+"""The pools of connections on which operations run, with each command retried as needed."""
 
 import asyncio
 import os
@@ -20,6 +20,8 @@ _MAX_ASYNC_CALLS = 64  # In flight at once, long polls aside. The rest wait thei
 
 
 class _PoolSlot(Producer, Generic[C]):
+    """What one command borrows: a producer's numbering, and a connection to each broker used."""
+
     def __init__(self) -> None:
         super().__init__()
         self.connections: dict[Address, C] = {}
@@ -31,11 +33,11 @@ class _PoolSlot(Producer, Generic[C]):
 
 
 class _PoolSlots(Generic[C]):
-    """Needs no lock, which a fork could leave held: a deque's ends are atomic."""
+    """The idle slots of a pool. It has no lock, which a fork could leave held."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self._idle: deque[_PoolSlot[C]] = deque()
+        self._idle: deque[_PoolSlot[C]] = deque()  # Its ends are atomic.
         self._closed = False
 
     def close(self) -> None:
@@ -73,6 +75,8 @@ class _PoolSlots(Generic[C]):
 
 
 class Pool(_PoolSlots[Connection]):
+    """Runs operations for any number of threads."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
         self._pid = os.getpid()
@@ -116,7 +120,7 @@ class Pool(_PoolSlots[Connection]):
 
 
 class AsyncPool(_PoolSlots[AsyncConnection]):
-    """For one event loop."""
+    """Runs operations for the tasks of one event loop."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)

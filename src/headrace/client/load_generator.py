@@ -53,6 +53,8 @@ class _SimulatedClient:
 
 
 class LoadGenerator:
+    """Keeps the running clients in line with the latest plan, and measures what they do."""
+
     def __init__(self, path: str, queue: str) -> None:
         self._path = path
         self._queue = queue

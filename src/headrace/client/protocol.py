@@ -1,5 +1,6 @@
 """The client's side of RESP, without sockets: commands, the greeting, and when to try again."""
 
+import errno
 import math
 import os
 import random
@@ -30,6 +31,8 @@ RECONNECT_BACKOFF = Backoff(first_seconds=0.02, longest_seconds=1.0)
 
 @dataclass(slots=True)
 class Command:
+    """One request to a broker, and how it may be retried."""
+
     words: list[Word]
     once: bool = False  # Repeating it would repeat its effect, so the broker must remember it.
     wait: float = 0  # Seconds for which the broker may hold the reply.
@@ -40,11 +43,14 @@ Operation = Generator[Command, Any, T]
 
 
 def just(command: Command) -> Operation[Any]:
+    """The operation that sends one command and returns its reply."""
     return (yield command)
 
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
+    """What all of a client's connections share: where the brokers are, and how long to wait."""
+
     broker_url: BrokerUrl
     label: str
     timeout: float
@@ -177,7 +183,9 @@ def cause_of(failure: OSError) -> str:
 def unreachable(endpoint: Endpoint, failure: OSError) -> Unavailable:
     advice = "start one with `headrace serve`, or check the URL"
     answered = isinstance(failure, ssl.SSLError | ConnectionError)
-    if answered and not isinstance(failure, ConnectionRefusedError):
+    if failure.errno in (errno.EMFILE, errno.ENFILE):
+        advice = "this process has no file descriptor to spare; close some, or raise `ulimit -n`"
+    elif answered and not isinstance(failure, ConnectionRefusedError):
         advice = (
             "check that it uses TLS, and the URL's ca, cert and cert_key"
             if endpoint.broker_url.secure

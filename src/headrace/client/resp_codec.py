@@ -5,7 +5,7 @@ from typing import Any
 
 
 class PlainProtocolError(Exception):
-    pass
+    """What `PlainReader` raises for bytes that are not RESP."""
 
 
 class PlainReader:

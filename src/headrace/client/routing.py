@@ -1,7 +1,4 @@
-"""Which broker to send a command to. Any will do, and the owner of its queue is the fastest.
-
-Threads share it without a lock: each change is one assignment, and stale news costs only a hop.
-"""
+"""Choosing the broker for a command. Any will do, and the owner of its queue is the fastest."""
 
 import math
 import random
@@ -24,6 +21,12 @@ _BY_TOKEN = {"HR.READ_LOOK", "HR.CLOSE_LOOK"}
 
 
 class RoutingTable:
+    """Which broker owns each shard, as the last greeting said, and which brokers seem down.
+
+    Threads share it without a lock. Each change is one assignment, and an outdated entry costs only
+    a hop.
+    """
+
     def __init__(self, seeds: Sequence[Address]) -> None:
         self.seeds = seeds
         self.owners: list[Address | None] = []  # By shard. Empty unless it is a cluster.

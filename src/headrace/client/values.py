@@ -96,6 +96,8 @@ class Stats:
 
 @dataclass(frozen=True, slots=True)
 class ConsumerInfo:
+    """A subscriber, as the broker knows it."""
+
     label: str
     prefetch: int
     in_flight: int
@@ -117,6 +119,8 @@ class ReaderInfo:
 
 @dataclass(frozen=True, slots=True)
 class Compaction:
+    """The size of the stored data before and after a compaction."""
+
     before_bytes: int
     after_bytes: int
 
