@@ -12,7 +12,7 @@ NPM := npm --silent --prefix clients/node
 PYTEST := pytest --numprocesses=2 --dist=loadgroup
 LOWEST := .venv/lowest
 
-.PHONY: demo scenarios run cluster test test-slow test-matrix soak lint bench setup lock protos clean $(TOOLS)
+.PHONY: demo scenarios run cluster test test-slow test-matrix soak lint bench setup bytecode lock protos clean $(TOOLS)
 
 demo: setup java  ## Orders flow through workers and Spark, and the figures add up
 	@$(BIN)/headrace demo
@@ -26,13 +26,14 @@ run: setup  ## Start a broker
 cluster: setup postgres  ## Start PostgreSQL and three brokers, on loopback
 	@$(BIN)/python -m scripts.cluster
 
-test: lint $(TEST_TOOLS)  ## Every check and test
-	@# Hundreds of processes import it, and Python may have been told to keep no bytecode.
-	@$(BIN)/python -m compileall -q src
+test: lint bytecode java  ## The linters, and the quick tests of every package
 	$(NPM) test
-	$(BIN)/$(PYTEST)
+	$(BIN)/$(PYTEST) -m "not slow" $(TESTS)
 
-test-matrix: $(LOWEST)/installed $(TEST_TOOLS)  ## The tests again, on the lowest versions that pyproject.toml allows
+test-slow: bytecode $(TEST_TOOLS)  ## The other tests: crashes, clusters, upgrades, the browser and most of Spark
+	$(BIN)/$(PYTEST) -m slow $(TESTS)
+
+test-matrix: $(LOWEST)/installed bytecode $(TEST_TOOLS)  ## Both tiers again, on the lowest versions that pyproject.toml allows
 	$(LOWEST)/bin/$(PYTEST) $(TESTS)
 
 lint: setup clients/node/node_modules/installed
@@ -42,8 +43,7 @@ lint: setup clients/node/node_modules/installed
 	$(BIN)/lint-imports
 	$(NPM) run lint
 
-soak: setup java postgres redis curl chromium  ## The long runs: simulated seeds, kills, failovers, repairs, fuzzing and large jobs
-	@$(BIN)/python -m compileall -q src
+soak: bytecode java postgres redis curl chromium  ## The long runs: simulated seeds, kills, failovers, repairs, fuzzing and large jobs
 	$(BIN)/python -m tests.simulation $(FIRST_SEED) $(SEEDS)
 	SOAK_KILLS=$(KILLS) SOAK_FAILOVERS=$(FAILOVERS) $(BIN)/pytest --capture=no tests/soak
 	$(BIN)/$(PYTEST) --on-cluster $(ON_CLUSTER)
@@ -54,6 +54,10 @@ bench: setup java postgres redis h2load nats beanstalkd rabbitmq  ## Speed and m
 	$(BIN)/python -m bench $(SUITES)
 
 setup: .venv/installed
+
+# Tests start hundreds of processes, and Python may have been told to keep no bytecode.
+bytecode: setup
+	@$(BIN)/python -m compileall -q src
 
 .venv/installed: pyproject.toml requirements.txt
 	@scripts/make-venv $(PYTHON)

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 from headrace.testing import Broker
 from scripts.cluster import Cluster
 from scripts.postgres import Postgres, programs
+from tests import support
 from tests.clients import Rpc, web
 from tests.raw import Raw
 from tests.served import Served
@@ -40,12 +41,17 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure(config):
+    support.is_quick_tier = config.getoption("markexpr") == "not slow"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """One worker runs all of Spark's tests, so that they share a session."""
     for item in items:
-        if item.path.parent.name == "spark":
+        if item.path.parent.name == "spark":  # One worker runs them all, on one session.
             item.add_marker(pytest.mark.xdist_group("spark"))
+        if {"postgres", "browser"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
         if config.getoption("--on-cluster") and (alone := item.get_closest_marker("alone")):
             item.add_marker(pytest.mark.skip(*alone.args))
 

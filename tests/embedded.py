@@ -44,14 +44,14 @@ class Embedded:
         self._make_store = make_store or (
             lambda: FileStore(disk(folder), segment_bytes, min_free_bytes=2**20)
         )
-        self._options = options
+        self.options = options
         self._loop = asyncio.new_event_loop()
         self._starts = 0
 
     def start(self):
         self._starts += 1
         seed = self._starts * (0x9E3779B97F4A7C15 << 60 | 1) % 2**128
-        self.broker = Broker(self._make_store(), clock=lambda: self.now, seed=seed, **self._options)
+        self.broker = Broker(self._make_store(), clock=lambda: self.now, seed=seed, **self.options)
         self._stopping = asyncio.Event()
         started = self._loop.create_future()
 

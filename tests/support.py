@@ -15,6 +15,8 @@ HEADRACE = [sys.executable, "-m", "headrace"]
 UV = shutil.which("uv", path=Path(sys.executable).parent) or "uv"
 FREE_PORTS = [f"--{name}-addr=127.0.0.1:0" for name in ("resp", "http", "grpc")]
 
+is_quick_tier = False  # conftest.py sets it.
+
 
 def eventually(condition, timeout=30):
     """Wait until the condition gives something true, and return that."""
@@ -26,6 +28,8 @@ def eventually(condition, timeout=30):
 
 
 def require(program):
+    """The quick tier may use only Java, even on a machine that happens to have more."""
+    assert program == "java" or not is_quick_tier, f"this test needs {program}, so mark it slow"
     if not shutil.which(program):
         unavailable(f"{program} is missing")
 

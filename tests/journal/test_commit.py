@@ -16,9 +16,9 @@ def hardware():
 
 
 @pytest.fixture
-def hr(embed, hardware, monkeypatch):
-    monkeypatch.setattr("headrace.broker.broker._TICK_SECONDS", 3600)  # Chores sync too.
-    return embed(disk=hardware.mount, segment_bytes=2**20)
+def hr(embed, hardware):
+    """Without background work, which syncs too."""
+    return embed(disk=hardware.mount, segment_bytes=2**20, tick_seconds=3600)
 
 
 @pytest.mark.parametrize(

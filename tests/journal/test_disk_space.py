@@ -24,9 +24,9 @@ def hardware():
 
 
 @pytest.fixture
-def hr(embed, hardware, monkeypatch):
-    monkeypatch.setattr("headrace.broker.broker._TICK_SECONDS", 3600)  # Tests do the chores.
-    return embed(disk=hardware.mount, segment_bytes=SEGMENT)
+def hr(embed, hardware):
+    """Without background work, which the tests do themselves."""
+    return embed(disk=hardware.mount, segment_bytes=SEGMENT, tick_seconds=3600)
 
 
 def churn(hr, count):
@@ -40,7 +40,7 @@ def measure(hr):
 
 
 @pytest.mark.parametrize("on_demand", [True, False])
-def test_parked_messages_do_not_pin_the_disk(hr, monkeypatch, on_demand):
+def test_parked_messages_do_not_pin_the_disk(hr, on_demand):
     hr.publish("q", [b"delayed"], [PublishOptions(delay_ms=10**9)])
     churn(hr, 30)
     hr.publish("q", [b"dead"])
@@ -53,7 +53,7 @@ def test_parked_messages_do_not_pin_the_disk(hr, monkeypatch, on_demand):
         sizes = hr.call("compact")
         assert sizes.after_bytes < SEGMENT < 100 * SEGMENT < sizes.before_bytes
     else:
-        monkeypatch.setattr("headrace.broker.broker._TICK_SECONDS", 0.01)
+        hr.options["tick_seconds"] = 0.01
         hr.restart()
     eventually(lambda: hr.rest() or len(segments(hr.folder)) <= 3)
     hr.restart()
@@ -254,10 +254,9 @@ def test_compact_works_on_the_last_of_the_reserve(hr, hardware):
 def test_compaction_does_not_spend_the_reserve_on_copies_of_long_reasons(
     embed, hardware, monkeypatch
 ):
-    monkeypatch.setattr("headrace.broker.broker._TICK_SECONDS", 3600)
     monkeypatch.setattr("headrace.journal.disk_reserve._RESERVE_BYTES", 2**20)
     monkeypatch.setattr("headrace.broker.block_copying.MAX_RUNS", 10)
-    hr = embed(disk=hardware.mount, segment_bytes=2**22)
+    hr = embed(disk=hardware.mount, segment_bytes=2**22, tick_seconds=3600)
     hr.publish("q", [b"x"] * 400)
     for message in hr.receive("q"):
         hr.session.reject(receipts([message]), "a reason " * 400)

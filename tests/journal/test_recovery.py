@@ -3,6 +3,7 @@
 import os
 import re
 import zlib
+from functools import partial
 
 import pytest
 
@@ -24,10 +25,10 @@ def fill_segments(hr, count):
         hr.publish("q", [b"<%d>" % number + bytes(5000)])
 
 
-@pytest.fixture(autouse=True)
-def no_chores(monkeypatch):
+@pytest.fixture
+def embed(embed):
     """So that no frame or snapshot is written but those that a test asks for."""
-    monkeypatch.setattr("headrace.broker.broker._TICK_SECONDS", 3600)
+    return partial(embed, tick_seconds=3600)
 
 
 @pytest.mark.parametrize("padding", [b"", b"\0"], ids=["cut", "zeroed"])

@@ -140,7 +140,7 @@ def test_an_extent_begins_on_request_but_is_never_left_empty(on_journal):
 
 
 def test_compaction_keeps_parked_messages_and_frees_the_rest(embed, make_store):
-    hr = embed(make_store=make_store)
+    hr = embed(make_store=make_store, tick_seconds=3600)
     hr.publish(
         "q",
         [b"delayed", b"dead", b"held"],

@@ -18,9 +18,8 @@ ERRORS = pytest.mark.parametrize("number", [errno.EIO, errno.ENOMEM], ids=errno.
 
 
 @pytest.fixture
-def hr(embed, monkeypatch):
-    monkeypatch.setattr("headrace.broker.broker._TICK_SECONDS", 3600)
-    running = embed(make_store=None)
+def hr(embed):
+    running = embed(make_store=None, tick_seconds=3600)
     running.configure("q", max_attempts=1)
     running.publish("q", [b"healthy"])
     return running

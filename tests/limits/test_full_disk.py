@@ -1,5 +1,7 @@
 """A broker process on a file system that is really full."""
 
+import os
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -97,8 +99,10 @@ def test_a_broker_that_waits_for_room_confirms_nothing_and_can_be_stopped(disk, 
     assert say("PUBLISH q confirmed") == "OK"
     broker.kill()
     broker.start()  # It has written no zeros ahead yet.
-    say = dial(broker)
+    os.kill(broker.pid, signal.SIGSTOP)  # Or it could make a new reserve while the disk fills.
     lose_the_reserve(disk)
+    os.kill(broker.pid, signal.SIGCONT)
+    say = dial(broker)
     say.send(*(f"HR.CONFIGURE {number} max_attempts 3" for number in range(1000)))
     eventually(lambda: is_waiting(broker))
     assert broker.stop() == 0

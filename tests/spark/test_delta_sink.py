@@ -27,7 +27,8 @@ def archiving(pipeline, table, tmp_path):
 
 def create(folder, writer=2, features=None, properties=None, **column):
     """An empty table of one column, as another engine would leave it."""
-    protocol = {"minReaderVersion": 1, "minWriterVersion": 7 if features else writer}
+    reader = 2 if "delta.columnMapping.mode" in (properties or {}) else 1
+    protocol = {"minReaderVersion": reader, "minWriterVersion": 7 if features else writer}
     protocol |= {"writerFeatures": features} if features else {}
     if "deletionVectors" in (features or ()):
         protocol |= {"minReaderVersion": 3, "readerFeatures": ["deletionVectors"]}

@@ -28,7 +28,6 @@ from headrace.wire.sharding import Placement
 
 log = structlog.get_logger()
 
-_TICK_SECONDS = 1.0
 _DRAIN_POLL_SECONDS = 0.02
 
 
@@ -46,6 +45,7 @@ class Broker(LocalNode):
         syncs: Histogram | None = None,
         scheduler: Scheduler | None = None,
         check_features: Callable[[Sequence[Feature]], None] = lambda features: None,
+        tick_seconds: float = 1.0,
     ) -> None:
         """`check_features` raises if a broker that may come to own this journal lacks one."""
         super().__init__(limits or Limits(), syncs or Histogram(), scheduler or Scheduler(clock))
@@ -59,6 +59,7 @@ class Broker(LocalNode):
         self.compactor = Compactor(self.engine, self.loader)
         self.check_features = check_features
         self.tokens = OneTimeTokens()
+        self._tick_seconds = tick_seconds  # Between rounds of background work.
         self.awaits_room = False  # For a file beside the journal, before it is ready.
 
     def open_session(self, grants: Grants | None = None) -> LocalSession:
@@ -146,7 +147,7 @@ class Broker(LocalNode):
             if had_room != (had_room := engine.store.has_room()):
                 log.warning("the disk has room again" if had_room else "the disk is nearly full")
             records = engine.frame_builder.record_count
-            await asyncio.sleep(_TICK_SECONDS)
+            await asyncio.sleep(self._tick_seconds)
             await self.scheduler.admit(used_ms=0)
             engine.apply(timers.sweep)
             await snapshot_size.update()
@@ -156,9 +157,9 @@ class Broker(LocalNode):
 
     async def _compaction_loop(self) -> NoReturn:
         while True:
-            await asyncio.sleep(_TICK_SECONDS)
+            await asyncio.sleep(self._tick_seconds)
             try:
                 await self.compactor.run_once()
             except OSError as error:  # The journal is whole, so serving goes on.
                 log.error("could not write a snapshot", cause=error.strerror)
-                await asyncio.sleep(5 * _TICK_SECONDS)
+                await asyncio.sleep(5 * self._tick_seconds)
