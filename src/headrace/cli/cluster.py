@@ -9,11 +9,9 @@ import typer
 import headrace
 from headrace.cli import maintenance, output
 from headrace.cli.options import ConfigFile, Json, Shards, Store, Url
-from headrace.client.protocol import Command
-from headrace.client.values import decoded
+from headrace.client import operations
 from headrace.errors import InvalidArgument, NotFound, Unavailable
 from headrace.wire.units import format_age, format_size, plural
-from headrace.wire.views import Cluster
 
 commands = typer.Typer()
 cluster = typer.Typer(help="Look at a cluster, or move data into one.", no_args_is_help=True)
@@ -26,7 +24,7 @@ _STALE_SECONDS = 10
 def status(url: Url = None, as_json: Json = False) -> None:
     """List the brokers and the shards that each owns. Fails if some shard is not being served."""
     with headrace.connect(url) as client:
-        found = Cluster.from_map(decoded(client._call(Command(["HR.CLUSTER"]))))
+        found = client._run(operations.cluster())
     if not found.shards:
         raise NotFound(f"the broker at {client.url} is on its own; a cluster's have a --store")
     if as_json:

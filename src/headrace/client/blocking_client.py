@@ -1,14 +1,14 @@
 """The blocking client."""
 
 from functools import partial
-from typing import Any, Self
+from typing import Self
 from weakref import WeakSet
 
 from headrace.client import operations
 from headrace.client.connection_pool import Pool
 from headrace.client.message import Message
 from headrace.client.operations import blocking
-from headrace.client.protocol import Command, Endpoint, just, unreachable
+from headrace.client.protocol import Endpoint, unreachable
 from headrace.client.subscription import Subscription, wait_closed
 from headrace.client.subscription_stream import SubscriptionStream
 from headrace.client.values import Duration
@@ -97,9 +97,6 @@ class Client:
         stream = SubscriptionStream(self._pool.endpoint, queue, prefetch, lease, unpack)
         self._streams.add(stream)
         return Subscription(stream)
-
-    def _call(self, command: Command) -> Any:
-        return self._run(just(command))
 
     def close(self) -> None:
         for closing in [stream.close() for stream in list(self._streams)]:

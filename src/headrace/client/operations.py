@@ -1,4 +1,8 @@
-"""What the SDK can do with messages. Each operation becomes a method of both clients."""
+"""What the SDK can do with messages and with queues, written once for both clients.
+
+An operation yields commands and is sent their replies, so it does no I/O itself. `blocking` and
+`awaited`, at the end, turn one into a method of a client, with its signature and its docstring.
+"""
 
 import inspect
 import math
@@ -42,13 +46,18 @@ Held = LeasedMessage | str | Iterable[LeasedMessage | str]
 """One or many messages, or their receipts."""
 
 _LEASED_KINDS = frozenset([Message, AsyncMessage])
-_LONGEST_POLL_SECONDS = 10.0  # A longer wait is several polls, so that a dead link is noticed.
+_LONGEST_POLL_SECONDS = (
+    10.0  # A longer wait is several polls, so that a dead connection is noticed.
+)
 
 _REDRIVE_STEP = 5000
 
 P = ParamSpec("P")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+# Messages
 
 
 def publish(
@@ -262,11 +271,13 @@ def _text(text: object) -> bytes:
     return str(text)[: tracebacks.MAX_JOINED_CHARACTERS].encode(errors="backslashreplace")
 
 
-# What the SDK can do with whole queues. Each operation becomes a method of both clients.
+# Queues
 
 
 @dataclass(frozen=True, slots=True)
 class Page:
+    """Some of a queue's messages, as `browse` returns them."""
+
     messages: list[StoredMessage]
     cursor: str | None  # Pass it to `browse` for the next page. None after the last.
 
@@ -293,6 +304,11 @@ def stats(queue: str) -> Operation[Stats]:
 def status(queue: str) -> Operation[views.Status]:
     """Why the queue holds what it does. For the command line, and not a method."""
     return views.Status.from_map(decoded((yield Command(["HR.STATUS", queue]))))
+
+
+def cluster() -> Operation[views.Cluster]:
+    """The brokers and their shards. For the command line, and not a method."""
+    return views.Cluster.from_map(decoded((yield Command(["HR.CLUSTER"]))))
 
 
 def queues() -> Operation[list[Stats]]:
@@ -404,7 +420,7 @@ def release_reader(queue: str, reader: str, *, requeue: bool) -> Operation[int]:
     return int((yield Command(["HR.RELEASE_READER", queue, reader, fate], once=True)))
 
 
-# Turning an operation into a method, with its signature and its docstring.
+# Operations as methods
 
 
 def blocking(operation: Callable[P, Operation[T]]) -> Callable[Concatenate[Any, P], T]:
