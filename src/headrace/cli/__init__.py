@@ -1,7 +1,7 @@
 """The `headrace` command.
 
-Each module holds a group of Typer commands, which are joined here. `serve_and_worker` and `demo`
-run processes. `messages`, `queues` and `cluster` call a broker through the SDK. `keys` and
+Each module holds a group of Typer commands, which are joined here. `serve`, `worker` and `demo` run
+processes. `messages`, `queues` and `cluster` call a broker through the SDK. `keys` and
 `maintenance` work on a broker's files. `pipelines` and `bulk` run on Spark, through `spark_jobs`.
 All of them take their common arguments from `options`, and print through `output`.
 
@@ -25,7 +25,8 @@ from headrace.cli import (
     messages,
     pipelines,
     queues,
-    serve_and_worker,
+    serve,
+    worker,
 )
 from headrace.errors import HeadraceError
 
@@ -35,17 +36,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _group in (
-    serve_and_worker,
-    keys,
-    cluster,
-    demo,
-    messages,
-    queues,
-    pipelines,
-    bulk,
-    maintenance,
-):
+for _group in (serve, worker, keys, cluster, demo, messages, queues, pipelines, bulk, maintenance):
     app.add_typer(_group.commands)
 
 

@@ -1,4 +1,4 @@
-"""`headrace serve` and `headrace worker`, which run a broker or a worker until it is stopped."""
+"""The command that runs the broker."""
 
 import gc
 import os
@@ -10,9 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-import headrace
-from headrace.cli.options import ConfigFile, DataDir, KeysFile, Shards, Store, Url, duration
-from headrace.errors import InvalidArgument
+from headrace.cli.options import ConfigFile, DataDir, KeysFile, Shards, Store
 
 commands = typer.Typer()
 
@@ -107,47 +105,3 @@ def serve(
             "going without a configuration file that does not exist", path=str(profile.missing_file)
         )
     process.serve(settings, profile, stop_with_stdin)
-
-
-@commands.command(rich_help_panel="Run")
-def worker(
-    target: Annotated[str, typer.Argument(metavar="MODULE:NAME", help="A headrace.Worker.")],
-    concurrency: Annotated[
-        int | None, typer.Option(min=1, help="For each handler that does not name its own.")
-    ] = None,
-    drain_timeout: Annotated[float | None, duration("To finish after SIGTERM.")] = None,
-    url: Url = None,
-) -> None:
-    """Run a worker's handlers until SIGTERM or Ctrl-C."""
-    from headrace import logs
-
-    fill_gaps_in_logging = logs.defer_to_application()
-    found = _import_worker(target)
-    found.on_startup(fill_gaps_in_logging)  # After the application's own functions.
-    found.url = url or found.url
-    found.concurrency = concurrency or found.concurrency
-    found.drain_timeout = found.drain_timeout if drain_timeout is None else drain_timeout
-    found.run()
-
-
-def _import_worker(target: str) -> headrace.Worker:
-    module_name, _, name = target.partition(":")
-    module_name = module_name.removesuffix(".py").replace("/", ".").lstrip(".")
-    if not module_name:
-        raise typer.BadParameter("name a module and a worker in it, like app:worker")
-    sys.path.insert(0, str(Path.cwd()))
-    try:
-        module = import_module(module_name)
-    except ModuleNotFoundError as error:
-        if not f"{module_name}.".startswith(f"{error.name}."):
-            raise  # The app's own import failed, and its traceback says where.
-        raise InvalidArgument(
-            f"there is no module {module_name!r}; run this in the folder that holds it"
-        ) from None
-    found = getattr(module, name or "worker", None)
-    if not isinstance(found, headrace.Worker):
-        raise InvalidArgument(
-            f"{module_name} has no headrace.Worker named {name or 'worker'!r}; "
-            "make one with `worker = headrace.Worker()`"
-        )
-    return found
