@@ -13,7 +13,7 @@ from headrace.journal import segment
 from headrace.journal.postgres.store import EXTENT_BYTES
 from headrace.server import sockets
 from headrace.server.config import Config
-from headrace.server.profiles.profile import Profile
+from headrace.server.config_sources import Profile
 from headrace.version import VERSION
 from headrace.wire.address import Address
 

@@ -11,8 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Validati
 from headrace.core.settings import DEAD_LETTER_TTL_MS, Limits, Settings
 from headrace.errors import InvalidArgument
 from headrace.protocols.tls import TlsFiles
-from headrace.server.config_values import ConfigValue, Layer, layer_of
-from headrace.server.profiles.profile import Profile
+from headrace.server.config_sources import ConfigValue, Layer, Profile, layer_of
 from headrace.wire.address import DEFAULT_HOST, DEFAULT_PORT, Address
 from headrace.wire.sharding import MAX_SHARDS
 from headrace.wire.units import parse_duration, parse_positive_duration, parse_size

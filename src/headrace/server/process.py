@@ -27,11 +27,11 @@ from headrace.protocols.compat.fsmq.webhooks import Webhooks
 from headrace.protocols.tls import TlsFiles
 from headrace.server import keys_file, sockets
 from headrace.server.config import Config
+from headrace.server.config_sources import Profile
 from headrace.server.file_limit import fit_connections, guard_reserve
 from headrace.server.foreign_data import refuse_foreign_data
 from headrace.server.keys_file import KeySource, KeySources
 from headrace.server.listeners import Listeners
-from headrace.server.profiles.profile import Profile
 
 log = structlog.get_logger()
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from headrace.errors import InvalidArgument
 from headrace.name_matching import suggestion
+from headrace.server.config_sources import Profile
 from headrace.server.profiles import fsmq, messager, miniqueue, vfmp
-from headrace.server.profiles.profile import Profile
 
 _WITHOUT_FILE = {"miniqueue": miniqueue.read, "fsmq": fsmq.read, "messager": messager.read}
 

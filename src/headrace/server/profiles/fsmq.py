@@ -11,9 +11,15 @@ from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_va
 from headrace.broker.grants import Key, Right, digest_of
 from headrace.errors import InvalidArgument
 from headrace.protocols.compat.fsmq.webhooks import Hook
-from headrace.server.config_values import ConfigValue, Layer
+from headrace.server.config_sources import (
+    ConfigValue,
+    Layer,
+    Profile,
+    is_missing,
+    read_flags,
+    read_variables,
+)
 from headrace.server.keys_file import KeySet, KeySource
-from headrace.server.profiles.profile import Profile, is_missing, read_flags, read_variables
 from headrace.yaml_file import Keys, YamlFile, explain, read_text
 
 _CONSUMER = {Right.CONSUME: ["*"], Right.PURGE: ["*"]}

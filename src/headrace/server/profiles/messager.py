@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from headrace.server.profiles.profile import Profile, read_flags, read_variables
+from headrace.server.config_sources import Profile, read_flags, read_variables
 from headrace.wire.units import parse_count
 
 _VARIABLES = {

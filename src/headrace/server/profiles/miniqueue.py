@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from headrace.server.profiles.profile import Profile, parse_switch, read_flags
+from headrace.server.config_sources import Profile, parse_switch, read_flags
 
 _FLAGS = {
     "port": "http_addr",

@@ -4,8 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from headrace.server.config import PATH_KEYS, Config
-from headrace.server.config_values import Layer, layer_of
-from headrace.server.profiles.profile import Profile, is_missing, read_flags, read_variables
+from headrace.server.config_sources import (
+    Layer,
+    Profile,
+    is_missing,
+    layer_of,
+    read_flags,
+    read_variables,
+)
 from headrace.yaml_file import YamlFile
 
 _SAME = ("http_addr", "log_level", "log_path", "read_timeout", "shutdown_timeout")

@@ -1,16 +1,35 @@
-"""What a profile adds to the configuration, and the means to read it."""
+"""The sources of the broker's settings, kept apart for precedence and so errors can name them."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from headrace.errors import InvalidArgument
 from headrace.name_matching import suggestion
 from headrace.protocols.compat.fsmq.webhooks import Hook
-from headrace.server.config_values import ConfigValue, Layer
 from headrace.server.keys_file import KeySource
+from headrace.yaml_file import YamlFile
+
+
+class ConfigValue(NamedTuple):
+    """A value as it was given, and where, so that an error can point at it."""
+
+    value: Any
+    source: str  # Like `--data-dir`, `HEADRACE_DATA_DIR` or `broker.yaml:3: data_dir`.
+
+
+Layer = dict[str, ConfigValue]
+
+
+def layer_of(file: YamlFile, paths: Iterable[str]) -> Layer:
+    """The values of the keys in `paths` are taken as relative to the file."""
+    layer = {key: ConfigValue(value, file.locate([key])) for key, value in file.content.items()}
+    for key in layer.keys() & paths:
+        if isinstance(layer[key].value, str):
+            layer[key] = layer[key]._replace(value=file.resolve(layer[key].value))
+    return layer
 
 
 @dataclass
