@@ -42,8 +42,8 @@ def guarded(postgres, tmp_path_factory):
 
 
 def member_info_of(cluster, broker):
-    cards = [card for (card,) in sql(cluster.store, "SELECT card FROM headrace.brokers")]
-    return next(card for card in cards if broker.url.endswith(card["address"]))
+    members = [info for (info,) in sql(cluster.store, "SELECT card FROM headrace.brokers")]
+    return next(info for info in members if broker.url.endswith(info["address"]))
 
 
 def test_the_owner_holds_a_forwarded_request_to_its_callers_rights(guarded):
@@ -93,15 +93,15 @@ def test_a_token_of_fsmq_is_good_once_on_any_broker(guarded):
 
 @pytest.mark.parametrize("opening", ["the token", "a wrong token", "a call", "too much", "junk"])
 def test_the_peer_port_answers_only_to_the_token_in_the_database(guarded, opening):
-    card = member_info_of(guarded, guarded.brokers[0])
+    info = member_info_of(guarded, guarded.brokers[0])
     data = {
-        "the token": peer_api.encode_frame(peer_api.Hello(1, card["token"])),
+        "the token": peer_api.encode_frame(peer_api.Hello(1, info["token"])),
         "a wrong token": peer_api.encode_frame(peer_api.Hello(1, "é")),
         "a call": peer_api.encode_frame(peer_api.Invoke(1, 1, "queue_names", msgspec.Raw(b"\x90"))),
         "too much": bytes(300),
         "junk": b"\xc1",
     }[opening]
-    host, _, port = card["peer_address"].rpartition(":")
+    host, _, port = info["peer_address"].rpartition(":")
     trust = ssl.create_default_context(cafile=guarded.ca)
     with trust.wrap_socket(socket.create_connection((host, port), 30), server_hostname=host) as end:
         end.sendall(struct.pack("<I", len(data)) + data)
@@ -115,8 +115,8 @@ def test_the_peer_port_answers_only_to_the_token_in_the_database(guarded, openin
 def test_a_peer_whose_certificate_is_not_the_one_in_the_member_registry_is_not_used(guarded):
     genuine = MemberInfo(**member_info_of(guarded, guarded.brokers[0]))
 
-    async def dial(card):
-        connection = OutboundPeer(card, 30)
+    async def dial(info):
+        connection = OutboundPeer(info, 30)
         async with asyncio.timeout(30):
             while not (connection.is_greeted or connection.is_over):
                 await asyncio.sleep(0.01)

@@ -16,9 +16,9 @@ NEAR, FAR = (queue_on(shard, "q", 2) for shard in (0, 1))
 def test_it_delays_nobody_and_what_it_missed_happens_once(postgres, dial):
     url = postgres.new_database()
     with Cluster(url, size=2, shards=2, shard_lease=3) as cluster:
-        heir, owner = map(cluster.owner_of, (NEAR, FAR))
+        successor, owner = map(cluster.owner_of, (NEAR, FAR))
         held = cluster.status(owner)["shards"][1]
-        direct, copier, committer = dial(owner), dial(heir), dial(heir)
+        direct, copier, committer = dial(owner), dial(successor), dial(successor)
         assert direct(f"HR.CONFIGURE {NEAR} copy_to {FAR}")
         assert committer(f"HR.STAGE t {NEAR} 1 staged") == "OK"
 
@@ -30,7 +30,7 @@ def test_it_delays_nobody_and_what_it_missed_happens_once(postgres, dial):
             copier.send(f"HR.PUBLISH {NEAR} copied")
             committer.send("HR.COMMIT_STAGES 1 t")
             assert (copier.read()[0] != "-", committer.read()) == (True, 1)
-        assert cluster.await_balance([heir])["shards"][1]["epoch"] > held["epoch"]
+        assert cluster.await_balance([successor])["shards"][1]["epoch"] > held["epoch"]
         id = copier(late.replace(" 1 0 ", " 1 9 "))
 
         os.kill(owner.pid, signal.SIGCONT)

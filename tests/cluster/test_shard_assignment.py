@@ -12,18 +12,18 @@ OWNERS = st.lists(st.none() | NAMES, min_size=1, max_size=40)
 
 @given(OWNERS, st.sets(NAMES, min_size=1))
 def test_shares_are_even_and_no_broker_both_gives_and_takes(owners, brokers):
-    heirs = assign_shards(owners, brokers)
-    shares = [Counter(heirs)[each] for each in brokers]
+    assigned = assign_shards(owners, brokers)
+    shares = [Counter(assigned)[each] for each in brokers]
     assert (sum(shares), max(shares) - min(shares) <= 1) == (len(owners), True)
-    moves = [(old, new) for old, new in zip(owners, heirs, strict=True) if old != new]
+    moves = [(old, new) for old, new in zip(owners, assigned, strict=True) if old != new]
     assert not {old for old, _ in moves} & {new for _, new in moves}
-    assert heirs == assign_shards(owners, sorted(brokers, reverse=True))
+    assert assigned == assign_shards(owners, sorted(brokers, reverse=True))
 
 
 @given(OWNERS, st.sets(NAMES, min_size=1), st.randoms())
 def test_moves_made_in_any_order_come_to_rest_and_move_no_shard_twice(owners, brokers, chance):
     moved = []
-    while due := [n for n, heir in enumerate(assign_shards(owners, brokers)) if heir != owners[n]]:
+    while due := [n for n, new in enumerate(assign_shards(owners, brokers)) if new != owners[n]]:
         moved.append(shard := chance.choice(due))
         assert len(moved) == len(set(moved))
         owners[shard] = assign_shards(owners, brokers)[shard]

@@ -100,10 +100,10 @@ class Member(ClusterNode):
                         self.shard_manager.run(),
                         staged_commit.finish_abandoned(self.shard_client, self.shard_manager),
                     )
-                    chores = [tasks.create_task(work) for work in works]
+                    running = [tasks.create_task(work) for work in works]
                     yield
-                    for chore in chores:
-                        chore.cancel()
+                    for task in running:
+                        task.cancel()
             except BaseExceptionGroup as failures:
                 raise failures.exceptions[0] from None
 
