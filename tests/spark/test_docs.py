@@ -25,7 +25,7 @@ from headrace.server.config import Config
 from tests.spark.support import browse_all, in_delta, in_parquet
 from tests.support import HEADRACE, ROOT, eventually, port_of, require
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 RUNNABLE = [page for page in PAGES if re.search("^```(sh|python)$", page.read_text(), re.MULTILINE)]
 
