@@ -144,12 +144,14 @@ class Checked:
 
         async def call(*arguments):
             self._syncing.clear()
-            result = member(*arguments)
-            assert isinstance(result, Durable) == is_operation(declared)
-            outcome = to_future(result)
-            await spin()
-            assert not outcome.done(), f"{name} gave its outcome before the sync"
-            self._syncing.set()
+            try:
+                result = member(*arguments)
+                assert isinstance(result, Durable) == is_operation(declared)
+                outcome = to_future(result)
+                await spin()
+                assert not outcome.done(), f"{name} gave its outcome before the sync"
+            finally:
+                self._syncing.set()
             return await outcome
 
         return call
