@@ -81,7 +81,7 @@ class Cluster:
             self.launch(
                 "spark-class", f"{deploy}.worker.Worker", *where, 0, *size, self.url, ON_WORKER="1"
             )
-        eventually(lambda: self.status().aliveworkers == 2, 120)
+        eventually(lambda: self.status()["aliveworkers"] == 2, 120)
 
     def status(self):
         with suppress(OSError, ValueError):
