@@ -13,7 +13,7 @@ import pytest
 from headrace.broker.grants import UNRESTRICTED, Grants, Right
 from headrace.cluster import peer_api
 from headrace.errors import InvalidArgument
-from headrace.wire import features
+from headrace.wire import feature_levels
 
 GOLDEN_FILE = Path(__file__).with_name("peer-protocol.json")
 GOLDEN = json.loads(GOLDEN_FILE.read_text())
@@ -94,8 +94,8 @@ def test_a_call_from_a_newer_broker_is_refused_and_never_cut_short():
     ("hello", "version"),
     [
         (peer_api.decode_frame(bytes.fromhex(RELEASED_HELLO)), 1),
-        (peer_api.Hello.offer("t"), features.LEVEL),
-        (peer_api.Hello(1, "t", newest=99), features.LEVEL),
+        (peer_api.Hello.offer("t"), feature_levels.LEVEL),
+        (peer_api.Hello(1, "t", newest=99), feature_levels.LEVEL),
         (peer_api.Hello(98, "t", newest=99), None),
     ],
 )

@@ -23,7 +23,7 @@ from headrace.core.settings import Limits, Settings
 from headrace.errors import Damaged, DiskFull, ShuttingDown
 from headrace.journal.block_reader import BlockReader
 from headrace.journal.store import Store
-from headrace.wire.features import Feature
+from headrace.wire.feature_levels import Feature
 from headrace.wire.sharding import Placement
 
 log = structlog.get_logger()

@@ -54,9 +54,9 @@ from headrace.errors import (
     ShuttingDown,
     Unavailable,
 )
-from headrace.wire import features, views
+from headrace.wire import feature_levels, views
 from headrace.wire.batch import Batch
-from headrace.wire.features import Feature
+from headrace.wire.feature_levels import Feature
 from headrace.wire.ids import IdRun, Receipt, format_id, format_ids, merge_receipts
 from headrace.wire.names import check_name, with_dead_letters
 from headrace.wire.options import PublishOptions
@@ -191,7 +191,7 @@ class LocalSession:
     ) -> MaybeFuture[list[IdRun]]:
         self.identity.grants().require(Right.PUBLISH, queue)
         if options:
-            self._broker.use_features(features.of_options(options))
+            self._broker.use_features(feature_levels.of_options(options))
         steps = publishing.publish(self._state, queue, bodies, options)
         return self._run_once(request, list[IdRun], self._if_accepting(steps))
 
@@ -223,7 +223,7 @@ class LocalSession:
     ) -> MaybeFuture[dict[str, IdRun]]:
         def store(bound: list[str]) -> Steps[dict[str, IdRun]]:
             yield from self._require_on_each(Right.PUBLISH, bound)
-            self._broker.use_features(features.of_options([options]))
+            self._broker.use_features(feature_levels.of_options([options]))
             return (yield from publishing.publish_topic(state, routing_key, bound, body, options))
 
         def route_and_store() -> Steps[MaybeFuture[dict[str, IdRun]]]:
@@ -252,7 +252,7 @@ class LocalSession:
                 grants.require(Right.PUBLISH, queue)
             self._broker.check_accepting()
             if pending.options:
-                self._broker.use_features(features.of_options([pending.options]))
+                self._broker.use_features(feature_levels.of_options([pending.options]))
         except HeadraceError as error:
             for index in range(len(pending.bodies)):
                 pending.refused(index, error)
@@ -344,7 +344,7 @@ class LocalSession:
     def set_shared(self, queue: str, shared: bool) -> None:
         self.identity.grants().require(Right.CONSUME, queue)
         if shared:
-            self._broker.use_features([features.SHARED_SUBSCRIBERS])
+            self._broker.use_features([feature_levels.SHARED_SUBSCRIBERS])
         self.connection.shared = shared
 
     def sent(self, cost_bytes: int) -> None:
@@ -540,7 +540,7 @@ class LocalSession:
     ) -> MaybeFuture[None]:
         self.identity.grants().require(Right.PUBLISH, queue)
         self._require_stages([token])
-        self._broker.use_features(features.of_options(options))
+        self._broker.use_features(feature_levels.of_options(options))
         steps = staging.stage(self._state, token, queue, bodies, options)
         return self._run_once(request, type(None), self._if_accepting(steps))
 
@@ -701,7 +701,7 @@ class LocalSession:
         # Publishers need no grant on the copies, so whoever orders them must have one.
         targets = [text for name, text in changes if name == "copy_to" and text]
         grants.require(Right.PUBLISH, *targets)
-        self._broker.check_features(used := features.of_settings(changes))
+        self._broker.check_features(used := feature_levels.of_settings(changes))
         self._apply(queue_admin.configure, queue, changes)
         self._broker.use_features(used)  # Only now, so that a typing error rules out no rollback.
 
@@ -763,7 +763,7 @@ class LocalSession:
     ) -> int:
         def rule(state: State) -> int:
             self._broker.check_accepting()
-            self._broker.use_features(features.of_options(options))
+            self._broker.use_features(feature_levels.of_options(options))
             return dead_letters.repair(state, queue, ids, bodies, options)
 
         self.identity.grants().require(Right.ADMIN, *with_dead_letters(queue))

@@ -17,5 +17,6 @@ same way, to the session's `subscriptions`.
 Work that takes several calls: `publish_batcher` joins single publishes, `cross_shard_publish` does
 fan-outs and topics, and `staged_commit` does Spark's writes.
 
-Brokers of different releases can share a cluster. `wire.features` says what they may use meanwhile.
+Brokers of different releases can share a cluster. `wire.feature_levels` says what they may use
+meanwhile.
 """

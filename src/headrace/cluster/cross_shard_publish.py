@@ -14,7 +14,7 @@ from headrace.cluster.shard_client import ShardClient, gather_all
 from headrace.core.rules.idempotency import RequestId, part_of
 from headrace.core.rules.publishing import CrossShardPublish, ValidatedBatch, validate
 from headrace.core.settings import Limits
-from headrace.core.sharding.fan_out import AdmissionResult, PublishSize
+from headrace.core.sharding.fan_out_publish import AdmissionResult, PublishSize
 from headrace.core.steps import sort
 from headrace.errors import Unroutable
 from headrace.wire.ids import IdRun

@@ -32,7 +32,7 @@ from headrace.errors import DiskFull, InvalidArgument, ShuttingDown
 from headrace.journal.postgres import schema
 from headrace.journal.postgres.database import Database
 from headrace.journal.postgres.store import PostgresStore, StorageQuota
-from headrace.wire import features
+from headrace.wire import feature_levels
 from headrace.wire.sharding import DEFAULT_SHARDS, Placement
 from headrace.wire.units import plural
 
@@ -76,7 +76,7 @@ class Member(ClusterNode):
         self._config = config
         self._advertised = advertised
         self._defaults = defaults
-        self._cluster_level = features.LEVEL
+        self._cluster_level = feature_levels.LEVEL
         self._quota = StorageQuota(config.max_store_bytes)
 
     def open_session(self, grants: Grants | None = None) -> RoutingSession:
@@ -186,7 +186,7 @@ class Member(ClusterNode):
     def _assemble(self, member_registry: MemberRegistry) -> None:
         me, token = self._advertised, secrets.token_urlsafe()
         info = MemberInfo(self.id, me.version, me.address, me.peer_address, token, me.fingerprint)
-        info.level = features.LEVEL
+        info.level = feature_levels.LEVEL
         self.shard_manager = ShardManager(
             member_registry, info, self._config.lease_ms / 1000, self._open_shard
         )
@@ -222,7 +222,7 @@ class Member(ClusterNode):
         log.info("the cluster's feature level has changed", feature_level=view.level)
         if self._defaults.dead_letter_ttl_ms != DEAD_LETTER_TTL_MS:
             try:
-                view.require([features.DEAD_LETTER_TTL])
+                view.require([feature_levels.DEAD_LETTER_TTL])
             except InvalidArgument as refusal:  # Refusing to start would stall the upgrade.
                 log.warning("some shards keep dead letters for 30 days", cause=str(refusal))
 

@@ -7,7 +7,7 @@ import msgspec
 
 from headrace.journal.postgres.database import Database
 from headrace.journal.store import StoreError
-from headrace.wire.features import NEWEST_STORED_VERSION, Feature
+from headrace.wire.feature_levels import NEWEST_STORED_VERSION, Feature
 from headrace.wire.options import BASE_LEVEL
 from headrace.wire.views import Cluster, ClusterBroker, ClusterShard
 

@@ -28,13 +28,13 @@ from headrace.core.rules.claiming import ClaimId, ClaimRequest
 from headrace.core.rules.dead_letters import DeadLetterReason
 from headrace.core.rules.idempotency import RequestId
 from headrace.core.sharding import stage_registry
-from headrace.core.sharding.fan_out import AdmissionResult, PublishSize
+from headrace.core.sharding.fan_out_publish import AdmissionResult, PublishSize
 from headrace.core.sharding.stage_registry import StageShards
 from headrace.core.views.overview import Order, Overview
 from headrace.errors import InvalidArgument
-from headrace.wire import features, views
+from headrace.wire import feature_levels, views
 from headrace.wire.batch import Batch
-from headrace.wire.features import Feature
+from headrace.wire.feature_levels import Feature
 from headrace.wire.ids import IdRun, Receipt
 from headrace.wire.options import PublishOptions
 from headrace.wire.sharding import shard_of, shard_of_token
@@ -66,11 +66,11 @@ class Hello(_Frame, tag=1):
 
     @classmethod
     def offer(cls, token: str) -> "Hello":
-        return cls(OLDEST_VERSION, token, features.LEVEL)
+        return cls(OLDEST_VERSION, token, feature_levels.LEVEL)
 
     def agreed_version(self) -> int | None:
         """The newest version that both its sender and this broker speak, if there is one."""
-        version = min(max(self.version, self.newest), features.LEVEL)
+        version = min(max(self.version, self.newest), feature_levels.LEVEL)
         return version if version >= max(self.version, OLDEST_VERSION) else None
 
 
@@ -302,7 +302,7 @@ class Publish(QueueCall[list[IdRun]]):
     request: RequestId | None = None
 
     def features(self) -> Sequence[Feature]:
-        return features.of_options(self.options)
+        return feature_levels.of_options(self.options)
 
 
 @_declare("look_ahead", ShardService.precheck, Retry.SAFE)
@@ -328,7 +328,7 @@ class StoreCopies(Call[None]):
     request: RequestId
 
     def features(self) -> Sequence[Feature]:
-        return features.of_options(self.options)
+        return feature_levels.of_options(self.options)
 
 
 @_declare("store_source", ShardService.store_source, Retry.BY_REQUEST_ID)
@@ -339,7 +339,7 @@ class StoreSource(QueueCall[list[IdRun]]):
     request: RequestId
 
     def features(self) -> Sequence[Feature]:
-        return features.of_options(self.options)
+        return feature_levels.of_options(self.options)
 
 
 @_declare("store_bound", ShardService.store_bound, Retry.BY_REQUEST_ID)
@@ -350,7 +350,7 @@ class StoreBound(Call[dict[str, IdRun]]):
     request: RequestId
 
     def features(self) -> Sequence[Feature]:
-        return features.of_options([self.options])
+        return feature_levels.of_options([self.options])
 
 
 # Consuming. A subscription belongs to its channel, and ends with it.
@@ -380,7 +380,7 @@ class SetShared(QueueCall[None]):
     shared: bool
 
     def features(self) -> Sequence[Feature]:
-        return [features.SHARED_SUBSCRIBERS]
+        return [feature_levels.SHARED_SUBSCRIBERS]
 
 
 @_declare("wind_down", ShardService.wind_down, Retry.SAFE)
@@ -549,7 +549,7 @@ class Configure(QueueCall[None]):
     changes: Sequence[tuple[str, str]]
 
     def features(self) -> Sequence[Feature]:
-        return features.of_settings(self.changes)
+        return feature_levels.of_settings(self.changes)
 
 
 @_declare("set_paused", ShardService.set_paused, Retry.SAFE)
@@ -604,7 +604,7 @@ class Repair(QueueCall[int]):
     request: RequestId | None = None
 
     def features(self) -> Sequence[Feature]:
-        return features.of_options(self.options)
+        return feature_levels.of_options(self.options)
 
 
 @_declare("compact", ShardService.compact, Retry.SAFE)
@@ -678,7 +678,7 @@ class StagePart(Call[None]):
     request: RequestId
 
     def features(self) -> Sequence[Feature]:
-        return features.of_options(self.options)
+        return feature_levels.of_options(self.options)
 
 
 @_declare("admit_parts", ShardService.admit_parts, Retry.SAFE)

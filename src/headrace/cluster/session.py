@@ -37,7 +37,7 @@ from headrace.core.steps import finish
 from headrace.core.views import queue_views
 from headrace.core.views.overview import Order, Overview
 from headrace.errors import HeadraceError, ShuttingDown
-from headrace.wire import features, views
+from headrace.wire import feature_levels, views
 from headrace.wire.batch import Batch
 from headrace.wire.ids import IdRun, Receipt, format_ids
 from headrace.wire.names import check_name
@@ -221,7 +221,7 @@ class RoutingSession:
     ) -> asyncio.Future[str]:
         self.identity.grants().require(Right.PUBLISH, queue)
         if options:  # The owner checks too, but its refusal would fall on the whole batch.
-            self._member.shard_manager.view.require(features.of_options([options]))
+            self._member.shard_manager.view.require(feature_levels.of_options([options]))
         stored = self._member.publish_batcher.add(queue, bodies, options, refused)
         self._member.in_flight.count(bodies, stored)
         return stored

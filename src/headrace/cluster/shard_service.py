@@ -15,13 +15,13 @@ from headrace.broker.grants import UNRESTRICTED, Grants, Right
 from headrace.broker.session import LocalSession
 from headrace.core.rules import publishing, staging
 from headrace.core.rules.idempotency import RequestId, outcome_of
-from headrace.core.sharding import fan_out, stage_registry
-from headrace.core.sharding.fan_out import AdmissionResult, PublishSize
+from headrace.core.sharding import fan_out_publish, stage_registry
+from headrace.core.sharding.fan_out_publish import AdmissionResult, PublishSize
 from headrace.core.sharding.stage_registry import StageShards
 from headrace.core.state import State
 from headrace.core.steps import Steps
 from headrace.errors import HeadraceError
-from headrace.wire import features
+from headrace.wire import feature_levels
 from headrace.wire.batch import Batch
 from headrace.wire.ids import IdRun
 from headrace.wire.options import PublishOptions
@@ -78,9 +78,9 @@ class ShardService(LocalSession):
         self, names: list[str], size: PublishSize, step: RequestId
     ) -> MaybeFuture[dict[str, AdmissionResult]]:
         def check() -> Steps[dict[str, AdmissionResult]]:
-            results = yield from fan_out.precheck(self._state, names, size)
+            results = yield from fan_out_publish.precheck(self._state, names, size)
             if names and outcome_of(self._state, step) is None:
-                yield from self._if_accepting(fan_out.admit(self._state, results, size))
+                yield from self._if_accepting(fan_out_publish.admit(self._state, results, size))
             return results
 
         return self._run(check())
@@ -104,9 +104,9 @@ class ShardService(LocalSession):
         request: RequestId,
     ) -> MaybeFuture[None]:
         def store() -> Steps[None]:
-            yield from fan_out.store(self._state, names, bodies, options, dedup_window_ms)
+            yield from fan_out_publish.store(self._state, names, bodies, options, dedup_window_ms)
 
-        self._broker.use_features(features.of_options(options))
+        self._broker.use_features(feature_levels.of_options(options))
         return self._run_once(request, type(None), store())
 
     def store_source(
@@ -120,20 +120,20 @@ class ShardService(LocalSession):
         """Its outcome answers a retry of `publish`."""
 
         def store() -> Steps[list[IdRun]]:
-            stored = yield from fan_out.store(self._state, [queue], bodies, options)
-            return fan_out.with_repeats(stored[queue], repeats)
+            stored = yield from fan_out_publish.store(self._state, [queue], bodies, options)
+            return fan_out_publish.with_repeats(stored[queue], repeats)
 
-        self._broker.use_features(features.of_options(options))
+        self._broker.use_features(feature_levels.of_options(options))
         return self._run_once(request, list[IdRun], store())
 
     def store_bound(
         self, names: list[str], body: bytes, options: PublishOptions, request: RequestId
     ) -> MaybeFuture[dict[str, IdRun]]:
         def store() -> Steps[dict[str, IdRun]]:
-            stored = yield from fan_out.store(self._state, names, [body], [options])
+            stored = yield from fan_out_publish.store(self._state, names, [body], [options])
             return {name: id for name, [id] in stored.items()}
 
-        self._broker.use_features(features.of_options([options]))
+        self._broker.use_features(feature_levels.of_options([options]))
         return self._run_once(request, dict[str, IdRun], store())
 
     # The parts of stages
@@ -144,7 +144,7 @@ class ShardService(LocalSession):
         if not self._has_done(step):
             self._broker.check_accepting()
             self._apply(publishing.check_total, count * len(names))
-        return self._run(fan_out.precheck(self._state, names, PublishSize()))
+        return self._run(fan_out_publish.precheck(self._state, names, PublishSize()))
 
     def stage_part(
         self,
@@ -158,7 +158,7 @@ class ShardService(LocalSession):
             batch = yield from publishing.validate(self.limits, bodies, options)
             yield from staging.add(self._state, token, names, batch)
 
-        self._broker.use_features(features.of_options(options))
+        self._broker.use_features(feature_levels.of_options(options))
         return self._run_once(request, type(None), stage())
 
     def admit_parts(self, tokens: list[str]) -> MaybeFuture[None]:

@@ -6,7 +6,7 @@ from zlib_ng.zlib_ng import crc32
 
 from headrace.errors import Damaged
 from headrace.journal.store import StoreError
-from headrace.wire.features import NEWEST_STORED_VERSION
+from headrace.wire.feature_levels import NEWEST_STORED_VERSION
 from headrace.wire.options import BASE_LEVEL
 
 _FIELDS = struct.Struct("<8sIQQQ")  # Magic, version, and three numbers that the file defines.

@@ -16,7 +16,7 @@ from headrace.journal.postgres.store import PostgresStore, StorageQuota
 from headrace.maintenance.inspection import Inspection, Report
 from headrace.maintenance.store_rebuild import rebuild
 from headrace.maintenance.verify_backup_repair import Maintenance
-from headrace.wire.features import LEVEL
+from headrace.wire.feature_levels import LEVEL
 from headrace.wire.sharding import DEFAULT_SHARDS, Placement
 from headrace.wire.units import plural
 

@@ -12,5 +12,5 @@ messages as sections, and `batch` adds what a queue knows of each message when i
 `ids` spells ids and receipts, and `tracebacks` joins a nack's error to its traceback.
 
 The rest is for finding a broker and working with it. `address` parses where it is, `sharding` says
-which shard of a cluster has a queue, and `features` says what each release understands.
+which shard of a cluster has a queue, and `feature_levels` says what each release understands.
 """

@@ -7,7 +7,7 @@ the SDK spells the fields out again, for its users' type checkers. A test holds 
 
 An attribute's name is stored in the journal and sent between brokers, so it never changes. Users
 know it without `_ms`. A new field needs a `level` above any that has been released, so that a
-cluster refuses it until every broker understands it; see `features`.
+cluster refuses it until every broker understands it; see `feature_levels`.
 """
 
 import dataclasses

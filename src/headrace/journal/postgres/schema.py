@@ -1,13 +1,13 @@
 """The tables of a cluster, and the version of what they hold.
 
-A change to the tables needs a migration. `wire.features` explains the version.
+A change to the tables needs a migration. `wire.feature_levels` explains the version.
 """
 
 import secrets
 from typing import NamedTuple
 
 from headrace.journal.postgres.database import Database, Refused
-from headrace.wire.features import NEWEST_STORED_VERSION
+from headrace.wire.feature_levels import NEWEST_STORED_VERSION
 from headrace.wire.options import BASE_LEVEL
 
 FENCED = "HR001"  # The SQLSTATE of `fence`.

@@ -114,6 +114,8 @@ def _arity(usage: str) -> tuple[int, bool]:
 
 
 class Call:
+    """One command as its function sees it: the session, and a cursor over the arguments."""
+
     __slots__ = ("_next", "_usage", "_words", "peer", "request", "session")
 
     def __init__(
