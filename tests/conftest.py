@@ -16,7 +16,7 @@ from tests.served import Served
 from tests.shelf import Shelf
 from tests.support import require
 
-pytest.register_assert_rewrite("tests.soak.audit")
+pytest.register_assert_rewrite("tests.soak.audit", "tests.cluster.support")
 
 settings.register_profile(
     "seeded",

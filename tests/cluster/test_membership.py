@@ -4,8 +4,6 @@ import asyncio
 import json
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -18,7 +16,7 @@ from headrace.testing import Broker
 from scripts.cluster import Cluster
 from scripts.postgres import Postgres, sql
 from tests.clients import web
-from tests.cluster.support import queue_of, queue_on
+from tests.cluster.support import queue_of, queue_on, undisturbed_load
 from tests.proxy import Proxy
 from tests.support import FREE_PORTS, bodies, eventually, fail, free_port, run, succeed
 
@@ -30,39 +28,19 @@ def connections_of(broker):
 
 def test_a_rolling_restart_fails_no_request_and_waits_for_no_lease(postgres):
     """The lease is longer than any wait here."""
-    queues, done = [queue_on(shard, "q", 4) for shard in range(4)], threading.Event()
+    queues = [queue_on(shard, "q", 4) for shard in range(4)]
     config = {"shards": 4, "shard_lease": 600, "shutdown_timeout": 30}
-    with Cluster(postgres.new_database(), size=2, **config) as cluster, cluster.connect() as client:
-
-        def publish(queue):
-            ids = []
-            while not done.wait(0.005):
-                ids.append(client.publish(queue, "x"))
-            return ids
-
-        def work(queue):
-            seen = []
-            with client.subscribe(queue, prefetch=5) as subscription:
-                while not all(each.done() for each in sent) or client.stats(queue).depth:
-                    if message := subscription.get(0.1):
-                        seen.append((message.id, message.attempt))
-                        message.ack()
-            return seen
-
-        with ThreadPoolExecutor(8) as pool:
-            sent = [pool.submit(publish, each) for each in queues]
-            seen = [pool.submit(work, each) for each in queues]
-            try:
-                for leaver, stayer in (cluster.brokers, cluster.brokers[::-1]):
-                    assert leaver.stop() == 0
-                    assert '"level": "error"' not in leaver.log
-                    cluster.await_balance([stayer])
-                    leaver.start()
-                    cluster.await_balance()
-            finally:
-                done.set()
-        for ids, deliveries in zip(sent, seen, strict=True):
-            assert deliveries.result() == [(id, 1) for id in ids.result()] != []
+    with (
+        Cluster(postgres.new_database(), size=2, **config) as cluster,
+        cluster.connect() as client,
+        undisturbed_load(client, queues, 0.005),
+    ):
+        for leaver, stayer in (cluster.brokers, cluster.brokers[::-1]):
+            assert leaver.stop() == 0
+            assert '"level": "error"' not in leaver.log
+            cluster.await_balance([stayer])
+            leaver.start()
+            cluster.await_balance()
 
 
 @pytest.mark.slow

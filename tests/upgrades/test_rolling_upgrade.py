@@ -1,7 +1,6 @@
 """A broker of the last release and one of this checkout serve one cluster together."""
 
 import subprocess
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
@@ -16,9 +15,9 @@ from headrace.wire import tracebacks
 from scripts.cluster import Cluster
 from scripts.postgres import sql
 from tests.clients import web
-from tests.cluster.support import queue_on
+from tests.cluster.support import queue_on, undisturbed_load
 from tests.raw import Raw
-from tests.support import adds_up, bodies, eventually
+from tests.support import bodies, eventually
 from tests.upgrades import every_call, patched_broker
 from tests.upgrades.release import Release
 
@@ -92,39 +91,14 @@ def test_every_call_is_forwarded(released, store, tmp_path, owner_is_released):
 
 
 def test_an_upgrade_and_a_rollback_under_load_lose_nothing(released, store):
-    done = threading.Event()
     with (
         cluster_of(store, released.roll_back, released.roll_back, shutdown_timeout=30) as cluster,
         cluster.connect() as client,
+        undisturbed_load(client, QUEUES, 0.02),
     ):
-
-        def publish(queue):
-            ids = []
-            while not done.wait(0.02):
-                ids.append(client.publish(queue, "x"))
-            return ids
-
-        def work(queue):
-            seen = []
-            with client.subscribe(queue, prefetch=5) as subscription:
-                while not all(each.done() for each in sent) or client.stats(queue).depth:
-                    if message := subscription.get(0.1):
-                        seen.append((message.id, message.attempt))
-                        message.ack()
-            return seen
-
-        with ThreadPoolExecutor(2 * SHARDS) as pool:
-            sent = [pool.submit(publish, each) for each in QUEUES]
-            seen = [pool.submit(work, each) for each in QUEUES]
-            try:
-                for version in (released.upgrade, released.roll_back):
-                    for broker in cluster.brokers:
-                        restart_as(version, broker, cluster)
-            finally:
-                done.set()
-        for queue, ids, deliveries in zip(QUEUES, sent, seen, strict=True):
-            assert deliveries.result() == [(id, 1) for id in ids.result()] != []
-            assert adds_up(client.stats(queue))
+        for version in (released.upgrade, released.roll_back):
+            for broker in cluster.brokers:
+                restart_as(version, broker, cluster)
     assert stored_version(store) == 1
 
 
