@@ -130,6 +130,7 @@ def test_a_number_used_again_for_another_command_is_the_clients_mistake(own_brok
 @pytest.mark.parametrize(
     ("line", "reply"),
     [
+        ("HR.ONCE p 1 0 HR.LATER q", "-INVALID_ARGUMENT unknown command 'HR.LATER'; the broker"),
         ("GET x", "-ERR unknown command 'GET'; HR.HELP lists them"),
         ("PUBLISH q", "-INVALID_ARGUMENT too few arguments; usage: PUBLISH queue body"),
         ("HR.STATS a b", "-INVALID_ARGUMENT too many arguments; usage: HR.STATS queue"),

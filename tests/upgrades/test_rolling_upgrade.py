@@ -201,6 +201,7 @@ def test_the_first_use_of_a_stored_feature_ends_the_way_back(released, store, tm
         assert stored_version(store) == 1
         assert "needs feature level" not in str(ask(new, use.format(FIRST)))
         assert stored_version(store) == 3
+        assert "raised the stored version" in old.log + new.log
         old.stop()
         with pytest.raises(HeadraceError, match="has schema version 3, and this Headrace reads"):
             released.roll_back(old).start()
@@ -217,9 +218,12 @@ def test_a_data_folder_gets_its_new_version_likewise(released, tmp_path, history
             ask(broker, "PUBLISH q x")
             with broker.connect() as client, pytest.raises(InvalidArgument):
                 client.configure("q", max_depth=0)
+            for default in ("none", "default"):
+                assert ask(broker, f"HR.CONFIGURE q max_depth {default}")["max_depth"] is None
             released.roll_back(broker).restart()
             later(broker).restart()
         assert ask(broker, "HR.CONFIGURE q max_depth 5")["max_depth"] == 5
+        assert broker.log.count("raised the stored version") == 1
         if history == "a snapshot":
             ask(broker.restart(), "HR.COMPACT")
         broker.kill()

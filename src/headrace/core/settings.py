@@ -7,7 +7,7 @@ from typing import Any
 from headrace.errors import InvalidArgument
 from headrace.wire.block import DEFAULT_MAX_BODY_BYTES
 from headrace.wire.names import check_queue_name, is_dead_letter_queue
-from headrace.wire.options import SETTINGS, QueueNames, QueueSettings
+from headrace.wire.options import BASE_LEVEL, SETTINGS, QueueNames, QueueSettings
 
 Overrides = dict[str, int | str | list[str] | None]
 """The settings that a user chose, by attribute. The rest follow the broker's defaults."""
@@ -66,6 +66,8 @@ def revise(overrides: Overrides, changes: Iterable[tuple[str, str]]) -> Override
                     names[text] = None
             elif text.lower() == "default":
                 revised.pop(setting.attribute, None)
+            elif setting.level > BASE_LEVEL and not setting.is_new_use(text):
+                revised.pop(setting.attribute, None)  # An older broker could not read it back.
             elif text.lower() == "none" and setting.is_optional:
                 revised[setting.attribute] = None
             else:

@@ -316,6 +316,8 @@ class FileStore:
             self._seal(self._extents[-1])
         self._close_segment()
         self._file, self._salt, self._file_bytes = self._disk.open(name), salt, file_header.SIZE
+        if self._segment_version < version:
+            log.warning("raised the stored version", version=version)
         self._segment_version = version
         return Extent(start, start)
 

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, TypeVar
 
+from headrace.errors import InvalidArgument
 from headrace.wire.units import parse_count, parse_duration, parse_positive_duration, parse_size
 
 T = TypeVar("T")
@@ -97,6 +98,20 @@ class Field:
     def is_optional(self) -> bool:
         """Whether it can have no value, which as text is `none`."""
         return self.default is None
+
+    def is_new_use(self, text: str) -> bool:
+        """Whether this value needs more than the base level.
+
+        The default does not, so a client may send back the settings that it has read.
+        """
+        if self.level == BASE_LEVEL or text.lower() == "default":
+            return False
+        if self.is_optional and text.lower() == "none":
+            return False
+        try:
+            return bool(self.kind.parse(text, "it") != self.default)
+        except InvalidArgument:
+            return True
 
 
 def _declare(
@@ -204,9 +219,9 @@ _NEWER_OPTIONS = [each for each in PUBLISH_OPTIONS.values() if each.level > BASE
 
 
 def newer_settings(changes: Iterable[tuple[str, str]]) -> list[Field]:
-    """The settings above the base level that these changes name."""
-    named = {name for name, _ in changes}
-    return [each for each in SETTINGS.values() if each.level > BASE_LEVEL and each.name in named]
+    """The settings above the base level to which these changes give a value of their own."""
+    named = [(SETTINGS[name], text) for name, text in changes if name in SETTINGS]
+    return [setting for setting, text in named if setting.is_new_use(text)]
 
 
 def newer_options(options: Sequence[PublishOptions]) -> list[Field]:

@@ -4,6 +4,8 @@ from bisect import bisect_right
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from dataclasses import dataclass
 
+import structlog
+
 from headrace.errors import Damaged
 from headrace.journal.frame_builder import block_checksum
 from headrace.journal.postgres import schema, snapshots
@@ -12,6 +14,8 @@ from headrace.journal.postgres.ownership import ShardOwnership
 from headrace.journal.postgres.read_ahead import ReadAheadCache
 from headrace.journal.store import FRAME_HEADER_BYTES, Extent, Frame, ReplayPoint
 from headrace.wire.options import BASE_LEVEL
+
+log = structlog.get_logger()
 
 EXTENT_BYTES = 16 * 2**20
 
@@ -106,6 +110,7 @@ class PostgresStore:
         if self._version < (wanted := self._wanted_version):
             await self.ownership.alter(schema.RAISE_VERSION.format(version=wanted))
             self._version = wanted
+            log.warning("raised the stored version", version=wanted)
         start, stop = self._extents[-1]
         if stop > start and (self._rotate or stop - start >= self.extent_bytes):
             start = frame.address

@@ -7,7 +7,7 @@ from typing import Any
 from headrace.broker.durable import Durable
 from headrace.core.rules.idempotency import RequestId
 from headrace.core.steps import Steps, chunks
-from headrace.errors import LeaseLost, TooLarge
+from headrace.errors import InvalidArgument, LeaseLost, TooLarge
 from headrace.protocols.resp import replies
 from headrace.protocols.resp.call import COMMANDS, Call, DeferredReply, command, ok, reply
 from headrace.protocols.resp.replies import OK
@@ -44,12 +44,11 @@ def once(call: Call) -> Any:
     request = RequestId(producer, call.number("the sequence"), call.number("the age"))
     words = call.blobs()
     name = words[0].upper() if words else b""
-    if (
-        not 1 <= len(producer) <= 64
-        or name not in COMMANDS
-        or name in (b"HR.ONCE", b"MULTI", b"EXEC")
-    ):
+    if not 1 <= len(producer) <= 64 or name in (b"", b"HR.ONCE", b"MULTI", b"EXEC"):
         raise call.misuse("it needs a producer of 1 to 64 bytes and a single command")
+    if name not in COMMANDS:
+        shown = name[:40].decode(errors="replace")
+        raise InvalidArgument(f"unknown command {shown!r}; the broker may be older than its client")
     handler, usage = COMMANDS[name]
     return handler(Call(call.peer, words, usage, request))
 
