@@ -10,6 +10,8 @@ import pytest
 
 from tests.support import FREE_PORTS, ROOT, UV, require
 
+pytestmark = pytest.mark.slow
+
 # It uses each gRPC service that the broker has generated code for, and prints what it was told.
 GRPC_CLIENT = """
 import sys, grpc
@@ -45,7 +47,6 @@ def copy_of_the_project(folder):
     return copy
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "versions"), [("wheel", "pinned"), ("git", "pinned"), ("wheel", "lowest")]
 )
@@ -85,7 +86,6 @@ def test_it_serves_publishes_and_consumes(source, versions, spawn, tmp_path):
     assert refusal.stderr.startswith("error: a store in PostgreSQL needs an extra: pip install")
 
 
-@pytest.mark.slow
 def test_it_works_beside_libraries_that_need_an_older_protobuf(spawn, tmp_path):
     require(UV)
     others = ["opentelemetry-exporter-otlp==1.38.0", "google-cloud-pubsub==2.33.0"]
@@ -138,7 +138,6 @@ print(*set(sys.modules) - before)
     assert ours & packages == {"client", "worker", "wire"}
 
 
-@pytest.mark.slow
 def test_an_executor_may_have_old_versions_of_our_libraries(broker, queue, tmp_path):
     """Its Python is the platform's, so nothing that the package declares applies there."""
     require(UV)

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support import ROOT, free_port, require
 
+pytestmark = pytest.mark.slow
+
 BLOCK = re.compile(r"^```bash\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PRELUDE = """

@@ -15,6 +15,7 @@ from tests.support import FREE_PORTS, fail
 _TLS = {"tls_cert": "c", "tls_key": "k"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("listener", ["resp", "http", "grpc", "metrics"])
 def test_another_address_is_refused(tmp_path, listener):
     line = fail("serve", *FREE_PORTS, f"--{listener}-addr", "0.0.0.0:0", cwd=tmp_path)

@@ -32,6 +32,7 @@ def keys(own_broker):
     return run
 
 
+@pytest.mark.slow
 def test_the_commands(tmp_path):
     key = succeed("keys", "add", "no", "--publish", "*", "--consume", "a.*", cwd=tmp_path).strip()
     succeed("keys", "anonymous", "--publish", "old", cwd=tmp_path)
@@ -47,6 +48,7 @@ def test_the_commands(tmp_path):
     assert succeed("keys", "list", cwd=tmp_path).splitlines()[1].split() == ["(anonymous)", "old"]
 
 
+@pytest.mark.slow
 def test_a_key_that_may_only_look(own_broker, keys):
     root = keys("add", "root", "--admin", "*")
     viewer = keys("add", "viewer", "--look", "shop*", "--look", "a: b")
@@ -98,6 +100,7 @@ def test_keys_that_could_not_be_read_for_a_while_are_read_again(tmp_path):
     assert asyncio.run(follow()) == 0
 
 
+@pytest.mark.slow
 def test_a_key_travels_in_every_way_and_reaches_no_log(tmp_path, monkeypatch):
     key = succeed("keys", "add", "app", "--admin", "*", "--data-dir", tmp_path).strip()
 
@@ -147,6 +150,7 @@ def test_the_first_key_shuts_out_those_already_connected(own_broker, keys):
             client.publish("q", "x")
 
 
+@pytest.mark.slow
 def test_removing_a_key_ends_all_that_waits_with_it(own_broker, keys, dial):
     key, root = keys("add", "app", "--consume", "q"), keys("add", "root", "--admin", "*")
     with (
@@ -173,6 +177,7 @@ def test_removing_a_key_ends_all_that_waits_with_it(own_broker, keys, dial):
         assert operator.stats("q").delivered == 0
 
 
+@pytest.mark.slow
 def test_anonymous_grants_are_all_that_a_caller_without_a_key_has(own_broker, keys):
     key = keys("add", "app", "--consume", "new")
     keys("anonymous", "--publish", "old.*")
@@ -181,6 +186,7 @@ def test_anonymous_grants_are_all_that_a_caller_without_a_key_has(own_broker, ke
             assert [http.post(f"/publish/{q}").status_code for q in ("old.a", "new")] == statuses
 
 
+@pytest.mark.slow
 def test_no_damage_to_the_file_opens_the_broker(own_broker, keys):
     path = own_broker.data_dir / "keys.yaml"
 

@@ -97,6 +97,7 @@ def test_forms_without_a_token_neither_fill_memory_nor_keep_out_one_with(broker,
     assert peak_mib(broker) - before < 130
 
 
+@pytest.mark.slow
 def test_more_large_forms_than_may_be_held_at_once_all_get_their_turn(broker):
     with ThreadPoolExecutor(7) as pool:
         statuses = list(pool.map(lambda _: put_as_go_does(broker, 15 * MIB), range(7)))
@@ -217,6 +218,7 @@ def send_most_of_a_request(connection, method, first):
             connection.sendall(client.data_to_send())
 
 
+@pytest.mark.slow
 @needs_proc
 @pytest.mark.parametrize(
     ("method", "first"), [("Check", b""), ("Watch", bytes(5))], ids=["check", "watch"]

@@ -142,6 +142,7 @@ def test_the_sdk_says_what_is_wrong(plain_tls, broker, pem):
             headrace.connect(url)
 
 
+@pytest.mark.slow
 def test_the_broker_says_what_is_wrong(pem, tmp_path):
     for flags, advice in {
         (pem.server, pem.client_key): "are not a certificate and its key",

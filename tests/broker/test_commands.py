@@ -148,6 +148,7 @@ def test_a_mistake_is_explained_and_the_connection_survives(say, line, reply):
     assert say("PING") == "PONG"
 
 
+@pytest.mark.slow
 def test_no_arguments_to_any_command_cause_an_internal_error(dial):
     chance = random.Random(1)
     numbers = ["0", "1", "1", "2", "-1", str(2**62), str(2**64), "36500d", "9" * 18 + "TiB"]

@@ -13,6 +13,8 @@ from tests.clients import Rpc, web
 from tests.raw import pack
 from tests.support import HEADRACE, bodies, eventually
 
+pytestmark = pytest.mark.slow
+
 FRAGILE_WORKER = """
 import os, headrace
 

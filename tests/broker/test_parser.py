@@ -104,6 +104,7 @@ _FRAGMENTS = st.sampled_from(
 _READS = st.lists(_PUBLISHES | _FRAGMENTS, min_size=1, max_size=3).map(b"".join)
 
 
+@pytest.mark.slow
 @settings(max_examples=1000)
 @given(st.lists(_READS, max_size=4))
 def test_the_short_cut_reads_what_the_parser_would(reads):
@@ -144,6 +145,7 @@ def test_the_short_cut_opens_after_whole_publishes_and_closes_within_a_command()
     assert parser.short_cut is None
 
 
+@pytest.mark.slow
 @settings(max_examples=1000)
 @given(st.lists(COMMANDS.map(lambda commands: pack(*commands[0])) | _FRAGMENTS, max_size=6))
 def test_a_read_that_looks_like_one_command_is_one_only_between_commands(reads):

@@ -8,6 +8,8 @@ import redis
 from tests.raw import pack
 from tests.support import bodies, port_of, require
 
+pytestmark = pytest.mark.slow
+
 
 def run(program, broker, *arguments, input=b""):
     require(program)

@@ -41,6 +41,7 @@ def real_redis(spawn, tmp_path):
     return SimpleNamespace(url=f"redis://127.0.0.1:{port}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", [2, 3])
 def test_the_replies_are_those_of_redis(broker, real_redis, dial, protocol):
     def transcript(server, script):

@@ -60,6 +60,7 @@ def test_bind_and_unbind(succeed, fail, client, queue):
     assert "is not bound to 'cli.#'" in fail("unbind", queue, "cli.#")
 
 
+@pytest.mark.slow
 def test_pause_resume_purge_and_delete(succeed, client, queue):
     client.publish_many(queue, [b"a", b"b"])
     assert (succeed("pause", queue), client.stats(queue).paused) == (f"Paused {queue}.\n", True)

@@ -20,6 +20,8 @@ from tests.clients import with_key
 from tests.journal.disks import damage, flip_bit, segments
 from tests.support import FREE_PORTS, bodies, eventually, fail, run, succeed
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def data(tmp_path):

@@ -93,6 +93,7 @@ def test_a_subscription_carries_on_across_a_restart(own_broker):
         client.ack(received)
 
 
+@pytest.mark.slow
 def test_publishes_ride_out_kills_and_restarts_with_no_loss_or_repeat(own_broker):
     ids, running = [], True
     with own_broker.connect() as client, ThreadPoolExecutor() as threads:

@@ -11,6 +11,8 @@ import pytest
 from tests.cluster.support import queue_on
 from tests.support import HEADRACE, bodies, eventually
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
 import asyncio, concurrent.futures, contextvars, functools, logging, multiprocessing
 import os, subprocess, sys, threading, time
@@ -396,7 +398,6 @@ def test_a_hangup_is_left_to_an_application_that_has_a_use_for_it(app, client, q
     assert (ended(client, queue), app.process.poll()) == ((2, 0), None)
 
 
-@pytest.mark.slow
 def test_what_lapsed_while_the_process_was_frozen_is_not_run(app, client, queue):
     client.configure(queue, lease=1, max_attempts=1)
     client.publish_many(queue, ["freeze", "lapse", "lapse"])
@@ -482,7 +483,6 @@ def test_a_worker_with_too_many_stuck_threads_says_so_and_fails(app, either_way,
     assert "are still running past their timeout" in app.log()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "complaint"),
     [
@@ -506,7 +506,6 @@ def test_a_worker_whose_loop_cannot_serve_says_so_and_fails(app, client, queue, 
 # Crashes
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "max_attempts", "where"),
     [("def", 1, "broker"), ("async def", 3, "broker"), ("def", 2, "cluster")],

@@ -17,6 +17,8 @@ from headrace.wire.options import PublishOptions
 from tests.core.model import Model
 from tests.embedded import Embedded, receipts, unpack
 
+pytestmark = pytest.mark.slow
+
 SOURCES = st.sampled_from(["a", "a", "b"])
 NAMES = ["a", "b", "a.dlq", "b.dlq"]
 QUEUES = st.sampled_from(["a", *NAMES])

@@ -82,17 +82,17 @@ def test_frames_outlast_the_header_of_their_segment(groups, salt):
 
 @st.composite
 def snapshots(draw):
-    mark = draw(st.builds(ReplayPoint, NUMBERS, NUMBERS, NUMBERS))
+    replay_point = draw(st.builds(ReplayPoint, NUMBERS, NUMBERS, NUMBERS))
     chunks = draw(st.lists(st.lists(st.binary(max_size=30), min_size=1, max_size=4), max_size=3))
     needed = sorted(draw(st.lists(st.builds(Extent, NUMBERS, NUMBERS), max_size=3)))
-    pieces = [snapshot_file.encode_header(mark), *map(snapshot_file.encode_chunk, chunks)]
-    return b"".join(pieces) + snapshot_file.encode_closing(needed), (mark, chunks, needed)
+    pieces = [snapshot_file.encode_header(replay_point), *map(snapshot_file.encode_chunk, chunks)]
+    return b"".join(pieces) + snapshot_file.encode_closing(needed), (replay_point, chunks, needed)
 
 
 def read_snapshot(data):
     file, needed = Drive(Random(0)).holding({"file": data}).mount().open("file"), []
-    mark = snapshot_file.read_mark(file, "file")
-    return mark, list(snapshot_file.read_chunks(file, "file", needed)), needed
+    replay_point = snapshot_file.read_replay_point(file, "file")
+    return replay_point, list(snapshot_file.read_chunks(file, "file", needed)), needed
 
 
 @fuzz

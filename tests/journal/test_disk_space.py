@@ -39,6 +39,7 @@ def measure(hr):
     hr.do(hr.broker.engine.store.check_room)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_demand", [True, False])
 def test_parked_messages_do_not_pin_the_disk(hr, on_demand):
     hr.publish("q", [b"delayed"], [PublishOptions(delay_ms=10**9)])
@@ -84,6 +85,7 @@ def test_what_dies_during_a_compaction_is_freed_when_the_broker_falls_idle(hr, m
     assert len(segments(hr.folder)) <= 4
 
 
+@pytest.mark.slow
 def test_disk_use_levels_off_under_endless_nacks(hr):
     hr.configure("q", max_attempts=0, backoff=0)
     hr.publish("q", [b""] * 1000)

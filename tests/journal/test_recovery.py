@@ -31,6 +31,7 @@ def embed(embed):
     return partial(embed, tick_seconds=3600)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padding", [b"", b"\0"], ids=["cut", "zeroed"])
 def test_a_tail_torn_at_any_byte_is_cut_and_kept_aside(hr, padding):
     hr.publish("q", [b"confirmed"])

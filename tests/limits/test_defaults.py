@@ -11,7 +11,10 @@ from tests.capped import CappedBroker, allow_connections
 from tests.raw import Raw, pack
 from tests.support import bodies, eventually
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the cap needs Linux")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="the cap needs Linux"),
+]
 
 MIB = 2**20
 

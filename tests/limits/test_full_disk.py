@@ -16,6 +16,8 @@ from tests.served import Served
 from tests.small_disk import small_disk
 from tests.support import HEADRACE, adds_up, bodies, eventually, fail, free_port
 
+pytestmark = pytest.mark.slow
+
 MIB = 2**20
 
 
@@ -76,7 +78,6 @@ def reject_until_it_waits(broker, pool):
     return rejecting
 
 
-@pytest.mark.slow
 def test_long_reasons_that_use_up_the_reserve_wait_for_room(disk, broker, client):
     client.publish_many("q", [b"x"] * 5000)
     disk.fill()
@@ -168,7 +169,6 @@ def test_it_drains_while_another_writer_takes_all_that_comes_free(disk, broker, 
         client.publish("q", b"x")
 
 
-@pytest.mark.slow
 def test_compact_frees_a_drained_queue_beside_a_large_snapshot(disk, broker, client):
     client.configure("kept", ttl=3600)  # It makes each message's entry larger.
     for _ in range(17):

@@ -18,6 +18,8 @@ from scripts.postgres import sql
 from tests.clients import web
 from tests.support import ROOT, eventually, fail, free_port, require, succeed
 
+pytestmark = pytest.mark.slow
+
 DEPLOY = ROOT / "deploy"
 BIN = Path(sys.executable).parent
 

@@ -19,6 +19,7 @@ def generators_of(queue):
     return [line for line in listing.stdout.splitlines() if line.endswith(queue)]
 
 
+@pytest.mark.slow
 def test_it_needs_no_key_or_port_of_its_own_and_leaves_nothing_behind(serve, tmp_path):
     key = succeed("keys", "add", "root", "--admin", "*", cwd=tmp_path).strip()
     with web(broker := serve("--resp-addr=off"), key) as http:

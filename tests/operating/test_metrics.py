@@ -1,6 +1,7 @@
 import re
 import subprocess
 
+import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -29,6 +30,7 @@ def promtool(*words, input=None):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_the_figures_are_right_and_follow_the_conventions(own_broker, dial):
     with own_broker.connect() as client, Rpc(own_broker) as rpc, web(own_broker) as http:
         client.publish_many(ODD_NAME, ["12345"] * 4)
@@ -56,6 +58,7 @@ def test_the_figures_are_right_and_follow_the_conventions(own_broker, dial):
     assert "headrace_cluster_" not in text
 
 
+@pytest.mark.slow
 def test_each_metric_is_documented_and_each_that_an_alert_reads_exists(cluster, dial, queue):
     dial(owner := cluster.owner_of(queue))(f"PUBLISH {queue} x")
     dial(owner)(f"HR.CLAIM {queue} reader 0 0 me")
@@ -113,6 +116,7 @@ def test_the_series_are_bounded_and_keep_the_deepest_queues(own_broker, dial):
     assert (found["headrace_queues",], found["headrace_queues_omitted",]) == (1101, 101)
 
 
+@pytest.mark.slow
 def test_each_alert_fires_when_it_should_and_has_its_advice():
     promtool("check", "rules", "--lint-fatal", ALERTS)
     promtool("test", "rules", cases := ROOT / "tests/operating/alert-cases.yaml")

@@ -80,6 +80,7 @@ def test_a_disconnected_consumer_gives_back_its_messages_for_free(
             say.read_to_end()
 
 
+@pytest.mark.slow
 def test_errors_and_other_queues_consumers_take_their_own_grants(serve, dial, tmp_path):
     grants = {"root": ["--admin", "*"], "owner": ["--admin", "q"], "shop": ["--publish", "q"]}
     keys = {k: succeed("keys", "add", k, *v, cwd=tmp_path).strip() for k, v in grants.items()}

@@ -56,6 +56,7 @@ def test_a_body_without_a_length_is_refused_as_it_passes_the_limit(broker, path)
     assert (status, "max_body" in text) == (413, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("http2", [False, True])
 def test_a_client_that_sends_all_of_a_large_body_first_hears_the_refusal(broker, http2):
     with web(broker, http1=not http2, http2=http2) as http:

@@ -204,6 +204,7 @@ def hooks():
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_webhooks_follow_each_put_and_hold_nothing_up(serve, tmp_path, hooks):
     url, posts = hooks
     (tmp_path / "fsmq.yaml").write_text(f"""

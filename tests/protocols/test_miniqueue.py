@@ -151,6 +151,7 @@ def test_a_client_that_goes_while_it_waits_is_forgotten(subscribe, client, queue
     eventually(lambda: not client.consumers(queue))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--http1.1", "--http2-prior-knowledge"])
 def test_curl(broker, abc, queue, flag):
     require("curl")

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 _CHECKS = [
     "not_a_server_error",
     "status_code_conformance",
@@ -11,6 +13,7 @@ _CHECKS = [
 ]
 
 
+@pytest.mark.slow
 def test_no_request_gets_a_500_or_a_reply_that_the_file_does_not_describe(own_broker, tmp_path):
     # A generated long poll may rightly wait for years, so its wait is fixed.
     (tmp_path / "schemathesis.toml").write_text('[parameters]\n"query.wait" = "1ms"\n')

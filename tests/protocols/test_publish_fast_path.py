@@ -30,6 +30,7 @@ def test_confirms_and_refusals_are_alike(own_broker, http2):
         assert stored == [(first.json()["id"], b"1"), (second.json()["id"], b"2")]
 
 
+@pytest.mark.slow
 def test_a_body_that_comes_in_pieces_or_not_at_all():
     head = b"POST /v1/queues/q/messages HTTP/1.1\r\nhost: localhost\r\ncontent-length: 4\r\n\r\n"
     with Broker(read_timeout="2s") as broker, broker.connect() as client:
@@ -49,6 +50,7 @@ def test_a_body_that_comes_in_pieces_or_not_at_all():
         assert bodies(client.receive("q", 9)) == [b"abcd", b"efgh"]
 
 
+@pytest.mark.slow
 def test_grants_still_hold(tmp_path):
     key = succeed("keys", "add", "app", "--publish", "mine", "--data-dir", tmp_path).strip()
     succeed("keys", "add", "other", "--admin", "*", "--data-dir", tmp_path)

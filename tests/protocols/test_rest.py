@@ -49,6 +49,7 @@ def test_a_message_with_every_option(broker, client, at, queue, version):
     assert (acked.status_code, client.stats(queue).acked) == (204, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--http1.1", "--http2-prior-knowledge"])
 def test_curl_sends_a_large_file_as_it_is(broker, client, at, queue, tmp_path, flag):
     require("curl")

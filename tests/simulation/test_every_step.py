@@ -4,6 +4,8 @@ import asyncio
 import itertools
 from contextlib import suppress
 
+import pytest
+
 from headrace.wire.ids import format_ids
 from headrace.wire.options import PublishOptions
 from tests.embedded import receipts, unpack
@@ -52,6 +54,7 @@ async def audit(world, broker):
     world.model.audit(await world.holdings(broker))
 
 
+@pytest.mark.slow
 def test_it_starts_unaided_with_every_confirmed_message_in_one_place():
     reached = set()
     for first in range(1000):

@@ -12,6 +12,8 @@ from headrace.journal.store import FRAME_HEADER_BYTES
 from tests.simulation.drive import SECTOR_BYTES, Drive
 from tests.simulation.world import World
 
+pytestmark = pytest.mark.slow
+
 FOLDERS = int(os.environ.get("SALVAGE_FOLDERS", "25"))
 
 

@@ -67,6 +67,7 @@ def test_a_rule_that_refuses_after_a_write_is_noticed(monkeypatch, capsys):
     assert "a refused rule changed the state" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", SYNC_CALLS)
 def test_without_any_one_sync_some_seed_fails(call):
     def run_seeds():

@@ -19,6 +19,8 @@ from tests.soak.audit import Audit, make_key
 from tests.soak.users import PUBLISHERS, WORKERS, Crowd, Diary
 from tests.support import eventually, require
 
+pytestmark = pytest.mark.slow
+
 ROUNDS = int(os.environ.get("SOAK_FAILOVERS", "1"))
 TAKEOVER_SECONDS = 10  # The promise, with the default lease.
 

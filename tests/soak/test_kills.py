@@ -11,6 +11,8 @@ from tests.soak.audit import Audit, make_key
 from tests.soak.users import PUBLISHERS, WORKERS, Crowd, Diary
 from tests.support import eventually, succeed
 
+pytestmark = pytest.mark.slow
+
 KILLS = int(os.environ.get("SOAK_KILLS", "5"))
 
 

@@ -5,11 +5,14 @@ import json
 from decimal import Decimal
 
 import pyarrow as pa
+import pytest
 from pyarrow import parquet
 
 from headrace import Outgoing
 from tests.spark.support import browse_all, in_parquet, in_queue, numbered
 from tests.support import bodies
+
+pytestmark = pytest.mark.slow
 
 
 def test_load_reads_each_format_in_order(command, client, queue, tmp_path):

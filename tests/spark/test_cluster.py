@@ -16,7 +16,7 @@ import pytest
 from tests.spark.support import in_delta, in_parquet, in_queue, numbered
 from tests.support import HEADRACE, eventually, fail, free_port, require, succeed
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 SPARK_HOME = Path(pyspark.__file__).parent
 SPARKS_OWN_NEEDS = ("numpy", "pandas", "pyarrow", "dateutil", "pytz", "tzdata", "six")

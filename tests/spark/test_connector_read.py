@@ -10,6 +10,8 @@ from headrace import Outgoing
 from tests.spark.support import numbered
 from tests.support import eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def stream(spark, broker, queue, tmp_path):

@@ -6,6 +6,8 @@ from pyspark.errors import PySparkException
 from tests.spark.support import browse_all, in_queue, numbered
 from tests.support import bodies
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def save(broker):

@@ -14,6 +14,8 @@ from headrace.spark.claims import Reader
 from tests.spark.support import dead_letters, in_delta, in_parquet, in_queue, numbered
 from tests.support import HEADRACE, adds_up, eventually
 
+pytestmark = pytest.mark.slow
+
 FILE = """\
 name: lake
 source: {queue: orders, max_messages: 10}

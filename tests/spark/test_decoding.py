@@ -214,6 +214,7 @@ KINDS = [pa.int8(), pa.int64(), TEXT, MONEY, pa.decimal128(38, 30), pa.float32()
 KINDS += [pa.bool_(), pa.date32(), INSTANT, pa.timestamp("us")]
 
 
+@pytest.mark.slow
 @settings(max_examples=600)
 @given(st.lists(SPELLINGS, min_size=1, max_size=2))
 def test_the_quick_ways_agree_with_the_definition(values):

@@ -17,6 +17,8 @@ from headrace.pipeline.bulk.file_inputs import as_lookup, as_messages
 from headrace.pipeline.bulk.text_files import ReadOptions
 from tests.spark.support import browse_all, in_queue
 
+pytestmark = pytest.mark.slow
+
 
 def rows(spark, folder):
     found = as_lookup(spark, str(folder)).collect()

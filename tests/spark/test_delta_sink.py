@@ -9,6 +9,8 @@ from deltalake import DeltaTable, write_deltalake
 from headrace import HeadraceError, InvalidArgument
 from tests.spark.support import delta_table, in_delta, in_parquet, numbered
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def table(tmp_path):

@@ -44,6 +44,7 @@ def headrace(command, own_broker, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_the_examples_on_a_page_run(page, headrace, own_broker, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
@@ -94,6 +95,7 @@ def test_the_order_pipeline(headrace, own_broker, tmp_path):
         assert client.stats("large-orders").ready == sum(total > 250 for total in totals)
 
 
+@pytest.mark.slow
 def test_revenue_by_country(headrace, own_broker, tmp_path, capsys):
     headrace("headrace publish order-events --orders --count 200")
     with own_broker.connect() as client:
@@ -114,6 +116,7 @@ def test_the_deployed_pipeline(headrace, tmp_path):
     assert len(in_parquet(tmp_path / "tables/orders", "order_id")) == 50
 
 
+@pytest.mark.slow
 def test_the_demo_adds_up_and_can_keep_orders_flowing(spawn, tmp_path):
     require("java")
     command = [*HEADRACE, "demo", "--count", 2000, "--keep-running"]

@@ -15,6 +15,8 @@ from tests.clients import with_key
 from tests.spark.support import in_parquet, in_queue, numbered
 from tests.support import succeed
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def secured(tmp_path_factory):

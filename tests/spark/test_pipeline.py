@@ -99,6 +99,7 @@ def test_body_formats(pipeline, client, queue, tmp_path, format, schema, body, r
     assert delta_table(tmp_path / "delta").to_pylist() == [row]
 
 
+@pytest.mark.slow
 def test_dedupe_keeps_the_first_across_batches_and_runs(pipeline, client, queue, tmp_path):
     def send(*rows):
         client.publish_many(queue, [json.dumps(dict(zip("abn", row, strict=True))) for row in rows])
@@ -120,6 +121,7 @@ def test_dedupe_keeps_the_first_across_batches_and_runs(pipeline, client, queue,
     assert in_parquet(tmp_path / "out") == [-1, 1, 3, 4, 5, 7, 8, 9]
 
 
+@pytest.mark.slow
 def test_dedupe_merges_its_files_and_forgets_nothing(
     pipeline, client, queue, tmp_path, monkeypatch
 ):
@@ -130,6 +132,7 @@ def test_dedupe_merges_its_files_and_forgets_nothing(
     assert len(list((tmp_path / "checkpoint/seen").rglob("*.parquet"))) <= 3
 
 
+@pytest.mark.slow
 def test_a_row_that_throws_is_rejected_alone_wherever_it_throws(pipeline, client, queue, tmp_path):
     client.publish_many(queue, numbered(0, 40))
     summary = pipeline(
@@ -151,6 +154,7 @@ def test_a_row_that_throws_is_rejected_alone_wherever_it_throws(pipeline, client
     assert in_parquet(tmp_path / "out") == in_queue(client, queue + "-out") == survivors
 
 
+@pytest.mark.slow
 def test_rows_that_fail_a_filter_or_a_sink_never_stop_a_later_run(
     pipeline, client, queue, tmp_path
 ):
@@ -175,6 +179,7 @@ def test_a_sink_that_copies_to_the_source_is_refused(pipeline, client, queue):
         pipeline(sinks=[{"queue": queue + "-out"}]).check()
 
 
+@pytest.mark.slow
 def test_a_python_transform_and_a_lone_bad_row(command, client, queue, tmp_path):
     (tmp_path / "halving.py").write_text(
         "from pyspark.sql.functions import udf\n"
@@ -199,6 +204,7 @@ def test_a_python_transform_and_a_lone_bad_row(command, client, queue, tmp_path)
     assert in_parquet(tmp_path / "out") == [4]
 
 
+@pytest.mark.slow
 def test_a_fault_of_the_whole_batch_stops_the_run_and_loses_nothing(
     pipeline, client, queue, tmp_path
 ):
@@ -242,6 +248,7 @@ def test_it_warns_when_workers_consume_its_queue(pipeline, client, queue):
         assert pipeline().run().read == 0
 
 
+@pytest.mark.slow
 def test_another_hadoop_file_system(pipeline, spark, client, queue, tmp_path):
     spark.conf.set(f"fs.viewfs.mounttable.{queue}.link./data", tmp_path.as_uri())
     root = f"viewfs://{queue}/data"

@@ -86,6 +86,7 @@ def test_check_lists_the_columns(command, write, tmp_path):
     assert "there is no queue" in command.err
 
 
+@pytest.mark.slow
 def test_preview_shows_rows_and_rejects_and_consumes_nothing(
     command, write, client, queue, tmp_path
 ):

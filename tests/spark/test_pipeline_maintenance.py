@@ -12,6 +12,8 @@ from headrace.pipeline.storage import LocalStorage
 from tests.spark.support import delta_table, in_delta, in_parquet, in_queue, numbered
 from tests.support import eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def tables(pipeline, tmp_path):

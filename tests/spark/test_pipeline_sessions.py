@@ -14,7 +14,7 @@ from headrace.spark.session import is_connect
 from tests.spark.support import in_parquet, numbered
 from tests.support import free_port
 
-pytestmark = pytest.mark.filterwarnings("ignore:there is no queue")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:there is no queue")]
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def connect_server(spark):
     service.stop(default, default)
 
 
-@pytest.fixture(params=["classic", pytest.param("connect", marks=pytest.mark.slow)])
+@pytest.fixture(params=["classic", "connect"])
 def users(request, spark, monkeypatch):
     """The user's session, with nothing in it that another test named."""
     if request.param == "classic":

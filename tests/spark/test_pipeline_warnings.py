@@ -10,6 +10,8 @@ from pyarrow import parquet
 from headrace import HeadraceError
 from tests.spark.support import in_delta, in_queue, numbered
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def write(tmp_path, queue):

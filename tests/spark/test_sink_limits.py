@@ -14,6 +14,8 @@ from headrace.testing import Broker
 from tests.spark.support import dead_letters, in_delta, in_parquet, in_queue, numbered
 from tests.support import require, succeed
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("transform", [None, "SELECT * FROM messages"])
 def test_a_batch_of_nothing_but_unwritable_rows_blocks_nothing(
@@ -107,7 +109,6 @@ def test_odd_characters_in_paths_and_partitions(pipeline, client, queue, tmp_pat
     assert in_parquet(tmp_path / "plain", "page") == sorted(pages * 2)
 
 
-@pytest.mark.slow
 def test_a_partition_value_beyond_ascii_in_the_c_locale(broker, client, queue, tmp_path):
     require("java")
     (tmp_path / "p.yaml").write_text(

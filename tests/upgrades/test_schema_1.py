@@ -29,6 +29,7 @@ def test_the_dump_is_the_one_that_was_committed():
     assert hashlib.sha256(DUMP.read_bytes()).hexdigest() == SHA256
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("era", ["snapshot", "journal"])
 def test_it_has_every_message_and_finishes_the_commit_that_was_under_way(client, say, era):
     queues = [queue_on(shard, era, 2) for shard in (0, 1)]
