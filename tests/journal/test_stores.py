@@ -17,7 +17,7 @@ from tests.support import bodies
 EXTENT = 4096
 
 
-@pytest.fixture(params=["files", "postgres"])
+@pytest.fixture(params=["files", pytest.param("postgres", marks=pytest.mark.slow)])
 def make_store(request, tmp_path):
     if request.param == "postgres":
         return request.getfixturevalue("shelf").store
