@@ -31,7 +31,7 @@ def wait_until(condition):
         time.sleep(0.01)
 
 
-logging.getLogger("headrace").setLevel(logging.ERROR)  # Or each failure prints its traceback.
+logging.getLogger("headrace").setLevel(logging.CRITICAL)  # Or each failure prints its traceback.
 
 with Broker() as broker, broker.connect() as client:
     client.configure("jobs", backoff=0.1)

@@ -120,7 +120,7 @@ def test_the_deployed_pipeline(headrace, tmp_path):
 def test_the_demo_adds_up_and_can_keep_orders_flowing(spawn, tmp_path):
     require("java")
     command = [*HEADRACE, "demo", "--count", 2000, "--keep-running"]
-    demo = spawn(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True)
+    demo = spawn(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     said = "".join(takewhile(lambda line: "keep flowing" not in line, demo.stdout))
     [dashboard] = re.findall(r"dashboard at (\S+)", said)
     with httpx.Client(base_url=dashboard, trust_env=False) as http:
@@ -133,4 +133,5 @@ def test_the_demo_adds_up_and_can_keep_orders_flowing(spawn, tmp_path):
     assert int(dead) > 0
     assert int(acked.replace(",", "")) + int(dead) == 2000
     assert "2,000 published = 2,000 rows" in said
+    assert "Traceback" not in said
     assert list(tmp_path.iterdir()) == []

@@ -145,7 +145,7 @@ def _charge(message: headrace.Message) -> None:
 
 @contextmanager
 def _workers(url: str) -> Iterator[None]:
-    logging.getLogger("headrace").setLevel(logging.ERROR)  # These failures are meant.
+    logging.getLogger("headrace").setLevel(logging.CRITICAL)  # These failures are meant.
     worker = headrace.Worker(url)
     worker.handler("orders", concurrency=4, prefetch=100)(_charge)
     thread = threading.Thread(target=worker.run)

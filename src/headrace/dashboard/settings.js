@@ -39,7 +39,11 @@ export function settingsTab(name) {
 
   function textarea(setting) {
     const lines = settings[setting.name].join("\n");
-    return field(setting.label, h("textarea", { name: setting.name, rows: 2 }, lines), setting.help);
+    return field(
+      setting.label,
+      h("textarea", { name: setting.name, rows: 2 }, lines),
+      setting.help,
+    );
   }
 
   return {
