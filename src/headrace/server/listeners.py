@@ -70,8 +70,8 @@ class Listeners:
         async with AsyncExitStack() as stack:
             if listening := self._sockets.get("resp"):
                 tls = config.tls("resp")
-                manners = ListenerOptions(config.read_timeout, pong, config.busy_poll)
-                serving = resp.serving(broker, listening, manners, tls.context() if tls else None)
+                options = ListenerOptions(config.read_timeout, pong, config.busy_poll)
+                serving = resp.serving(broker, listening, options, tls.context() if tls else None)
                 await stack.enter_async_context(serving)
             stack.push_async_callback(self._stop)
             if listening := self._sockets.get("grpc"):
