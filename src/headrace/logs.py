@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from logging.handlers import WatchedFileHandler
@@ -29,6 +30,23 @@ class _LogFile(WatchedFileHandler):
                 if stream:
                     stream.close()
             self.handleError(record)
+
+
+class OccasionalWarning:
+    """A warning that clients can cause at will, so it is logged only now and then, with a count."""
+
+    _INTERVAL_SECONDS = 10
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._count = 0
+        self._quiet_until = 0.0
+
+    def log(self, **fields: object) -> None:
+        self._count += 1
+        if (now := time.monotonic()) >= self._quiet_until:
+            structlog.get_logger().warning(self._text, times=self._count, **fields)
+            self._count, self._quiet_until = 0, now + self._INTERVAL_SECONDS
 
 
 def configure(level: str = "info", format: str = "auto", path: Path | None = None) -> None:

@@ -145,6 +145,19 @@ def test_a_light_client_goes_before_heavy_ones_that_are_waiting(timed):
     assert sum(watch(timed, action, lambda: b"done" in light.received)) < 20_000 / 4
 
 
+def test_a_light_client_goes_before_new_connections_that_turn_out_heavy(timed):
+    bind_many(timed, 1000)
+    light, *heavy = (Peer(timed) for _ in range(21))
+    light.send("PING")
+
+    def action():
+        for peer in heavy:
+            peer.arrive(pack("HR.PUBLISH_TOPIC", "wide", "x"))
+        light.arrive(pack("ECHO", "done"))
+
+    assert sum(watch(timed, action, lambda: b"done" in light.received)) < 20_000 / 4
+
+
 def test_a_crash_in_the_middle_of_a_wide_publish_keeps_none_of_it(hr):
     bind_many(hr, 4000)
     state = hr.broker.engine.state

@@ -14,7 +14,7 @@ Just before a frame is sealed, the `dispatcher` leases ready messages to consume
 it delivers them, with content that the `message_loader` reads from the journal. In the background
 the `compactor` takes snapshots, and frees space with the help of `block_copying`.
 
-All of this runs on one event loop, which the `loop_scheduler` shares among the callers. `broker`
-puts the parts together, and starts and stops them. `clock`, `futures` and `latency_histograms` are
-small helpers.
+All of this runs on one event loop, which the `loop_scheduler` shares among the callers, as the
+`buffer_budget` shares memory. `broker` puts the parts together, and starts and stops them. `clock`,
+`futures` and `latency_histograms` are small helpers.
 """

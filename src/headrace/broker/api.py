@@ -29,7 +29,7 @@ from headrace.core.views.overview import Order, Overview
 from headrace.errors import HeadraceError
 from headrace.wire import views
 from headrace.wire.batch import Batch
-from headrace.wire.ids import IdRun, Receipt
+from headrace.wire.ids import IdRun, Receipt, format_ids
 from headrace.wire.options import PublishOptions
 from headrace.wire.views import Cluster
 
@@ -103,9 +103,9 @@ class Session(Protocol):
         Take `refused` from `HeldReplies.add_confirmations`, which holds the replies until the sync.
         """
 
-    async def publish_one(
+    def publish_one(
         self, queue: str, body: bytes, options: PublishOptions | None = None
-    ) -> str:
+    ) -> Durable[str]:
         """Store it in one batch with whatever else arrives for the queue. Returns its id."""
 
     def publish_topic(
@@ -301,6 +301,10 @@ class Session(Protocol):
 
     def list_own_shards_only(self) -> None:
         """From now on, leave out of listings what other brokers own."""
+
+
+async def sole_id(published: Durable[list[IdRun]]) -> str:
+    return format_ids(await published)[0]
 
 
 def to_client_error(error: BaseException) -> HeadraceError:

@@ -40,6 +40,15 @@ class Identity:
         return UNRESTRICTED if keyring is None else keyring.grants_for(self._digest)
 
     @property
+    def is_admitted(self) -> bool:
+        """Whether the caller has shown a key, or needs none."""
+        try:
+            self.grants()
+        except Unauthenticated:
+            return False
+        return True
+
+    @property
     def is_anonymous(self) -> bool:
         """Whether the broker has keys, and the caller has shown none."""
         grants = self.grants()

@@ -9,6 +9,7 @@ from typing import NoReturn
 import structlog
 
 from headrace.broker.auth import OneTimeTokens
+from headrace.broker.buffer_budget import BufferBudget
 from headrace.broker.clock import Clock, system_clock
 from headrace.broker.compactor import Compactor, SnapshotSize
 from headrace.broker.dispatcher import Dispatcher
@@ -44,18 +45,20 @@ class Broker(LocalNode):
         placement: Placement | None = None,
         syncs: Histogram | None = None,
         scheduler: Scheduler | None = None,
+        buffers: BufferBudget | None = None,
         check_features: Callable[[Sequence[Feature]], None] = lambda features: None,
         tick_seconds: float = 1.0,
     ) -> None:
         """`check_features` raises if a broker that may come to own this journal lacks one."""
-        super().__init__(limits or Limits(), syncs or Histogram(), scheduler or Scheduler(clock))
+        scheduler = scheduler or Scheduler(clock)
+        super().__init__(limits or Limits(), syncs or Histogram(), scheduler, buffers)
         seed = secrets.randbits(128) if seed is None else seed
         defaults = defaults or Settings()
         self.engine = Engine(
             store, clock, seed, defaults, self.limits, placement, self.syncs, self.scheduler
         )
         self.loader = MessageLoader(BlockReader(store), clock)
-        self.dispatcher = Dispatcher(self.engine, self.loader)
+        self.dispatcher = Dispatcher(self.engine, self.loader, self.buffers)
         self.compactor = Compactor(self.engine, self.loader)
         self.check_features = check_features
         self.tokens = OneTimeTokens()

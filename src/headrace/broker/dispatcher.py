@@ -7,6 +7,7 @@ from functools import partial
 import msgspec
 import structlog
 
+from headrace.broker.buffer_budget import BufferBudget
 from headrace.broker.engine import Engine
 from headrace.broker.futures import try_set_result
 from headrace.broker.message_loader import MessageLoader, assemble, whole_pieces
@@ -46,10 +47,11 @@ class _Recipient(msgspec.Struct):
 class Dispatcher:
     """Leases ready messages just before each seal, so that a delivery shares that sync."""
 
-    def __init__(self, engine: Engine, loader: MessageLoader) -> None:
+    def __init__(self, engine: Engine, loader: MessageLoader, buffers: BufferBudget) -> None:
         self.stopped = False
         self._engine = engine
         self._loader = loader
+        self._buffers = buffers
         self._recipients: dict[Consumer, _Recipient] = {}
         self._watchers: dict[asyncio.Future[None], str] = {}
         engine.before_seal.append(self._dispatch)
@@ -99,9 +101,10 @@ class Dispatcher:
 
     def _send(self, leased: LeasedBatch, recipient: _Recipient) -> None:
         committer, earlier = self._engine.committer, recipient.last_delivery
-        contents = self._cached_contents(leased.runs) if earlier is None or earlier.done() else None
+        may_go = (not earlier or earlier.done()) and self._buffers.may_skip_wait(leased.cost_bytes)
+        contents = self._cached_contents(leased.runs) if may_go else None
         if contents is None:
-            reading = self._read_and_deliver(leased, recipient, committer.synced(), earlier)
+            reading = self._deliver_later(leased, recipient, committer.synced(), earlier)
             recipient.last_delivery = self._loader.start(reading)
         else:
             committer.after_sync(
@@ -123,7 +126,7 @@ class Dispatcher:
             contents.append(block.cut(slot, slot + len(run)))
         return contents
 
-    async def _read_and_deliver(
+    async def _deliver_later(
         self,
         leased: LeasedBatch,
         recipient: _Recipient,
@@ -131,6 +134,12 @@ class Dispatcher:
         earlier: "asyncio.Task[None] | None",
     ) -> None:
         await synced
+        async with self._buffers.room_to_load(leased.cost_bytes):
+            await self._read_and_deliver(leased, recipient, earlier)
+
+    async def _read_and_deliver(
+        self, leased: LeasedBatch, recipient: _Recipient, earlier: "asyncio.Task[None] | None"
+    ) -> None:
         pieces = whole_pieces(leased.runs)
         try:
             found = [await self._read(origin, count) for origin, count, _ in pieces]

@@ -1,8 +1,8 @@
 """Sharing the event loop among requests, so that none holds up the others for long.
 
-Each turn of the loop has a slice of time for requests that have just arrived, and another for those
-that have waited. A request begins only while its slice lasts. Among those that wait, the callers
-that last used the least time go first, so a light client is not stuck behind many heavy ones.
+Each turn of the loop has a slice of time for requests that have just arrived, one for waiting
+callers that are known to be light, and one for all others that wait. A request begins only while
+its slice lasts. Among those others, the callers that last used the least time go first.
 
 Background work, such as compaction, does not wait for a place. It pauses with a `TimeSlicer`.
 """
@@ -19,7 +19,11 @@ from headrace.broker.futures import MaybeFuture, await_if_future, start, try_set
 from headrace.core.steps import Steps
 
 T = TypeVar("T")
+_Waiter = tuple[int, int, asyncio.Future[None]]
 
+UNKNOWN_MS = 2  # What a caller with no history is taken to have used.
+
+_LIGHT_MS = 1
 _WORK_PER_TURN = 8000  # Of one request that runs in steps.
 _SLICE_MS = 8
 _PENALTY = 200  # For each millisecond that a caller used, others may pass it for this many.
@@ -35,7 +39,8 @@ class Scheduler:
         self.work_done = 0  # By all steps so far.
         self._clock = clock
         self._slice_ends_ms: int | None = None
-        self._waiting: list[tuple[int, int, asyncio.Future[None]]] = []  # A heap.
+        self._light: list[_Waiter] = []  # Both are heaps.
+        self._others: list[_Waiter] = []
         self._arrivals = count()
         self._exclusive: deque[Callable[[], bool]] = deque()
         self._turn_is_due = False
@@ -53,7 +58,7 @@ class Scheduler:
             self._expect_turn()
         return now_ms < self._slice_ends_ms
 
-    async def admit(self, used_ms: int = 1) -> None:
+    async def admit(self, used_ms: int = UNKNOWN_MS) -> None:
         """Return as soon as a request may begin, which is usually at once."""
         if not self.has_time():
             await self.wait(used_ms)
@@ -63,7 +68,7 @@ class Scheduler:
         rank = self.now_ms() + _PENALTY * min(used_ms, _SLICE_MS), next(self._arrivals)
         while True:
             woken = asyncio.get_running_loop().create_future()
-            heappush(self._waiting, (*rank, woken))
+            heappush(self._light if used_ms <= _LIGHT_MS else self._others, (*rank, woken))
             self._expect_turn()
             await woken
             if self.has_time():
@@ -80,7 +85,7 @@ class Scheduler:
 
     def run_when_admitted(self, steps: Steps[T]) -> MaybeFuture[T]:
         """Like `run`, but it begins in a later turn if this one has no time left."""
-        return self.run(steps) if self.has_time() else start(self._continue(steps, 1))
+        return self.run(steps) if self.has_time() else start(self._continue(steps, UNKNOWN_MS))
 
     async def complete(self, steps: Steps[T]) -> T:
         return await await_if_future(self.run_when_admitted(steps))
@@ -121,11 +126,12 @@ class Scheduler:
                 # A turn later, so that its sync begins before another can postpone it.
                 asyncio.get_running_loop().call_soon(self._exclusive.popleft)
             self._expect_turn()
-        elif self._waiting:
-            asyncio.get_running_loop().call_soon(self._renew_slice)
-            for _ in range(min(len(self._waiting), _WOKEN_PER_TURN)):
-                try_set_result(heappop(self._waiting)[-1], None)
-            self._expect_turn()
+        else:
+            for waiting in filter(None, (self._light, self._others)):
+                asyncio.get_running_loop().call_soon(self._renew_slice)
+                for _ in range(min(len(waiting), _WOKEN_PER_TURN)):
+                    try_set_result(heappop(waiting)[-1], None)
+                self._expect_turn()
 
     def _renew_slice(self) -> None:
         self._slice_ends_ms = None

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 
 from headrace.broker.api import Session
+from headrace.broker.buffer_budget import BufferBudget
 from headrace.broker.grants import Grants, Keyring
 from headrace.broker.latency_histograms import Histogram, RequestTimings
 from headrace.broker.loop_scheduler import Scheduler
@@ -16,8 +17,15 @@ from headrace.errors import LimitReached, ShuttingDown, Unavailable
 class Node(ABC):
     """One serving process, as its listeners see it. It opens their sessions."""
 
-    def __init__(self, limits: Limits, syncs: Histogram, scheduler: Scheduler) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        syncs: Histogram,
+        scheduler: Scheduler,
+        buffers: BufferBudget | None = None,
+    ) -> None:
         self.limits = limits
+        self.buffers = buffers or BufferBudget(limits.max_buffered)
         self.scheduler = scheduler
         self.syncs = syncs
         self.timings = RequestTimings()

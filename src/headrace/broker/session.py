@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
-from headrace.broker.api import DeadLetterGroups
+from headrace.broker.api import DeadLetterGroups, sole_id
 from headrace.broker.auth import Identity, OneTimeTokens, new_token
 from headrace.broker.compactor import Compactor
 from headrace.broker.dispatcher import Dispatcher
@@ -19,6 +19,7 @@ from headrace.broker.futures import (
     MaybeFuture,
     copy_outcome,
     detach,
+    start,
     try_set_exception,
     try_set_result,
 )
@@ -198,20 +199,24 @@ class LocalSession:
     def publish_each(self, queue: str, bodies: list[bytes], refused: Refused) -> None:
         self._add_to_batch(queue, PendingPublish(bodies, refused))
 
-    async def publish_one(
+    @durable
+    def publish_one(
         self, queue: str, body: bytes, options: PublishOptions | None = None
-    ) -> str:
-        if self._engine.step_runner.paused:
-            await self.scheduler.wait(used_ms=0)
+    ) -> asyncio.Future[str]:
         if options and options.dedup_id:
-            [(serial, boot_id, _)] = await self.publish(queue, [body], [options])
-            return format_id(serial, boot_id)
+            return start(sole_id(self.publish(queue, [body], [options])))
+        answer: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         refusals: dict[int, HeadraceError] = {}
+
+        def conclude() -> None:
+            if refusals:
+                try_set_exception(answer, refusals[0])
+            else:
+                try_set_result(answer, format_id(pending.serial, self._state.boot_id))
+
         self._add_to_batch(queue, pending := PendingPublish([body], refusals.__setitem__, options))
-        await self.synced()
-        if refusals:
-            raise refusals[0]
-        return format_id(pending.serial, self._state.boot_id)
+        self.after_sync(conclude)
+        return answer
 
     @durable
     def publish_topic(
@@ -849,7 +854,8 @@ class LocalSession:
 
         async def load() -> Batch:
             await synced
-            return await loader.batch(queue, runs)
+            async with self._broker.buffers.room_to_load(sum(sum(run.sizes) for run in runs)):
+                return await loader.batch(queue, runs)
 
         return loader.start(load())
 

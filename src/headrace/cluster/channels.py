@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar
 from headrace.broker.durable import Durable, to_future
 from headrace.broker.futures import start, try_set_exception, try_set_result
 from headrace.broker.grants import Grants
+from headrace.broker.loop_scheduler import UNKNOWN_MS
 from headrace.cluster import peer_api
 from headrace.cluster.peer_api import Call
 from headrace.cluster.shard import Shard
@@ -71,7 +72,7 @@ class LocalChannel:
         self._shard = shard
         self._listener = listener
         self._unanswered: set[asyncio.Future[Any]] = set()
-        self._used_ms = 1  # By its last call.
+        self._used_ms = UNKNOWN_MS  # By its last call.
         shard.channels.add(self)
 
     def act_for(self, grants: Grants, label: str) -> None:

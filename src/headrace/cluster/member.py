@@ -206,6 +206,7 @@ class Member(ClusterNode):
             placement=placement,
             syncs=self.syncs,
             scheduler=self.scheduler,
+            buffers=self.buffers,
             check_features=lambda used: self.shard_manager.view.require(used),
         )
         return Shard(number, broker, self._config.handover_ms)

@@ -15,9 +15,10 @@ from itertools import chain, islice
 from operator import attrgetter
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from headrace.broker.api import sole_id
 from headrace.broker.auth import Identity, new_token
 from headrace.broker.durable import Durable, Refused, durable
-from headrace.broker.futures import await_if_future, detach, try_set_exception
+from headrace.broker.futures import await_if_future, copy_outcome, detach, start, try_set_exception
 from headrace.broker.grants import Grants, Right, digest_of
 from headrace.broker.node import Node
 from headrace.cluster import cross_shard_publish, peer_api, staged_commit
@@ -39,7 +40,7 @@ from headrace.core.views.overview import Order, Overview
 from headrace.errors import HeadraceError, ShuttingDown
 from headrace.wire import feature_levels, views
 from headrace.wire.batch import Batch
-from headrace.wire.ids import IdRun, Receipt, format_ids
+from headrace.wire.ids import IdRun, Receipt
 from headrace.wire.names import check_name
 from headrace.wire.options import PublishOptions
 from headrace.wire.sharding import shard_of_token
@@ -189,16 +190,18 @@ class RoutingSession:
             for index in range(len(bodies)):
                 refused(index, error)
 
-    async def publish_one(
+    @durable
+    def publish_one(
         self, queue: str, body: bytes, options: PublishOptions | None = None
-    ) -> str:
+    ) -> asyncio.Future[str]:
         if options and options.dedup_id:
-            return format_ids(await self.publish(queue, [body], [options]))[0]
-        refusals: dict[int, HeadraceError] = {}
-        id = await detach(self._add_to_batch(queue, [body], options, refusals.__setitem__))
-        if refusals:
-            raise refusals[0]
-        return id
+            return start(sole_id(self.publish(queue, [body], [options])))
+        answer: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        stored = self._add_to_batch(
+            queue, [body], options, lambda _, refusal: try_set_exception(answer, refusal)
+        )
+        stored.add_done_callback(partial(copy_outcome, answer))
+        return answer
 
     @durable
     def publish_topic(

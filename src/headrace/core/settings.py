@@ -40,6 +40,7 @@ class Limits:
     max_headers: int = 64 * 2**10
     max_request: int = 64 * 2**20
     max_unsent: int = 16 * 2**20
+    max_buffered: int = 256 * 2**20
     max_queues: int = 100_000
     max_connections: int = 10_000
     max_messages: int = 100_000_000

@@ -107,6 +107,7 @@ class Config(BaseModel, extra="forbid"):
     max_headers: _RequestSize = _LIMITS.max_headers
     max_request: _RequestSize = _LIMITS.max_request
     max_unsent: _RequestSize = _LIMITS.max_unsent
+    max_buffered: Annotated[_Size, Field(ge=2**20)] = _LIMITS.max_buffered
     max_queues: _Count = _LIMITS.max_queues
     max_connections: _Count = _LIMITS.max_connections
     max_messages: _Count = _LIMITS.max_messages

@@ -28,6 +28,7 @@ from headrace.broker.api import to_client_error
 from headrace.broker.durable import Durable, HeldReplies, to_future
 from headrace.broker.futures import MaybeFuture, start
 from headrace.broker.grants import Grants
+from headrace.broker.loop_scheduler import UNKNOWN_MS
 from headrace.broker.node import Node
 from headrace.core.steps import RECORD_WORK
 from headrace.errors import HeadraceError, Stalled, Unauthenticated
@@ -108,7 +109,7 @@ class Connection:
         self._commands: deque[list[bytes] | HeadraceError] = deque()
         self._backlog_bytes = 0  # Read since both of those were last empty.
         self._reading = True
-        self._progressed = True  # Since the last `check_progress`.
+        self._has_run_command = False
         self._input_closed = False  # No more commands will be accepted.
         self._input_ended = False  # The client has said that it sends no more.
 
@@ -116,7 +117,7 @@ class Connection:
         self._awaited: asyncio.Future[Any] | None = None
         self._awaits_briefly = False
         self._yielding = False
-        self._used_ms = 1  # In its last turn.
+        self._used_ms = UNKNOWN_MS  # In its last turn.
 
         self._writer = ReplyWriter(transport.write)
         self._unsynced_turns = 0
@@ -128,10 +129,31 @@ class Connection:
     def is_executing(self) -> bool:
         return self._executing > 0
 
+    # What the transport asks of it
+
+    is_idle = False  # A client that has signed in keeps its place, however long it is silent.
+    has_session = True
+
+    @property
+    def is_stranger(self) -> bool:
+        return not (self._has_run_command and self.session.identity.is_admitted)
+
+    @property
+    def input_bytes(self) -> int:
+        if self._input_closed and not self._commands:
+            return 0
+        queued_bytes = self.transaction.size_bytes if self.transaction else 0
+        return self._backlog_bytes + self._parser.held_bytes + queued_bytes
+
+    @property
+    def needs_input(self) -> bool:
+        """Whether what it holds is of no use until the client sends more."""
+        is_unfinished = bool(self._parser.pending_bytes or self.transaction)
+        return is_unfinished and not (self._commands or self._input_closed)
+
     # What the transport tells it
 
     def receive(self, data: bytes) -> None:
-        self._progressed = True
         if self._input_closed:
             return
         plain = self._parser.short_cut
@@ -179,14 +201,22 @@ class Connection:
         self._transport.expect_heartbeats(0)
         self.session.close()
 
-    def check_progress(self) -> None:
-        """Called once in each read timeout. Only a client that has signed in may sit idle."""
-        if not (self._progressed or self._commands or self._unparsed):
-            if self._parser.pending_bytes:
-                self._end_with(Stalled("the rest of the command did not arrive (read_timeout)"))
-            else:
-                self._require_auth()
-        self._progressed = not self._reading
+    def check_silence(self, silent_ms: int) -> None:
+        """Only a client that has signed in may sit idle, and only between commands."""
+        if silent_ms < self.listener_options.read_timeout_ms or self._commands or self._unparsed:
+            return
+        if self._parser.pending_bytes:
+            self._end_with(Stalled("the rest of the command did not arrive (read_timeout)"))
+        else:
+            self._require_auth()
+
+    def refuse(self, cause: HeadraceError) -> None:
+        """Forget the input that has not run, and end the connection with this error."""
+        self._drop_input()
+        self._parser, self._backlog_bytes, self._input_closed = Parser(0), 0, False
+        if not self._executing:
+            self.transaction = None
+        self._end_with(cause)
 
     # What commands may ask for
 
@@ -255,10 +285,10 @@ class Connection:
         has_input = self._commands or self._unparsed
         may_reply = self._writable or self._is_blocked_only_by_pushes()
         if has_input and may_reply and not (self._awaited or self._yielding):
-            if self._unsynced_turns >= _TURNS_PER_SYNC or self.session.congested:
-                self._yield_until_sync()
-            elif not self._scheduler.has_time():
+            if not self._scheduler.has_time():
                 self._yield_until_time()
+            elif self._unsynced_turns >= _TURNS_PER_SYNC or self.session.congested:
+                self._yield_until_sync()
             else:
                 self._use_turn()
         if self._input_ended and self._awaited and not self._awaits_briefly:
@@ -337,7 +367,7 @@ class Connection:
         return turn
 
     def _run_commands(self) -> None:
-        turn = self._begin_turn()
+        turn, self._has_run_command = self._begin_turn(), True
         for _ in range(_COMMANDS_PER_TURN):
             if not self._executing:
                 self._run_next(turn, _BODIES_PER_BATCH)

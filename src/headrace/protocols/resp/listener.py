@@ -45,6 +45,7 @@ class SocketTransport(asyncio.Protocol):
         self._busy_poller = busy_poller
         self._is_open = False  # It has a connection, and has not yet told that it is lost.
         self._input_ended = False
+        self.silent_ms = 0
         self._heard = True
         self._watchdog: asyncio.TimerHandle | None = None
 
@@ -67,7 +68,7 @@ class SocketTransport(asyncio.Protocol):
             self._open_transports.add(self)
 
     def data_received(self, data: bytes) -> None:
-        self._heard = True
+        self._heard, self.silent_ms = True, 0
         if self._busy_poller:
             self._busy_poller.heard()
         if self._is_open:
@@ -176,4 +177,5 @@ async def _watch(transports: set[SocketTransport], timeout_seconds: float) -> No
     while True:
         await asyncio.sleep(timeout_seconds)
         for each in list(transports):
-            each.connection.check_progress()
+            each.connection.check_silence(each.silent_ms)
+            each.silent_ms += round(1000 * timeout_seconds)

@@ -12,6 +12,7 @@ from headrace.protocols.resp.publish_fast_path import PublishFastPath, is_plain_
 
 MAX_ARGUMENTS = 1_000_000
 _MAX_INLINE_BYTES = 64 * 2**10
+_BYTES_PER_ARGUMENT = 48  # Python's own, for an item of a list.
 _MAX_LONE_BYTES = 1024
 # These bound the time of one `feed`.
 _INLINE_BYTES_PER_FEED = 2048
@@ -48,6 +49,11 @@ class Parser:
     def pending_bytes(self) -> int:
         """Of a command that is still arriving: at least this many, and not 0 if there is one."""
         return self._pending_bytes + len(self._held) or int(self._reader.has_data())
+
+    @property
+    def held_bytes(self) -> int:
+        """The memory that such a command takes."""
+        return self.pending_bytes + _BYTES_PER_ARGUMENT * self._pending_arguments
 
     def feed(self, data: bytes, commands: list[list[bytes]]) -> bytes:
         """Append each command that these bytes complete. After an error, feed no more.

@@ -1,0 +1,176 @@
+"""One bound, `max_buffered`, on the memory that all clients' requests and replies may take.
+
+Whatever holds bytes for a client has an `Account`, and keeps it up to date. The budget then acts in
+three stages:
+
+1. Once three quarters are used, large requests are read no further, and large deliveries are not
+   loaded. One request at a time is let through, or half-read ones would wait for each other.
+2. While anything waits, clients that hold memory and have stalled are dropped, the largest first.
+3. At the limit, whoever needs much more is refused, unless dropping the stalled makes room.
+
+A request that comes whole in one read is never held, so small ones are served throughout.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Protocol
+
+from headrace.errors import HeadraceError, Unavailable
+from headrace.logs import OccasionalWarning
+
+SMALL_BYTES = 2**16  # No more than this ever waits for room.
+REVIEW_MS = 1000
+
+_MODEST_BYTES = 2**20
+_STALLED_REVIEWS = 2  # A client has stalled if it has not moved `SMALL_BYTES` in so many.
+
+
+class Holder(Protocol):
+    """A connection, or one of its streams."""
+
+    def read_on(self) -> None:
+        """Its account has stopped waiting."""
+
+    def drop(self, cause: HeadraceError) -> None:
+        """Free its buffers now, and tell the client why if that can be done."""
+
+
+class Account:
+    """What one holder has in memory, and whether its client is making progress."""
+
+    def __init__(self, budget: "BufferBudget", holder: Holder) -> None:
+        self.holder = holder
+        self.held_bytes = 0
+        self.moved_bytes = 0  # The holder adds what it reads and writes.
+        self.is_waiting = False  # The holder must read nothing until it is told to `read_on`.
+        self.awaits_client = False
+        self.slow_reviews = 0
+        self._budget = budget
+
+    @property
+    def has_stalled(self) -> bool:
+        return self.awaits_client and self.slow_reviews >= _STALLED_REVIEWS
+
+    def update(self, input_bytes: int, output_bytes: int = 0, needs_more: bool = False) -> None:
+        """`needs_more` says that the input is of no use until the client has sent the rest."""
+        self.awaits_client = needs_more or output_bytes > 0
+        is_large_request = needs_more and input_bytes > SMALL_BYTES
+        self._budget.update(self, input_bytes + output_bytes, is_large_request)
+
+    def close(self) -> None:
+        self.update(0)
+
+
+class BufferBudget:
+    """A process has one, which all of its listeners and shards share."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.used_bytes = 0
+        self._max_bytes = max_bytes
+        self._accounts: dict[Account, None] = {}  # Those that hold something, the oldest first.
+        self._waiting: dict[Account, None] = {}
+        self._let_through: Account | None = None
+        self._loads: deque[tuple[int, asyncio.Future[None]]] = deque()
+        self._loading_bytes = 0
+        self._warning = OccasionalWarning("dropping clients that hold memory (max_buffered)")
+
+    @property
+    def is_tight(self) -> bool:
+        return 4 * self.used_bytes >= 3 * self._max_bytes
+
+    def update(self, account: Account, held_bytes: int, is_large_request: bool) -> None:
+        grown_bytes, account.held_bytes = held_bytes - account.held_bytes, held_bytes
+        self.used_bytes += grown_bytes
+        if held_bytes:
+            self._accounts[account] = None
+        else:
+            self._accounts.pop(account, None)
+            account.moved_bytes = account.slow_reviews = 0
+        if not is_large_request:
+            self._stop_waiting(account)
+        elif self.is_tight and account is not self._let_through:
+            self._waiting[account], account.is_waiting = None, True
+        if grown_bytes > 0 and self.used_bytes > self._max_bytes:
+            self._enforce_limit(account, grown_bytes)
+        if self._waiting or self._loads:
+            self._admit_waiting()
+
+    def may_skip_wait(self, size_bytes: int) -> bool:
+        """Whether content that is already in memory may be handed over without `room_to_load`."""
+        return size_bytes <= (SMALL_BYTES if self.is_tight else _MODEST_BYTES)
+
+    @asynccontextmanager
+    async def room_to_load(self, size_bytes: int) -> AsyncIterator[None]:
+        """Wait until content may be read for a client. Hand it over before the block ends."""
+        if size_bytes <= SMALL_BYTES:
+            yield
+            return
+        self._loads.append((size_bytes, admitted := asyncio.get_running_loop().create_future()))
+        self._admit_waiting()
+        try:
+            await admitted
+            yield
+        finally:
+            if not admitted.cancelled():
+                self._loading_bytes -= size_bytes
+                self._admit_waiting()
+
+    def review(self) -> None:
+        """Call it once in each `REVIEW_MS`, to find out who has stalled."""
+        for account in self._accounts:
+            if account.is_waiting or not account.awaits_client:
+                account.slow_reviews = 0
+            elif account.moved_bytes >= SMALL_BYTES:
+                account.moved_bytes = account.slow_reviews = 0
+            else:
+                account.slow_reviews += 1
+                account.moved_bytes //= 2
+        if self._waiting or self._loads:
+            self._drop_stalled()
+
+    def longest_stalled(self) -> Holder | None:
+        return next((each.holder for each in self._accounts if each.has_stalled), None)
+
+    def _stop_waiting(self, account: Account) -> None:
+        if account.is_waiting:
+            del self._waiting[account]
+            account.is_waiting = False
+        elif account is self._let_through:
+            self._let_through = None
+
+    def _admit_waiting(self) -> None:
+        # A load is copied on its way out, so only a small share of the budget is loaded at once.
+        while self._loads and not self.is_tight and 8 * self._loading_bytes < self._max_bytes:
+            size_bytes, admitted = self._loads.popleft()
+            if not admitted.cancelled():
+                self._loading_bytes += size_bytes
+                admitted.set_result(None)
+        while self._waiting and not (self.is_tight and self._let_through):
+            self._stop_waiting(account := next(iter(self._waiting)))
+            if self.is_tight:
+                self._let_through = account
+            asyncio.get_running_loop().call_soon(account.holder.read_on)
+
+    def _enforce_limit(self, account: Account, grown_bytes: int) -> None:
+        """The request that is let through does not count, and nor does the latest growth."""
+        self._drop_stalled()
+        others = [each for each in self._accounts if each is not self._let_through]
+        if sum(each.held_bytes for each in others) - grown_bytes <= self._max_bytes:
+            return
+        is_large = account.held_bytes > SMALL_BYTES and account is not self._let_through
+        self._drop(account if is_large else max(others, key=lambda each: each.held_bytes))
+
+    def _drop_stalled(self) -> None:
+        stalled = [each for each in self._accounts if each.has_stalled]
+        for account in sorted(stalled, key=lambda each: -each.held_bytes):
+            if self.is_tight and account.held_bytes:
+                self._drop(account)
+
+    def _drop(self, account: Account) -> None:
+        self._warning.log(used_bytes=self.used_bytes, max_buffered=self._max_bytes)
+        account.close()
+        account.holder.drop(
+            Unavailable("the broker has no memory left for this client (max_buffered); try again")
+        )
