@@ -6,8 +6,10 @@ KILLS ?= 200
 FAILOVERS ?= 6
 ON_CLUSTER := $(addprefix tests/,core broker protocols client cli dashboard access/test_rules.py \
 	spark/test_connector_read.py spark/test_connector_write.py spark/test_bulk_commands.py)
-TOOLS := java postgres redis curl h2load chromium promtool systemd node nats beanstalkd rabbitmq
-TEST_TOOLS := java postgres redis curl chromium promtool systemd
+TOOLS := java postgres redis curl h2load chromium promtool systemd node nats beanstalkd rabbitmq \
+	grpcurl h2spec
+TEST_TOOLS := java postgres redis curl chromium promtool systemd grpcurl h2spec \
+	clients/node/node_modules/installed
 NPM := npm --silent --prefix clients/node
 PYTEST := pytest --numprocesses=2 --dist=loadgroup
 LOWEST := .venv/lowest
