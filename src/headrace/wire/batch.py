@@ -31,7 +31,7 @@ class Column(IntEnum):
         return array(self.typecode, (0,)) * count
 
 
-_COLUMNS = tuple(Column)
+_TYPECODES = {column: column.typecode for column in Column}
 
 
 class IdSpan(NamedTuple):
@@ -101,22 +101,27 @@ class Batch:
     def pieces(self) -> list[Bytes]:
         """The encoding, not yet joined, so that a caller can add to it and copy the bodies once."""
         lease = _LEASE.pack(self.lease, self.lease_ms) + (b"\1" if self.suspect else b"")
-        before: list[Bytes] = [self.queue.encode(), lease, self.id_spans, self.priorities]
-        content = [sections.head(list(map(len, self.content.parts))), *self.content.parts]
-        after = [self.columns[each].tobytes() if each in self.columns else b"" for each in _COLUMNS]
-        lengths = [*map(len, before), sum(map(len, content)), *map(len, after)]
-        return [sections.head(lengths), *before, *content, *after]
+        queue, parts = self.queue.encode(), self.content.parts
+        part_lengths = list(map(len, parts))
+        content_head = sections.head(part_lengths)
+        lengths = [len(queue), len(lease), len(self.id_spans), len(self.priorities)]
+        lengths.append(len(content_head) + sum(part_lengths))
+        columns = [b""] * len(_TYPECODES)
+        for which, column in self.columns.items():
+            columns[which] = column.tobytes()
+        lengths += map(len, columns)
+        head = sections.head(lengths)
+        return [head, queue, lease, self.id_spans, self.priorities, content_head, *parts, *columns]
 
     @classmethod
     def decode(cls, data: Bytes) -> "Batch":
         queue, lease, id_spans, priorities, content, *packed = sections.unpack(
-            data, 5 + len(_COLUMNS)
+            data, 5 + len(_TYPECODES)
         )
-        columns = {
-            which: sections.to_array(which.typecode, column)
-            for which, column in zip(_COLUMNS, packed, strict=True)
-            if column
-        }
+        columns = {}
+        for which, typecode in _TYPECODES.items():
+            if packed[which]:
+                columns[which] = sections.to_array(typecode, packed[which])
         token, lease_ms = _LEASE.unpack_from(lease)
         name = str(queue, "utf-8")
         batch = cls(name, token, lease_ms, id_spans, priorities, columns, Block.decode(content))

@@ -8,12 +8,14 @@ import struct
 import sys
 from array import array
 from collections.abc import Sequence
+from functools import lru_cache
 
 if sys.byteorder != "little":
     raise ImportError("Headrace stores arrays as they are in memory: it needs a little-endian CPU")
 
 Bytes = bytes | bytearray | memoryview
 
+_COUNT = struct.Struct("<I")
 _SMALL_BYTES = 2048  # Copies cost less than views, which also bring on garbage collections.
 
 
@@ -23,20 +25,26 @@ def pack(sections: Sequence[Bytes]) -> bytes:
 
 def head(lengths: list[int]) -> bytes:
     """What goes before sections of these lengths."""
-    count = len(bytes(map(bool, lengths)).rstrip(b"\0"))
+    count = len(lengths)
+    while count and not lengths[count - 1]:
+        count -= 1
     return array("I", [count, *lengths[:count]]).tobytes()
 
 
 def unpack(data: Bytes, wanted: int) -> list[Bytes]:
     """Exactly `wanted` sections. Those of a large whole are not copied."""
     view = bytes(data) if len(data) <= _SMALL_BYTES else memoryview(data)
-    (count,) = struct.unpack_from("<I", view)
+    (count,) = _COUNT.unpack_from(view)
     offset = 4 + 4 * count
     sections: list[Bytes] = []
-    for length in struct.unpack_from(f"<{count}I", view, 4)[:wanted]:
-        sections.append(view[offset : offset + length])
-        offset += length
+    for length in _lengths(count).unpack_from(view, 4)[:wanted]:
+        sections.append(view[offset : (offset := offset + length)])
     return sections + [view[:0]] * (wanted - count)
+
+
+@lru_cache
+def _lengths(count: int) -> struct.Struct:
+    return struct.Struct(f"<{count}I")
 
 
 def is_packed(data: Bytes) -> bool:
