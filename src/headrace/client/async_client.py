@@ -9,7 +9,7 @@ from weakref import WeakSet
 from headrace.client import operations
 from headrace.client.connection_pool import AsyncPool
 from headrace.client.message import AsyncMessage
-from headrace.client.operations import awaited
+from headrace.client.operations import Held, awaited
 from headrace.client.protocol import Endpoint, Operation, unreachable
 from headrace.client.subscription import AsyncSubscription, wait_closed_async
 from headrace.client.subscription_stream import SubscriptionStream
@@ -68,10 +68,20 @@ class AsyncClient:
     release_reader = awaited(operations.release_reader)
 
     async def receive(
-        self, queue: str, max_messages: int = 1, wait: Duration = 0, lease: Duration | None = None
+        self,
+        queue: str,
+        max_messages: int = 1,
+        wait: Duration = 0,
+        lease: Duration | None = None,
+        *,
+        ack: Held | None = None,
     ) -> list[AsyncMessage]:
-        """Lease up to `max_messages`, returning as soon as there are any, or after `wait`."""
-        receiving = operations.receive(AsyncMessage, self, queue, max_messages, wait, lease)
+        """Lease up to `max_messages`, returning as soon as there are any, or after `wait`.
+
+        `ack` names earlier messages to ack first, in the same round trip. If that fails, its error
+        is raised, and nothing is received.
+        """
+        receiving = operations.receive(AsyncMessage, self, queue, max_messages, wait, lease, ack)
         return await self._run(receiving)
 
     async def take(self, queue: str, id: str, lease: Duration | None = None) -> AsyncMessage:

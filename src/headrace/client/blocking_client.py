@@ -7,7 +7,7 @@ from weakref import WeakSet
 from headrace.client import operations
 from headrace.client.connection_pool import Pool
 from headrace.client.message import Message
-from headrace.client.operations import blocking
+from headrace.client.operations import Held, blocking
 from headrace.client.protocol import Endpoint, unreachable
 from headrace.client.subscription import Subscription, wait_closed
 from headrace.client.subscription_stream import SubscriptionStream
@@ -79,10 +79,21 @@ class Client:
     release_reader = blocking(operations.release_reader)
 
     def receive(
-        self, queue: str, max_messages: int = 1, wait: Duration = 0, lease: Duration | None = None
+        self,
+        queue: str,
+        max_messages: int = 1,
+        wait: Duration = 0,
+        lease: Duration | None = None,
+        *,
+        ack: Held | None = None,
     ) -> list[Message]:
-        """Lease up to `max_messages`, returning as soon as there are any, or after `wait`."""
-        return self._run(operations.receive(Message, self, queue, max_messages, wait, lease))
+        """Lease up to `max_messages`, returning as soon as there are any, or after `wait`.
+
+        `ack` names earlier messages to ack first, in the same round trip. If that fails, its error
+        is raised, and nothing is received.
+        """
+        receiving = operations.receive(Message, self, queue, max_messages, wait, lease, ack)
+        return self._run(receiving)
 
     def take(self, queue: str, id: str, lease: Duration | None = None) -> Message:
         """Lease one waiting message, out of turn. Raises `NotFound`."""

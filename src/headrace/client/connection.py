@@ -17,7 +17,15 @@ from functools import partial
 from typing import Any, Self, cast
 
 from headrace.client import resp_codec
-from headrace.client.protocol import Endpoint, Operation, Word, new_reader, not_a_broker, pack
+from headrace.client.protocol import (
+    Endpoint,
+    FollowUp,
+    Operation,
+    Word,
+    new_reader,
+    not_a_broker,
+    pack,
+)
 from headrace.client.routing import BrokerSearch
 from headrace.errors import LeaseLost
 from headrace.wire.address import Address, keep_alive
@@ -73,25 +81,15 @@ class Connection:
         """Between calls, the only thing to read is the broker's goodbye."""
         return self._socket.fileno() >= 0 and not self._poller.poll(0)
 
-    def call(self, request: bytes, wait: float) -> Any:
+    def call(self, request: bytes, wait: float, follow_up: FollowUp | None = None) -> Any:
         """The reply, which may be an error. If anything interrupts, the connection is closed."""
         try:
             if wait != self._wait:
                 self._wait = wait
                 self._socket.settimeout(None if wait == math.inf else self._endpoint.timeout + wait)
-            unsent, progress = memoryview(request), 0
-            while unsent or (reply := self._reader.gets()) is False:
-                try:
-                    if unsent:  # Not sendall: its timeout would cover the whole of a large request.
-                        unsent = unsent[self._socket.send(unsent) :]
-                    elif count := self._socket.recv_into(self._buffer):
-                        self._reader.feed(self._buffer, 0, count)
-                    else:
-                        raise ConnectionError("the broker closed the connection")
-                except TimeoutError:
-                    before, progress = progress, _sending_progress(self._socket)
-                    if len(request) <= _SMALL_REQUEST_BYTES or progress == before:
-                        raise
+            reply = self._exchange(request + follow_up.request if follow_up else request)
+            if follow_up:
+                follow_up.accept(self._exchange(b""))
         except BaseException as error:
             self.close()
             if isinstance(error, resp_codec.ProtocolError):
@@ -101,6 +99,23 @@ class Connection:
 
     def close(self) -> None:
         self._socket.close()
+
+    def _exchange(self, request: bytes) -> Any:
+        """Send all of these bytes, and read the next reply."""
+        unsent, progress = memoryview(request), 0
+        while unsent or (reply := self._reader.gets()) is False:
+            try:
+                if unsent:  # Not sendall: its timeout would cover the whole of a large request.
+                    unsent = unsent[self._socket.send(unsent) :]
+                elif count := self._socket.recv_into(self._buffer):
+                    self._reader.feed(self._buffer, 0, count)
+                else:
+                    raise ConnectionError("the broker closed the connection")
+            except TimeoutError:
+                before, progress = progress, _sending_progress(self._socket)
+                if len(request) <= _SMALL_REQUEST_BYTES or progress == before:
+                    raise
+        return reply
 
 
 class AsyncConnection(asyncio.Protocol):
@@ -176,10 +191,15 @@ class AsyncConnection(asyncio.Protocol):
             self._watch(self._endpoint.timeout + wait, len(request) > _SMALL_REQUEST_BYTES, None)
         return reply
 
-    async def call(self, request: bytes, wait: float) -> Any:
+    async def call(self, request: bytes, wait: float, follow_up: FollowUp | None = None) -> Any:
         """The reply, which may be an error. If anything interrupts, the connection is closed."""
         try:
-            return await self.send(request, wait)
+            if not follow_up:
+                return await self.send(request, wait)
+            both = self.send(request + follow_up.request, wait), self.send(b"")
+            reply, second = await asyncio.gather(*both)
+            follow_up.accept(second)
+            return reply
         except BaseException:
             self.close()
             raise

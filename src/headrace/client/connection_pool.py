@@ -102,7 +102,7 @@ class Pool(_PoolSlots[Connection]):
             self._drop_idle()
             self._pid = os.getpid()
         slot = self._borrow()
-        attempts = Attempts(self.endpoint, slot, command)
+        attempts, follow_up = Attempts(self.endpoint, slot, command), command.follow_up
         try:
             while True:
                 connection = slot.ready_connection(self.endpoint.routing, command)
@@ -112,8 +112,12 @@ class Pool(_PoolSlots[Connection]):
                             self.endpoint, command.words, slot.connections
                         )
                     request = attempts.request(connection.max_request)
-                    return _unless_unavailable(connection.call(request, command.wait))
+                    reply = connection.call(request, command.wait, follow_up)
+                    if isinstance(reply, Unavailable):
+                        raise reply
+                    return reply
                 except (OSError, HeadraceError) as failure:
+                    follow_up = None
                     time.sleep(self._pause_after(failure, connection, attempts))
         finally:
             self._give_back(slot)
@@ -146,7 +150,7 @@ class AsyncPool(_PoolSlots[AsyncConnection]):
 
     async def _execute(self, command: Command) -> Any:
         slot = self._borrow()
-        attempts = Attempts(self.endpoint, slot, command)
+        attempts, follow_up = Attempts(self.endpoint, slot, command), command.follow_up
         try:
             while True:
                 connection = slot.ready_connection(self.endpoint.routing, command)
@@ -155,17 +159,15 @@ class AsyncPool(_PoolSlots[AsyncConnection]):
                         where = self.endpoint, command.words, slot.connections
                         connection = await AsyncConnection.reach(*where)
                     request = attempts.request(connection.max_request)
-                    return _unless_unavailable(await connection.call(request, command.wait))
+                    reply = await connection.call(request, command.wait, follow_up)
+                    if isinstance(reply, Unavailable):
+                        raise reply
+                    return reply
                 except (OSError, HeadraceError) as failure:
+                    follow_up = None
                     await asyncio.sleep(self._pause_after(failure, connection, attempts))
         finally:
             self._give_back(slot)
-
-
-def _unless_unavailable(reply: Any) -> Any:
-    if isinstance(reply, Unavailable):
-        raise reply
-    return reply
 
 
 def _resume(operation: Operation[T], reply: Any) -> Command:

@@ -2,15 +2,13 @@
 
 import json
 from bisect import bisect_right
-from collections.abc import Awaitable, Iterable, Iterator
+from collections.abc import Awaitable, Iterable
 from concurrent.futures import Future
 from datetime import datetime
-from itertools import accumulate, count, groupby, repeat, starmap
-from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from headrace.client.values import Duration, instant
-from headrace.wire.batch import Batch, Column, IdSpan
+from headrace.wire.batch import ID_SPAN, Batch, Column, IdSpan
 from headrace.wire.ids import Receipt, format_id, format_receipt
 
 R_co = TypeVar("R_co", covariant=True)
@@ -57,27 +55,29 @@ class Delivery:
     def __init__(self, batch: Batch, client: Any) -> None:
         self.batch = batch
         self.client = client
-        self.settled = bytearray(len(batch))
+        self.settled = bytearray(len(batch.priorities))
         self.refusals: dict[int, Refusal] = {}  # By index.
         self.settlements: dict[int, Settlement] = {}  # By index, and only in a worker.
-        self._id_spans: list[IdSpan] | None = None  # Read when they are first needed.
+        self._id_spans = list(ID_SPAN.iter_unpack(batch.id_spans))
+        self._firsts = [0]  # The index at which each span begins.
+        for span in self._id_spans:
+            self._firsts.append(self._firsts[-1] + span[1])
 
     def locate(self, index: int) -> tuple[IdSpan, int]:
         """A message's span of ids, and its place in that."""
-        if self._id_spans is None:
-            id_spans = list(self.batch.iter_id_spans())
-            self._firsts = list(accumulate([each.length for each in id_spans], initial=0))
-            self._id_spans = id_spans  # Last, since another thread may be looking.
         number = bisect_right(self._firsts, index) - 1
-        return self._id_spans[number], index - self._firsts[number]
+        return IdSpan._make(self._id_spans[number]), index - self._firsts[number]
 
-    def receipts(self, start: int, stop: int) -> Iterator[Receipt]:
+    def receipts(self, start: int, stop: int) -> list[Receipt]:
         """For the messages with these indexes."""
+        receipts, number = [], bisect_right(self._firsts, start) - 1
         while start < stop:
-            span, offset = self.locate(start)
-            position, some = span.position + offset, min(stop - start, span.length - offset)
-            yield Receipt(self.batch.lease, position, position + some)
+            position = self._id_spans[number][0] + start - self._firsts[number]
+            number += 1
+            some = min(stop, self._firsts[number]) - start
+            receipts.append(Receipt(self.batch.lease, position, position + some))
             start += some
+        return receipts
 
 
 class StoredMessage:
@@ -94,9 +94,11 @@ class StoredMessage:
         if packed is None:
             return []
         delivery = Delivery(batch := Batch.decode(packed), client)
-        messages = list(starmap(cls, repeat((), len(batch))))  # An __init__ would double the cost.
-        for message, index, body in zip(messages, count(), batch.content.bodies()):
+        messages = []
+        for index, body in enumerate(batch.content.bodies()):
+            message = cls()  # An __init__ would double the cost.
             message._delivery, message._index, message.body = delivery, index, body
+            messages.append(message)
         return messages
 
     @property
@@ -186,7 +188,7 @@ class LeasedMessage(StoredMessage):
         return self._delivery.settlements.get(self._index)
 
     def _receipt(self) -> Receipt:
-        return next(self._delivery.receipts(self._index, self._index + 1))
+        return self._delivery.receipts(self._index, self._index + 1)[0]
 
 
 class Message(LeasedMessage):
@@ -243,14 +245,22 @@ class AsyncMessage(LeasedMessage):
         await self._client.extend(self, lease)
 
 
-def index_ranges(messages: Iterable[LeasedMessage]) -> list[tuple[Delivery, int, int]]:
-    """The messages as ranges within their deliveries. Neighbours in order make a single range."""
-    ranges = []
-    for delivery, alike in groupby(messages, attrgetter("_delivery")):
-        indexes = [message._index for message in alike]
-        start, stop = indexes[0], indexes[0] + len(indexes)
-        if indexes == list(range(start, stop)):
-            ranges.append((delivery, start, stop))
+def index_ranges(items: Iterable[Any]) -> tuple[list[tuple[Delivery, int, int]], list[object]]:
+    """The leased messages as ranges within their deliveries, and the other items.
+
+    Neighbours in order make a single range.
+    """
+    ranges, others = [], []
+    kind, delivery, start, stop = None, None, 0, 0
+    for item in items:
+        if type(item) is kind and item._delivery is delivery and item._index == stop:
+            stop += 1
+        elif isinstance(item, LeasedMessage):
+            if delivery:
+                ranges.append((delivery, start, stop))
+            kind, delivery, start, stop = type(item), item._delivery, item._index, item._index + 1
         else:
-            ranges += [(delivery, index, index + 1) for index in indexes]
-    return ranges
+            others.append(item)
+    if delivery:
+        ranges.append((delivery, start, stop))
+    return ranges, others

@@ -8,18 +8,13 @@ import inspect
 import math
 import time
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, Unpack, get_args
 
-from headrace.client.message import (
-    AsyncMessage,
-    LeasedMessage,
-    Message,
-    Refusal,
-    StoredMessage,
-    index_ranges,
-)
-from headrace.client.protocol import Command, Operation, Word
+from headrace.client.message import LeasedMessage, Refusal, StoredMessage, index_ranges
+from headrace.client.protocol import Command, FollowUp, Operation, Word, pack
 from headrace.client.values import (
     Body,
     Compaction,
@@ -35,21 +30,17 @@ from headrace.client.values import (
     from_reply,
     seconds,
 )
-from headrace.errors import InvalidArgument, LeaseLost
+from headrace.errors import HeadraceError, InvalidArgument, LeaseLost
 from headrace.wire import tracebacks, views
 from headrace.wire.ids import format_receipt, merge_receipts, parse_receipt
 from headrace.wire.names import dead_letter_name
 from headrace.wire.options import changes_as_pairs
 
-M = TypeVar("M", bound=StoredMessage)
+M = TypeVar("M", bound=LeasedMessage)
 Held = LeasedMessage | str | Iterable[LeasedMessage | str]
 """One or many messages, or their receipts."""
 
-_LEASED_KINDS = frozenset([Message, AsyncMessage])
-_LONGEST_POLL_SECONDS = (
-    10.0  # A longer wait is several polls, so that a dead connection is noticed.
-)
-
+_LONGEST_POLL_SECONDS = 10.0  # A longer wait is several polls, so that a dead link is noticed.
 _REDRIVE_STEP = 5000
 
 P = ParamSpec("P")
@@ -106,18 +97,39 @@ def publish_topic(
 
 
 def receive(
-    kind: type[M], client: Any, queue: str, count: int, wait: Duration, lease: Duration | None
+    kind: type[M],
+    client: Any,
+    queue: str,
+    count: int,
+    wait: Duration,
+    lease: Duration | None,
+    acked: Held | None,
 ) -> Operation[list[M]]:
     remaining = seconds(wait, "wait")
     deadline = time.monotonic() + remaining
+    words: list[Word] = ["HR.RECEIVE", queue, "MAX", count, "PACKED"]
+    if lease is not None:
+        words += lease_option(lease)
+    if acked is not None and (packed := (yield from _ack_and_receive(acked, words))):
+        return kind._unpack(packed, client)
     while True:
         poll = min(remaining, _LONGEST_POLL_SECONDS)
-        words: list[Word] = ["HR.RECEIVE", queue, "MAX", count]
-        words += ["WAIT", format_duration(poll, "wait")] if poll else []
-        packed = yield Command([*words, *lease_option(lease), "PACKED"], wait=poll)
-        remaining = deadline - time.monotonic()
-        if packed or remaining <= 0:
+        waiting = [*words, "WAIT", format_duration(poll, "wait")] if poll else words
+        packed = yield Command(waiting, wait=poll)
+        if packed or (remaining := deadline - time.monotonic()) <= 0:
             return kind._unpack(packed, client)
+
+
+def _ack_and_receive(acked: Held, words: list[Word]) -> Operation[bytes | None]:
+    """The receive does not wait, since that would hold up the news of the ack."""
+    receiving = FollowUp(pack(words))
+    try:
+        yield from _settle("HR.ACK", acked, [], follow_up=receiving)
+    except HeadraceError:
+        with suppress(HeadraceError):  # The caller will never see these messages.
+            yield from release(LeasedMessage._unpack(receiving.result))
+        raise
+    return receiving.result
 
 
 def take(kind: type[M], client: Any, queue: str, id: str, lease: Duration | None) -> Operation[M]:
@@ -175,23 +187,26 @@ def lease_option(lease: Duration | None) -> list[Word]:
 
 
 def _settle(
-    name: str, held: Held, options: list[Word], refusal: Refusal | None = None, final: bool = True
+    name: str,
+    held: Held,
+    options: list[Word],
+    refusal: Refusal | None = None,
+    final: bool = True,
+    follow_up: FollowUp | None = None,
 ) -> Operation[None]:
-    items: list[Any] = [held] if isinstance(held, StoredMessage | str) else list(held)
-    messages, words = items, []
-    if not _LEASED_KINDS.issuperset(map(type, items)):
-        messages = [item for item in items if isinstance(item, LeasedMessage)]
-        words = [_receipt(item) for item in items if not isinstance(item, LeasedMessage)]
-    ranges = index_ranges(messages)
-    receipts = [each for delivery, *bounds in ranges for each in delivery.receipts(*bounds)]
-    words[:0] = [format_receipt(*each) for each in merge_receipts(receipts)]
-    if not words:
+    items = [held] if isinstance(held, (StoredMessage, str)) else list(held)
+    if not items:
         return
+    ranges, others = index_ranges(items)
+    receipts = []
+    for delivery, start, stop in ranges:
+        receipts += delivery.receipts(start, stop)
+    words = [name, *starmap(format_receipt, merge_receipts(receipts)), *map(_receipt, others)]
     lost = None
     try:
-        yield Command([name, *words, *options], once=final)
+        yield Command([*words, *options], once=final, follow_up=follow_up)
     except LeaseLost as error:
-        lost = _name_the_lost(str(error), messages)
+        lost = _name_the_lost(str(error), items)
     if final:
         for delivery, start, stop in ranges:
             delivery.settled[start:stop] = b"\1" * (stop - start)
@@ -209,7 +224,7 @@ def _receipt(item: object) -> str:
     return item if "." in item else item + "."  # Never a keyword, whatever it is.
 
 
-def _name_the_lost(refusal: str, messages: Sequence[LeasedMessage]) -> LeaseLost:
+def _name_the_lost(refusal: str, items: Sequence[object]) -> LeaseLost:
     receipts = []
     for word in refusal.partition(": ")[2].split():
         if parsed := parse_receipt(word):
@@ -218,7 +233,7 @@ def _name_the_lost(refusal: str, messages: Sequence[LeasedMessage]) -> LeaseLost
         else:
             receipts.append(word.strip("'").removesuffix("."))
     stale = set(receipts)
-    ids = [message.id for message in messages if message.receipt in stale]
+    ids = [each.id for each in items if isinstance(each, LeasedMessage) and each.receipt in stale]
     names = ids or receipts
     listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
     why = "it was already settled or purged, its lease expired, or its subscription ended"
@@ -257,7 +272,7 @@ def _options(
 
 
 def _bytes(body: Body) -> bytes | str:
-    if isinstance(body, bytes | str):
+    if isinstance(body, (bytes, str)):
         return body
     if isinstance(body, bytearray | memoryview):
         return bytes(body)

@@ -30,12 +30,27 @@ RECONNECT_BACKOFF = Backoff(first_seconds=0.02, longest_seconds=1.0)
 
 
 @dataclass(slots=True)
+class FollowUp:
+    """A request that is sent right behind a command, so that they share a round trip and a sync.
+
+    It goes only with the command's first try. Without a result, its sender must ask again.
+    """
+
+    request: bytes
+    result: bytes | None = None
+
+    def accept(self, reply: object) -> None:
+        self.result = reply if isinstance(reply, bytes) else None
+
+
+@dataclass(slots=True)
 class Command:
     """One request to a broker, and how it may be retried."""
 
     words: list[Word]
     once: bool = False  # Repeating it would repeat its effect, so the broker must remember it.
     wait: float = 0  # Seconds for which the broker may hold the reply.
+    follow_up: FollowUp | None = None
 
 
 Operation = Generator[Command, Any, T]
@@ -122,14 +137,15 @@ class Producer:
 class Attempts:
     """The tries at one command."""
 
+    _first_sent: float | None = None  # Of a try that may have taken effect.
+    _give_up_at = math.inf
+    _pause = 0.0
+
     def __init__(self, endpoint: Endpoint, producer: Producer, command: Command) -> None:
         producer.sequence += 1
         self._endpoint = endpoint
         self._producer = producer
         self._command = command
-        self._first_sent: float | None = None  # Of a try that may have taken effect.
-        self._give_up_at = math.inf
-        self._pause = 0.0
 
     def request(self, max_bytes: int) -> bytes:
         """The bytes of the next try, which the caller sends at once."""

@@ -127,7 +127,7 @@ class Compaction:
 
 def seconds(duration: Duration, what: str) -> float:
     value = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    if not isinstance(value, int | float) or not math.isfinite(value) or value < 0:
+    if not isinstance(value, (int, float)) or not 0 <= value < math.inf:
         raise InvalidArgument(
             f"{what} must be seconds or a timedelta, at least 0: {duration!r:.60}"
         )
