@@ -56,13 +56,15 @@ def measure(kind, **config):
 def run(rounds):
     heading(f"From publish to delivery, at {RATE:,} a second", "Redis")
     contestants = {kind: partial(measure, kind) for kind in (headrace, redis)}
-    results = alternate(contestants | {"asleep": partial(measure, headrace, busy_poll=0)}, rounds)
+    results = alternate(
+        contestants | {"polling": partial(measure, headrace, busy_poll="1ms")}, rounds
+    )
     for work, kind, place, target in [
-        ("Latency, p50", headrace, 0, Target(1.5, 1, lower_is_better=True)),
+        ("Latency, p50", headrace, 0, Target(1.4, 1, lower_is_better=True)),
         ("Latency, p99", headrace, 1, Target(3, 1, lower_is_better=True)),
         ("The server's CPU for each", headrace, 2, Target()),
-        ("Without busy_poll: latency, p50", "asleep", 0, Target()),
-        ("Without busy_poll: the server's CPU", "asleep", 2, Target()),
+        ("With busy_poll: latency, p50", "polling", 0, Target()),
+        ("With busy_poll: the server's CPU", "polling", 2, Target()),
     ]:
         ours, theirs = ([each[place] for each in results[name]] for name in (kind, redis))
         show(work, ours, {"Redis": theirs}, target, " µs")

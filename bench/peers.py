@@ -16,9 +16,15 @@ CONTESTANTS = {
     "beanstalkd": (beanstalkd, 4000, 2000),
 }
 WORKS = {
-    "publish": (f"Publish in {BATCH}s", Target(5, 10)),
-    "drain": (f"Receive and ack in {BATCH}s", Target(2.5, 5)),
-    "work": (f"An empty worker, prefetch {PREFETCH}", Target(1.2, 3)),
+    "publish": f"Publish in {BATCH}s",
+    "drain": f"Receive and ack in {BATCH}s",
+    "work": f"An empty worker, prefetch {PREFETCH}",
+}
+TARGETS = {
+    ("publish", SMALL): Target(6, 10),
+    ("drain", SMALL): Target(4, 6),
+    ("work", SMALL): Target(1.2, 3),
+    ("publish", LARGE): Target(1.1, 1.5),
 }
 
 
@@ -46,7 +52,8 @@ def run(rounds):
     results = alternate(contestants, rounds)
     for size in (SMALL, LARGE):
         heading(f"Python clients, {size:,}-byte messages", "best peer")
-        for key, (work, target) in WORKS.items():
+        for key, work in WORKS.items():
             able = {name: each for name, each in results.items() if (key, size) in each[0]}
             rates = {name: [one[key, size] for one in each] for name, each in able.items()}
-            show(work, rates.pop("Headrace"), rates, target if size == SMALL else Target())
+            label = work if size == SMALL else f"{size // 2**10} KiB: {work[0].lower()}{work[1:]}"
+            show(label, rates.pop("Headrace"), rates, TARGETS.get((key, size), Target()))

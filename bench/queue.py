@@ -28,7 +28,7 @@ def one_at_a_time(kind):
         return consume_rate(contestant, contestant.drain, bodies, 1)
 
 
-def one_at_a_time_in_turns(starts):
+def one_at_a_time_in_turns(starts, drain):
     """Each one's rate. The disk's speed drifts within seconds, so they take short turns at it."""
     bodies, received = numbered(SINGLES), {name: [] for name in starts}
     with ExitStack() as stack:
@@ -38,13 +38,18 @@ def one_at_a_time_in_turns(starts):
 
         def take_turn(name):
             began = time.perf_counter()
-            received[name] += contestants[name].drain(TURN, 1)
+            received[name] += getattr(contestants[name], drain)(TURN, 1)
             return time.perf_counter() - began
 
         seconds = alternate({name: partial(take_turn, name) for name in starts}, SINGLES // TURN)
         for name, contestant in contestants.items():
             assert (received[name], contestant.left()) == (bodies, 0)
     return {name: SINGLES / sum(each) for name, each in seconds.items()}
+
+
+def rates_in_turns(starts, drain, rounds):
+    results = [one_at_a_time_in_turns(starts, drain) for _ in range(rounds)]
+    return {name: [each[name] for each in results] for name in starts}
 
 
 def spread_over(queues):
@@ -61,18 +66,19 @@ def spread_over(queues):
 def run(rounds):
     heading("256-byte messages, every confirm synced", "Redis")
     for work, load, target in [
-        ("redis-benchmark, 50 connections", (50, 1, 100_000), Target(0.8, 1.1)),
-        ("redis-benchmark, 8 connections 100 deep", (8, 100, 600_000), Target(1.5, 2.2)),
+        ("redis-benchmark, 50 connections", (50, 1, 100_000), Target(0.9, 1.3)),
+        ("redis-benchmark, 8 connections 100 deep", (8, 100, 600_000), Target(1.6, 3)),
     ]:
         ours, theirs = (partial(plain_publish, kind, *load) for kind in (headrace, redis))
         compare(work, ours, theirs, target, rounds, "Redis")
-    asleep = partial(headrace.start, busy_poll=0)
-    starts = {"Headrace": headrace.start, "asleep": asleep, "Redis": redis.start}
-    results = [one_at_a_time_in_turns(starts) for _ in range(rounds)]
-    rates = {name: [each[name] for each in results] for name in starts}
+    starts = {"Headrace": headrace.start, "Redis": redis.start}
+    polling = {"polling": partial(headrace.start, busy_poll="1ms")}
+    rates = rates_in_turns(starts | polling, "drain", rounds)
     peer = {"Redis": rates["Redis"]}
-    show("Receive and ack one at a time", rates["Headrace"], peer, Target(0.8, 1.5))
-    show("The same, without busy_poll", rates["asleep"], peer)
+    show("Receive and ack one at a time", rates["Headrace"], peer, Target(0.9, 1.5))
+    show("The same, with busy_poll", rates["polling"], peer)
+    rates = rates_in_turns(starts, "drain_pipelined", rounds)
+    show("One at a time, each ack with the next receive", rates.pop("Headrace"), rates)
 
     heading("", "one queue")
     many, one = partial(spread_over, QUEUES), partial(spread_over, 1)

@@ -29,6 +29,15 @@ class Headrace:
             self.client.ack(messages)
         return bodies
 
+    def drain_pipelined(self, count, batch):
+        bodies, messages = [], []
+        while len(bodies) < count:
+            messages = self.client.receive("q", batch, ack=messages)
+            assert messages
+            bodies += [each.body for each in messages]
+        self.client.ack(messages)
+        return bodies
+
     def work(self, count, prefetch):
         bodies, worker = [], headrace.Worker(self.broker.url)
 

@@ -50,6 +50,18 @@ class Redis:
             self.client.xack("q", "group", *[id for id, _ in entries])
         return bodies
 
+    def drain_pipelined(self, count, batch):
+        bodies, ids, pipeline = [], [], self.client.pipeline(transaction=False)
+        while len(bodies) < count:
+            if ids:
+                pipeline.xack("q", "group", *ids)
+            pipeline.xreadgroup("group", "me", {"q": ">"}, count=batch)
+            [(_, entries)] = pipeline.execute()[-1]
+            bodies += [fields[b"body"] for _, fields in entries]
+            ids = [id for id, _ in entries]
+        self.client.xack("q", "group", *ids)
+        return bodies
+
     def send(self, body):
         self.client.xadd("q", {b"body": body})
 
