@@ -1,18 +1,17 @@
-"""Servers that store nothing, on the broker's own transports. Usage: resp|http|grpc PORT"""
+"""Servers that store nothing, on the broker's own parsers or on grpcio. Usage: resp|http|grpc PORT"""
 
 import asyncio
-import socket
 import sys
 from contextlib import contextmanager
 
 import grpc
 import hiredis
+import httptools
 import uvloop
 
 from bench.processes import HOST, free_port, running
 from bench.workload import BODY
 from headrace.protocols.compat.messager import messager_pb2 as pb
-from headrace.protocols.http import server as http
 
 ID = "000000000001-000000000001"
 
@@ -37,20 +36,23 @@ async def serve_resp(port):
     await (await asyncio.get_running_loop().create_server(SaysOk, HOST, port)).serve_forever()
 
 
-async def serve_http(port):
-    async def created(scope, receive, send):
-        await receive()
-        await send({"type": "http.response.start", "status": 201, "headers": []})
-        await send({"type": "http.response.body", "body": ID.encode()})
+class SaysCreated(asyncio.Protocol):
+    def connection_made(self, transport):
+        self._transport, self._parser = transport, httptools.HttpRequestParser(self)
 
-    async with http.serving(created, socket.create_server((HOST, port)), None, 10_000, 10_000):
-        await asyncio.Future()
+    def data_received(self, data):
+        self._parser.feed_data(data)
+
+    def on_message_complete(self):
+        head = b"HTTP/1.1 201 Created\r\ncontent-length: %d\r\n\r\n" % len(ID)
+        self._transport.write(head + ID.encode())
+
+
+async def serve_http(port):
+    await (await asyncio.get_running_loop().create_server(SaysCreated, HOST, port)).serve_forever()
 
 
 async def serve_grpc(port):
-    async def publish(request, context):
-        return pb.PublishResponse(message_id=ID)
-
     async def subscribe(requests, context):
         """The prefetch at first, and then one for each ack."""
         event = pb.SubscribeEvent(message=pb.Message(id=ID, queue="q", payload=BODY))
@@ -59,9 +61,6 @@ async def serve_grpc(port):
                 await context.write(event)
 
     handlers = {
-        "Publish": grpc.unary_unary_rpc_method_handler(
-            publish, pb.PublishRequest.FromString, pb.PublishResponse.SerializeToString
-        ),
         "Subscribe": grpc.stream_stream_rpc_method_handler(
             subscribe, pb.ConsumerMessage.FromString, pb.SubscribeEvent.SerializeToString
         ),

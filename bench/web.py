@@ -1,6 +1,7 @@
-"""HTTP beside Redis's `XADD`, and gRPC beside a grpcio server that does nothing.
+"""HTTP and gRPC beside Redis's `XADD`, and a gRPC stream beside a grpcio server that does nothing.
 
-h2load and redis-benchmark are both written in C, and each keeps one request on a connection.
+h2load and redis-benchmark are both written in C. Each keeps one request on a connection, except in
+the row with 32 streams.
 """
 
 import struct
@@ -22,7 +23,13 @@ from headrace.protocols.compat.messager import messager_pb2 as pb
 CONNECTIONS = 50
 HTTP_COUNT = 40_000
 GRPC_COUNT = 8000
-VERSIONS = {"HTTP/1.1": ["--h1"], "HTTP/2": []}
+VERSIONS = {"HTTP/1.1": ["--h1"], "HTTP/2": [], "HTTP/2, 32 streams": ["-m", "32"]}
+TARGETS = {
+    "HTTP/1.1": Target(0.6, 1),
+    "HTTP/2": Target(0.38, 0.75),
+    "HTTP/2, 32 streams": Target(1, 2),
+    "gRPC": Target(0.3, 0.6),
+}
 
 
 def post(url, version):
@@ -80,15 +87,12 @@ def empty_grpc(method):
 def run(rounds):
     heading(f"One message a request, on {CONNECTIONS} connections", "Redis")
     contestants = {version: partial(our_http, version) for version in VERSIONS}
+    contestants["gRPC"] = partial(our_grpc, grpc_publish)
     contestants["Redis"] = partial(plain_publish, redis, CONNECTIONS, 1, 100_000)
     results = alternate(contestants, rounds)
-    for version in VERSIONS:
-        show(f"{version} publish", results[version], {"Redis": results["Redis"]}, Target(0.3, 0.75))
+    for name, target in TARGETS.items():
+        show(f"{name}: publish", results[name], {"Redis": results["Redis"]}, target)
 
     heading("", "empty grpcio")
-    for work, method in [
-        ("gRPC Publish", grpc_publish),
-        ("gRPC Subscribe and ack", grpc_subscribe),
-    ]:
-        ours, theirs = partial(our_grpc, method), partial(empty_grpc, method)
-        compare(work, ours, theirs, Target(0.5, 0.9), rounds, "empty grpcio")
+    ours, theirs = partial(our_grpc, grpc_subscribe), partial(empty_grpc, grpc_subscribe)
+    compare("gRPC Subscribe and ack", ours, theirs, Target(0.5, 0.9), rounds, "empty grpcio")

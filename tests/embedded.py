@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import contextmanager
+from functools import partial
 
 import hiredis
 import pytest
@@ -11,8 +12,9 @@ from headrace.client.message import Message
 from headrace.core.entities import Now
 from headrace.journal.disk import Disk
 from headrace.journal.file_store import FileStore
+from headrace.protocols.network.client_socket import ClientSocket
+from headrace.protocols.resp import listener
 from headrace.protocols.resp.call import ListenerOptions
-from headrace.protocols.resp.listener import SocketTransport
 
 
 @pytest.fixture
@@ -192,14 +194,16 @@ class Subscriber:
 
 
 class Peer:
-    """A RESP connection with no socket, so that a test sees the very step in which bytes leave."""
+    """A connection with no socket, so that a test sees the very step in which bytes leave."""
 
-    def __init__(self, embedded):
+    def __init__(self, embedded, connect=None):
+        """It speaks RESP, unless `connect` makes another kind."""
+        connect = connect or partial(listener.connect, embedded.broker, ListenerOptions(), None)
         self.received = b""
         self.reading = True
         self.closed = False
         self._embedded = embedded
-        self._connection = SocketTransport(embedded.broker, set(), ListenerOptions())
+        self._connection = ClientSocket(embedded.broker.buffers, connect)
         self._connection.connection_made(self)
 
     def send(self, *commands):

@@ -273,7 +273,7 @@ def test_nothing_is_without_a_rule(broker):
     methods = {method.name for each in registry.SERVICES for method in each.descriptor.methods}
     assert methods | {"Check", "ServerReflectionInfo"} == set(GRPC)
     with Rpc(broker, "root") as rpc:
-        assert len(list_services(rpc)) == len(registry.SERVICES) + 2
+        assert len(list_services(rpc)) == len(registry.SERVICES) + 3
 
 
 @pytest.mark.parametrize("route", [route for route in HTTP if route not in FSMQ])

@@ -169,10 +169,10 @@ def test_resp_commands_without_a_key_do_not_fill_memory(broker, keep, data):
 
 
 @pytest.mark.parametrize(
-    ("path", "most"), [("/publish/q", 256), ("/token/get", 512), ("/queue/put-job", 512)]
+    ("path", "most"), [("/publish/q", 0), ("/token/get", 256), ("/queue/put-job", 256)]
 )
 def test_few_stalled_requests_without_a_key_stay_open(broker, keep, path, most):
-    """One HTTP/2 connection may have 200, and each holds its head and counts as a connection."""
+    """Each would count as a connection. One that has been refused no longer does."""
     where = {":method": "POST", ":scheme": "http", ":path": path, ":authority": "localhost"}
     clients = {keep(http_socket(broker)): h2.connection.H2Connection() for _ in range(7)}
     for connection, client in clients.items():

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from headrace.protocols.resp import busy_poll as module
+from headrace.protocols.network import busy_poll as module
 
 
 @pytest.fixture

@@ -13,6 +13,8 @@ from headrace.core.rules.idempotency import RequestId
 from headrace.core.state import State
 from headrace.errors import QueueFull
 from headrace.protocols.http.gateway import Gateway
+from headrace.protocols.http.http1 import Http1Connection
+from headrace.protocols.network.open_sockets import Timeouts
 from headrace.protocols.resp import replies
 from headrace.protocols.rest import api
 from headrace.protocols.rest.typed_route import refuse
@@ -99,27 +101,19 @@ def test_fan_outs_are_spread_over_turns(timed, width, connections, commands, dep
 
 def test_rest_requests_that_arrive_together_take_turns(timed):
     bind_many(timed, 100)
-    timed.broker.ready, statuses, calls = True, [], []
-    gateway = timed.do(Gateway, timed.broker, api.routes(timed.broker), refuse, 10_000, None)
-    scope = {
-        "method": "POST",
-        "raw_path": b"/v1/topics/wide/messages",
-        "query_string": b"",
-        "headers": [(b"content-length", b"1")],
-        "client": ("127.0.0.1", "1"),
-    }
+    timed.broker.ready = True
+    gateway = timed.do(Gateway, timed.broker, api.routes(timed.broker), refuse, None)
 
-    async def receive():
-        return {"type": "http.request", "body": b"x"}
-
-    async def respond(event):
-        if "status" in event:
-            statuses.append(event["status"])
+    def connect(socket):
+        return Http1Connection(socket, gateway.serve, Timeouts(), as_http2=connect)
 
     def action():
-        calls.extend(asyncio.create_task(gateway(scope, receive, respond)) for _ in range(50))
+        for peer in peers:
+            peer.arrive(b"POST /v1/topics/wide/messages HTTP/1.1\r\ncontent-length: 1\r\n\r\nx")
 
-    counts = watch(timed, action, lambda: all(call.done() for call in calls))
+    peers = [Peer(timed, connect) for _ in range(50)]
+    counts = watch(timed, action, lambda: all(peer.received for peer in peers))
+    statuses = [int(peer.received.split()[1]) for peer in peers]
     assert statuses == [201] * 50
     assert max(counts) <= MOST_RECORDS < sum(counts)
 

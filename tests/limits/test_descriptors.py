@@ -55,7 +55,9 @@ def test_the_start_says_that_the_limit_is_too_low(broker):
 
 def test_a_connection_that_does_not_fit_is_told_why(broker, dial):
     with ExitStack() as stack:
-        open_idle(stack, broker.url, 830)
+        for _ in range(824):
+            stack.enter_context(closing((known := Raw(broker)).socket))
+            assert known("PING") == "PONG"
         assert "at its max_connections of 824" in dial(broker).read()
     eventually(lambda: is_served(broker))
 

@@ -13,7 +13,7 @@ A request that comes whole in one read is never held, so small ones are served t
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from typing import Protocol
 
@@ -30,6 +30,9 @@ _STALLED_REVIEWS = 2  # A client has stalled if it has not moved `SMALL_BYTES` i
 class Holder(Protocol):
     """A connection, or one of its streams."""
 
+    @property
+    def has_session(self) -> bool: ...
+
     def read_on(self) -> None:
         """Its account has stopped waiting."""
 
@@ -45,6 +48,7 @@ class Account:
         self.held_bytes = 0
         self.moved_bytes = 0  # The holder adds what it reads and writes.
         self.is_waiting = False  # The holder must read nothing until it is told to `read_on`.
+        self.needs_more = False
         self.awaits_client = False
         self.slow_reviews = 0
         self._budget = budget
@@ -55,7 +59,7 @@ class Account:
 
     def update(self, input_bytes: int, output_bytes: int = 0, needs_more: bool = False) -> None:
         """`needs_more` says that the input is of no use until the client has sent the rest."""
-        self.awaits_client = needs_more or output_bytes > 0
+        self.needs_more, self.awaits_client = needs_more, needs_more or output_bytes > 0
         is_large_request = needs_more and input_bytes > SMALL_BYTES
         self._budget.update(self, input_bytes + output_bytes, is_large_request)
 
@@ -88,6 +92,8 @@ class BufferBudget:
         else:
             self._accounts.pop(account, None)
             account.moved_bytes = account.slow_reviews = 0
+        if account is self._let_through and held_bytes <= max(SMALL_BYTES, -grown_bytes):
+            self._let_through = None  # Not until its request has left memory.
         if not is_large_request:
             self._stop_waiting(account)
         elif self.is_tight and account is not self._let_through:
@@ -127,18 +133,20 @@ class BufferBudget:
             else:
                 account.slow_reviews += 1
                 account.moved_bytes //= 2
+        if self._let_through and not self._let_through.needs_more:
+            self._let_through = None
         if self._waiting or self._loads:
             self._drop_stalled()
+            self._admit_waiting()
 
-    def longest_stalled(self) -> Holder | None:
-        return next((each.holder for each in self._accounts if each.has_stalled), None)
+    def stalled(self) -> Iterator[Holder]:
+        """Those whose clients have stalled, the oldest first."""
+        return (each.holder for each in self._accounts if each.has_stalled)
 
     def _stop_waiting(self, account: Account) -> None:
         if account.is_waiting:
             del self._waiting[account]
             account.is_waiting = False
-        elif account is self._let_through:
-            self._let_through = None
 
     def _admit_waiting(self) -> None:
         # A load is copied on its way out, so only a small share of the budget is loaded at once.

@@ -32,6 +32,7 @@ class Node(ABC):
         self.keyring: Keyring | None = None  # Without one, anyone may do anything.
         self.sessions: set[Session] = set()
         self.own_clients: set[Callable[[], Awaitable[None]]] = set()  # Each stops a load test.
+        self.free_a_session: Callable[[], bool] = lambda: False  # By dropping a client.
         self.ready = False  # For clients. It is recovered, and any import is done.
         self.draining = False
         self.closing = False
@@ -66,15 +67,14 @@ class Node(ABC):
     def summary(self) -> dict[str, object]:
         """The facts to log once it is ready."""
 
-    @abstractmethod
-    def keep_loop_free(self) -> None:
-        """The event loop has other work, so the next sync should not block it."""
-
     def stop_waiting(self) -> None:  # noqa: B027
         """It is to stop, so it should not wait for room on a disk of its own."""
 
     def add_session(self, session: Session) -> None:
-        if len(self.sessions) >= (limit := self.limits.max_connections):
+        if (
+            len(self.sessions) >= (limit := self.limits.max_connections)
+            and not self.free_a_session()
+        ):
             raise LimitReached(f"the broker is at its max_connections of {limit:,}")
         self.sessions.add(session)
 

@@ -155,9 +155,6 @@ class Member(ClusterNode):
             "shards": len(view.owners),
         }
 
-    def keep_loop_free(self) -> None:
-        """No sync ever blocks it."""
-
     def directions(self) -> dict[str, Any]:
         """Without its lease its view may be stale, so it names no owners."""
         shard_manager = self.shard_manager

@@ -9,6 +9,7 @@ protocol sees the same queues, and works on a cluster as it does on one broker.
 - `compat` serves the clients of four other brokers.
 - `http` and `grpc` are the servers on which `rest` and `compat` run. `registry` lists their routes
   and services.
+- `network` has the sockets of them all, with TLS and the limits on connections.
 
 The other modules here are small parts that several protocols share.
 """

@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -23,8 +24,9 @@ from headrace.broker.grants import Grants, Right
 from headrace.broker.node import Node
 from headrace.errors import DiskFull, HeadraceError, InvalidArgument
 from headrace.load_test_messages import MAX_SECONDS, LoadClient, LoadPlan, LoadReport, LoadSample
+from headrace.protocols.network.client_socket import ClientSocket
 from headrace.protocols.resp.call import ListenerOptions
-from headrace.protocols.resp.listener import SocketTransport
+from headrace.protocols.resp.listener import connect
 
 log = structlog.get_logger()
 
@@ -127,10 +129,12 @@ class LoadTest:
 
     @asynccontextmanager
     async def _listening(self) -> AsyncIterator[Path]:
-        connections: set[SocketTransport] = set()
+        sockets: set[ClientSocket] = set()
 
-        def accept() -> SocketTransport:
-            return SocketTransport(self._broker, connections, ListenerOptions(), self._grants)
+        def accept() -> ClientSocket:
+            as_resp = partial(connect, self._broker, ListenerOptions(), self._grants)
+            sockets.add(accepted := ClientSocket(self._broker.buffers, as_resp, sockets.discard))
+            return accepted
 
         with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
             path = Path(folder, "socket")
@@ -138,9 +142,8 @@ class LoadTest:
                 try:
                     yield path
                 finally:
-                    for each in list(connections):
-                        each.close()
-                        each.connection_lost(None)  # Now, or it could make the queue again.
+                    for each in list(sockets):
+                        each.abort()  # At once, or it could make the queue again.
 
     @asynccontextmanager
     async def _generator(

@@ -94,13 +94,18 @@ class MessageStream:
             raise self._interruption
 
     async def get(self) -> list[Message]:
+        messages, cost_bytes = await self.get_unsent()
+        self._session.sent(cost_bytes)
+        return messages
+
+    async def get_unsent(self) -> tuple[list[Message], int]:
+        """With their cost, to pass to `Session.sent` once they have left."""
         while not (self._batches or self._interruption):
             self._changed.clear()
             await self._changed.wait()
         self.check()
         batch, cost_bytes = self._batches.popleft()
-        self._session.sent(cost_bytes)
-        return await self._session.scheduler.complete(unpack_in_steps(batch))
+        return await self._session.scheduler.complete(unpack_in_steps(batch)), cost_bytes
 
     def _put(self, batch: Batch, cost_bytes: int) -> None:
         self._batches.append((batch, cost_bytes))

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Validati
 
 from headrace.core.settings import DEAD_LETTER_TTL_MS, Limits, Settings
 from headrace.errors import InvalidArgument
-from headrace.protocols.tls import TlsFiles
+from headrace.protocols.network.tls import TlsFiles
 from headrace.server.config_sources import ConfigValue, Layer, Profile, layer_of
 from headrace.wire.address import DEFAULT_HOST, DEFAULT_PORT, Address
 from headrace.wire.sharding import MAX_SHARDS
@@ -91,8 +91,9 @@ class Config(BaseModel, extra="forbid"):
     tls_for: Annotated[list[Listener] | None, BeforeValidator(_split)] = None
 
     read_timeout: Annotated[_Patience, _lasting("1ms", "1d")] = 10_000
+    idle_timeout: Annotated[_Patience, _lasting("1ms", "7d")] = 120_000
     shutdown_timeout: _Milliseconds = 15_000
-    busy_poll: Annotated[_Milliseconds, _lasting("0", "100ms")] = 1
+    busy_poll: Annotated[_Milliseconds, _lasting("0", "100ms")] = 0
     log_level: _Level = "info"
     log_format: Literal["auto", "json", "text"] = "auto"
     log_path: Path | None = None
@@ -129,10 +130,14 @@ class Config(BaseModel, extra="forbid"):
     def keys_path(self) -> Path:
         return self.keys_file or self.data_dir / KEYS_NAME
 
-    def tls(self, listener: Listener) -> TlsFiles | None:
-        if self.tls_cert and self.tls_key and (self.tls_for is None or listener in self.tls_for):
+    @property
+    def tls_files(self) -> TlsFiles | None:
+        if self.tls_cert and self.tls_key:
             return TlsFiles(self.tls_cert, self.tls_key, self.tls_client_ca)
         return None
+
+    def tls(self, listener: Listener) -> TlsFiles | None:
+        return self.tls_files if self.tls_for is None or listener in self.tls_for else None
 
 
 def load(path: Path | None, flags: Mapping[str, Any], profile: Profile | None = None) -> Config:

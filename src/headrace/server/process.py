@@ -24,11 +24,10 @@ from headrace.malloc_tuning import keep_freed_buffers
 from headrace.protocols.compat.fsmq.pool_import import Ledger, import_pool
 from headrace.protocols.compat.fsmq.routes import Fsmq
 from headrace.protocols.compat.fsmq.webhooks import Webhooks
-from headrace.protocols.tls import TlsFiles
 from headrace.server import keys_file, sockets
 from headrace.server.config import Config
 from headrace.server.config_sources import Profile
-from headrace.server.file_limit import fit_connections, guard_reserve
+from headrace.server.file_limit import fit_connections
 from headrace.server.foreign_data import refuse_foreign_data
 from headrace.server.keys_file import KeySource, KeySources
 from headrace.server.listeners import Listeners
@@ -40,7 +39,6 @@ _IMPORT_RETRY_SECONDS = 1
 _GC_THRESHOLD = 20_000  # At the default, collections mostly look at requests still in flight.
 # A disk thread claims the GIL only after waiting this long without a break. Paced work takes a
 # break every few milliseconds and at once takes the GIL back, so at the default it starves syncs.
-# Much less, and Granian's thread breaks in so often that HTTP slows by a tenth.
 _SWITCH_SECONDS = 0.0015
 
 
@@ -48,15 +46,15 @@ def serve(config: Config, profile: Profile, stop_with_stdin: bool = False) -> No
     """Whatever can be wrong with the settings is found before any data is touched."""
     refuse_foreign_data(config.data_dir)
     refuse_incomplete(config.data_dir)
-    if config.tls_cert and config.tls_key:
-        TlsFiles(config.tls_cert, config.tls_key, config.tls_client_ca).context()
+    if config.tls_files:
+        config.tls_files.context()
     own_keys = KeySource(config.keys_path, keys_file.access, required=bool(config.keys_file))
     keys = KeySources([*profile.key_sources, own_keys])
     with ExitStack() as stack:
         claimed = sockets.claim(config, keys.keyring() is not None, bool(profile.name), stack)
         for source in profile.ignored:
             log.warning("ignoring a setting that has no meaning here", setting=source)
-        config.max_connections = fit_connections(config.max_connections, len(claimed))
+        config.max_connections = fit_connections(config.max_connections)
         keep_freed_buffers()
         sys.setswitchinterval(_SWITCH_SECONDS)
         if stop_with_stdin:
@@ -93,7 +91,6 @@ async def _serve(
     listeners = Listeners(broker, config, claimed)
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        stack.callback(asyncio.create_task(guard_reserve(listeners.ports())).cancel)
         await enter(listeners.http(Fsmq(ledger, webhooks).routes(profile.fsmq_prefix)))
         await enter(broker.running())
         if profile.fsmq_pool and isinstance(broker, Broker):
@@ -115,7 +112,7 @@ async def _serve(
             recovery_seconds=round(time.monotonic() - began, 3),
         )
         cause = signal.Signals(await signals.get()).name
-        await listeners.announce_shutdown()
+        listeners.announce_shutdown()
         await _drain(broker, config.shutdown_timeout, cause, signals)
 
 

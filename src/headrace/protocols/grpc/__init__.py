@@ -1,11 +1,7 @@
-"""What all gRPC services share.
+"""What all gRPC services share. gRPC is HTTP/2 with a few conventions, so a method is a route.
 
-`server` runs grpcio on the broker's event loop, with the standard health and reflection services.
-`gateway` opens a session for each call, checks its key before any request is read, and runs the
-service's handler.
+`framing` has those conventions: the prefix of a message, compression, deadlines and statuses.
+`service` turns a service's handlers into routes, and `call` is what the handler of a stream reads
+from and writes to. `deliveries` sends a queue's messages on one. `health` and `reflection` are the
+standard services.
 """
-
-import os
-
-# Its C core would write lines of its own among the JSON logs. It reads this when it is imported.
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")

@@ -55,7 +55,7 @@ def _declarations() -> bytes:
     return "".join(lines).encode()
 
 
-async def _serve(request: HttpRequest) -> Response:
+async def _serve(request: HttpRequest, file: str = "") -> Response:
     responses = await asyncio.to_thread(_responses)
     return responses.get(request.path) or Response(404, b"the dashboard has no such file\n")
 

@@ -1,24 +1,34 @@
-"""The ASGI application: it finds the route, checks the caller's key, and reports any error."""
+"""The one way that every HTTP request and gRPC call takes, from its head to its answer.
 
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+The gateway finds the route, opens a session and checks the caller's key, waits for the body if the
+route wants it whole, waits for the scheduler, and runs the handler. Each step calls the next, and
+the usual request waits at none of them. So it costs no task, unless its handler is a coroutine.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import aclosing
+from functools import partial
 from time import perf_counter
+from typing import Any
+
+from msgspec.structs import replace
 
 from headrace.broker.api import to_client_error
+from headrace.broker.futures import start
 from headrace.broker.node import Node
-from headrace.errors import HeadraceError, InvalidArgument, NotFound, Unavailable
+from headrace.errors import HeadraceError, InvalidArgument, NotFound
 from headrace.protocols.bearer_token import secret_of
-from headrace.protocols.http import origin_checks, publish_fast_path
-from headrace.protocols.http.request import ClientGone, Event, HttpRequest, Receive, Response, Send
-from headrace.protocols.http.routing import AuthMode, Route, RouteMatch, Router
-from headrace.protocols.read_timeout import ReadTimeout
-from headrace.protocols.unauthenticated_limit import UnauthenticatedLimit
+from headrace.protocols.http import origin_checks
+from headrace.protocols.http.request import HttpRequest, Response
+from headrace.protocols.http.routing import AuthMode, Deferred, Route, RouteMatch, Router
 
 _HEADERS_BY_STATUS = {
     401: [(b"www-authenticate", b"Bearer")],
     429: [(b"retry-after", b"1")],
     503: [(b"retry-after", b"1")],
 }
+_OPEN, _KEY = AuthMode.OPEN, AuthMode.KEY
 
 
 class Gateway:
@@ -29,73 +39,141 @@ class Gateway:
         broker: Node,
         routes: Sequence[Route],
         refuse: Callable[[HeadraceError], Response],
-        read_timeout_ms: int,
         hosts: Collection[str] | None,
     ) -> None:
         """`refuse` is for requests with no route. `hosts` is None where any name will do."""
         self._broker = broker
+        self._timing = broker.timings.http
         self._router = Router(routes)
-        self._refuse = refuse
-        self._read_timeout = ReadTimeout(read_timeout_ms)
+        self._word_refusal = refuse
         self._hosts = hosts
-        self._refused = UnauthenticatedLimit()  # Anyone can be refused, and then go on sending.
-        self._fast_path = publish_fast_path.PublishFastPath(broker, self._read_timeout)
-        self._fast_path_route = next(
-            (each for each in routes if each[:2] == publish_fast_path.ROUTE), None
-        )
 
-    async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
-        found = self._router.find(scope["method"], scope["raw_path"])
-        if found and found.route is self._fast_path_route and not scope["query_string"]:
-            try:
-                if not (unread := await self._fast_path.serve(found, scope, receive, send)):
-                    return None
-            except Exception as error:
-                request = HttpRequest(scope, receive, send, self._read_timeout)
-                return await request.respond(
-                    _with_advice(found.route.refuse(to_client_error(error)))
-                )
-            receive = unread
-        return await self._serve(HttpRequest(scope, receive, send, self._read_timeout), found)
-
-    async def _serve(self, request: HttpRequest, found: RouteMatch | None) -> None:
+    def serve(self, request: HttpRequest) -> None:
+        found = self._router.find(request.method, request.path)
         if found is None:
-            return await self._turn_away(request, self._no_route(request))
-        route = found.route
-        if route.auth is AuthMode.OPEN:
-            return await request.respond(await route.handler(request))
+            request.respond(self._no_route(request))
+            return
+        route, request.began = found.route, perf_counter()
         try:
-            self._broker.check_open()
-            request.session = self._broker.open_session()
-        except HeadraceError as error:
-            return await self._turn_away(request, route.refuse(error))
-        began = perf_counter()
-        try:
-            origin_checks.check_origin(request.headers)
-            if route.auth is AuthMode.KEY:
-                self._admit(request)
-            if route is self._fast_path_route:
-                self._fast_path.remember(request.headers, request.session)
-            await self._broker.scheduler.admit()
-            response = await route.handler(request, **found.names)
+            if route.auth is not _OPEN:
+                self._admit(request, route)
+            if route.body and not request.is_complete:
+                if route.body.right:
+                    request.session.identity.require_if_anonymous(route.body.right)
+                limit = route.body.max_bytes(self._broker.limits)
+                request.when_read(limit, partial(self._schedule, request, found))
+                return
         except Exception as error:
-            await request.session.synced()  # A refusal, too, may rest on what is not yet durable.
-            await self._turn_away(request, route.refuse(to_client_error(error)))
+            self._refuse(request, route, error)
         else:
+            self._schedule(request, found)
+
+    def _admit(self, request: HttpRequest, route: Route) -> None:
+        self._broker.check_open()
+        session = request.session = self._broker.open_session()
+        request.has_session, headers = True, request.headers
+        if b"origin" in headers:
+            self._check_origin(request)
+        if route.auth is _KEY:
+            if b"authorization" in headers and (secret := secret_of(headers[b"authorization"])):
+                session.sign_in(secret)
+            if session.identity.grants().name is not None:
+                request.connection.is_stranger = False
+            elif self._hosts is not None:
+                origin_checks.check_host(headers, self._hosts)
+
+    def _check_origin(self, request: HttpRequest) -> None:
+        origin_checks.check_origin(request.headers)
+
+    def _schedule(self, request: HttpRequest, found: RouteMatch) -> None:
+        if not request.has_session or (
+            self._broker.scheduler.has_time() and not request.session.congested
+        ):
+            self._run(request, found)
+        else:
+            request.recount()
+            _ = start(self._run_later(request, found))
+
+    async def _run_later(self, request: HttpRequest, found: RouteMatch) -> None:
+        await self._broker.scheduler.admit()
+        while request.session.congested:
+            await request.session.synced()
+            await self._broker.scheduler.admit()
+        self._run(request, found)
+
+    def _run(self, request: HttpRequest, found: RouteMatch) -> None:
+        route = found.route
+        try:
+            if route.body:
+                request.take_body(route.body.max_bytes(self._broker.limits), route.body.limit_name)
+            result = route.handler(request, **found.names)
+        except Exception as error:
+            self._refuse(request, route, error)
+            return
+        if route.auth is _KEY:
+            request.connection.is_stranger = False
+        if isinstance(result, Deferred):
+            conclude = partial(self._conclude, request, route, result.to_reply)
+            result.outcome.as_future().add_done_callback(conclude)
+        elif isinstance(result, Response):
+            self._answer(request, result)
+        else:
+            request.recount()  # It may last long.
+            _ = start(self._await(request, route, result))
+
+    def _conclude(
+        self,
+        request: HttpRequest,
+        route: Route,
+        to_reply: Callable[[Any], Response],
+        done: asyncio.Future[Any],
+    ) -> None:
+        try:
+            response = to_reply(done.result())
+        except Exception as error:
+            self._refuse(request, route, error)
+        else:
+            self._answer(request, response)
+
+    async def _await(self, request: HttpRequest, route: Route, result: Awaitable[Response]) -> None:
+        try:
+            if request.has_session:
+                await self._broker.scheduler.admit()
+            response = await result
+        except Exception as error:
+            self._refuse(request, route, error)
+            return
+        if route.auth is AuthMode.TOKEN and response.status < 400:
+            request.connection.is_stranger = False
+        if not isinstance(chunks := response.body, bytes):
             try:
-                await request.respond(response)
-            except Exception as error:  # In mid-stream, too late for a status.
+                async with aclosing(chunks):
+                    request.begin_response(response)
+                    async for chunk in chunks:
+                        request.write(chunk)
+                        await request.drain()
+            except Exception as error:  # It is too late for a status.
                 to_client_error(error)
-        finally:
+                request.abort()
+            response = replace(response, body=b"")
+        self._answer(request, response)
+
+    def _refuse(self, request: HttpRequest, route: Route, error: Exception) -> None:
+        refusal = route.refuse(to_client_error(error))
+        if advice := _HEADERS_BY_STATUS.get(refusal.status):
+            refusal = replace(refusal, headers=[*refusal.headers, *advice])
+        if request.has_session:  # A refusal, too, may rest on what is not yet durable.
+            request.session.after_sync(partial(self._answer, request, refusal))
+        else:
+            request.respond(refusal)
+
+    def _answer(self, request: HttpRequest, response: Response) -> None:
+        if request.has_session:
+            request.has_session = False
             request.session.close()
             if not request.session.has_waited:
-                self._broker.timings.http.observe_since(began)
-
-    def _admit(self, request: HttpRequest) -> None:
-        if secret := secret_of(request.headers.get(b"authorization")):
-            request.session.sign_in(secret)
-        if request.session.identity.grants().name is None and self._hosts is not None:
-            origin_checks.check_host(request.headers, self._hosts)
+                self._timing.observe_since(request.began)
+        request.respond(response)
 
     def _no_route(self, request: HttpRequest) -> Response:
         shown = request.path.decode(errors="replace")
@@ -103,15 +181,6 @@ class Gateway:
         # miniqueue's DELETE fits any single segment, which does not make that a known path.
         if methods and not (methods == ["DELETE"] and shown.count("/") == 1):
             allowed = ", ".join(methods)
-            refusal = self._refuse(InvalidArgument(f"{shown!r:.100} takes {allowed}"))
-            return refusal._replace(status=405, headers=[(b"allow", allowed.encode())])
-        return self._refuse(NotFound(f"there is no route {shown!r:.100}; see /openapi.json"))
-
-    async def _turn_away(self, request: HttpRequest, refusal: Response) -> None:
-        with suppress(ClientGone, Unavailable):
-            await request.respond(_with_advice(refusal))
-            await self._refused.read(request.linger())
-
-
-def _with_advice(refusal: Response) -> Response:
-    return refusal._replace(headers=[*refusal.headers, *_HEADERS_BY_STATUS.get(refusal.status, ())])
+            refusal = self._word_refusal(InvalidArgument(f"{shown!r:.100} takes {allowed}"))
+            return replace(refusal, status=405, headers=[(b"allow", allowed.encode())])
+        return self._word_refusal(NotFound(f"there is no route {shown!r:.100}; see /openapi.json"))

@@ -8,10 +8,10 @@ from headrace.protocols.http.routing import AuthMode, Route
 
 
 def routes(broker: Node) -> list[Route]:
-    async def alive(_: HttpRequest) -> Response:
+    def alive(_: HttpRequest) -> Response:
         return _report(200, status="alive")
 
-    async def ready(_: HttpRequest) -> Response:
+    def ready(_: HttpRequest) -> Response:
         if broker.draining:
             return _report(503, status="shutting_down")
         if readiness_problem := broker.readiness_problem():

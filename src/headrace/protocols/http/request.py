@@ -1,37 +1,49 @@
-"""One HTTP request and its response, over ASGI. Nothing is read past a limit or waited for long."""
+"""One HTTP request, whatever the version: its head, its body as that arrives, and its response.
+
+A body is read only as far as its reader wants, and a little ahead. So one that nobody asks for
+takes little memory, and one that is too large is refused before it has come.
+"""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from contextlib import aclosing, suppress
-from typing import Any, NamedTuple, TypeVar
+from email.utils import formatdate
+from functools import lru_cache, partial
+from typing import Any, TypeVar
+
+import msgspec
 
 from headrace.broker.api import Session
+from headrace.broker.buffer_budget import SMALL_BYTES
 from headrace.broker.durable import to_future
-from headrace.broker.grants import Right
-from headrace.errors import InvalidArgument, TooLarge
-from headrace.protocols.read_timeout import ReadTimeout
+from headrace.broker.futures import try_set_result
+from headrace.errors import HeadraceError, InvalidArgument, Stalled, TooLarge
+from headrace.protocols.network.client_socket import ClientSocket
+from headrace.protocols.network.open_sockets import Timeouts
 
 T = TypeVar("T")
-Event = dict[str, Any]
-Receive = Callable[[], Awaitable[Event]]
-Send = Callable[[Event], Awaitable[None]]
+Headers = Sequence[tuple[bytes, bytes]]
 
 TEXT = b"text/plain; charset=utf-8"
 JSON = b"application/json"
 BINARY = b"application/octet-stream"
-NO_SNIFFING = (b"x-content-type-options", b"nosniff")  # A body is never taken for a page.
 
-_LINGER_SECONDS = 2.0  # Of silence.
-_LONGEST_LINGER_SECONDS = 15.0
+MAX_HEAD_BYTES = 2**18  # Room for a query string with a message's headers.
+STALLED = "the rest of the request did not arrive (read_timeout)"
+
+_NO_SNIFFING = (b"x-content-type-options", b"nosniff")  # A body is never taken for a page.
+_REQUEST_BYTES = 1024  # The memory of a request, and of each of its headers, beyond their text.
+_HEADER_BYTES = 128
 
 
-class Response(NamedTuple):
+class Response(msgspec.Struct, frozen=True):
     """What a handler returns. A body that is a generator is streamed."""
 
     status: int
     body: bytes | AsyncGenerator[bytes, None] = b""
     content_type: bytes = TEXT
-    headers: Sequence[tuple[bytes, bytes]] = ()
+    headers: Headers = ()
+    trailers: Headers = ()  # Only HTTP/2 sends them.
 
 
 class ClientGone(InvalidArgument):
@@ -41,113 +53,245 @@ class ClientGone(InvalidArgument):
         super().__init__("the request's body was cut short or malformed")
 
 
-class HttpRequest:
-    """A request as its handler sees it: the headers, the caller's session, and the unread body."""
+class HttpConnection:
+    """What the state machines of both versions have in common."""
 
-    session: Session
+    is_stranger = True
 
     def __init__(
-        self, scope: Event, receive: Receive, send: Send, read_timeout: ReadTimeout
+        self, socket: ClientSocket, serve: Callable[["HttpRequest"], None], timeouts: Timeouts
     ) -> None:
-        self.method: str = scope["method"]
-        self.path: bytes = scope["raw_path"]
-        self.query: bytes = scope["query_string"]
-        self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.client: tuple[str, str] = scope["client"]
-        self.read_timeout = read_timeout
-        self._receive = receive
-        self._send = send
-        length = self.headers.get(b"content-length")
-        self.length = int(length) if length else -1  # Unknown.
-        self._read_bytes = 0
-        self._unread = self.length != 0
+        self.socket = socket
+        self.timeouts = timeouts
+        self._serve = serve
 
-    async def read(self, limit: int, limit_name: str = "") -> bytes:
-        """The whole body. It is refused as soon as it is known to be too large."""
-        pieces = [await self.read_piece(limit, limit_name)]
-        while self._unread:
-            pieces.append(await self.read_piece(limit, limit_name))
-        await self.session.scheduler.admit()
-        return b"".join(pieces)
 
-    async def read_piece(self, limit: int, limit_name: str = "") -> bytes:
-        """What comes next of a body that may have `limit` bytes in all. Empty at its end."""
-        if not self._read_bytes and self.session.congested:
-            await self.wait_out_congestion()
-        piece = b""
-        while self._unread and not piece and self.length <= limit:
-            with self.read_timeout:
-                piece = self._chunk_in(await self._receive())
-        self._read_bytes += len(piece)
-        if self._read_bytes > limit or self.length > limit:
-            named = f" ({limit_name})" if limit_name else ""
-            raise TooLarge(f"the request's body is over the limit of {limit:,} bytes{named}")
-        if self._read_bytes == self.length:  # Waiting to be told so would cost a change of threads.
-            self._unread = False
-        elif not self._unread and self._read_bytes < self.length:
-            raise ClientGone  # An HTTP/2 reset can look like a proper end.
-        return piece
+class HttpRequest(ABC):
+    """A request as its handler sees it: the head, the caller's session, and the unread body."""
 
-    async def wait_out_congestion(self) -> None:
-        while self.session.congested:
-            await self.session.synced()
+    session: Session
+    body: bytes  # For a route that takes it whole.
+    began: float  # By `perf_counter`.
+    has_session = False
+    is_complete = False  # All of its body has come.
+    is_answered = False
+    is_gone = False  # The client has left, so nothing that is written reaches it.
+    has_input_ended = False  # It sends no more, and may be gone.
+    was_cancelled = False  # It left this request, and not the connection.
+    unsent_bytes = 0  # Of a response on HTTP/2, as of the last flush.
+    failure: HeadraceError | None = None  # Why the rest of its body will not come.
 
-    def read_message(self) -> Awaitable[bytes]:
-        self.session.identity.require_if_anonymous(Right.PUBLISH)
-        return self.read(self.session.limits.max_body, "max_body")
+    _unread: bytes | bytearray = b""
+    _kept_bytes = 0  # Of what the handler has taken and holds on to.
+    _wanted_bytes = 0
+    _reader: Callable[[], object] | None = None
+    _is_timed = False
+    _silent_since_ms: int | None = None
+    _has_begun_response = False
+    _departure: asyncio.Future[None] | None = None
+    _drained: asyncio.Future[None] | None = None
+
+    def __init__(
+        self, connection: HttpConnection, method: str, target: bytes, headers: dict[bytes, bytes]
+    ) -> None:
+        self.connection = connection
+        self.method = method
+        self.path, _, self.query = target.partition(b"?")
+        self.headers = headers
+
+    @property
+    def client(self) -> tuple[str, str]:
+        return self.connection.socket.peer
+
+    @property
+    def length(self) -> int:
+        """Of its body, or -1 if that is not known."""
+        return int(self.headers.get(b"content-length", -1))
+
+    # Reading the body
+
+    def when_read(self, limit: int, callback: Callable[[], object]) -> None:
+        """Call back once `take_body` need not wait."""
+        if self.is_complete or self.length > limit:
+            callback()
+        else:
+            self._when_buffered(limit + 1, callback, is_timed=True)
+
+    def take_body(self, limit: int, limit_name: str) -> None:
+        """Set `body`. Raises if that is too large, or did not come."""
+        body, self._unread = self._unread, b""
+        if len(body) > limit or not self.is_complete:
+            raise self.failure or _too_large(limit, limit_name)
+        self.body, self._kept_bytes = bytes(body), len(body)
+
+    async def read_piece(self, limit: int) -> bytes:
+        """What comes next of a body that the caller will hold whole. Empty at its end."""
+        if self.length <= limit:
+            await self._buffered(1, is_timed=True)
+        self._kept_bytes += len(self._unread)
+        if max(self._kept_bytes, self.length) > limit:
+            raise _too_large(limit, "")
+        return self._take(len(self._unread))
 
     async def read_chunk(self) -> bytes:
         """Whatever comes next, however long that takes. Empty at the end of the body."""
-        while self._unread:
-            if chunk := self._chunk_in(await self._receive()):
-                return chunk
-        return b""
+        await self._buffered(1, is_timed=False)
+        return self._take(len(self._unread))
 
-    def _chunk_in(self, event: Event) -> bytes:
-        self._unread = event.get("more_body", False)
-        if event["type"] == "http.disconnect":
-            raise ClientGone
-        chunk: bytes = event["body"]
-        return chunk
+    async def read_exactly(self, size_bytes: int, may_pause_first: bool = False) -> bytes:
+        """Fewer only at the end of the body."""
+        if len(self._unread) < size_bytes:
+            await self._buffered(1, is_timed=not may_pause_first)
+            await self._buffered(size_bytes, is_timed=True)
+        return self._take(size_bytes)
 
-    async def departure(self) -> None:
-        """Returns when the client leaves. The rest of the body is dropped."""
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
+    def departure(self) -> asyncio.Future[None]:
+        """It ends when the client leaves."""
+        self._departure = self._departure or asyncio.get_running_loop().create_future()
+        if self.has_input_ended:
+            try_set_result(self._departure, None)
+        return self._departure
 
     async def while_present(self, wait: Awaitable[T]) -> T:
         """The result of a long wait, which is cancelled if the client leaves."""
-        departure = asyncio.create_task(self.departure())
-        try:
-            return await until(departure, wait)
-        finally:
-            departure.cancel()
+        return await until(self.departure(), wait)
 
-    async def respond(self, response: Response) -> None:
-        status, body, content_type, extra = response
-        headers = [(b"content-type", content_type), NO_SNIFFING, *extra] if body else extra
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
-        if not isinstance(body, bytes):
-            async with aclosing(body):
-                await self._write(b"")  # Sends the head at once.
-                async for chunk in body:
-                    await self._write(chunk)
-            body = b""
-        await self._send({"type": "http.response.body", "body": body})
+    async def _buffered(self, size_bytes: int, is_timed: bool) -> None:
+        if len(self._unread) < size_bytes and not self.is_complete:
+            ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+            self._when_buffered(size_bytes, partial(try_set_result, ready, None), is_timed)
+            await ready
+            if len(self._unread) < size_bytes and self.failure:
+                raise self.failure
 
-    async def linger(self) -> None:
-        """Closing with a body unread would reset the connection, and lose the refusal."""
-        with suppress(TimeoutError, ClientGone):
-            async with asyncio.timeout(_LONGEST_LINGER_SECONDS):
-                while self._unread:  # Python 3.11's `wait_for` would lose a cancellation.
-                    async with asyncio.timeout(_LINGER_SECONDS):
-                        await self.read_chunk()
+    def _when_buffered(self, size_bytes: int, reader: Callable[[], object], is_timed: bool) -> None:
+        self._wanted_bytes, self._reader, self._is_timed = size_bytes, reader, is_timed
+        self._silent_since_ms = None
+        self.tell_reader()
+        if self._reader is reader:
+            self._ask_for_body()
 
-    async def _write(self, chunk: bytes) -> None:
-        try:
-            await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
-        except RuntimeError:  # How Granian says that the stream is closed.
-            raise ClientGone from None
+    def _take(self, size_bytes: int) -> bytes:
+        body = self._unread
+        if size_bytes >= len(body):
+            taken, self._unread = bytes(body), b""
+        else:
+            self._unread = body = body if isinstance(body, bytearray) else bytearray(body)
+            taken = bytes(memoryview(body)[:size_bytes])
+            del body[:size_bytes]
+        if not self._unread:
+            self.recount()
+        return taken
+
+    # Answering
+
+    @abstractmethod
+    def respond(self, response: Response) -> None:
+        """Send all of a response, or the end of one that has begun."""
+
+    @abstractmethod
+    def begin_response(self, response: Response) -> None:
+        """Send only its head."""
+
+    @abstractmethod
+    def write(self, chunk: bytes) -> None: ...
+
+    @abstractmethod
+    def abort(self) -> None:
+        """End a response that has begun, so that the client sees that it is cut short."""
+
+    @property
+    @abstractmethod
+    def is_backed_up(self) -> bool:
+        """Some of what was written waits for the client to take it."""
+
+    async def drain(self) -> None:
+        """Wait until more may be written. Raises if the client has left."""
+        while self.is_backed_up and not self.is_gone:
+            self._drained = self._drained or asyncio.get_running_loop().create_future()
+            await asyncio.wait([self._drained])
+        if self.is_gone:
+            raise ClientGone
+
+    # What its connection asks and tells
+
+    @abstractmethod
+    def recount(self) -> None:
+        """Charge what it now holds to the budget, and read on if there is room."""
+
+    @abstractmethod
+    def _ask_for_body(self) -> None: ...
+
+    @property
+    def held_bytes(self) -> int:
+        head_bytes = sum(_HEADER_BYTES + len(name) + len(v) for name, v in self.headers.items())
+        text_bytes = len(self.path) + len(self.query) + len(self._unread) + self._kept_bytes
+        return _REQUEST_BYTES + head_bytes + text_bytes
+
+    @property
+    def needs_input(self) -> bool:
+        return self._reader is not None and self._is_timed
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._unread) < SMALL_BYTES or self._reader is not None
+
+    def add_body(self, data: bytes) -> None:
+        self._silent_since_ms = None
+        if self.is_answered or self.failure:
+            return
+        if not self._unread:
+            self._unread = data
+            return
+        if isinstance(self._unread, bytes):  # A list of small pieces would take many times as much.
+            self._unread = bytearray(self._unread)
+        self._unread += data
+
+    def tell_reader(self) -> None:
+        reader = self._reader
+        if reader and (self.is_complete or self.failure or len(self._unread) >= self._wanted_bytes):
+            self._reader = None
+            reader()
+
+    def tell_writer(self) -> None:
+        if self._drained:
+            self._drained.set_result(None)
+            self._drained = None
+
+    def fail(self, cause: HeadraceError) -> None:
+        """No more of the body will be read. What has come can still be taken."""
+        if not (self.is_complete or self.failure):
+            self.failure = cause
+            self.tell_reader()
+
+    def refuse(self, cause: HeadraceError) -> None:
+        """Like `fail`, but it also frees what has come."""
+        if not self.is_complete:
+            self._unread, self._kept_bytes = b"", 0
+            self.fail(cause)
+
+    def leave(self) -> None:
+        self.is_gone = True
+        self.end_input()
+        self.tell_writer()
+
+    def end_input(self) -> None:
+        """A client may stop sending and still want its answer, but not wait for messages."""
+        self.has_input_ended = True
+        if not self.is_complete:
+            self.fail(ClientGone())
+        if self._departure:
+            try_set_result(self._departure, None)
+
+    def silent_ms(self, now_ms: int, is_held_up: bool) -> int:
+        """How long none of its body has come, as far as calls of this can tell."""
+        if is_held_up or self._silent_since_ms is None:
+            self._silent_since_ms = now_ms
+        return now_ms - self._silent_since_ms
+
+    def check_silence(self, silent_ms: int) -> None:
+        if self.needs_input and silent_ms >= self.connection.timeouts.read_ms:
+            self.refuse(Stalled(STALLED))
 
 
 async def until(departure: "asyncio.Future[Any]", wait: Awaitable[T]) -> T:
@@ -159,3 +303,14 @@ async def until(departure: "asyncio.Future[Any]", wait: Awaitable[T]) -> T:
         return waiting.result()
     finally:
         waiting.cancel()
+
+
+@lru_cache(maxsize=64)
+def usual_headers(content_type: bytes | None, unix_seconds: int) -> Headers:
+    date = b"date", formatdate(unix_seconds, usegmt=True).encode()
+    return ((b"content-type", content_type), _NO_SNIFFING, date) if content_type else (date,)
+
+
+def _too_large(limit: int, limit_name: str) -> TooLarge:
+    named = f" ({limit_name})" if limit_name else ""
+    return TooLarge(f"the request's body is over the limit of {limit:,} bytes{named}")

@@ -7,11 +7,20 @@ import re
 from collections.abc import Awaitable, Callable, Iterable
 from enum import Enum, auto
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, Generic, TypeVar
 
+import msgspec
+
+from headrace.broker.durable import Durable
+from headrace.broker.grants import Right
+from headrace.core.settings import Limits
 from headrace.errors import HeadraceError
 from headrace.protocols.http import percent_encoding
 from headrace.protocols.http.request import Response
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 ANY_METHOD = "*"
 
@@ -31,14 +40,41 @@ class AuthMode(Enum):
     OPEN = auto()  # For health checks and static files, which get no session.
 
 
-class Route(NamedTuple):
+class WholeBody(msgspec.Struct, frozen=True):
+    """Says that a handler is to run only once the request's `body` has come."""
+
+    max_bytes: Callable[[Limits], int]
+    limit_name: str = ""  # The setting that an error should name.
+    right: Right | None = None  # A caller with no key must have it somewhere before it is read.
+
+
+MESSAGE_BODY = WholeBody(attrgetter("max_body"), "max_body", Right.PUBLISH)
+
+
+class Deferred(msgspec.Struct, Generic[T]):
+    """A reply to be made from an operation's outcome. It costs less than a coroutine."""
+
+    outcome: Durable[Any]
+    to_reply: Callable[[Any], T]
+
+    def then(self, convert: Callable[[T], U]) -> "Deferred[U]":
+        to_reply = self.to_reply
+        return Deferred(self.outcome, lambda result: convert(to_reply(result)))
+
+
+Handler = Callable[..., Response | Deferred[Response] | Awaitable[Response]]
+"""Is given the request, and the names in its path by keyword."""
+
+
+class Route(msgspec.Struct, frozen=True):
     """A method and path, its handler, and how its protocol reports an error."""
 
     method: str
     path: str  # `{name}` is one segment, and `{name...}` all that follow.
-    handler: Callable[..., Awaitable[Response]]  # Given the request, and the names by keyword.
+    handler: Handler
     refuse: Callable[[HeadraceError], Response] = refuse_in_text
     auth: AuthMode = AuthMode.KEY
+    body: WholeBody | None = None  # Without it, the handler reads what it wants.
 
 
 class RouteMatch:

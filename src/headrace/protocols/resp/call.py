@@ -58,7 +58,6 @@ class ListenerOptions(NamedTuple):
 
     read_timeout_ms: int = 10_000
     pong: str = "PONG"
-    busy_poll_ms: int = 0
 
 
 class DeferredReply(msgspec.Struct):

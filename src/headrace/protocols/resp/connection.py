@@ -218,6 +218,9 @@ class Connection:
             self.transaction = None
         self._end_with(cause)
 
+    def shut_down(self) -> None:
+        self._transport.close()
+
     # What commands may ask for
 
     def execute(self, commands: list[list[bytes]]) -> None:

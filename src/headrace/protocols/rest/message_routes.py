@@ -8,6 +8,7 @@ from headrace.broker.futures import await_if_future
 from headrace.core.steps import Steps
 from headrace.errors import InvalidArgument, LeaseLost
 from headrace.protocols.http.request import HttpRequest
+from headrace.protocols.http.routing import Deferred
 from headrace.protocols.rest import schemas
 from headrace.protocols.rest.typed_route import TypedRoutes
 from headrace.protocols.single_messages import UNPACK_WORK, iter_messages
@@ -20,12 +21,12 @@ operation = TypedRoutes()
 
 
 @operation("POST", "/queues/{queue}/messages", 201)
-async def publish(
+def publish(
     request: HttpRequest, queue: str, query: schemas.PublishOptions, body: bytes
-) -> schemas.Published:
+) -> Deferred[schemas.Published]:
     """Publish the request's body as it is."""
     options = _options(query, _headers(query)) if request.query else None
-    return schemas.Published(await request.session.publish_one(queue, body, options))
+    return Deferred(request.session.publish_one(queue, body, options), schemas.Published)
 
 
 @operation("POST", "/queues/{queue}/batch", 201)

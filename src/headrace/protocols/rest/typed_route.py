@@ -1,13 +1,14 @@
-"""A typed coroutine as a route. Its annotations say what is read, checked, written and documented.
+"""A typed function as a route. Its annotations say what is read, checked, written and documented.
 
-It takes the request, the names in its path, and perhaps `query` and `body`. What it returns is
-sent at once.
+It takes the request, the names in its path, and perhaps `query` and `body`. It is a coroutine whose
+result is sent at once, or it returns a `Deferred`.
 """
 
 import codecs
 from collections.abc import Awaitable, Callable
 from functools import cached_property
-from typing import Any, TypeVar, get_type_hints
+from operator import attrgetter
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
 
@@ -16,12 +17,16 @@ from headrace.errors import HeadraceError, InvalidArgument, LeaseLost
 from headrace.name_matching import suggestion
 from headrace.protocols.http import percent_encoding
 from headrace.protocols.http.request import JSON, HttpRequest, Response
-from headrace.protocols.http.routing import Route
+from headrace.protocols.http.routing import MESSAGE_BODY, Deferred, Route, WholeBody
 from headrace.protocols.rest import schemas
 
-F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
+F = TypeVar("F", bound=Callable[..., Awaitable[Any] | Deferred[Any]])
 
-_MAX_JSON_BYTES = 2**20  # Of a body that holds no messages.
+_SMALL_BODY = WholeBody(lambda _: 2**20)  # It holds no messages.
+_BODIES = {
+    bytes: MESSAGE_BODY,
+    schemas.Batch: WholeBody(attrgetter("max_request"), "max_request", Right.PUBLISH),
+}
 _encode = msgspec.json.Encoder().encode
 
 
@@ -33,7 +38,7 @@ def refuse(error: HeadraceError) -> Response:
 
 
 class TypedRoute:
-    """One coroutine of the API, with the types of its query, body and result."""
+    """One function of the API, with the types of its query, body and result."""
 
     def __init__(self, method: str, path: str, status: int, function: Callable[..., Any]) -> None:
         hints = get_type_hints(function)
@@ -42,30 +47,42 @@ class TypedRoute:
         self.function = function
         self.query: Any = hints.get("query")
         self.body: Any = hints.get("body")
-        self.result: Any = None if hints["return"] is type(None) else hints["return"]
+        returned = hints["return"]
+        returned = get_args(returned)[0] if get_origin(returned) is Deferred else returned
+        self.result: Any = None if returned is type(None) else returned
         self.status = status if self.result else 204
 
     @property
     def route(self) -> Route:
-        return Route(self.method, self.path, self._answer, refuse)
+        return Route(
+            self.method, self.path, self._answer, refuse, body=_BODIES.get(self.body, _SMALL_BODY)
+        )
 
     @cached_property
     def _default_query(self) -> Any:
         return _read_query(b"", self.query)
 
-    async def _answer(self, request: HttpRequest, **arguments: Any) -> Response:
+    def _answer(
+        self, request: HttpRequest, **arguments: Any
+    ) -> Deferred[Response] | Awaitable[Response]:
         if self.query:
             given = request.query
             arguments["query"] = _read_query(given, self.query) if given else self._default_query
         elif request.query:
             raise InvalidArgument("this route takes no query parameters")
         if self.body is bytes:
-            arguments["body"] = await request.read_message()
+            arguments["body"] = request.body
         elif self.body:
-            arguments["body"] = await _read_json(request, self.body)
-        elif (await request.read(_MAX_JSON_BYTES)).strip() not in (b"", b"{}", b"null"):
+            arguments["body"] = _read_json(request.body, self.body)
+        elif request.body.strip() not in (b"", b"{}", b"null"):
             raise InvalidArgument("this route takes no body; any options go in the query")
-        result = await self.function(request, **arguments)
+        result = self.function(request, **arguments)
+        return result.then(self._response) if isinstance(result, Deferred) else self._await(result)
+
+    async def _await(self, result: Awaitable[Any]) -> Response:
+        return self._response(await result)
+
+    def _response(self, result: Any) -> Response:
         return Response(self.status, _encode(result) if self.result else b"", JSON)
 
 
@@ -97,13 +114,8 @@ def _read_query(data: bytes, shape: Any) -> Any:
         raise InvalidArgument(f"in the query: {error}") from None
 
 
-async def _read_json(request: HttpRequest, shape: Any) -> Any:
+def _read_json(data: bytes, shape: Any) -> Any:
     """Whatever its Content-Type, since `curl -d` calls everything a form."""
-    if shape is schemas.Batch:
-        request.session.identity.require_if_anonymous(Right.PUBLISH)
-        data = await request.read(request.session.limits.max_request, "max_request")
-    else:
-        data = await request.read(_MAX_JSON_BYTES)
     try:
         return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8) or b"{}", type=shape)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -176,7 +176,6 @@ class FormReader:
 
     async def read_small(self, request: HttpRequest) -> Form:
         if _has_form(request):
-            await request.wait_out_congestion()
             body = _Body(request, _limit(request, 0))
             await self._unauthenticated.read(body.read_rest())
             return await body.decode()
@@ -203,7 +202,6 @@ class FormReader:
             body.pieces.clear()  # An error's traceback would keep them while its refusal lingers.
 
     async def _sign_in_by_body(self, request: HttpRequest, body: "_Body") -> None:
-        await request.wait_out_congestion()
         await self._unauthenticated.read(body.read_start())
         if body.token is not None:
             await _sign_in(request, body.token)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from msgspec.structs import replace
+
 from headrace.errors import HeadraceError
 from headrace.protocols.http.request import Response
 from headrace.protocols.http.routing import refuse_in_text
@@ -32,4 +34,4 @@ def refuse(error: HeadraceError) -> Response:
         reply = Response(error.cause.http_status, str(error).encode(), headers=[cause])
     else:
         reply = refuse_in_text(error)
-    return reply._replace(status=_STATUSES.get(reply.status, reply.status))
+    return replace(reply, status=_STATUSES.get(reply.status, reply.status))

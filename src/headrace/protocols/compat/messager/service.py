@@ -2,13 +2,21 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
+from headrace.broker.api import Session
+from headrace.broker.futures import start
 from headrace.broker.grants import Right
 from headrace.core.rules.delivery import MAX_PREFETCH
 from headrace.errors import InvalidArgument
 from headrace.protocols.compat.messager import messager_pb2 as pb
-from headrace.protocols.grpc.gateway import Call, Service
+from headrace.protocols.grpc import deliveries
+from headrace.protocols.grpc.call import Call
+from headrace.protocols.grpc.deliveries import Sent
+from headrace.protocols.grpc.service import Service, streaming, unary
+from headrace.protocols.http.request import ClientGone
+from headrace.protocols.http.routing import Deferred
 from headrace.protocols.single_messages import Message, MessageStream
 from headrace.wire.ids import Receipt
 from headrace.wire.names import is_dead_letter_queue
@@ -18,12 +26,11 @@ from headrace.wire.units import parse_count
 _ACK_DELAY_SECONDS = 0.005
 
 
-async def _publish(call: Call) -> pb.PublishResponse:
-    request = await call.request(pb.PublishRequest, Right.PUBLISH)
-    headers = {each.key: each.value for each in request.headers}
-    options = PublishOptions(headers) if headers else None
-    id = await call.session.publish_one(request.queue, request.payload, options)
-    return pb.PublishResponse(message_id=id)
+def _publish(session: Session, request: pb.PublishRequest) -> Deferred[pb.PublishResponse]:
+    headers = request.headers
+    options = PublishOptions({each.key: each.value for each in headers}) if headers else None
+    published = session.publish_one(request.queue, request.payload, options)
+    return Deferred(published, lambda id: pb.PublishResponse(message_id=id))
 
 
 async def _subscribe(call: Call) -> None:
@@ -32,7 +39,7 @@ async def _subscribe(call: Call) -> None:
         raise InvalidArgument("the first message of a stream must be a subscribe")
     stream = _Stream(call, first.subscribe)
     await stream.inbox.subscribed
-    await call.accept()
+    call.accept()
     tasks = [asyncio.create_task(stream.deliver()), asyncio.create_task(stream.settle())]
     try:
         await next(asyncio.as_completed(tasks))
@@ -40,6 +47,7 @@ async def _subscribe(call: Call) -> None:
         for task in tasks:
             task.cancel()
         stream.send_acks()
+        stream.blame_oversize()
     call.session.close()
     await call.session.synced()
     stream.inbox.check()  # Or the last acks may have been in vain.
@@ -53,19 +61,33 @@ class _Stream:
         self._session = call.session
         self._queue = request.queue
         self._prefetch = min(max(request.prefetch_limit, 1), MAX_PREFETCH)
-        self._receipts: dict[str, Receipt] = {}
+        self._unsettled: dict[str, Sent] = {}
         self._acks: list[Receipt] = []
         self._ack_timer: asyncio.TimerHandle | None = None
-        self._session.connection.label = call.peer
+        self._session.connection.label = ":".join(call.http.client)
         self.inbox = MessageStream(self._session, self._queue, self._prefetch)
 
     async def deliver(self) -> NoReturn:
         while True:
-            for message in await self.inbox.get():
-                if len(self._receipts) > 2 * self._prefetch:  # So most of these have expired.
-                    await self._forget_lost()
-                self._receipts[message.id] = message.receipt
-                await self._call.send(_event(self._queue, message))
+            messages, cost_bytes = await self.inbox.get_unsent()
+            if len(self._unsettled) > 2 * self._prefetch:  # So most of these have expired.
+                await self._forget_lost()
+            sent = deliveries.send(self._call, self._queue, messages, partial(_event, self._queue))
+            self._unsettled |= {each.id: each for each in sent}
+            _ = start(self._make_room(cost_bytes))
+
+    async def _make_room(self, cost_bytes: int) -> None:
+        """Later batches do not wait for this, so that all that is unsent is in the budget."""
+        with suppress(ClientGone):
+            await self._call.drain()
+            self._session.sent(cost_bytes)
+
+    def blame_oversize(self) -> None:
+        unsettled = list(self._unsettled.values())
+        if self._call.http.was_cancelled and any(each.is_oversize for each in unsettled):
+            self._session.unsubscribe(self._queue).ignore()
+            deliveries.take_back(self._call, unsettled)
+            self._session.release_all().ignore()
 
     async def settle(self) -> None:
         """Until the client has no more to say."""
@@ -83,7 +105,8 @@ class _Stream:
     def _answer(self, ack: pb.AckRequest) -> None:
         if ack.outcome not in (pb.ACK, pb.NACK):
             raise InvalidArgument(f"an outcome is ACK or NACK, not {ack.outcome}")
-        if receipt := self._receipts.pop(ack.message_id, None):
+        if sent := self._unsettled.pop(ack.message_id, None):
+            receipt = sent.receipt
             if ack.outcome == pb.ACK:
                 self._hold_ack(receipt)
             elif ack.error:
@@ -94,7 +117,7 @@ class _Stream:
     def _hold_ack(self, receipt: Receipt) -> None:
         """Acks come one by one and get no reply, so a few can wait to share a commit."""
         self._acks.append(receipt)
-        if len(self._acks) >= len(self._receipts):
+        if len(self._acks) >= len(self._unsettled):
             self.send_acks()
         elif self._ack_timer is None:
             loop = asyncio.get_running_loop()
@@ -108,8 +131,9 @@ class _Stream:
             self._session.ack(acks).ignore()  # A lost grant also ends the stream.
 
     async def _forget_lost(self) -> None:
-        held = set(await self._session.still_held(list(self._receipts.values())))
-        self._receipts = {id: each for id, each in self._receipts.items() if each in held}
+        receipts = [each.receipt for each in self._unsettled.values()]
+        held = set(await self._session.still_held(receipts))
+        self._unsettled = {id: each for id, each in self._unsettled.items() if each.receipt in held}
 
 
 def _event(queue: str, message: Message) -> pb.SubscribeEvent:
@@ -135,5 +159,9 @@ def _retries_before_death(queue: str, message: Message) -> int:
 
 
 SERVICE = Service(
-    pb.DESCRIPTOR.services_by_name["Broker"], {"Publish": _publish, "Subscribe": _subscribe}
+    pb.DESCRIPTOR.services_by_name["Broker"],
+    {
+        "Publish": unary(pb.PublishRequest, Right.PUBLISH, _publish),
+        "Subscribe": streaming(_subscribe),
+    },
 )

@@ -3,15 +3,15 @@
 import asyncio
 import re
 from collections.abc import AsyncGenerator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
 import msgspec
 
 from headrace.broker.durable import Durable
-from headrace.errors import HeadraceError, InvalidArgument
+from headrace.errors import HeadraceError, InvalidArgument, Stalled
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber
-from headrace.protocols.http.request import JSON, ClientGone, HttpRequest, Response, until
-from headrace.protocols.http.routing import Route
+from headrace.protocols.http.request import JSON, STALLED, HttpRequest, Response, until
+from headrace.protocols.http.routing import MESSAGE_BODY, Deferred, Route
 from headrace.wire.ids import Receipt
 from headrace.wire.units import MAX_DURATION_MS
 
@@ -45,8 +45,12 @@ class CommandStream:
                 return None
             self._grown.clear()
             # A subscriber may think for ever, but not in the middle of a word.
-            with self._request.read_timeout if self._buffer else nullcontext():
-                await self._grown.wait()
+            timeout_seconds = self._request.connection.timeouts.read_ms / 1000
+            try:
+                async with asyncio.timeout(timeout_seconds if self._buffer else None):
+                    await self._grown.wait()
+            except TimeoutError:
+                raise Stalled(STALLED) from None
         return command
 
     def _cut(self) -> str | None:
@@ -71,12 +75,12 @@ class CommandStream:
                 while len(self._buffer) > _READ_AHEAD_BYTES:
                     self._shrunk.clear()
                     await self._shrunk.wait()
-        except ClientGone:
+        except HeadraceError:
             return
         finally:
             self._ended = True
             self._grown.set()
-        await self._request.departure()
+        await asyncio.shield(self._request.departure())
 
 
 class _Reply(msgspec.Struct, omit_defaults=True, rename="camel"):
@@ -90,9 +94,8 @@ class _Reply(msgspec.Struct, omit_defaults=True, rename="camel"):
         return msgspec.json.encode(self) + b"\n"
 
 
-async def _publish(request: HttpRequest, topic: str) -> Response:
-    await request.session.publish_one(topic, await request.read_message())
-    return Response(201)
+def _publish(request: HttpRequest, topic: str) -> Deferred[Response]:
+    return Deferred(request.session.publish_one(topic, request.body), lambda _: Response(201))
 
 
 async def _delete(request: HttpRequest, topic: str) -> Response:
@@ -153,7 +156,7 @@ def _refuse(error: HeadraceError) -> Response:
 
 
 ROUTES = [
-    Route("POST", "/publish/{topic...}", _publish, _refuse),
+    Route("POST", "/publish/{topic...}", _publish, _refuse, body=MESSAGE_BODY),
     Route("POST", "/subscribe/{topic...}", _subscribe, _refuse),
     Route("DELETE", "/{topic}", _delete, _refuse),
 ]

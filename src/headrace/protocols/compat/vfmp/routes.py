@@ -8,7 +8,7 @@ from headrace.errors import InvalidArgument, NotFound
 from headrace.protocols.compat.vfmp import naming
 from headrace.protocols.http import percent_encoding
 from headrace.protocols.http.request import JSON, HttpRequest, Response
-from headrace.protocols.http.routing import AuthMode, Route
+from headrace.protocols.http.routing import MESSAGE_BODY, AuthMode, Deferred, Route
 from headrace.protocols.single_messages import unpack
 from headrace.wire.options import PublishOptions
 
@@ -16,16 +16,18 @@ _VERSION = version("headrace").encode()
 _PROBES = "GET", "HEAD", "POST"  # The methods that monitors use.
 
 
-async def _publish(request: HttpRequest, topic: str) -> Response:
-    headers = {}
+def _publish(request: HttpRequest, topic: str) -> Deferred[Response]:
+    def confirm(id: str) -> Response:
+        correlation_id = naming.correlation_id(id, headers)
+        return Response(200, headers=[(b"x-correlation-id", correlation_id.encode())])
+
+    headers: dict[str, str] = {}
     if given := request.headers.get(b"x-correlation-id", b"").decode(errors="replace"):
         if not (correlation_id := naming.parse_uuid(given)):
             raise InvalidArgument(f"X-Correlation-ID must be a UUID, not {given!r:.60}")
         headers[naming.CORRELATION_HEADER] = correlation_id
-    body, options = await request.read_message(), PublishOptions(headers) if headers else None
-    id = await request.session.publish_one(naming.queue_of(topic), body, options)
-    correlation_id = naming.correlation_id(id, headers)
-    return Response(200, headers=[(b"x-correlation-id", correlation_id.encode())])
+    queue, options = naming.queue_of(topic), PublishOptions(headers) if headers else None
+    return Deferred(request.session.publish_one(queue, request.body, options), confirm)
 
 
 async def _look(request: HttpRequest, topic: str) -> Response:
@@ -58,7 +60,7 @@ async def _version(_: HttpRequest) -> Response:
 
 
 ROUTES = [
-    Route("POST", "/messages/{topic...}", _publish),
+    Route("POST", "/messages/{topic...}", _publish, body=MESSAGE_BODY),
     Route("GET", "/messages/{topic...}", _look),
     Route("HEAD", "/messages/{topic...}", _look),
     *(Route(each, "/control/healthcheck", _healthcheck, auth=AuthMode.OPEN) for each in _PROBES),

@@ -1,14 +1,20 @@
 """VFMP's gRPC service."""
 
+import asyncio
 import time
-from collections import deque
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from headrace.broker.api import Session
 from headrace.broker.grants import Right
 from headrace.protocols.compat.vfmp import naming
 from headrace.protocols.compat.vfmp import vfmp_pb2 as pb
-from headrace.protocols.grpc.gateway import Call, Service
+from headrace.protocols.grpc import deliveries
+from headrace.protocols.grpc.call import Call
+from headrace.protocols.grpc.deliveries import Sent
+from headrace.protocols.grpc.service import Service, streaming, unary
+from headrace.protocols.http.request import ClientGone
+from headrace.protocols.http.routing import Deferred
 from headrace.protocols.single_messages import Message, unpack
 from headrace.wire.ids import Receipt, format_receipt, parse_receipt
 
@@ -19,40 +25,46 @@ async def _consume(call: Call) -> None:
     request = await call.request(pb.ConsumeRequest, Right.CONSUME)
     queue, wanted = naming.queue_of(request.topic), request.max_messages
     call.session.identity.check_can_consume(queue)
-    while wanted > 0:
-        asked_at_ms = time.time_ns() // 1_000_000
-        batch = await call.session.receive(queue, min(wanted, _LEASED_AHEAD), 0, None)
-        if batch is None:
-            return
-        unsent = deque(unpack(batch))
-        wanted -= len(unsent)
+    while wanted > 0 and (sent := await _send_some(call, request.topic, wanted)):
+        wanted -= len(sent)
         try:
-            while unsent:
-                message = unsent.popleft()
-                await call.send(_message(request.topic, message, asked_at_ms + batch.lease_ms))
-        finally:
-            if unsent:
-                call.session.release(
-                    [each.receipt for each in unsent], None, to_back=False
-                ).ignore()
+            await call.drain()
+        except (ClientGone, asyncio.CancelledError):
+            _take_back_unsent(call, sent)
+            raise
 
 
-async def _ack(call: Call) -> pb.AckResponse:
-    request = await call.request(pb.AckRequest, Right.CONSUME)
-    await call.session.ack(_receipts(request.lease_token))
-    return pb.AckResponse()
+async def _send_some(call: Call, topic: str, wanted: int) -> list[Sent]:
+    queue, asked_at_ms = naming.queue_of(topic), time.time_ns() // 1_000_000
+    batch = await call.session.receive(queue, min(wanted, _LEASED_AHEAD), 0, None)
+    if batch is None:
+        return []
+    ends_at_ms = asked_at_ms + batch.lease_ms
+    return deliveries.send(
+        call, queue, unpack(batch), lambda each: _message(topic, each, ends_at_ms)
+    )
 
 
-async def _nck(call: Call) -> pb.NckResponse:
-    request = await call.request(pb.NckRequest, Right.CONSUME)
-    await call.session.nack(_receipts(request.lease_token), "", delay_ms=0, to_back=False)
-    return pb.NckResponse()
+def _take_back_unsent(call: Call, sent: list[Sent]) -> None:
+    """What has wholly left may be in the consumer's hands, and stays leased."""
+    unsent, unsent_bytes = [], call.http.unsent_bytes
+    while sent and unsent_bytes > 0:
+        unsent.append(sent.pop())
+        unsent_bytes -= unsent[-1].size_bytes
+    deliveries.take_back(call, unsent[::-1])
 
 
-async def _dlq(call: Call) -> pb.DlqResponse:
-    request = await call.request(pb.DlqRequest, Right.CONSUME)
-    await call.session.reject(_receipts(request.lease_token), "")
-    return pb.DlqResponse()
+def _ack(session: Session, request: pb.AckRequest) -> Deferred[pb.AckResponse]:
+    return Deferred(session.ack(_receipts(request.lease_token)), lambda _: pb.AckResponse())
+
+
+def _nck(session: Session, request: pb.NckRequest) -> Deferred[pb.NckResponse]:
+    nacked = session.nack(_receipts(request.lease_token), "", delay_ms=0, to_back=False)
+    return Deferred(nacked, lambda _: pb.NckResponse())
+
+
+def _dlq(session: Session, request: pb.DlqRequest) -> Deferred[pb.DlqResponse]:
+    return Deferred(session.reject(_receipts(request.lease_token), ""), lambda _: pb.DlqResponse())
 
 
 def _receipts(token: str) -> list[Receipt]:
@@ -77,5 +89,10 @@ def _timestamp(wall_ms: int) -> Timestamp:
 
 SERVICE = Service(
     pb.DESCRIPTOR.services_by_name["MessageService"],
-    {"Consume": _consume, "Ack": _ack, "Nck": _nck, "Dlq": _dlq},
+    {
+        "Consume": streaming(_consume),
+        "Ack": unary(pb.AckRequest, Right.CONSUME, _ack),
+        "Nck": unary(pb.NckRequest, Right.CONSUME, _nck),
+        "Dlq": unary(pb.DlqRequest, Right.CONSUME, _dlq),
+    },
 )

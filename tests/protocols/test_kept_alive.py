@@ -1,4 +1,4 @@
-"""A caller's later publishes take a short cut, which must answer as the usual way does."""
+"""Each request on a kept-alive connection is checked and answered as the first one is."""
 
 from http.client import HTTPResponse
 

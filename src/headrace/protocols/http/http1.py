@@ -1,0 +1,356 @@
+"""HTTP/1.1 and 1.0, as a state machine on llhttp, through httptools.
+
+Requests are served one at a time and in order. While one is under way, the bytes behind it wait
+unparsed. If a request is answered before all of its body has come, or anything cannot be parsed,
+the connection ends with that answer, so no leftover bytes are ever taken for a request.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from functools import lru_cache
+from http import HTTPStatus
+from time import monotonic_ns, time
+
+import httptools
+
+from headrace.broker.buffer_budget import SMALL_BYTES
+from headrace.errors import HeadraceError, InvalidArgument, TooLarge
+from headrace.protocols.http.request import (
+    MAX_HEAD_BYTES,
+    ClientGone,
+    Headers,
+    HttpConnection,
+    HttpRequest,
+    Response,
+    usual_headers,
+)
+from headrace.protocols.network.client_socket import PIECE_BYTES, ClientSocket, Connection
+from headrace.protocols.network.open_sockets import Timeouts
+
+_HTTP2_START = b"PRI "
+_HEAD_BYTES_PER_FEED = 4096  # The parser cannot pause, so this bounds the requests that it makes.
+_FIELD_BYTES = 128  # The memory of a header, beyond its text.
+_FRAMING = b"content-length", b"transfer-encoding"
+
+
+class Http1Request(HttpRequest):
+    """A request of an `Http1Connection`."""
+
+    connection: "Http1Connection"
+    keeps_alive = True
+    is_old = False  # It is HTTP/1.0, which has no chunks, and keeps a connection only if asked.
+
+    def respond(self, response: Response) -> None:
+        if self.is_answered or self.is_gone:
+            return
+        body, write = response.body, self.connection.socket.write
+        assert isinstance(body, bytes)
+        if self._has_begun_response:
+            self.write(body)
+            write(b"" if self.is_old or self.method == "HEAD" else b"0\r\n\r\n")
+        else:
+            self.keeps_alive &= self.is_complete
+            length = (
+                b"content-length: %d\r\n\r\n" % len(body) if response.status != 204 else b"\r\n"
+            )
+            head = self._head(response) + length
+            if self.method == "HEAD":
+                write(head)
+            elif len(body) < PIECE_BYTES:
+                write(head + body)
+            else:
+                write(head)
+                write(body)
+        self.is_answered = True
+        self.connection.finish(self)
+
+    def begin_response(self, response: Response) -> None:
+        self._ask_for_body()
+        self._has_begun_response = True
+        self.keeps_alive &= not self.is_old
+        framing = b"\r\n" if self.is_old else b"transfer-encoding: chunked\r\n\r\n"
+        self.connection.socket.write(self._head(response) + framing)
+
+    def write(self, chunk: bytes) -> None:
+        if chunk and self.method != "HEAD":
+            framed = chunk if self.is_old else b"%x\r\n%b\r\n" % (len(chunk), chunk)
+            self.connection.socket.write(framed)
+
+    def abort(self) -> None:
+        self.connection.socket.abort()
+
+    @property
+    def is_backed_up(self) -> bool:
+        return not self.connection.socket.is_writable
+
+    def recount(self) -> None:
+        self.connection.advance()
+        self.connection.socket.recount()
+
+    def _ask_for_body(self) -> None:
+        expectation = self.headers.pop(b"expect", b"").lower()
+        if expectation == b"100-continue" and not (self.is_old or self.is_complete):
+            self.connection.socket.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        self.recount()
+
+    def _head(self, response: Response) -> bytes:
+        content_type = response.content_type if response.body else None
+        head = _usual_head(response.status, content_type, int(time()))
+        if response.headers:
+            head += _spell(response.headers)
+        if not self.keeps_alive:
+            return head + b"connection: close\r\n"
+        return head + b"connection: keep-alive\r\n" if self.is_old else head
+
+
+class Http1Connection(HttpConnection):
+    """One client's connection. If it opens as HTTP/2 does, it makes way for such a one."""
+
+    def __init__(
+        self,
+        socket: ClientSocket,
+        serve: Callable[[HttpRequest], None],
+        timeouts: Timeouts,
+        as_http2: Callable[[ClientSocket], Connection],
+    ) -> None:
+        super().__init__(socket, serve, timeouts)
+        self._as_http2: Callable[[ClientSocket], Connection] | None = as_http2  # Until it is known.
+        self._unparsed = b""
+        self._target = bytearray()
+        self._fields: dict[bytes, bytes] = {}
+        self._head_bytes = 0  # Fed since the last end of a head, or piece of a body.
+        self._head_began_ms: int | None = None
+        self._requests: deque[Http1Request] = deque()  # Unanswered.
+        self._arriving: Http1Request | None = None  # The last of those, until its body has come.
+        self._serving: Http1Request | None = None  # The first of those, once it has begun.
+        self._refusal: tuple[int, HeadraceError] | None = None  # To follow their answers.
+        self._input_ended = False
+        self._is_advancing = False
+        self._is_reading = True
+        # The parser calls these, and builtins cost it much less than methods would.
+        self.on_url, self.on_header = self._target.extend, self._fields.__setitem__
+        self._parser = httptools.HttpRequestParser(self)
+
+    # What the socket asks and tells
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._requests or self._target or self._unparsed) and self.socket.is_writable
+
+    @property
+    def has_session(self) -> bool:
+        return bool(self._serving and self._serving.has_session)
+
+    @property
+    def input_bytes(self) -> int:
+        head_bytes = self._head_bytes + _FIELD_BYTES * len(self._fields)
+        return len(self._unparsed) + head_bytes + sum(each.held_bytes for each in self._requests)
+
+    @property
+    def needs_input(self) -> bool:
+        return self._serving.needs_input if self._serving else bool(self._target)
+
+    def receive(self, data: bytes) -> None:
+        if self._refusal:
+            return
+        self._unparsed += data
+        if self._as_http2:
+            if self._unparsed.startswith(_HTTP2_START):
+                self.socket.connection = self._as_http2(self.socket)
+                self.socket.connection.receive(self._unparsed)
+                self.lose()
+                return
+            if _HTTP2_START.startswith(self._unparsed):
+                return
+            self._as_http2 = None
+        self.advance()
+
+    def end_input(self) -> None:
+        self._input_ended = True
+        self.advance()
+
+    def pause_writing(self) -> None:
+        """No further request is served meanwhile."""
+
+    def resume_writing(self) -> None:
+        if self._serving:
+            self._serving.tell_writer()
+        self.advance()
+
+    def check_silence(self, silent_ms: int) -> None:
+        read_ms, idle_ms = self.timeouts
+        if self._serving:
+            self._serving.check_silence(
+                self._serving.silent_ms(_now_ms(), not self.socket.is_reading)
+            )
+        elif self._target and self.socket.is_reading:  # A head must come whole in one timeout.
+            self._head_began_ms = self._head_began_ms or _now_ms()
+            if _now_ms() - self._head_began_ms >= read_ms:
+                self.socket.close()
+        elif self.is_idle and silent_ms >= idle_ms:
+            self.socket.close()
+        if silent_ms >= max(read_ms, idle_ms) and not self.socket.is_writable:
+            self.socket.abort()
+        elif silent_ms >= read_ms and self._as_http2:  # It has never said a word.
+            self.socket.close()
+
+    def refuse(self, cause: HeadraceError) -> None:
+        if self.is_idle:  # An answer now could be taken for that of the client's next request.
+            self.socket.end()
+            return
+        while self._requests and self._requests[-1] is not self._serving:
+            self._requests.pop()
+        self._stop_parsing(cause.http_status, cause)
+        self.advance()
+
+    def shut_down(self) -> None:
+        if self._serving:
+            self._serving.keeps_alive = False
+        else:
+            self.socket.close()
+
+    def lose(self) -> None:
+        serving, self._serving, self._arriving = self._serving, None, None
+        self._requests.clear()
+        self._unparsed, self._is_advancing = b"", True  # It never advances again.
+        self._parser = httptools.HttpRequestParser(None)  # The other one keeps this alive.
+        if serving:
+            serving.leave()
+
+    # Serving requests
+
+    def advance(self) -> None:
+        """Parse and serve as far as can be done now."""
+        if self._is_advancing:
+            return
+        self._is_advancing, requests, socket = True, self._requests, self.socket
+        while socket.connection is self:
+            if requests and not self._serving and socket.is_writable:
+                self._serving = requests[0]
+                self._serve(self._serving)
+            elif self._unparsed and (not requests or self._wants_body()):
+                self._parse()
+                if self._serving:
+                    self._serving.tell_reader()
+            elif self._refusal and not requests:
+                self._send_refusal(*self._refusal)
+            elif self._input_ended and not requests:
+                socket.end()
+            elif self._input_ended and self._serving and self._has_no_more_for(self._serving):
+                self._serving.end_input()
+            else:
+                self._is_advancing = False
+                if self._is_reading != (len(self._unparsed) < SMALL_BYTES):
+                    self._is_reading = not self._is_reading
+                    socket.set_reading(self._is_reading)
+                return
+
+    def finish(self, request: Http1Request) -> None:
+        if request is not self._serving:
+            return
+        if not (request.keeps_alive and request.is_complete):
+            self.socket.end(input_is_due=not request.is_complete)
+            return
+        self._requests.popleft()
+        self._serving, self.socket.silent_ms = None, 0
+        if self._requests or self._unparsed or self._refusal or self._input_ended:
+            self.advance()
+
+    def _wants_body(self) -> bool:
+        return bool(self._serving and self._serving is self._arriving and self._serving.has_room)
+
+    def _has_no_more_for(self, request: Http1Request) -> bool:
+        """Whether it has yet to be told that the input has ended."""
+        return (request.is_complete or not self._unparsed) and not request.has_input_ended
+
+    def _send_refusal(self, status: int, cause: HeadraceError) -> None:
+        self._serving = nobody = Http1Request(self, "", b"", {})
+        nobody.respond(Response(status, f"{cause}\n".encode(errors="replace")))
+
+    # Parsing
+
+    def _parse(self) -> None:
+        data, self._unparsed = self._unparsed, b""
+        if len(data) > _HEAD_BYTES_PER_FEED and not self._arriving:
+            data, self._unparsed = data[:_HEAD_BYTES_PER_FEED], data[_HEAD_BYTES_PER_FEED:]
+        self._head_bytes += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._unparsed = data[upgrade.args[0] :] + self._unparsed
+            self._decline_upgrade()
+        except httptools.HttpParserError as error:
+            problem = InvalidArgument(f"this is not valid HTTP: {error.__context__ or error}")
+            self._stop_parsing(400, ClientGone() if self._arriving else problem)
+        if self._head_bytes > MAX_HEAD_BYTES:
+            too_large = f"a request's head may have at most {MAX_HEAD_BYTES:,} bytes"
+            self._stop_parsing(431, TooLarge(too_large))
+
+    def _stop_parsing(self, status: int, cause: HeadraceError) -> None:
+        arriving, self._arriving = self._arriving, None
+        self._refusal, self._unparsed, self._head_bytes = (status, cause), b"", 0
+        self._fields.clear()
+        self._target.clear()
+        if arriving and arriving is self._serving:
+            arriving.refuse(cause)
+        elif arriving in self._requests:
+            self._requests.pop()
+
+    def _decline_upgrade(self) -> None:
+        """httptools skips the body of a request that offers another protocol, as h2c clients' do.
+
+        So a fresh parser is given just the headers that frame that body, and then reads it.
+        """
+        assert self._arriving
+        headers = self._arriving.headers
+        framing = [(name, headers[name]) for name in _FRAMING if name in headers]
+        self._parser = httptools.HttpRequestParser(self)
+        self._parser.feed_data(b"POST / HTTP/1.1\r\n%b\r\n" % _spell(framing))
+
+    def on_headers_complete(self) -> None:
+        parser, target = self._parser, bytes(self._target)
+        headers = {name.lower(): value for name, value in self._fields.items()}
+        self._target.clear()
+        self._fields.clear()
+        self._head_bytes, self._head_began_ms = 0, None
+        if self._arriving:  # This head is that of `_decline_upgrade`.
+            return
+        if (
+            not target.startswith(b"/") and b"://" in target
+        ):  # It names the host too, as if to a proxy.
+            host, _, path = target.partition(b"://")[2].partition(b"/")
+            headers[b"host"], target = host, b"/" + path
+        request = Http1Request(self, parser.get_method().decode(), target, headers)
+        if b"connection" in headers or not parser.should_keep_alive():
+            request.keeps_alive = parser.should_keep_alive()
+            request.is_old = parser.get_http_version() != "1.1"
+        coding = headers.get(b"transfer-encoding")
+        if coding is not None and (request.is_old or coding.strip().lower() != b"chunked"):
+            raise InvalidArgument("the only Transfer-Encoding is chunked, and it takes HTTP/1.1")
+        self._arriving = request
+        self._requests.append(request)
+
+    def on_body(self, data: bytes) -> None:
+        assert self._arriving
+        self._head_bytes = 0
+        self._arriving.add_body(data)
+
+    def on_message_complete(self) -> None:
+        assert self._arriving
+        if not self._parser.should_upgrade():
+            self._arriving.is_complete, self._arriving = not self._arriving.failure, None
+            self._fields.clear()  # Trailers are not headers.
+
+
+@lru_cache(maxsize=64)
+def _usual_head(status: int, content_type: bytes | None, unix_seconds: int) -> bytes:
+    line = b"HTTP/1.1 %d %b\r\n" % (status, HTTPStatus(status).phrase.encode())
+    return line + _spell(usual_headers(content_type, unix_seconds))
+
+
+def _spell(headers: Headers) -> bytes:
+    return b"".join([b"%b: %b\r\n" % header for header in headers])
+
+
+def _now_ms() -> int:
+    return monotonic_ns() // 1_000_000
