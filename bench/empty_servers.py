@@ -1,4 +1,4 @@
-"""Servers that store nothing, on the broker's own parsers or on grpcio. Usage: resp|http|grpc PORT"""
+"""Servers that store nothing, on bare parsers or grpcio. Usage: resp|http|grpc PORT"""
 
 import asyncio
 import sys
