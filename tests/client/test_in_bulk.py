@@ -23,6 +23,18 @@ def test_commands(words):
     assert pack_plainly(words) == hiredis.pack_command(tuple(words))
 
 
+@pytest.mark.parametrize(
+    "sizes", [[3000] * 200, [0, 1, 700_000] * 12 + [5]], ids=["even", "uneven"]
+)
+def test_a_batch_that_takes_several_writes_arrives_whole(client, queue, sizes):
+    sent = [bytes([number]) * size for number, size in enumerate(sizes)]
+    client.publish_many(queue, sent)
+    received = []
+    while messages := client.receive(queue, 1000):
+        received += [each.body for each in messages]
+    assert received == sent
+
+
 def test_a_word_of_no_known_type_is_refused_in_a_long_command_too(client):
     for count in (1, 100):
         with pytest.raises(InvalidArgument, match="cannot send an argument"):

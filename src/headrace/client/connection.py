@@ -21,6 +21,7 @@ from headrace.client.protocol import (
     Endpoint,
     FollowUp,
     Operation,
+    Request,
     Word,
     new_reader,
     not_a_broker,
@@ -46,6 +47,7 @@ class Connection:
         self._reader = new_reader()
         self._buffer = bytearray(2**18)
         self._wait = 0.0
+        self._request_bytes = self._progress = 0
         try:
             self._socket.settimeout(endpoint.timeout)
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -81,15 +83,16 @@ class Connection:
         """Between calls, the only thing to read is the broker's goodbye."""
         return self._socket.fileno() >= 0 and not self._poller.poll(0)
 
-    def call(self, request: bytes, wait: float, follow_up: FollowUp | None = None) -> Any:
+    def call(self, request: Request, wait: float, follow_up: FollowUp | None = None) -> Any:
         """The reply, which may be an error. If anything interrupts, the connection is closed."""
         try:
             if wait != self._wait:
                 self._wait = wait
                 self._socket.settimeout(None if wait == math.inf else self._endpoint.timeout + wait)
-            reply = self._exchange(request + follow_up.request if follow_up else request)
+            self._send(request + follow_up.request if follow_up else request)
+            reply = self._read_reply()
             if follow_up:
-                follow_up.accept(self._exchange(b""))
+                follow_up.accept(self._read_reply())
         except BaseException as error:
             self.close()
             if isinstance(error, resp_codec.ProtocolError):
@@ -100,22 +103,33 @@ class Connection:
     def close(self) -> None:
         self._socket.close()
 
-    def _exchange(self, request: bytes) -> Any:
-        """Send all of these bytes, and read the next reply."""
-        unsent, progress = memoryview(request), 0
-        while unsent or (reply := self._reader.gets()) is False:
-            try:
-                if unsent:  # Not sendall: its timeout would cover the whole of a large request.
+    def _send(self, request: Request) -> None:
+        self._request_bytes, self._progress = sum(map(len, request)), 0
+        pieces_per_write = len(request) * resp_codec.WRITE_BYTES // self._request_bytes or 1
+        for start in range(0, len(request), pieces_per_write):
+            unsent = memoryview(b"".join(request[start : start + pieces_per_write]))
+            while unsent:  # Not sendall: its timeout would cover the whole of a large write.
+                try:
                     unsent = unsent[self._socket.send(unsent) :]
-                elif count := self._socket.recv_into(self._buffer):
-                    self._reader.feed(self._buffer, 0, count)
-                else:
+                except TimeoutError:
+                    if not self._is_request_moving():
+                        raise
+
+    def _read_reply(self) -> Any:
+        while (reply := self._reader.gets()) is False:
+            try:
+                if not (count := self._socket.recv_into(self._buffer)):
                     raise ConnectionError("the broker closed the connection")
+                self._reader.feed(self._buffer, 0, count)
             except TimeoutError:
-                before, progress = progress, _sending_progress(self._socket)
-                if len(request) <= _SMALL_REQUEST_BYTES or progress == before:
+                if not self._is_request_moving():
                     raise
         return reply
+
+    def _is_request_moving(self) -> bool:
+        """Whether the broker has taken more of a large request since this was last asked."""
+        before, self._progress = self._progress, _sending_progress(self._socket)
+        return self._request_bytes > _SMALL_REQUEST_BYTES and self._progress != before
 
 
 class AsyncConnection(asyncio.Protocol):
@@ -182,21 +196,21 @@ class AsyncConnection(asyncio.Protocol):
         if self._transport.is_closing():
             raise self._failure or ConnectionError("the broker closed the connection")
 
-    def send(self, request: bytes, wait: float = 0) -> asyncio.Future[Any]:
+    def send(self, request: Request, wait: float = 0) -> asyncio.Future[Any]:
         """The reply, which may be an error. Cancelling the future only discards the reply."""
         self.check()
         self._replies.append(reply := self._loop.create_future())
-        self._transport.write(request)
+        self._transport.write(data := b"".join(request))
         if not self._watchdog and wait != math.inf:
-            self._watch(self._endpoint.timeout + wait, len(request) > _SMALL_REQUEST_BYTES, None)
+            self._watch(self._endpoint.timeout + wait, len(data) > _SMALL_REQUEST_BYTES, None)
         return reply
 
-    async def call(self, request: bytes, wait: float, follow_up: FollowUp | None = None) -> Any:
+    async def call(self, request: Request, wait: float, follow_up: FollowUp | None = None) -> Any:
         """The reply, which may be an error. If anything interrupts, the connection is closed."""
         try:
             if not follow_up:
                 return await self.send(request, wait)
-            both = self.send(request + follow_up.request, wait), self.send(b"")
+            both = self.send(request + follow_up.request, wait), self.send([])
             reply, second = await asyncio.gather(*both)
             follow_up.accept(second)
             return reply

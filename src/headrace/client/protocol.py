@@ -23,6 +23,8 @@ from headrace.wire.address import Address
 
 T = TypeVar("T")
 Word = bytes | str | int
+Request = list[bytes]
+"""A command's bytes, in pieces that are joined only as they are sent."""
 
 _FEW_WORDS = 32
 _SHORT_CONNECT_SECONDS = 2.0
@@ -36,7 +38,7 @@ class FollowUp:
     It goes only with the command's first try. Without a result, its sender must ask again.
     """
 
-    request: bytes
+    request: Request
     result: bytes | None = None
 
     def accept(self, reply: object) -> None:
@@ -88,7 +90,7 @@ class Endpoint:
             min(self.timeout, _SHORT_CONNECT_SECONDS) if self.routing.has_choice else self.timeout
         )
 
-    def greeting(self) -> bytes:
+    def greeting(self) -> Request:
         label = self.label or f"{socket.gethostname()}:{os.getpid()}"
         signing_in = ["AUTH", "default", self.broker_url.key] if self.broker_url.key else []
         return pack(["HELLO", 3, *signing_in, "SETNAME", label])
@@ -107,13 +109,11 @@ def not_a_broker(address: Address) -> InvalidArgument:
     return InvalidArgument(f"what listens at {address} is not Headrace's RESP port")
 
 
-def pack(words: list[Word]) -> bytes:
+def pack(words: list[Word]) -> Request:
     try:
-        return (
-            resp_codec.pack_plainly(words)
-            if len(words) > _FEW_WORDS
-            else resp_codec.pack_command(tuple(words))
-        )
+        if len(words) > _FEW_WORDS:
+            return resp_codec.pack_in_pieces(words)
+        return [resp_codec.pack_command(tuple(words))]
     except (TypeError, UnicodeError) as error:
         raise InvalidArgument(f"cannot send an argument: {error}") from None
 
@@ -147,21 +147,21 @@ class Attempts:
         self._producer = producer
         self._command = command
 
-    def request(self, max_bytes: int) -> bytes:
+    def request(self, max_bytes: int) -> Request:
         """The bytes of the next try, which the caller sends at once."""
         words, now = self._command.words, time.monotonic()
         if self._command.once:
             age_ms = 0 if self._first_sent is None else math.ceil((now - self._first_sent) * 1000)
             words = ["HR.ONCE", self._producer.id, self._producer.sequence, age_ms, *words]
-        data = pack(words)
-        if len(data) > max_bytes:
+        request = pack(words)
+        if (size_bytes := sum(map(len, request))) > max_bytes:
             raise TooLarge(
-                f"a request of {len(data):,} bytes is over the broker's limit of {max_bytes:,} "
+                f"a request of {size_bytes:,} bytes is over the broker's limit of {max_bytes:,} "
                 "(max_request); send fewer or smaller messages at a time"
             )
         if self._first_sent is None:
             self._first_sent = now
-        return data
+        return request
 
     def pause_after(self, failure: OSError | errors.HeadraceError) -> float:
         """How long to wait before the next try. Raises if there is to be none."""

@@ -3,6 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+WRITE_BYTES = 2**18
+"""A longer command goes in several writes, so the broker reads one while the next is joined."""
+
 
 class PlainProtocolError(Exception):
     """What `PlainReader` raises for bytes that are not RESP."""
@@ -54,14 +57,19 @@ class PlainReader:
         raise PlainProtocolError(kind)
 
 
-def pack_plainly(words: Sequence[bytes | str | int]) -> bytes:
-    """It copies each word once, so for a batch it is 5 to 30 times as fast as hiredis."""
+def pack_in_pieces(words: Sequence[bytes | str | int]) -> list[bytes]:
+    """For a batch, this is 5 to 30 times as fast as hiredis. A long one's bodies are not copied."""
     encoded = [word if type(word) is bytes else _encode(word) for word in words]
     lengths = list(map(len, encoded))
     heads = {length: b"\r\n$%d\r\n" % length for length in set(lengths)}
-    parts = [b"*%d" % len(words), *encoded, *encoded, b"\r\n"]
-    parts[1:-1:2], parts[2::2] = map(heads.__getitem__, lengths), encoded
-    return b"".join(parts)
+    pieces = [b"\r\n"] * (2 * len(words) + 2)
+    pieces[0] = b"*%d" % len(words)
+    pieces[1:-1:2], pieces[2::2] = map(heads.__getitem__, lengths), encoded
+    return pieces if sum(lengths) > WRITE_BYTES else [b"".join(pieces)]
+
+
+def pack_plainly(words: Sequence[bytes | str | int]) -> bytes:
+    return b"".join(pack_in_pieces(words))
 
 
 def _encode(word: object) -> bytes:

@@ -280,7 +280,8 @@ class SubscriptionStream(Generic[M]):
         """The reply to a command, or None if the subscription's connection cannot carry it."""
         connection, request = self._connection, pack(words)
         if connection and self._pid == background_loop.pid and connection.usable:
-            return connection.send(request) if len(request) <= connection.max_request else None
+            fits = sum(map(len, request)) <= connection.max_request
+            return connection.send(request) if fits else None
         return None
 
     def _enqueue(self, done: Future[None]) -> None:
