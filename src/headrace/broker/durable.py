@@ -12,7 +12,7 @@ together after one sync.
 import asyncio
 from collections.abc import Awaitable, Callable, Generator
 from functools import partial, wraps
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, cast, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 
 import msgspec
 
@@ -37,11 +37,21 @@ class Syncing(Protocol):
 S = TypeVar("S", bound=Syncing)
 
 
+class Expected(msgspec.Struct, Generic[T_co]):
+    """An outcome that is not known yet, but will be by the next sync. It costs no future."""
+
+    def outcome(self) -> T_co | HeadraceError:
+        raise NotImplementedError
+
+
+_UNFINISHED = Expected, asyncio.Future
+
+
 class Durable(msgspec.Struct, Generic[T_co], eq=False):
     """The outcome of an operation. Await it to get the result, or to have the refusal raised."""
 
     _session: Syncing
-    _outcome: object  # The result, the refusal, or a future that ends when either is durable.
+    _outcome: object  # The result or refusal, an `Expected`, or a future that ends when durable.
     is_applied: bool
     """The operation has ended and only awaits the sync, so the caller's next one may begin."""
 
@@ -53,22 +63,37 @@ class Durable(msgspec.Struct, Generic[T_co], eq=False):
 
     def as_future(self) -> asyncio.Future[T_co]:
         """For a caller that wants a callback, or must be able to cancel a wait."""
-        if not self.is_applied:
-            return cast("asyncio.Future[T_co]", self._outcome)
+        if isinstance(self._outcome, asyncio.Future):
+            return self._outcome
         self.copy_to(answer := asyncio.get_running_loop().create_future())
         return answer
 
     def copy_to(self, answer: asyncio.Future[Any]) -> None:
         """End `answer` with the outcome, once that is durable."""
-        if not self.is_applied:
-            self.as_future().add_done_callback(partial(copy_outcome, answer))
-        elif isinstance(self._outcome, HeadraceError):
-            self._session.after_sync(partial(try_set_exception, answer, self._outcome))
+        if isinstance(self._outcome, asyncio.Future):
+            self._outcome.add_done_callback(partial(copy_outcome, answer))
         else:
-            self._session.after_sync(partial(try_set_result, answer, self._outcome))
+            self.call_back(partial(_end, answer))
+
+    def call_back(self, callback: Callable[[T_co | BaseException], object]) -> None:
+        """With the result or the error, once that is durable."""
+        outcome: Any = self._outcome
+        if self.is_applied:
+            self._session.after_sync(partial(callback, outcome))
+        elif isinstance(outcome, Expected):
+            self._session.after_sync(lambda: callback(outcome.outcome()))
+        else:
+            outcome.add_done_callback(lambda done: callback(done.exception() or done.result()))
 
     def ignore(self) -> None:
         """Say that no client is told of the outcome. mypy reports a `Durable` that is dropped."""
+
+
+def _end(answer: asyncio.Future[Any], outcome: object) -> None:
+    if isinstance(outcome, HeadraceError):
+        try_set_exception(answer, outcome)
+    else:
+        try_set_result(answer, outcome)
 
 
 def to_future(result: Awaitable[T]) -> asyncio.Future[T]:
@@ -82,13 +107,17 @@ def durable(
 ) -> Callable[Concatenate[S, P], Durable[T]]: ...
 @overload
 def durable(
+    method: Callable[Concatenate[S, P], Expected[T] | asyncio.Future[T]],
+) -> Callable[Concatenate[S, P], Durable[T]]: ...
+@overload
+def durable(
     method: Callable[Concatenate[S, P], T | asyncio.Future[T]],
 ) -> Callable[Concatenate[S, P], Durable[T]]: ...
 def durable(method: Callable[..., Any]) -> Callable[..., Durable[Any]]:
     """Make a session's method an operation, which returns a `Durable` and raises no refusal.
 
     The method returns its result, or raises its refusal. If it cannot end at once, it returns a
-    future, which must not end before its outcome is durable.
+    future, which must not end before its outcome is durable, or else an `Expected`.
     """
 
     @wraps(method)
@@ -97,7 +126,7 @@ def durable(method: Callable[..., Any]) -> Callable[..., Durable[Any]]:
             result = method(session, *args, **kw)
         except HeadraceError as refusal:
             return Durable(session, refusal, True)
-        return Durable(session, result, not isinstance(result, asyncio.Future))
+        return Durable(session, result, not isinstance(result, _UNFINISHED))
 
     return operation
 

@@ -13,7 +13,7 @@ from headrace.broker.api import DeadLetterGroups, sole_id
 from headrace.broker.auth import Identity, OneTimeTokens, new_token
 from headrace.broker.compactor import Compactor
 from headrace.broker.dispatcher import Dispatcher
-from headrace.broker.durable import Durable, Refused, durable
+from headrace.broker.durable import Durable, Expected, Refused, durable
 from headrace.broker.engine import Engine
 from headrace.broker.futures import (
     MaybeFuture,
@@ -76,6 +76,17 @@ class _Waiter(NamedTuple):
 
     consumer: Consumer
     interrupted: Callable[[HeadraceError], None]
+
+
+class _BatchedId(Expected[str]):
+    """The id of a message that waits in the publish batcher."""
+
+    pending: PendingPublish
+    refusals: dict[int, HeadraceError]
+    boot_id: int
+
+    def outcome(self) -> str | HeadraceError:
+        return self.refusals[0] if self.refusals else format_id(self.pending.serial, self.boot_id)
 
 
 class LocalNode(Node):
@@ -202,21 +213,13 @@ class LocalSession:
     @durable
     def publish_one(
         self, queue: str, body: bytes, options: PublishOptions | None = None
-    ) -> asyncio.Future[str]:
+    ) -> Expected[str] | asyncio.Future[str]:
         if options and options.dedup_id:
             return start(sole_id(self.publish(queue, [body], [options])))
-        answer: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         refusals: dict[int, HeadraceError] = {}
-
-        def conclude() -> None:
-            if refusals:
-                try_set_exception(answer, refusals[0])
-            else:
-                try_set_result(answer, format_id(pending.serial, self._state.boot_id))
-
         self._add_to_batch(queue, pending := PendingPublish([body], refusals.__setitem__, options))
-        self.after_sync(conclude)
-        return answer
+        self._engine.committer.wake()
+        return _BatchedId(pending, refusals, self._state.boot_id)
 
     @durable
     def publish_topic(

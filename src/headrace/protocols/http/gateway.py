@@ -5,7 +5,6 @@ route wants it whole, waits for the scheduler, and runs the handler. Each step c
 the usual request waits at none of them. So it costs no task, unless its handler is a coroutine.
 """
 
-import asyncio
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import aclosing
 from functools import partial
@@ -113,8 +112,7 @@ class Gateway:
         if route.auth is _KEY:
             request.connection.is_stranger = False
         if isinstance(result, Deferred):
-            conclude = partial(self._conclude, request, route, result.to_reply)
-            result.outcome.as_future().add_done_callback(conclude)
+            result.outcome.call_back(partial(self._conclude, request, route, result.to_reply))
         elif isinstance(result, Response):
             self._answer(request, result)
         else:
@@ -126,14 +124,12 @@ class Gateway:
         request: HttpRequest,
         route: Route,
         to_reply: Callable[[Any], Response],
-        done: asyncio.Future[Any],
+        outcome: object,
     ) -> None:
-        try:
-            response = to_reply(done.result())
-        except Exception as error:
-            self._refuse(request, route, error)
+        if isinstance(outcome, Exception):
+            self._refuse(request, route, outcome)
         else:
-            self._answer(request, response)
+            self._answer(request, to_reply(outcome))
 
     async def _await(self, request: HttpRequest, route: Route, result: Awaitable[Response]) -> None:
         try:

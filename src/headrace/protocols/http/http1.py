@@ -37,8 +37,10 @@ class Http1Request(HttpRequest):
     """A request of an `Http1Connection`."""
 
     connection: "Http1Connection"
-    keeps_alive = True
-    is_old = False  # It is HTTP/1.0, which has no chunks, and keeps a connection only if asked.
+    keeps_alive: bool = True
+    is_old: bool = (
+        False  # It is HTTP/1.0, which has no chunks, and keeps a connection only if asked.
+    )
 
     def respond(self, response: Response) -> None:
         if self.is_answered or self.is_gone:
@@ -253,6 +255,7 @@ class Http1Connection(HttpConnection):
             return
         self._requests.popleft()
         self._serving, self.socket.silent_ms = None, 0
+        self.socket.recount_if_holding()
         if self._requests or self._unparsed or self._refusal or self._input_ended:
             self.advance()
 
@@ -264,7 +267,7 @@ class Http1Connection(HttpConnection):
         return (request.is_complete or not self._unparsed) and not request.has_input_ended
 
     def _send_refusal(self, status: int, cause: HeadraceError) -> None:
-        self._serving = nobody = Http1Request(self, "", b"", {})
+        self._serving = nobody = Http1Request(self, "", b"", b"", {})
         nobody.respond(Response(status, f"{cause}\n".encode(errors="replace")))
 
     # Parsing
@@ -320,7 +323,8 @@ class Http1Connection(HttpConnection):
         ):  # It names the host too, as if to a proxy.
             host, _, path = target.partition(b"://")[2].partition(b"/")
             headers[b"host"], target = host, b"/" + path
-        request = Http1Request(self, parser.get_method().decode(), target, headers)
+        path, _, query = target.partition(b"?")
+        request = Http1Request(self, parser.get_method().decode(), path, query, headers)
         if b"connection" in headers or not parser.should_keep_alive():
             request.keeps_alive = parser.should_keep_alive()
             request.is_old = parser.get_http_version() != "1.1"

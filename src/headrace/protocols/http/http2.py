@@ -51,12 +51,11 @@ class Http2Request(HttpRequest):
     """One stream of an `Http2Connection`."""
 
     connection: "Http2Connection"
-    stream_id: int
-    is_served = False
-    ungranted_bytes = 0  # Of its window, used and not yet given back.
+    is_served: bool = False
+    ungranted_bytes: int = 0  # Of its window, used and not yet given back.
 
-    _window_bytes = _FIRST_WINDOW_BYTES
-    _output_bytes = 0  # The library frees a body only when the last of it has left.
+    _window_bytes: int = _FIRST_WINDOW_BYTES
+    _output_bytes: int = 0  # The library frees a body only when the last of it has left.
     _account: Account | None = None
     _answered_at_ms: int | None = None
 
@@ -323,7 +322,7 @@ class Http2Connection(HttpConnection):
         for offset in range(0, len(data), _BYTES_PER_FEED):
             if self._is_lost:
                 return b""
-            if offset and not self._scheduler.has_time():
+            if not self._scheduler.has_time():
                 self._flush()
                 return data[offset:]
             try:
@@ -384,9 +383,8 @@ class Http2Connection(HttpConnection):
         if authority := headers.get(b":authority"):
             headers[b"host"] = authority
         method = headers[b":method"].decode("latin-1")
-        request = Http2Request(self, method, headers.get(b":path", b""), headers)
-        request.stream_id, request.is_complete = event.stream_id, event.end_stream
-        return request
+        path, _, query = headers.get(b":path", b"").partition(b"?")
+        return Http2Request(self, method, path, query, headers, event.end_stream, event.stream_id)
 
     def _handle_rare(self, event: ngh2.Event) -> Http2Request | None:
         """Returns the request that has something new to read, if there is one."""

@@ -5,11 +5,11 @@ takes little memory, and one that is too large is refused before it has come.
 """
 
 import asyncio
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from email.utils import formatdate
 from functools import lru_cache, partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 
@@ -66,38 +66,39 @@ class HttpConnection:
         self._serve = serve
 
 
-class HttpRequest(ABC):
+class HttpRequest(msgspec.Struct, eq=False):
     """A request as its handler sees it: the head, the caller's session, and the unread body."""
 
-    session: Session
-    body: bytes  # For a route that takes it whole.
-    began: float  # By `perf_counter`.
-    has_session = False
-    is_complete = False  # All of its body has come.
-    is_answered = False
-    is_gone = False  # The client has left, so nothing that is written reaches it.
-    has_input_ended = False  # It sends no more, and may be gone.
-    was_cancelled = False  # It left this request, and not the connection.
-    unsent_bytes = 0  # Of a response on HTTP/2, as of the last flush.
+    connection: HttpConnection
+    method: str
+    path: bytes
+    query: bytes
+    headers: dict[bytes, bytes]
+    is_complete: bool = False  # All of its body has come.
+    stream_id: int = 0  # In HTTP/2.
+
+    # The gateway sets these.
+    session: Session = cast(Session, None)
+    has_session: bool = False
+    body: bytes = b""  # For a route that takes it whole.
+    began: float = 0.0  # By `perf_counter`.
+
+    is_answered: bool = False
+    has_input_ended: bool = False  # The client sends no more.
+    is_gone: bool = False  # The client has left, so nothing that is written reaches it.
+    was_cancelled: bool = False  # It left this request, and not the connection.
+    unsent_bytes: int = 0  # Of a response in HTTP/2, as of the last flush.
     failure: HeadraceError | None = None  # Why the rest of its body will not come.
 
     _unread: bytes | bytearray = b""
-    _kept_bytes = 0  # Of what the handler has taken and holds on to.
-    _wanted_bytes = 0
+    _kept_bytes: int = 0  # Of what the handler has taken and holds on to.
+    _wanted_bytes: int = 0
     _reader: Callable[[], object] | None = None
-    _is_timed = False
+    _is_timed: bool = False
     _silent_since_ms: int | None = None
-    _has_begun_response = False
+    _has_begun_response: bool = False
     _departure: asyncio.Future[None] | None = None
     _drained: asyncio.Future[None] | None = None
-
-    def __init__(
-        self, connection: HttpConnection, method: str, target: bytes, headers: dict[bytes, bytes]
-    ) -> None:
-        self.connection = connection
-        self.method = method
-        self.path, _, self.query = target.partition(b"?")
-        self.headers = headers
 
     @property
     def client(self) -> tuple[str, str]:

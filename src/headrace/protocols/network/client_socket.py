@@ -181,6 +181,11 @@ class ClientSocket(asyncio.Protocol):
             account.update(0, output_bytes)
         self.read_on()
 
+    def recount_if_holding(self) -> None:
+        """For when the connection has only freed memory."""
+        if self._account.held_bytes:
+            self.recount()
+
     def expect_heartbeats(self, timeout_ms: int) -> None:
         """Drop the connection once a whole period passes in silence. 0 turns this off."""
         if self._watchdog:
