@@ -1,5 +1,7 @@
 """What is done for a whole batch at once gives what doing it one by one would."""
 
+from array import array
+
 import hiredis
 import pytest
 from hypothesis import given
@@ -7,8 +9,11 @@ from hypothesis import strategies as st
 
 from headrace import InvalidArgument
 from headrace.client.resp_codec import pack_plainly
-from headrace.wire.ids import IdRun, format_id, format_ids
+from headrace.wire.batch import ID_SPAN, Batch, Column, skim
+from headrace.wire.block import Block, encode_bodies
+from headrace.wire.ids import IdRun, format_id, format_ids, join_ids
 
+BODIES = st.lists(st.binary(), min_size=1)
 RUNS = st.builds(IdRun, st.integers(0, 2**47), st.integers(0, 2**48 - 1), st.integers(0, 600))
 
 
@@ -16,6 +21,23 @@ RUNS = st.builds(IdRun, st.integers(0, 2**47), st.integers(0, 2**48 - 1), st.int
 def test_ids(runs):
     singly = [format_id(serial + n, writer) for serial, writer, count in runs for n in range(count)]
     assert format_ids(runs) == singly
+    assert join_ids(runs, "\r\n") == "".join(f"\r\n{each}" for each in singly)
+
+
+@given(BODIES)
+def test_a_block_of_bodies_alone(bodies):
+    assert encode_bodies(bodies, array("I", map(len, bodies))) == Block.build(bodies).encode()
+
+
+@given(BODIES, st.text(), st.none() | st.text(), st.sets(st.sampled_from(Column)), st.booleans())
+def test_skimming_a_batch(bodies, queue, key, columns, suspect):
+    count = len(bodies)
+    id_spans, content = ID_SPAN.pack(1, count, 2, 3, 4, 5), Block.build(bodies, [key] * count)
+    numbers = {each: each.zeros(count) for each in columns}
+    batch = Batch(queue, 7, 8, id_spans, bytes(count), numbers, content)
+    batch.suspect = suspect
+    *facts, skimmed = skim(batch.encode())
+    assert (facts, list(skimmed)) == ([7, 8, id_spans], bodies)
 
 
 @given(st.lists(st.binary() | st.text() | st.integers(), min_size=1))

@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from headrace.client.values import Duration, instant
-from headrace.wire.batch import ID_SPAN, Batch, Column, IdSpan
+from headrace.wire.batch import ID_SPAN, Batch, Column, IdSpan, skim
 from headrace.wire.ids import Receipt, format_id, format_receipt
 
 R_co = TypeVar("R_co", covariant=True)
@@ -43,25 +43,40 @@ class Delivery:
 
     __slots__ = (
         "__weakref__",
+        "_batch",
         "_firsts",
         "_id_spans",
-        "batch",
+        "_lease",
+        "_packed",
         "client",
+        "lease_ms",
         "refusals",
         "settled",
         "settlements",
     )
 
-    def __init__(self, batch: Batch, client: Any) -> None:
-        self.batch = batch
-        self.client = client
-        self.settled = bytearray(len(batch.priorities))
-        self.refusals: dict[int, Refusal] = {}  # By index.
-        self.settlements: dict[int, Settlement] = {}  # By index, and only in a worker.
-        self._id_spans = list(ID_SPAN.iter_unpack(batch.id_spans))
-        self._firsts = [0]  # The index at which each span begins.
+    def __init__(
+        self, packed: bytes, lease: int, lease_ms: int, id_spans: bytes, client: Any
+    ) -> None:
+        self._packed = packed
+        self._batch: Batch | None = None
+        self._lease = lease
+        self._id_spans = list(ID_SPAN.iter_unpack(id_spans))
+        self._firsts = [0]  # The index at which each span begins, and then the count of messages.
         for span in self._id_spans:
             self._firsts.append(self._firsts[-1] + span[1])
+        self.client = client
+        self.lease_ms = lease_ms
+        self.settled = bytearray(self._firsts[-1])
+        self.refusals: dict[int, Refusal] = {}  # By index.
+        self.settlements: dict[int, Settlement] = {}  # By index, and only in a worker.
+
+    @property
+    def batch(self) -> Batch:
+        """It is decoded only once somebody asks for more than bodies, ids and receipts."""
+        if self._batch is None:
+            self._batch = Batch.decode(self._packed)
+        return self._batch
 
     def locate(self, index: int) -> tuple[IdSpan, int]:
         """A message's span of ids, and its place in that."""
@@ -75,7 +90,7 @@ class Delivery:
             position = self._id_spans[number][0] + start - self._firsts[number]
             number += 1
             some = min(stop, self._firsts[number]) - start
-            receipts.append(Receipt(self.batch.lease, position, position + some))
+            receipts.append(Receipt(self._lease, position, position + some))
             start += some
         return receipts
 
@@ -93,9 +108,10 @@ class StoredMessage:
     def _unpack(cls, packed: bytes | None, client: Any = None) -> list[Self]:
         if packed is None:
             return []
-        delivery = Delivery(batch := Batch.decode(packed), client)
+        lease, lease_ms, id_spans, bodies = skim(packed)
+        delivery = Delivery(packed, lease, lease_ms, id_spans, client)
         messages = []
-        for index, body in enumerate(batch.content.bodies()):
+        for index, body in enumerate(bodies):
             message = cls()  # An __init__ would double the cost.
             message._delivery, message._index, message.body = delivery, index, body
             messages.append(message)

@@ -461,7 +461,7 @@ class SubscriptionStream(Generic[M]):
         self._push_count += 1
         messages = self._unpack(items[2])
         delivery = messages[0]._delivery
-        lease_seconds = delivery.batch.lease_ms / 1000
+        lease_seconds = delivery.lease_ms / 1000
         if not self._renews_in_transit and 0 < lease_seconds < connection.arriving_seconds:
             log.warning(
                 "dropped %d messages of %r that took longer to arrive than their lease of %g s; "
@@ -471,12 +471,12 @@ class SubscriptionStream(Generic[M]):
                 lease_seconds,
             )
             return
-        self._deliveries.add(delivery)
-        if delivery.batch.suspect and self.on_suspect:
+        if self.on_suspect and delivery.batch.suspect:
             [self.suspect] = messages
             self.on_suspect()
         else:
             self.buffer.put(messages)
+        self._deliveries.add(delivery)
         if self._lease_seconds != lease_seconds:
             self._lease_seconds = lease_seconds
             self._heartbeat(connection)

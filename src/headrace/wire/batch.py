@@ -4,6 +4,7 @@ import struct
 from array import array
 from collections.abc import Iterator
 from enum import IntEnum
+from io import BytesIO
 from typing import NamedTuple
 
 from headrace.wire import sections
@@ -11,6 +12,8 @@ from headrace.wire.block import Block
 from headrace.wire.sections import Bytes
 
 _LEASE = struct.Struct("<qq")
+_BATCH_HEAD = struct.Struct("<5I")  # The count of sections, and the lengths of the first four.
+_BLOCK_HEAD = struct.Struct("<2I")  # The count of parts, and the length of the first.
 ID_SPAN = struct.Struct("<6q")  # The fields of an `IdSpan`.
 
 
@@ -127,3 +130,20 @@ class Batch:
         batch = cls(name, token, lease_ms, id_spans, priorities, columns, Block.decode(content))
         batch.suspect = len(lease) > _LEASE.size
         return batch
+
+
+def skim(data: bytes) -> tuple[int, int, bytes, Iterator[bytes]]:
+    """The `lease`, `lease_ms`, `id_spans` and bodies of an encoded batch that is not empty.
+
+    Most consumers need no more. It takes half as long as decoding, and copies each body only once.
+    """
+    count, queue_bytes, lease_bytes, span_bytes, priority_bytes = _BATCH_HEAD.unpack_from(data)
+    lease_at = 4 + 4 * count + queue_bytes
+    spans_at = lease_at + lease_bytes
+    content_at = spans_at + span_bytes + priority_bytes
+    part_count, length_bytes = _BLOCK_HEAD.unpack_from(data, content_at)
+    content = BytesIO(data)
+    content.seek(content_at + 4 + 4 * part_count)
+    bodies = map(content.read, array("I", content.read(length_bytes)))
+    lease, lease_ms = _LEASE.unpack_from(data, lease_at)
+    return lease, lease_ms, data[spans_at : spans_at + span_bytes], bodies

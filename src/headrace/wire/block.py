@@ -31,7 +31,6 @@ class Part(IntEnum):
     VALUES = 8
 
 
-_LARGE_BODY_BYTES = 4096  # Above it, a call for each body costs less than one more copy of all.
 _PARTS = len(Part)
 _BODIES, _KEYS, _HEADERS, _NAMES, _VALUES = 0, 2, 4, 5, 7  # Where each column's lengths are.
 
@@ -103,10 +102,8 @@ class Block:
         return self._value(_BODIES, index)
 
     def bodies(self) -> list[bytes]:
-        lengths, data = memoryview(self.parts[_BODIES]).cast("I"), self.parts[_BODIES + 1]
-        if len(data) > _LARGE_BODY_BYTES * len(lengths):
-            return list(map(self.body, range(len(lengths))))
-        return list(map(BytesIO(data).read, lengths))
+        lengths = sections.to_array("I", self.parts[_BODIES])
+        return list(map(BytesIO(self.parts[_BODIES + 1]).read, lengths))
 
     def key(self, index: int) -> str | None:
         return (self._value(_KEYS, index).decode() or None) if self.parts[_KEYS] else None
@@ -142,6 +139,12 @@ class Block:
             return [b"", b""]
         starts = self._starts(column)
         return [bytes(lengths[4 * start : 4 * stop]), bytes(data[starts[start] : starts[stop]])]
+
+
+def encode_bodies(bodies: Sequence[bytes], lengths: "array[int]") -> bytes:
+    """The encoding of a block with no keys or headers, made with one copy of the bodies."""
+    head = sections.head([4 * len(lengths), sum(lengths)])
+    return b"".join([head, lengths, *bodies])
 
 
 def _column(values: Sequence[bytes]) -> list[bytes]:

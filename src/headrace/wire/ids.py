@@ -34,15 +34,23 @@ def format_id(serial: int, boot_id: int) -> str:
 
 
 def format_ids(runs: Iterable[IdRun]) -> list[str]:
-    """By joining and splitting, up to 256 at a time, which is ten times as fast as one by one."""
+    return join_ids(runs, " ").split()
+
+
+def join_ids(runs: Iterable[IdRun], lead: str) -> str:
+    """Each id with `lead` before it. Making up to 256 at a time is many times as fast as singly."""
     pieces: list[str] = []
     for serial, boot_id, length in runs:
         while length:
             high, low = divmod(serial, 256)
-            before, after, digits = f"{high:010x}", f"-{boot_id:012x} ", _HEX[low : low + length]
+            before, after, digits = (
+                f"{lead}{high:010x}",
+                f"-{boot_id:012x}",
+                _HEX[low : low + length],
+            )
             pieces += before, (after + before).join(digits), after
             serial, length = serial + len(digits), length - len(digits)
-    return "".join(pieces).split()
+    return "".join(pieces)
 
 
 def parse_id(text: str) -> tuple[int, int] | None:
