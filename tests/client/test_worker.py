@@ -1,7 +1,6 @@
 """The worker, run on a thread of the test."""
 
 import asyncio
-import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ from asgiref.sync import async_to_sync, sync_to_async
 
 import headrace
 from headrace.testing import Broker
-from tests.support import eventually, port_of
+from tests.support import eventually
 
 
 @pytest.fixture
@@ -309,8 +308,9 @@ def test_a_worker_settles_although_the_broker_takes_no_more_connections():
         worker.handler("q", concurrency=4)(handle)
         stack.enter_context(running(worker))
         eventually(lambda: client.consumers("q"))
-        for _ in range(12):
-            stack.enter_context(socket.create_connection(("127.0.0.1", port_of(broker))))
+        with suppress(headrace.LimitReached):  # A silent connection would give way to a newcomer.
+            for _ in range(12):
+                stack.enter_context(broker.connect())
         with pytest.raises(headrace.LimitReached):
             broker.connect()
         client.publish_many("q", ["fine", "reject", "reject", "raise"])
