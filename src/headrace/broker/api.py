@@ -29,7 +29,7 @@ from headrace.core.views.overview import Order, Overview
 from headrace.errors import HeadraceError
 from headrace.wire import views
 from headrace.wire.batch import Batch
-from headrace.wire.ids import IdRun, Receipt, format_ids
+from headrace.wire.ids import IdRun, Receipt
 from headrace.wire.options import PublishOptions
 from headrace.wire.views import Cluster
 
@@ -106,7 +106,11 @@ class Session(Protocol):
     def publish_one(
         self, queue: str, body: bytes, options: PublishOptions | None = None
     ) -> Durable[str]:
-        """Store it in one batch with whatever else arrives for the queue. Returns its id."""
+        """Store it in one batch with whatever else arrives for the queue. Returns its id.
+
+        It uses nothing of the session but its identity. So callers with one key may share a
+        session for this, even a closed one, and it is not ordered with other operations.
+        """
 
     def publish_topic(
         self,
@@ -301,10 +305,6 @@ class Session(Protocol):
 
     def list_own_shards_only(self) -> None:
         """From now on, leave out of listings what other brokers own."""
-
-
-async def sole_id(published: Durable[list[IdRun]]) -> str:
-    return format_ids(await published)[0]
 
 
 def to_client_error(error: BaseException) -> HeadraceError:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
-from headrace.broker.api import DeadLetterGroups, sole_id
+from headrace.broker.api import DeadLetterGroups
 from headrace.broker.auth import Identity, OneTimeTokens, new_token
 from headrace.broker.compactor import Compactor
 from headrace.broker.dispatcher import Dispatcher
@@ -215,7 +215,7 @@ class LocalSession:
         self, queue: str, body: bytes, options: PublishOptions | None = None
     ) -> Expected[str] | asyncio.Future[str]:
         if options and options.dedup_id:
-            return start(sole_id(self.publish(queue, [body], [options])))
+            return start(_sole_id(self.publish(queue, [body], [options])))
         refusals: dict[int, HeadraceError] = {}
         self._add_to_batch(queue, pending := PendingPublish([body], refusals.__setitem__, options))
         self._engine.committer.wake()
@@ -861,6 +861,10 @@ class LocalSession:
                 return await loader.batch(queue, runs)
 
         return loader.start(load())
+
+
+async def _sole_id(published: Durable[list[IdRun]]) -> str:
+    return format_ids(await published)[0]
 
 
 def _merge_in_steps(receipts: list[Receipt]) -> Steps[list[Receipt]]:

@@ -15,7 +15,6 @@ from itertools import chain, islice
 from operator import attrgetter
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from headrace.broker.api import sole_id
 from headrace.broker.auth import Identity, new_token
 from headrace.broker.durable import Durable, Refused, durable
 from headrace.broker.futures import await_if_future, copy_outcome, detach, start, try_set_exception
@@ -40,7 +39,7 @@ from headrace.core.views.overview import Order, Overview
 from headrace.errors import HeadraceError, ShuttingDown
 from headrace.wire import feature_levels, views
 from headrace.wire.batch import Batch
-from headrace.wire.ids import IdRun, Receipt
+from headrace.wire.ids import IdRun, Receipt, format_ids
 from headrace.wire.names import check_name
 from headrace.wire.options import PublishOptions
 from headrace.wire.sharding import shard_of_token
@@ -195,7 +194,7 @@ class RoutingSession:
         self, queue: str, body: bytes, options: PublishOptions | None = None
     ) -> asyncio.Future[str]:
         if options and options.dedup_id:
-            return start(sole_id(self.publish(queue, [body], [options])))
+            return start(self._publish_alone(queue, body, options))
         answer: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         stored = self._add_to_batch(
             queue, [body], options, lambda _, refusal: try_set_exception(answer, refusal)
@@ -218,6 +217,15 @@ class RoutingSession:
             cross_shard_publish.publish_topic, self._shard_client, routing_key, batch, request
         )
         return self._sequencer.take(work, [body])
+
+    async def _publish_alone(self, queue: str, body: bytes, options: PublishOptions) -> str:
+        self.identity.grants().require(Right.PUBLISH, queue)
+        client = self._member.shard_client
+        stored = start(
+            cross_shard_publish.publish(client, self.limits, queue, [body], [options], None)
+        )
+        self._member.in_flight.count([body], stored)
+        return format_ids(await stored)[0]
 
     def _add_to_batch(
         self, queue: str, bodies: list[bytes], options: PublishOptions | None, refused: Refused

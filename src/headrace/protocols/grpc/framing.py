@@ -65,7 +65,7 @@ def decode(request: HttpRequest, flag: int, data: bytes, kind: type[M], max_byte
         raise InvalidArgument(f"the request is not a valid {kind.DESCRIPTOR.name}") from None
 
 
-def decode_sole(request: HttpRequest, kind: type[M], max_bytes: int) -> M:
+def decode_sole(request: HttpRequest, kind: type[M]) -> M:
     """The one message that is the request's whole body."""
     body = request.body
     if len(body) < PREFIX.size:
@@ -73,11 +73,12 @@ def decode_sole(request: HttpRequest, kind: type[M], max_bytes: int) -> M:
     flag, size_bytes = PREFIX.unpack_from(body)
     if size_bytes != len(body) - PREFIX.size:
         raise InvalidArgument(f"this method takes exactly one whole {kind.DESCRIPTOR.name}")
-    return decode(request, flag, body[PREFIX.size :], kind, max_bytes)
+    return decode(request, flag, body[PREFIX.size :], kind, request.max_bytes)
 
 
-def reply(message: Message) -> Response:
-    return Response(200, encode(message), CONTENT_TYPE, (), OK.trailers)
+def reply(message: Message | None) -> Response:
+    """A stream has sent its messages by now, and gives None."""
+    return OK if message is None else Response(200, encode(message), CONTENT_TYPE, (), OK.trailers)
 
 
 def refuse(error: HeadraceError) -> Response:

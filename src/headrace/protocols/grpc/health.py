@@ -48,7 +48,7 @@ class Health:
             raise _UnknownService("the broker has no such service")
         return framing.reply(reply)
 
-    def _watch(self, request: HttpRequest) -> Awaitable[Response]:
+    def _watch(self, request: HttpRequest) -> Awaitable[None]:
         return within_deadline(request, lambda: self._report_changes(request))
 
     async def _report_changes(self, request: HttpRequest) -> None:
@@ -71,7 +71,7 @@ class Health:
             self._watches.pop(watch, None)
 
     def _status(self, request: HttpRequest) -> pb.HealthCheckResponse:
-        asked = framing.decode_sole(request, pb.HealthCheckRequest, _MAX_REQUEST_BYTES)
+        asked = framing.decode_sole(request, pb.HealthCheckRequest)
         if asked.service not in self._names:
             return _Reply(status=_Reply.SERVICE_UNKNOWN)
         return _Reply(status=_Reply.SERVING if self._is_serving else _Reply.NOT_SERVING)

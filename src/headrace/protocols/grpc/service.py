@@ -37,31 +37,33 @@ class Service(NamedTuple):
     def routes(self) -> Iterable[Route]:
         for name, (handler, body, auth) in self.methods.items():
             path = f"/{self.descriptor.full_name}/{name}"
-            yield Route("POST", path, handler, framing.refuse, auth, body)
+            yield Route("POST", path, handler, framing.refuse, auth, body, framing.reply)
 
 
-def unary(kind: type[M], right: Right, serve: Callable[[Session, M], Deferred[Any]]) -> Method:
+def unary(
+    kind: type[M],
+    right: Right,
+    serve: Callable[[Session, M], Deferred[Any]],
+    auth: AuthMode = AuthMode.KEY,
+) -> Method:
     """One request, which will take this right on some queue, and one reply."""
 
-    def handle(request: HttpRequest) -> Deferred[Response]:
-        max_bytes = framing.max_message_bytes(request.session.limits)
-        result = serve(request.session, framing.decode_sole(request, kind, max_bytes))
-        return result.then(framing.reply)
+    def handle(request: HttpRequest) -> Deferred[Any]:
+        return serve(request.session, framing.decode_sole(request, kind))
 
-    return Method(handle, WholeBody(framing.max_message_bytes, "max_body", right))
+    return Method(handle, WholeBody(framing.max_message_bytes, "max_body", right), auth)
 
 
 def streaming(serve: Callable[[Call], Awaitable[None]]) -> Method:
     return Method(lambda request: within_deadline(request, lambda: serve(Call(request))))
 
 
-async def within_deadline(request: HttpRequest, serve: Callable[[], Awaitable[None]]) -> Response:
+async def within_deadline(request: HttpRequest, serve: Callable[[], Awaitable[None]]) -> None:
     try:
         async with asyncio.timeout(framing.timeout_seconds(request)):
             await serve()
     except TimeoutError:
         raise Stalled("the call's deadline has passed") from None
-    return framing.OK
 
 
 class GrpcGateway(Gateway):

@@ -5,7 +5,7 @@ route wants it whole, waits for the scheduler, and runs the handler. Each step c
 the usual request waits at none of them. So it costs no task, unless its handler is a coroutine.
 """
 
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Sequence
 from contextlib import aclosing
 from functools import partial
 from time import perf_counter
@@ -13,8 +13,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from headrace.broker.api import to_client_error
+from headrace.broker.api import Session, to_client_error
 from headrace.broker.futures import start
+from headrace.broker.grants import Right
 from headrace.broker.node import Node
 from headrace.errors import HeadraceError, InvalidArgument, NotFound
 from headrace.protocols.bearer_token import secret_of
@@ -27,7 +28,10 @@ _HEADERS_BY_STATUS = {
     429: [(b"retry-after", b"1")],
     503: [(b"retry-after", b"1")],
 }
-_OPEN, _KEY = AuthMode.OPEN, AuthMode.KEY
+_OPEN, _TOKEN, _PUBLISHER = AuthMode.OPEN, AuthMode.TOKEN, AuthMode.PUBLISHER
+_MAX_PUBLISHERS = 1024
+
+_Caller = tuple[bytes | None, bytes | None, bytes | None]  # The headers by which it gets in.
 
 
 class Gateway:
@@ -46,111 +50,117 @@ class Gateway:
         self._router = Router(routes)
         self._word_refusal = refuse
         self._hosts = hosts
+        self._publishers: dict[_Caller, Session] = {}
+        self._keyring = broker.keyring
 
     def serve(self, request: HttpRequest) -> None:
         found = self._router.find(request.method, request.path)
         if found is None:
             request.respond(self._no_route(request))
             return
-        route, request.began = found.route, perf_counter()
+        route, broker, request.began = found.route, self._broker, perf_counter()
         try:
             if route.auth is not _OPEN:
-                self._admit(request, route)
-            if route.body and not request.is_complete:
-                if route.body.right:
-                    request.session.identity.require_if_anonymous(route.body.right)
-                limit = route.body.max_bytes(self._broker.limits)
-                request.when_read(limit, partial(self._schedule, request, found))
-                return
+                broker.check_open()
+                if route.auth is _PUBLISHER:
+                    request.session = self._shared_session(request)
+                else:
+                    request.session, request.has_session = broker.open_session(), True
+                    self._admit(request, route.auth)
+            if route.body:
+                request.max_bytes = route.body.max_bytes(broker.limits)
+                if not request.is_complete:
+                    self._wait_for_body(request, found, route.body.right)
+                    return
         except Exception as error:
             self._refuse(request, route, error)
         else:
-            self._schedule(request, found)
+            self._run(request, found)
 
-    def _admit(self, request: HttpRequest, route: Route) -> None:
-        self._broker.check_open()
-        session = request.session = self._broker.open_session()
-        request.has_session, headers = True, request.headers
+    def _shared_session(self, request: HttpRequest) -> Session:
+        """A session of its own would be a fifth of a publish's cost. Grants are still checked."""
+        header, broker = request.headers.get, self._broker
+        caller = header(b"authorization"), header(b"host"), header(b"origin")
+        if self._keyring is not broker.keyring or len(self._publishers) > _MAX_PUBLISHERS:
+            self._keyring, self._publishers = broker.keyring, {}
+        if not (session := self._publishers.get(caller)):
+            session = request.session = broker.open_session()
+            session.close()
+            self._admit(request, _PUBLISHER)
+            self._publishers[caller] = session
+        return session
+
+    def _admit(self, request: HttpRequest, auth: AuthMode) -> None:
+        session, headers = request.session, request.headers
         if b"origin" in headers:
             self._check_origin(request)
-        if route.auth is _KEY:
-            if b"authorization" in headers and (secret := secret_of(headers[b"authorization"])):
+        if auth is not _TOKEN:
+            if secret := secret_of(headers.get(b"authorization")):
                 session.sign_in(secret)
-            if session.identity.grants().name is not None:
-                request.connection.is_stranger = False
-            elif self._hosts is not None:
+            if session.identity.grants().name is None and self._hosts is not None:
                 origin_checks.check_host(headers, self._hosts)
 
     def _check_origin(self, request: HttpRequest) -> None:
         origin_checks.check_origin(request.headers)
 
-    def _schedule(self, request: HttpRequest, found: RouteMatch) -> None:
-        if not request.has_session or (
-            self._broker.scheduler.has_time() and not request.session.congested
-        ):
-            self._run(request, found)
-        else:
-            request.recount()
-            _ = start(self._run_later(request, found))
-
-    async def _run_later(self, request: HttpRequest, found: RouteMatch) -> None:
-        await self._broker.scheduler.admit()
-        while request.session.congested:
-            await request.session.synced()
-            await self._broker.scheduler.admit()
-        self._run(request, found)
+    def _wait_for_body(self, request: HttpRequest, found: RouteMatch, right: Right | None) -> None:
+        if right:
+            request.session.identity.require_if_anonymous(right)
+        if request.session and request.session.identity.grants().name is not None:
+            request.connection.is_stranger = False
+        request.when_read(partial(self._run, request, found))
 
     def _run(self, request: HttpRequest, found: RouteMatch) -> None:
         route = found.route
+        if request.session and (request.session.congested or not self._broker.scheduler.has_time()):
+            request.recount()
+            _ = start(self._run_later(request, found))
+            return
         try:
             if route.body:
-                request.take_body(route.body.max_bytes(self._broker.limits), route.body.limit_name)
-            result = route.handler(request, **found.names)
+                request.take_body(route.body.limit_name)
+            reply = route.handler(request, **found.names)
         except Exception as error:
             self._refuse(request, route, error)
             return
-        if route.auth is _KEY:
-            request.connection.is_stranger = False
-        if isinstance(result, Deferred):
-            result.outcome.call_back(partial(self._conclude, request, route, result.to_reply))
-        elif isinstance(result, Response):
-            self._answer(request, result)
+        if type(reply) is Deferred:
+            request.headers.clear()  # Memory that is freed now is used again while still cached.
+            reply.outcome.call_back(partial(self._conclude, request, route, reply.to_reply))
+        elif isinstance(reply, Response):
+            self._answer(request, reply)
         else:
             request.recount()  # It may last long.
-            _ = start(self._await(request, route, result))
+            _ = start(self._await(request, route, reply))
+
+    async def _run_later(self, request: HttpRequest, found: RouteMatch) -> None:
+        scheduler = self._broker.scheduler
+        while request.session.congested or not scheduler.has_time():
+            await (request.session.synced() if scheduler.has_time() else scheduler.wait())
+        self._run(request, found)
 
     def _conclude(
-        self,
-        request: HttpRequest,
-        route: Route,
-        to_reply: Callable[[Any], Response],
-        outcome: object,
+        self, request: HttpRequest, route: Route, to_reply: Callable[[Any], Any], outcome: object
     ) -> None:
         if isinstance(outcome, Exception):
             self._refuse(request, route, outcome)
         else:
-            self._answer(request, to_reply(outcome))
+            request.connection.is_stranger = False
+            self._answer(request, route.encode(to_reply(outcome)))
 
-    async def _await(self, request: HttpRequest, route: Route, result: Awaitable[Response]) -> None:
+    async def _await(self, request: HttpRequest, route: Route, reply: Awaitable[Any]) -> None:
+        if route.auth is AuthMode.KEY:
+            request.connection.is_stranger = False
         try:
-            if request.has_session:
+            if request.session:
                 await self._broker.scheduler.admit()
-            response = await result
+            response = route.encode(await reply)
         except Exception as error:
             self._refuse(request, route, error)
             return
-        if route.auth is AuthMode.TOKEN and response.status < 400:
+        if route.auth is _TOKEN and response.status < 400:
             request.connection.is_stranger = False
-        if not isinstance(chunks := response.body, bytes):
-            try:
-                async with aclosing(chunks):
-                    request.begin_response(response)
-                    async for chunk in chunks:
-                        request.write(chunk)
-                        await request.drain()
-            except Exception as error:  # It is too late for a status.
-                to_client_error(error)
-                request.abort()
+        if not isinstance(response.body, bytes):
+            await _stream(request, response, response.body)
             response = replace(response, body=b"")
         self._answer(request, response)
 
@@ -158,16 +168,17 @@ class Gateway:
         refusal = route.refuse(to_client_error(error))
         if advice := _HEADERS_BY_STATUS.get(refusal.status):
             refusal = replace(refusal, headers=[*refusal.headers, *advice])
-        if request.has_session:  # A refusal, too, may rest on what is not yet durable.
+        if request.session:  # A refusal, too, may rest on what is not yet durable.
             request.session.after_sync(partial(self._answer, request, refusal))
         else:
             request.respond(refusal)
 
     def _answer(self, request: HttpRequest, response: Response) -> None:
-        if request.has_session:
-            request.has_session = False
-            request.session.close()
-            if not request.session.has_waited:
+        if session := request.session:
+            if request.has_session:
+                request.has_session = False
+                session.close()
+            if not session.has_waited:
                 self._timing.observe_since(request.began)
         request.respond(response)
 
@@ -180,3 +191,17 @@ class Gateway:
             refusal = self._word_refusal(InvalidArgument(f"{shown!r:.100} takes {allowed}"))
             return replace(refusal, status=405, headers=[(b"allow", allowed.encode())])
         return self._word_refusal(NotFound(f"there is no route {shown!r:.100}; see /openapi.json"))
+
+
+async def _stream(
+    request: HttpRequest, head: Response, chunks: AsyncGenerator[bytes, None]
+) -> None:
+    try:
+        async with aclosing(chunks):
+            request.begin_response(head)
+            async for chunk in chunks:
+                request.write(chunk)
+                await request.drain()
+    except Exception as error:  # It is too late for a status.
+        to_client_error(error)
+        request.abort()

@@ -97,7 +97,7 @@ class Http1Request(HttpRequest):
 
     def _head(self, response: Response) -> bytes:
         content_type = response.content_type if response.body else None
-        head = _usual_head(response.status, content_type, int(time()))
+        head = _usual_head(response.status, content_type, time() // 1)
         if response.headers:
             head += _spell(response.headers)
         if not self.keeps_alive:
@@ -347,9 +347,9 @@ class Http1Connection(HttpConnection):
 
 
 @lru_cache(maxsize=64)
-def _usual_head(status: int, content_type: bytes | None, unix_seconds: int) -> bytes:
+def _usual_head(status: int, content_type: bytes | None, unix_time: float) -> bytes:
     line = b"HTTP/1.1 %d %b\r\n" % (status, HTTPStatus(status).phrase.encode())
-    return line + _spell(usual_headers(content_type, unix_seconds))
+    return line + _spell(usual_headers(content_type, unix_time))
 
 
 def _spell(headers: Headers) -> bytes:

@@ -52,6 +52,7 @@ class Http2Request(HttpRequest):
 
     connection: "Http2Connection"
     is_served: bool = False
+    is_finished: bool = False  # It was brief, and so leaves nothing to undo when it closes.
     ungranted_bytes: int = 0  # Of its window, used and not yet given back.
 
     _window_bytes: int = _FIRST_WINDOW_BYTES
@@ -62,7 +63,7 @@ class Http2Request(HttpRequest):
     def respond(self, response: Response) -> None:
         if self.is_answered:
             return
-        self.is_answered, self._unread, self._kept_bytes = True, b"", 0
+        self.is_answered = True
         if self.is_gone:
             return
         body, trailers, h2 = response.body, response.trailers, self.connection.h2
@@ -74,20 +75,21 @@ class Http2Request(HttpRequest):
             else:
                 h2.end_stream(self.stream_id)
         elif not body or self.method == "HEAD":
-            length = [(b"content-length", b"%d" % len(body))] if body else ()
-            head = [*_head(response, bool(body or trailers)), *length, *trailers]
+            head = [*_head(response, bool(body or trailers), len(body)), *trailers]
             h2.send_response(self.stream_id, head, end_stream=True)
         elif trailers:
             h2.send_response(self.stream_id, _head(response))
             h2.send_data(self.stream_id, body)
             h2.send_trailers(self.stream_id, trailers)
         else:
-            length = [(b"content-length", b"%d" % len(body))]
-            h2.send_response(self.stream_id, [*_head(response), *length])
+            h2.send_response(self.stream_id, _head(response, True, len(body)))
             h2.send_data(self.stream_id, body, end_stream=True)
         self.connection.flush_soon(self)
         if self._account or not self.is_complete or len(body) > SMALL_BYTES:
+            self.body, self._unread, self._kept_bytes = b"", b"", 0
             self.recount()
+        else:
+            self.is_finished = not self.ungranted_bytes
 
     def begin_response(self, response: Response) -> None:
         if not (self.is_gone or self._has_begun_response):
@@ -112,6 +114,7 @@ class Http2Request(HttpRequest):
     def recount(self) -> None:
         if self.is_gone:
             return
+        self.is_finished = False
         account = self._account = self._account or Account(self.connection.buffers, self)
         is_upload = self.needs_input and len(self._unread) + self._kept_bytes > SMALL_BYTES // 2
         # A window is a promise to take so much, so it is charged before it is granted.
@@ -131,8 +134,6 @@ class Http2Request(HttpRequest):
 
     def note_flush(self) -> bool:
         """Returns whether some of its response is still unsent."""
-        if self.is_gone:
-            return False
         queued_bytes = self.connection.h2.queued_body_size(self.stream_id)
         self.note_progress(max(0, self.unsent_bytes - queued_bytes))
         self.unsent_bytes = queued_bytes
@@ -313,7 +314,7 @@ class Http2Connection(HttpConnection):
         if not request.is_gone:
             self.h2.reset_stream(request.stream_id, code)
             self.flush_soon(request)
-            self._close_stream(request)
+            self._forget(self._streams.pop(request.stream_id))
 
     # Reading
 
@@ -333,7 +334,7 @@ class Http2Connection(HttpConnection):
                 self.socket.end()
                 return b""
             self._handle_events()
-        if not (self._is_lost or self._flush_is_due):
+        if not (self._is_lost or self._flush_is_due) and self.h2.want_write:
             self._flush()
         return b""
 
@@ -360,12 +361,15 @@ class Http2Connection(HttpConnection):
                 if found := streams.get(event.stream_id):
                     heard[event.stream_id] = found
                     found.add_body(data := event.data)
-                    found.ungranted_bytes += len(data)
-                    found.is_complete = event.end_stream and not found.failure
-                    found.note_progress(len(data))
+                    if event.end_stream:
+                        found.is_complete = not found.failure
+                        self.h2.acknowledge_received_data(len(data), event.stream_id)
+                    else:
+                        found.ungranted_bytes += len(data)
+                        found.note_progress(len(data))
             elif type(event) is ngh2.StreamClosed:
-                if found := streams.get(event.stream_id):
-                    self._close_stream(found)
+                if (found := streams.pop(event.stream_id, None)) and not found.is_finished:
+                    self._forget(found)
             elif found := self._handle_rare(event):
                 heard[found.stream_id] = found
         for request in heard.values():
@@ -400,10 +404,8 @@ class Http2Connection(HttpConnection):
                 self.socket.end()
         return None
 
-    def _close_stream(self, request: Http2Request) -> None:
-        self._streams.pop(request.stream_id, None)
-        self._sending.discard(request)
-        self.socket.silent_ms = 0
+    def _forget(self, request: Http2Request) -> None:
+        self.socket.silent_ms = 0  # Its idle time begins now.
         if request.ungranted_bytes:
             with suppress(ngh2.ConnectionStateError):
                 self.h2.acknowledge_received_data(request.ungranted_bytes, request.stream_id)
@@ -419,9 +421,10 @@ class Http2Connection(HttpConnection):
                 break
         if not self._is_lost:
             self._handle_events()
-        for request in list(self._sending):
-            if not request.note_flush():
-                self._sending.discard(request)
+        sending, self._sending = self._sending, set()
+        for request in sending:
+            if request.stream_id in self._streams and request.note_flush():
+                self._sending.add(request)
         if self._is_ending and self._is_done():
             self._terminate()
 
@@ -436,11 +439,13 @@ class Http2Connection(HttpConnection):
             self.socket.end()
 
 
-def _head(response: Response, has_type: bool = True) -> Headers:
-    head = _usual_head(response.status, response.content_type if has_type else None, int(time()))
+def _head(response: Response, has_type: bool = True, length: int = 0) -> Headers:
+    content_type = response.content_type if has_type else None
+    head = _usual_head(response.status, content_type, length, time() // 1)
     return [*head, *response.headers] if response.headers else head
 
 
-@lru_cache(maxsize=64)
-def _usual_head(status: int, content_type: bytes | None, unix_seconds: int) -> Headers:
-    return (b":status", b"%d" % status), *usual_headers(content_type, unix_seconds)
+@lru_cache(maxsize=256)
+def _usual_head(status: int, content_type: bytes | None, length: int, unix_time: float) -> Headers:
+    lengths = [(b"content-length", b"%d" % length)] if length else []
+    return (b":status", b"%d" % status), *usual_headers(content_type, unix_time), *lengths

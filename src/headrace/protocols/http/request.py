@@ -79,8 +79,9 @@ class HttpRequest(msgspec.Struct, eq=False):
 
     # The gateway sets these.
     session: Session = cast(Session, None)
-    has_session: bool = False
-    body: bytes = b""  # For a route that takes it whole.
+    has_session: bool = False  # One of its own, which counts against `max_connections`.
+    max_bytes: int = 0  # These two are for a route that takes its body whole.
+    body: bytes = b""
     began: float = 0.0  # By `perf_counter`.
 
     is_answered: bool = False
@@ -111,19 +112,19 @@ class HttpRequest(msgspec.Struct, eq=False):
 
     # Reading the body
 
-    def when_read(self, limit: int, callback: Callable[[], object]) -> None:
+    def when_read(self, callback: Callable[[], object]) -> None:
         """Call back once `take_body` need not wait."""
-        if self.is_complete or self.length > limit:
+        if self.length > self.max_bytes:
             callback()
         else:
-            self._when_buffered(limit + 1, callback, is_timed=True)
+            self._when_buffered(self.max_bytes + 1, callback, is_timed=True)
 
-    def take_body(self, limit: int, limit_name: str) -> None:
+    def take_body(self, limit_name: str) -> None:
         """Set `body`. Raises if that is too large, or did not come."""
         body, self._unread = self._unread, b""
-        if len(body) > limit or not self.is_complete:
-            raise self.failure or _too_large(limit, limit_name)
-        self.body, self._kept_bytes = bytes(body), len(body)
+        if len(body) > self.max_bytes or not self.is_complete:
+            raise self.failure or _too_large(self.max_bytes, limit_name)
+        self.body = bytes(body)
 
     async def read_piece(self, limit: int) -> bytes:
         """What comes next of a body that the caller will hold whole. Empty at its end."""
@@ -226,7 +227,9 @@ class HttpRequest(msgspec.Struct, eq=False):
     @property
     def held_bytes(self) -> int:
         head_bytes = sum(_HEADER_BYTES + len(name) + len(v) for name, v in self.headers.items())
-        text_bytes = len(self.path) + len(self.query) + len(self._unread) + self._kept_bytes
+        text_bytes = (
+            len(self.path) + len(self.query) + len(self.body) + len(self._unread) + self._kept_bytes
+        )
         return _REQUEST_BYTES + head_bytes + text_bytes
 
     @property
@@ -307,8 +310,8 @@ async def until(departure: "asyncio.Future[Any]", wait: Awaitable[T]) -> T:
 
 
 @lru_cache(maxsize=64)
-def usual_headers(content_type: bytes | None, unix_seconds: int) -> Headers:
-    date = b"date", formatdate(unix_seconds, usegmt=True).encode()
+def usual_headers(content_type: bytes | None, unix_time: float) -> Headers:
+    date = b"date", formatdate(unix_time, usegmt=True).encode()
     return ((b"content-type", content_type), _NO_SNIFFING, date) if content_type else (date,)
 
 

@@ -4,7 +4,7 @@ Paths are matched before they are decoded, so a name may contain `/` if it is wr
 """
 
 import re
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from functools import cached_property, lru_cache
 from operator import attrgetter
@@ -20,7 +20,6 @@ from headrace.protocols.http import percent_encoding
 from headrace.protocols.http.request import Response
 
 T = TypeVar("T")
-U = TypeVar("U")
 
 ANY_METHOD = "*"
 
@@ -36,6 +35,7 @@ class AuthMode(Enum):
     """How a caller gets in."""
 
     KEY = auto()
+    PUBLISHER = auto()  # By key too. It only calls `publish_one`, so callers alike share a session.
     TOKEN = auto()  # The route signs its caller in itself.
     OPEN = auto()  # For health checks and static files, which get no session.
 
@@ -57,13 +57,10 @@ class Deferred(msgspec.Struct, Generic[T]):
     outcome: Durable[Any]
     to_reply: Callable[[Any], T]
 
-    def then(self, convert: Callable[[T], U]) -> "Deferred[U]":
-        to_reply = self.to_reply
-        return Deferred(self.outcome, lambda result: convert(to_reply(result)))
 
-
-Handler = Callable[..., Response | Deferred[Response] | Awaitable[Response]]
-"""Is given the request, and the names in its path by keyword."""
+Handler = Callable[..., Any]
+"""Is given the request, and the names in its path by keyword. It returns a `Response`, a
+`Deferred` reply, or a coroutine that gives a reply."""
 
 
 class Route(msgspec.Struct, frozen=True):
@@ -75,6 +72,7 @@ class Route(msgspec.Struct, frozen=True):
     refuse: Callable[[HeadraceError], Response] = refuse_in_text
     auth: AuthMode = AuthMode.KEY
     body: WholeBody | None = None  # Without it, the handler reads what it wants.
+    encode: Callable[[Any], Response] = lambda response: response  # Of the handler's reply.
 
 
 class RouteMatch:

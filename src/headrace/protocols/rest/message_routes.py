@@ -8,7 +8,7 @@ from headrace.broker.futures import await_if_future
 from headrace.core.steps import Steps
 from headrace.errors import InvalidArgument, LeaseLost
 from headrace.protocols.http.request import HttpRequest
-from headrace.protocols.http.routing import Deferred
+from headrace.protocols.http.routing import AuthMode, Deferred
 from headrace.protocols.rest import schemas
 from headrace.protocols.rest.typed_route import TypedRoutes
 from headrace.protocols.single_messages import UNPACK_WORK, iter_messages
@@ -20,7 +20,7 @@ from headrace.wire.units import parse_count, parse_duration, parse_positive_dura
 operation = TypedRoutes()
 
 
-@operation("POST", "/queues/{queue}/messages", 201)
+@operation("POST", "/queues/{queue}/messages", 201, AuthMode.PUBLISHER)
 def publish(
     request: HttpRequest, queue: str, query: schemas.PublishOptions, body: bytes
 ) -> Deferred[schemas.Published]:

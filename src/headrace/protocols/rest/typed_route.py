@@ -17,7 +17,7 @@ from headrace.errors import HeadraceError, InvalidArgument, LeaseLost
 from headrace.name_matching import suggestion
 from headrace.protocols.http import percent_encoding
 from headrace.protocols.http.request import JSON, HttpRequest, Response
-from headrace.protocols.http.routing import MESSAGE_BODY, Deferred, Route, WholeBody
+from headrace.protocols.http.routing import MESSAGE_BODY, AuthMode, Deferred, Route, WholeBody
 from headrace.protocols.rest import schemas
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any] | Deferred[Any]])
@@ -40,10 +40,13 @@ def refuse(error: HeadraceError) -> Response:
 class TypedRoute:
     """One function of the API, with the types of its query, body and result."""
 
-    def __init__(self, method: str, path: str, status: int, function: Callable[..., Any]) -> None:
+    def __init__(
+        self, method: str, path: str, status: int, auth: AuthMode, function: Callable[..., Any]
+    ) -> None:
         hints = get_type_hints(function)
         self.method = method
         self.path = path
+        self.auth = auth
         self.function = function
         self.query: Any = hints.get("query")
         self.body: Any = hints.get("body")
@@ -54,17 +57,14 @@ class TypedRoute:
 
     @property
     def route(self) -> Route:
-        return Route(
-            self.method, self.path, self._answer, refuse, body=_BODIES.get(self.body, _SMALL_BODY)
-        )
+        body = _BODIES.get(self.body, _SMALL_BODY)
+        return Route(self.method, self.path, self._call, refuse, self.auth, body, self._response)
 
     @cached_property
     def _default_query(self) -> Any:
         return _read_query(b"", self.query)
 
-    def _answer(
-        self, request: HttpRequest, **arguments: Any
-    ) -> Deferred[Response] | Awaitable[Response]:
+    def _call(self, request: HttpRequest, **arguments: Any) -> Any:
         if self.query:
             given = request.query
             arguments["query"] = _read_query(given, self.query) if given else self._default_query
@@ -76,11 +76,7 @@ class TypedRoute:
             arguments["body"] = _read_json(request.body, self.body)
         elif request.body.strip() not in (b"", b"{}", b"null"):
             raise InvalidArgument("this route takes no body; any options go in the query")
-        result = self.function(request, **arguments)
-        return result.then(self._response) if isinstance(result, Deferred) else self._await(result)
-
-    async def _await(self, result: Awaitable[Any]) -> Response:
-        return self._response(await result)
+        return self.function(request, **arguments)
 
     def _response(self, result: Any) -> Response:
         return Response(self.status, _encode(result) if self.result else b"", JSON)
@@ -89,9 +85,11 @@ class TypedRoute:
 class TypedRoutes(list[TypedRoute]):
     """A module's routes. Called with a method and path, it gives a decorator that adds one."""
 
-    def __call__(self, method: str, path: str, status: int = 200) -> Callable[[F], F]:
+    def __call__(
+        self, method: str, path: str, status: int = 200, auth: AuthMode = AuthMode.KEY
+    ) -> Callable[[F], F]:
         def add(function: F) -> F:
-            self.append(TypedRoute(method, "/v1" + path, status, function))
+            self.append(TypedRoute(method, "/v1" + path, status, auth, function))
             return function
 
         return add

@@ -16,7 +16,7 @@ from headrace.protocols.grpc.call import Call
 from headrace.protocols.grpc.deliveries import Sent
 from headrace.protocols.grpc.service import Service, streaming, unary
 from headrace.protocols.http.request import ClientGone
-from headrace.protocols.http.routing import Deferred
+from headrace.protocols.http.routing import AuthMode, Deferred
 from headrace.protocols.single_messages import Message, MessageStream
 from headrace.wire.ids import Receipt
 from headrace.wire.names import is_dead_letter_queue
@@ -161,7 +161,7 @@ def _retries_before_death(queue: str, message: Message) -> int:
 SERVICE = Service(
     pb.DESCRIPTOR.services_by_name["Broker"],
     {
-        "Publish": unary(pb.PublishRequest, Right.PUBLISH, _publish),
+        "Publish": unary(pb.PublishRequest, Right.PUBLISH, _publish, AuthMode.PUBLISHER),
         "Subscribe": streaming(_subscribe),
     },
 )

@@ -11,7 +11,7 @@ from headrace.broker.durable import Durable
 from headrace.errors import HeadraceError, InvalidArgument, Stalled
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber
 from headrace.protocols.http.request import JSON, STALLED, HttpRequest, Response, until
-from headrace.protocols.http.routing import MESSAGE_BODY, Deferred, Route
+from headrace.protocols.http.routing import MESSAGE_BODY, AuthMode, Deferred, Route
 from headrace.wire.ids import Receipt
 from headrace.wire.units import MAX_DURATION_MS
 
@@ -156,7 +156,7 @@ def _refuse(error: HeadraceError) -> Response:
 
 
 ROUTES = [
-    Route("POST", "/publish/{topic...}", _publish, _refuse, body=MESSAGE_BODY),
+    Route("POST", "/publish/{topic...}", _publish, _refuse, AuthMode.PUBLISHER, MESSAGE_BODY),
     Route("POST", "/subscribe/{topic...}", _subscribe, _refuse),
     Route("DELETE", "/{topic}", _delete, _refuse),
 ]

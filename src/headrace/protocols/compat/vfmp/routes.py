@@ -60,7 +60,7 @@ async def _version(_: HttpRequest) -> Response:
 
 
 ROUTES = [
-    Route("POST", "/messages/{topic...}", _publish, body=MESSAGE_BODY),
+    Route("POST", "/messages/{topic...}", _publish, auth=AuthMode.PUBLISHER, body=MESSAGE_BODY),
     Route("GET", "/messages/{topic...}", _look),
     Route("HEAD", "/messages/{topic...}", _look),
     *(Route(each, "/control/healthcheck", _healthcheck, auth=AuthMode.OPEN) for each in _PROBES),
