@@ -30,6 +30,7 @@ from headrace.protocols.network.open_sockets import Timeouts
 _HTTP2_START = b"PRI "
 _HEAD_BYTES_PER_FEED = 4096  # The parser cannot pause, so this bounds the requests that it makes.
 _FIELD_BYTES = 128  # The memory of a header, beyond its text.
+_SINGULAR = b"host", b"transfer-encoding"  # A proxy in front might have read the other one.
 _FRAMING = b"content-length", b"transfer-encoding"
 
 
@@ -118,7 +119,7 @@ class Http1Connection(HttpConnection):
         super().__init__(socket, serve, timeouts)
         self._as_http2: Callable[[ClientSocket], Connection] | None = as_http2  # Until it is known.
         self._unparsed = b""
-        self._target = bytearray()
+        self._target = b""
         self._fields: dict[bytes, bytes] = {}
         self._head_bytes = 0  # Fed since the last end of a head, or piece of a body.
         self._head_began_ms: int | None = None
@@ -129,8 +130,6 @@ class Http1Connection(HttpConnection):
         self._input_ended = False
         self._is_advancing = False
         self._is_reading = True
-        # The parser calls these, and builtins cost it much less than methods would.
-        self.on_url, self.on_header = self._target.extend, self._fields.__setitem__
         self._parser = httptools.HttpRequestParser(self)
 
     # What the socket asks and tells
@@ -292,8 +291,7 @@ class Http1Connection(HttpConnection):
     def _stop_parsing(self, status: int, cause: HeadraceError) -> None:
         arriving, self._arriving = self._arriving, None
         self._refusal, self._unparsed, self._head_bytes = (status, cause), b"", 0
-        self._fields.clear()
-        self._target.clear()
+        self._target, self._fields = b"", {}
         if arriving and arriving is self._serving:
             arriving.refuse(cause)
         elif arriving in self._requests:
@@ -310,11 +308,19 @@ class Http1Connection(HttpConnection):
         self._parser = httptools.HttpRequestParser(self)
         self._parser.feed_data(b"POST / HTTP/1.1\r\n%b\r\n" % _spell(framing))
 
+    # What the parser tells it
+
+    def on_url(self, piece: bytes) -> None:
+        self._target += piece
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if (name := name.lower()) in self._fields and name in _SINGULAR:
+            raise InvalidArgument(f"it has two {name.decode()} headers")
+        self._fields[name] = value
+
     def on_headers_complete(self) -> None:
-        parser, target = self._parser, bytes(self._target)
-        headers = {name.lower(): value for name, value in self._fields.items()}
-        self._target.clear()
-        self._fields.clear()
+        parser, target, headers = self._parser, self._target, self._fields
+        self._target, self._fields = b"", {}
         self._head_bytes, self._head_began_ms = 0, None
         if self._arriving:  # This head is that of `_decline_upgrade`.
             return
