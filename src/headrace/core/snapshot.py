@@ -217,7 +217,8 @@ def restore(state: State, data: Bytes) -> None:
             )
             queue = state.generations[part.queue]
             rules = part.ends_with_connection, part.loss_spends_attempt
-            state.add_lease(Lease(part.token, queue, held, *rules, state.now.wall_ms))
+            lease = Lease(part.token, queue, held, *rules, state.now.wall_ms)
+            state.add_lease(lease, lease.first_end_ms)
         case _ReaderPart():
             reader = Reader(part.queue_name, part.name, part.epoch, part.number, part.claimed_at_ms)
             if part.queue:

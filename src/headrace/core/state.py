@@ -24,7 +24,7 @@ from headrace.core.entities import (
 )
 from headrace.core.index import ranges
 from headrace.core.index.dedup import DedupIds
-from headrace.core.index.keyed_heap import KeyedHeap
+from headrace.core.index.keyed_heap import NEVER, KeyedHeap
 from headrace.core.index.ranges import RangeMap, Ranges
 from headrace.core.index.run import WITH_STATUS, Run, Status
 from headrace.core.index.topic_trie import TopicTrie
@@ -187,15 +187,15 @@ class State:
         queue.settings = self.defaults.for_queue(queue.name, overrides)
         self.on_queue_changed(queue)
 
-    def add_lease(self, lease: Lease) -> None:
+    def add_lease(self, lease: Lease, first_end_ms: int) -> None:
         self.leases[lease.token] = lease.queue.leases[lease.token] = lease
-        self.lease_alarms.set(lease, lease.first_end_ms)
+        self.lease_alarms.set(lease, first_end_ms)
 
     def on_queue_changed(self, queue: Queue) -> None:
         """Call when messages may have become ready, or gained a deadline."""
         self.consumers.mark_dirty(queue.name)
-        if queue.index.alarms and self.queues.get(queue.name) is queue:
-            self.queue_alarms.lower(queue, queue.index.alarms.lowest())
+        if queue.index.alarms.lowest < NEVER and self.queues.get(queue.name) is queue:
+            self.queue_alarms.lower(queue, queue.index.alarms.lowest)
 
     # Invariants
 
@@ -234,7 +234,7 @@ class State:
             agree = index.with_status(status) == ranges.joined(positions)
             assert agree, f"the index is wrong about what is {status.name.lower()}"
         if self.queues.get(queue.name) is queue:
-            assert self.queue_alarms.rank(queue) <= index.alarms.lowest(), "a queue's alarm is late"
+            assert self.queue_alarms.rank(queue) <= index.alarms.lowest, "a queue's alarm is late"
 
     def _check_leases(self) -> None:
         assert set(self.lease_alarms) <= set(self.leases.values()), "an ended lease has an alarm"
@@ -279,9 +279,9 @@ class State:
 
     def _end(self, record: records.Ended) -> None:
         queue = self.generations[record.queue]
+        depth = queue.index.depth
         queue.index.remove(record.positions)
-        count = ranges.total(record.positions)
-        self.depth -= count
+        self.depth -= (count := depth - queue.index.depth)
         if record.ending is Ending.ACKED:
             queue.counters.acked += count
         elif record.ending is Ending.EXPIRED:
@@ -332,11 +332,14 @@ class State:
     def _lease(self, record: records.Leased) -> None:
         queue = self.generations[record.queue]
         queue.index.change(record.positions, Status.LEASED, (Column.DELIVERIES,))
-        queue.counters.delivered += ranges.total(record.positions)
         deadline = LeaseDeadline.starting(self.now, record.deadline_ms, record.length_ms)
-        held = RangeMap([(start, stop, deadline) for start, stop in record.positions])
+        spans = []
+        for start, stop in record.positions:
+            spans.append((start, stop, deadline))
+            queue.counters.delivered += stop - start
         rules = record.ends_with_connection, record.loss_spends_attempt
-        self.add_lease(Lease(record.lease, queue, held, *rules, self.now.wall_ms))
+        lease = Lease(record.lease, queue, RangeMap(spans), *rules, self.now.wall_ms)
+        self.add_lease(lease, deadline.ends_at_monotonic_ms)
 
     def _extend(self, record: records.Extended) -> None:
         lease = self.leases[record.lease]
@@ -346,14 +349,16 @@ class State:
         self.lease_alarms.lower(lease, deadline.ends_at_monotonic_ms)
 
     def _unlease(self, lease: Lease, positions: Ranges) -> None:
+        count = 0
         for start, stop in positions:
             lease.held.remove(start, stop)
-        self._free_slots(lease, ranges.total(positions))
+            count += stop - start
+        self._free_slots(lease, count)
 
     def _free_slots(self, lease: Lease, count: int) -> None:
         if lease.consumer:
             self.consumers.free_slots(lease.consumer, count)
-        if not lease.held:
+        if not lease.held.spans:
             del self.leases[lease.token], lease.queue.leases[lease.token]
             self.lease_alarms.discard(lease)
             if lease.consumer and lease.consumer.connection:

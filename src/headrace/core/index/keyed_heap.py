@@ -12,12 +12,13 @@ NEVER = 2**62
 class KeyedHeap(Generic[K]):
     """Gives the key of lowest rank first and, among equals, the one ranked longest ago."""
 
-    __slots__ = ("_entries", "_heap", "_turn")
+    __slots__ = ("_entries", "_heap", "_turn", "lowest")
 
     def __init__(self) -> None:
         self._entries: dict[K, tuple[int, int, K]] = {}
-        self._heap: list[tuple[int, int, K]] = []  # May also hold superseded entries.
+        self._heap: list[tuple[int, int, K]] = []  # Below its top are also superseded entries.
         self._turn = 0
+        self.lowest = NEVER  # Of all ranks.
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -34,9 +35,13 @@ class KeyedHeap(Generic[K]):
             self.discard(key)
             return
         self._turn += 1
+        supersedes = key in self._entries
         entry = self._entries[key] = (rank, self._turn, key)
         heappush(self._heap, entry)
-        self._shed()
+        if supersedes:
+            self._shed()
+        elif rank < self.lowest:
+            self.lowest = rank
 
     def lower(self, key: K, rank: int) -> None:
         if rank < self.rank(key):
@@ -46,19 +51,18 @@ class KeyedHeap(Generic[K]):
         if self._entries.pop(key, None):
             self._shed()
 
-    def lowest(self) -> int:
-        heap = self._heap
-        while heap and self._entries.get(heap[0][2]) is not heap[0]:
-            heappop(heap)
-        return heap[0][0] if heap else NEVER
-
     def pop(self) -> K:
-        self.lowest()
         key = heappop(self._heap)[2]
         del self._entries[key]
+        self._shed()
         return key
 
     def _shed(self) -> None:
-        if len(self._heap) > 2 * len(self._entries):
-            self._heap = list(self._entries.values())
-            heapify(self._heap)
+        """Drop superseded entries from the top, or all of them once they are the majority."""
+        heap, entries = self._heap, self._entries
+        if len(heap) > 2 * len(entries):
+            heap[:] = entries.values()
+            heapify(heap)
+        while heap and entries.get(heap[0][2]) is not heap[0]:
+            heappop(heap)
+        self.lowest = heap[0][0] if heap else NEVER

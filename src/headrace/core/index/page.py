@@ -82,26 +82,36 @@ class IndexPage:
 
     def append(self, run: Run) -> None:
         self.own()
-        start, stop = run.range
-        if isinstance(self.positions, range) and self.positions.stop == start:
-            self.positions = range(self.positions.start, stop)
+        start, count, positions = run.position, len(run.codes), self.positions
+        if isinstance(positions, range) and positions.stop == start:
+            self.positions = range(positions.start, start + count)
         else:
-            if isinstance(self.positions, range):
-                self.positions = array("q", self.positions)
-            self.positions.extend(range(start, stop))
+            if isinstance(positions, range):
+                positions = self.positions = array("q", positions)
+            positions.extend(range(start, start + count))
         for kind in run.columns:
-            if kind not in self.columns:
-                self.column(kind)
+            self.column(kind)
         for kind, column in self.columns.items():
-            column += run.columns.get(kind) or kind.zeros(stop - start)
+            if kind in run.columns:
+                column += run.columns[kind]
+            else:
+                column.frombytes(bytes(count * column.itemsize))
         self.codes += run.codes
         self.sizes += run.sizes
         self.run_starts.append(start)
         self.origins += ORIGIN.pack(*run.origin)
-        (low, high), first, end = self.serials, run.origin.serial, run.origin.serial + stop - start
-        self.serials = (first if first < low else low), (end if end > high else high)
-        self.live += stop - start
+        (low, high), first = self.serials, run.origin.serial
+        self.serials = (first if first < low else low), max(first + count, high)
+        self.live += count
         self.size_bytes += sum(run.sizes)
+
+    def slots(self, start: int, stop: int) -> tuple[int, int]:
+        """The first slot of these positions, and the end. The end is no greater if it has none."""
+        positions = self.positions
+        if type(positions) is not range:
+            return bisect_left(positions, start), bisect_left(positions, stop)
+        offset, count = positions.start, len(positions)
+        return start - offset if start > offset else 0, min(stop - offset, count)
 
     def slot(self, position: int) -> int:
         """The first slot at or after a position."""
@@ -123,22 +133,15 @@ class IndexPage:
         stretches = _LIVE.finditer(self.codes, first, last)
         return [each for stretch in stretches for each in self.ranges(*stretch.span())]
 
-    def runs(self, start: int, stop: int) -> Iterator[Run]:
-        """Copies of the messages at these positions, which must all be here."""
-        starts = self.run_starts
+    def runs(self, first: int, last: int) -> list[Run]:
+        """Copies of the messages in these slots, which must be neighbours that are all here."""
+        starts, start, runs = self.run_starts, self.positions[first], []
         number = bisect_right(starts, start) - 1
-        first = self.slot(start)
-        while start < stop:
-            end = min(stop, starts[number + 1]) if number + 1 < len(starts) else stop
-            last = first + end - start
-            yield Run(
-                start,
-                self._origin(number).skip(start - starts[number]),
-                self.codes[first:last],
-                self.sizes[first:last],
-                {kind: column[first:last] for kind, column in self.columns.items()},
-            )
-            start, first, number = end, last, number + 1
+        for next_start in starts[number + 1 : bisect_left(starts, start + last - first)]:
+            runs.append(self._run(number, first, first := first + next_start - start))
+            number, start = number + 1, next_start
+        runs.append(self._run(number, first, last))
+        return runs
 
     def count_runs(self, start: int, stop: int) -> int:
         return 1 + bisect_left(self.run_starts, stop) - bisect_right(self.run_starts, start)
@@ -146,7 +149,7 @@ class IndexPage:
     def live_runs(self) -> Iterator[Run]:
         for stretch in _LIVE.finditer(self.codes):
             for start, stop in self.ranges(*stretch.span()):
-                yield from self.runs(start, stop)
+                yield from self.runs(*self.slots(start, stop))
 
     def extents(self) -> Iterator[tuple[int, int, tuple[int, ...]]]:
         """Each run's positions, gone ones included, and its origin. Cheaper than `runs`."""
@@ -200,14 +203,24 @@ class IndexPage:
         """The earliest time at which a message here is due or expires, or NEVER."""
         return min(self.elapsed(kind, 0)[1] for kind in _TIMED)
 
-    def _origin(self, number: int) -> Origin:
-        return Origin._make(ORIGIN.unpack_from(self.origins, number * ORIGIN.size))
+    def _run(self, number: int, first: int, last: int) -> Run:
+        position, columns = self.positions[first], {}
+        for kind, column in self.columns.items():
+            columns[kind] = column[first:last]
+        origin = self._origin(number, position - self.run_starts[number])
+        return Run(position, origin, self.codes[first:last], self.sizes[first:last], columns)
+
+    def _origin(self, number: int, skipped: int = 0) -> Origin:
+        """Of a run, less its first `skipped` messages."""
+        fields = ORIGIN.unpack_from(self.origins, number * ORIGIN.size)
+        serial, boot_id, at_ms, address, slot, note, redrives = fields
+        return Origin(serial + skipped, boot_id, at_ms, address, slot + skipped, note, redrives)
 
     def _begin_run(self, position: int) -> int:
         """Split the run that holds a position, so that one begins there. Returns its number."""
         number = bisect_right(self.run_starts, position) - 1
         if skipped := position - self.run_starts[number]:
-            origin = ORIGIN.pack(*self._origin(number).skip(skipped))
+            origin = ORIGIN.pack(*self._origin(number, skipped))
             number += 1
             self.run_starts.insert(number, position)
             self.origins[number * ORIGIN.size : number * ORIGIN.size] = origin

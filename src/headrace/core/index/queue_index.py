@@ -10,7 +10,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from itertools import accumulate, groupby, takewhile
+from itertools import accumulate, groupby, starmap, takewhile
 
 from headrace.core.index import ranges
 from headrace.core.index.keyed_heap import NEVER, KeyedHeap
@@ -25,6 +25,7 @@ MAX_RUNS_TO_READ = 1000
 _MAX_MESSAGES_FOR_AGE = 100
 
 _UNCLAIMED = re.compile(rb"[\x10-\x4f]+")
+_NO_CODES, _NO_SIZES = bytearray(PAGE_SLOTS), array("I", [0] * PAGE_SLOTS)
 
 
 class QueueIndex:
@@ -65,7 +66,11 @@ class QueueIndex:
 
     def codes(self, *statuses: Status) -> list[int]:
         """The codes in use with these statuses, in the order of delivery."""
-        return sorted([code for code in self._counts if code & STATUS_BITS in statuses])[::-1]
+        codes = []
+        for code in self._counts:
+            if code & STATUS_BITS in statuses:
+                codes.append(code)
+        return sorted(codes, reverse=True) if len(codes) > 1 else codes
 
     def select(
         self,
@@ -81,20 +86,23 @@ class QueueIndex:
         """
         found: Ranges = []
         size_bytes = 0
-        for code in codes:
+        for code in codes if max_count > 0 else ():
             for page, first, last in self._scan(code, *within):
-                sizes = page.sizes[first : min(last, first + max_count)]
-                if size_bytes + sum(sizes) > max_bytes:
-                    fitting = bisect_right(list(accumulate(sizes)), max_bytes - size_bytes)
-                    sizes = sizes[: fitting if found else max(fitting, 1)]
-                if sizes:
-                    for start, stop in page.ranges(first, first + len(sizes)):
-                        ranges.extend(found, start, stop)
-                        max_runs -= page.count_runs(start, stop)
-                size_bytes += sum(sizes)
-                max_count -= len(sizes)
-                is_enough = min(max_count, max_runs, MAX_SELECTED_RANGES - len(found)) <= 0
-                if is_enough or first + len(sizes) < last:
+                end = first + max_count if first + max_count < last else last
+                if size_bytes + (added_bytes := sum(page.sizes[first:end])) > max_bytes:
+                    totals = list(accumulate(page.sizes[first:end]))
+                    fitting = max(bisect_right(totals, max_bytes - size_bytes), 0 if found else 1)
+                    if not fitting:
+                        return found, size_bytes
+                    end, added_bytes = first + fitting, totals[fitting - 1]
+                taken = page.ranges(first, end)
+                for start, stop in taken:
+                    ranges.extend(found, start, stop)
+                size_bytes += added_bytes
+                if not (max_count := max_count - (end - first)) or end < last:
+                    return found, size_bytes
+                max_runs -= sum(starmap(page.count_runs, taken))
+                if max_runs <= 0 or len(found) >= MAX_SELECTED_RANGES:
                     return found, size_bytes
         return found, size_bytes
 
@@ -109,7 +117,7 @@ class QueueIndex:
 
     def runs(self, wanted: Iterable[Range]) -> Iterator[Run]:
         for page, first, last in self._slots(wanted):
-            yield from page.runs(page.positions[first], page.positions[last - 1] + 1)
+            yield from page.runs(first, last)
 
     def present(self, wanted: Iterable[Range]) -> Ranges:
         """Those of these positions that hold a message."""
@@ -133,7 +141,7 @@ class QueueIndex:
         return groups
 
     def first_expiry(self, wanted: Iterable[Range]) -> int:
-        if not self.alarms:
+        if self.alarms.lowest == NEVER:
             return NEVER
         return min([_first_expiry(*slots) for slots in self._slots(wanted)], default=NEVER)
 
@@ -185,7 +193,8 @@ class QueueIndex:
     def append(self, run: Run) -> None:
         """Add messages at the back, whatever position the run had before."""
         run.position = self.next_position
-        self._account(run.codes, run.position)
+        for code, count in _tally(run.codes):
+            self._account(code, count, run.position)
         self.depth += (count := len(run.codes))
         self.size_bytes += sum(run.sizes)
         self.next_position += count
@@ -207,7 +216,8 @@ class QueueIndex:
         """Add a whole page from a snapshot."""
         self.pages.append(page)
         self._firsts.append(page.positions[0])
-        self._account(page.codes.replace(b"\0", b""), page.positions[0])
+        for code, count in _tally(page.codes.replace(b"\0", b"")):
+            self._account(code, count, page.positions[0])
         self.depth += page.live
         self.size_bytes += page.size_bytes
         self.alarms.set(page, alarm_ms)
@@ -218,12 +228,13 @@ class QueueIndex:
         """Give messages a new status, and add one to each of their `counting` columns."""
         for page, first, last in self._slots(wanted):
             page.own()
-            self._discount(codes := page.codes[first:last])
-            codes = page.codes[first:last] = codes.translate(WITH_STATUS[status])
-            self._account(codes, page.positions[first])
+            codes, changed = page.codes[first:last], WITH_STATUS[status]
+            page.codes[first:last] = codes.translate(changed)
+            for code, count in _tally(codes):
+                self._discount(code, count)
+                self._account(changed[code], count, page.positions[first])
             for kind in counting:
-                column = page.column(kind)
-                column[first:last] = _one_more(column[first:last])
+                _count_once_more(page.column(kind), first, last)
             if due_at_ms:
                 page.column(Column.DUE_AT)[first:last] = array("q", (due_at_ms,)) * (last - first)
             if status in WAITING:
@@ -232,12 +243,13 @@ class QueueIndex:
     def remove(self, wanted: Ranges) -> None:
         for page, first, last in self._slots(wanted):
             page.own()
-            self._discount(page.codes[first:last])
-            self.depth -= last - first
+            for code, count in _tally(page.codes[first:last]):
+                self._discount(code, count)
+            self.depth -= (count := last - first)
             self._grow(page, -sum(page.sizes[first:last]))
-            page.live -= last - first
-            page.codes[first:last] = bytes(last - first)
-            page.sizes[first:last] = array("I", bytes(4 * (last - first)))
+            page.live -= count
+            page.codes[first:last] = _NO_CODES[:count]
+            page.sizes[first:last] = _NO_SIZES[:count]
             if not page.live:
                 index = bisect_left(self._firsts, page.positions[0])
                 del self.pages[index], self._firsts[index]
@@ -257,7 +269,7 @@ class QueueIndex:
         """Point those messages of a run that are still here at a new copy of their content."""
         for page, first, last in self._slots([(start, stop)]):
             for low, high in page.live_ranges(first, last):
-                for run in list(page.runs(low, high)):
+                for run in page.runs(*page.slots(low, high)):
                     page.repoint(*run.range, address, slot + run.position - start, note)
 
     def rewrite(self, position: int, address: int, slot: int, size_bytes: int) -> None:
@@ -311,23 +323,23 @@ class QueueIndex:
         for start, stop in wanted:
             index = (bisect_right(self._firsts, start) or 1) - 1
             for page in self.pages[index : bisect_left(self._firsts, stop)]:
-                first, last = page.slot(start), page.slot(stop)
+                first, last = page.slots(start, stop)
                 if first < last:
                     yield page, first, last
 
     def _scan(self, code: int, start: int, stop: int) -> Iterator[tuple[IndexPage, int, int]]:
         """Stretches of slots with one code, in order."""
-        remaining = self._counts.get(code, 0)
-        cursor = self._cursors.get(code, 0)
-        from_cursor = start <= cursor
-        start = max(start, cursor)
-        for index in range(max(0, bisect_right(self._firsts, start) - 1), len(self.pages)):
+        if not (remaining := self._counts.get(code)):
+            return
+        if from_cursor := start <= self._cursors[code]:
+            start = self._cursors[code]
+        for index in range((bisect_right(self._firsts, start) or 1) - 1, len(self.pages)):
             page = self.pages[index]
             if not remaining or self._firsts[index] >= stop:
                 return
             if code not in page.codes:
                 continue
-            for stretch in _stretches(code).finditer(page.codes, page.slot(start), page.slot(stop)):
+            for stretch in _stretches(code).finditer(page.codes, *page.slots(start, stop)):
                 first, last = stretch.span()
                 if from_cursor:
                     self._cursors[code], from_cursor = page.positions[first], False
@@ -338,26 +350,29 @@ class QueueIndex:
         page.size_bytes += size_bytes
         self.size_bytes += size_bytes
 
-    def _account(self, codes: bytes | bytearray, position: int) -> None:
-        for code, count in _tally(codes):
-            self._counts[code] = self._counts.get(code, 0) + count
-            self._cursors[code] = min(position, self._cursors.get(code, position))
+    def _account(self, code: int, count: int, position: int) -> None:
+        if code not in self._counts:
+            self._counts[code], self._cursors[code] = count, position
+            return
+        self._counts[code] += count
+        if position < self._cursors[code]:
+            self._cursors[code] = position
 
-    def _discount(self, codes: bytearray) -> None:
-        for code, count in _tally(codes):
-            self._counts[code] -= count
-            if not self._counts[code]:
-                del self._counts[code], self._cursors[code]
+    def _discount(self, code: int, count: int) -> None:
+        if left := self._counts[code] - count:
+            self._counts[code] = left
+        else:
+            del self._counts[code], self._cursors[code]
 
 
 def _tally(codes: bytes | bytearray) -> list[tuple[int, int]]:
     """How often each code occurs. A pass for each code beats a step for each message."""
-    if len(codes) == 1:
-        return [(codes[0], 1)]
     tally = []
     while codes:
-        tally.append((codes[0], count := codes.count(codes[0])))
-        codes = codes.replace(codes[:1], b"") if count < len(codes) else b""
+        tally.append((code := codes[0], count := codes.count(code)))
+        if count == len(codes):
+            break
+        codes = codes.replace(codes[:1], b"")
     return tally
 
 
@@ -367,10 +382,13 @@ def _stretches(code: int) -> re.Pattern[bytes]:
     return re.compile(byte + byte + b"*")  # A literal first byte makes the search much faster.
 
 
-def _one_more(counts: "array[int]") -> "array[int]":
-    if counts == counts[:1] * len(counts):  # Usually they share one history.
-        return array("I", (counts[0] + 1 & 0xFFFFFFFF,)) * len(counts)
-    return array("I", [count + 1 & 0xFFFFFFFF for count in counts])
+def _count_once_more(column: "array[int]", first: int, last: int) -> None:
+    if last - first > 1 and column[first : last - 1] == column[first + 1 : last]:
+        # They share one history, as is usual, so they need no step each.
+        column[first:last] = array("I", (column[first] + 1 & 0xFFFFFFFF,)) * (last - first)
+    else:
+        for slot in range(first, last):
+            column[slot] = column[slot] + 1 & 0xFFFFFFFF
 
 
 def _first_expiry(page: IndexPage, first: int, last: int) -> int:

@@ -79,9 +79,9 @@ def serve_at_once(state: State, poll: Consumer) -> LeasedBatch | None:
     if queue is None or queue.paused or poll.queue in state.consumers.by_queue:
         return None
     index, wanted = queue.index, poll.prefetch
-    if not 1 <= wanted <= min(MAX_PREFETCH, index.count(Status.READY)):
+    if not 1 <= wanted <= MAX_PREFETCH or wanted > index.count(Status.READY):
         return None
-    if index.count(Status.ISOLATED) or timers.next_alarm_ms(state) <= 0:
+    if index.count(Status.ISOLATED) or timers.is_due(state):
         return None
     max_bytes = state.limits.max_unsent
     with committing:

@@ -54,15 +54,14 @@ def once_in_steps(
 
 def outcome_of(state: State, request: RequestId) -> bytes | None:
     """The encoded result of a request that was carried out, or None if it surely was not."""
-    outcomes, now_ms = state.outcomes, state.now.monotonic_ms
-    known = outcomes.latest.get(request.producer)
-    if known and known.sequence == request.sequence:
-        return known.result
-    if known and known.sequence > request.sequence:
-        raise OutcomeUnknown("this producer has since made a later request")
-    if request.age_ms and not known:
+    if known := state.outcomes.latest.get(request.producer):
+        if known.sequence > request.sequence:
+            raise OutcomeUnknown("this producer has since made a later request")
+        return known.result if known.sequence == request.sequence else None
+    if request.age_ms:
+        now_ms = state.now.monotonic_ms
         first_sent_ms = now_ms - request.age_ms - _TRANSIT_MS
-        crowded_out_ms = outcomes.crowded_out_ms or first_sent_ms - 1
+        crowded_out_ms = state.outcomes.crowded_out_ms or first_sent_ms - 1
         if first_sent_ms <= max(now_ms - OUTCOME_WINDOW_MS, crowded_out_ms):
             raise OutcomeUnknown("the broker no longer remembers requests as old as this one")
     return None
@@ -82,6 +81,6 @@ def _recall(outcome: bytes, result_type: type[T]) -> T:
 
 def _record(state: State, request: RequestId, result: T) -> T:
     with committing:
-        outcome = msgspec.msgpack.encode(result)
+        outcome = records.encode(result)
         state.commit(records.Answered(request.producer, request.sequence, outcome))
     return result

@@ -282,12 +282,12 @@ def validate(
 
 
 def _body_sizes(limits: Limits, bodies: Sequence[bytes]) -> "array[int]":
-    sizes = array("I", map(len, bodies))
-    if (largest := max(sizes, default=0)) > limits.max_body:
+    sizes = list(map(len, bodies))
+    if sizes and (largest := max(sizes)) > limits.max_body:
         raise TooLarge(
             f"a body of {largest:,} bytes is over the limit of {limits.max_body:,} (max_body)"
         )
-    return sizes
+    return array("I", sizes)
 
 
 def _check_options(limits: Limits, options: PublishOptions) -> int:
@@ -375,7 +375,9 @@ def write(state: State, validated: ValidatedBatch) -> Iterator[Written]:
 
 
 def _write_plain(state: State, bodies: Sequence[bytes], sizes: "array[int]") -> Written:
-    return Written(state.output.add_block(Block.build(bodies).encode()), 0, sizes)
+    """With no keys or headers, the sizes are the block's first part and the bodies its last."""
+    block = Block([sizes.tobytes(), b"".join(bodies)])
+    return Written(state.output.add_block(block.encode()), 0, sizes)
 
 
 def write_all(state: State, validated: ValidatedBatch) -> Steps[list[Written]]:

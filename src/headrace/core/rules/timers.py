@@ -20,17 +20,23 @@ _SWEEPS_PER_SAMPLE = 10  # So a queue's rates are those of the last 10 to 20 sec
 def next_alarm_ms(state: State) -> int:
     """How long until `advance` has work."""
     return min(
-        state.queue_alarms.lowest() - state.now.wall_ms,
-        state.lease_alarms.lowest() - state.now.monotonic_ms,
+        state.queue_alarms.lowest - state.now.wall_ms,
+        state.lease_alarms.lowest - state.now.monotonic_ms,
     )
+
+
+def is_due(state: State) -> bool:
+    """Whether `advance` has work now."""
+    now = state.now
+    return state.lease_alarms.lowest <= now.monotonic_ms or state.queue_alarms.lowest <= now.wall_ms
 
 
 def advance(state: State) -> None:
     budget = _BUDGET
-    while budget > 0 and state.lease_alarms.lowest() <= state.now.monotonic_ms:
+    while budget > 0 and state.lease_alarms.lowest <= state.now.monotonic_ms:
         budget -= _COST_OF_A_CHECK + _check_lease(state, state.lease_alarms.pop())
     budget = _BUDGET
-    while budget > 0 and state.queue_alarms.lowest() <= state.now.wall_ms:
+    while budget > 0 and state.queue_alarms.lowest <= state.now.wall_ms:
         budget -= _COST_OF_A_CHECK + _check_queue(state, state.queue_alarms.pop())
 
 
@@ -70,7 +76,7 @@ def _check_lease(state: State, lease: Lease) -> int:
 
 def _check_queue(state: State, queue: Queue) -> int:
     index, now_ms, changed = queue.index, state.now.wall_ms, 0
-    if index.alarms.lowest() <= now_ms:
+    if index.alarms.lowest <= now_ms:
         page = index.alarms.pop()
         expired, next_expiry_ms = page.elapsed(Column.EXPIRES_AT, now_ms)
         if expired:
@@ -81,5 +87,5 @@ def _check_queue(state: State, queue: Queue) -> int:
         if page.live:
             index.alarms.set(page, min(next_expiry_ms, next_due_ms))
         changed = len(expired) + len(due)
-    state.queue_alarms.set(queue, index.alarms.lowest())
+    state.queue_alarms.set(queue, index.alarms.lowest)
     return changed
