@@ -23,6 +23,6 @@ def sync_path(path: str | Path) -> None:
 
 def _flush_drive(descriptor: int) -> bool:
     """On macOS, fsync leaves data in the drive's cache. Returns False on other systems."""
-    if request := getattr(fcntl, "F_FULLFSYNC", None):
+    if request := vars(fcntl).get("F_FULLFSYNC"):  # A `getattr` that fails is slow.
         fcntl.fcntl(descriptor, request)
     return bool(request)

@@ -15,7 +15,7 @@ SALT = 7
 def test_every_size_of_window_finds_the_same_frames_and_the_same_rest(rest):
     frames, address = [], 0
     for sequence, size in enumerate([0, 5, 200, 1, 40], 1):
-        frames.append(Frame(address, sequence, bytes([sequence]) * size, 0))
+        frames.append(Frame.of(address, sequence, bytes([sequence]) * size, 0))
         address = frames[-1].end
     encoded = [segment.encode_frame(frame, SALT) for frame in frames]
     data = b"".join([segment.encode_header(0, 1, SALT), *encoded, rest])

@@ -292,6 +292,9 @@ class OpenFile:
             self._drive.seen["writes to a full disk"] += 1
             raise os_error(errno.ENOSPC)
 
+    def begin_sync(self, offset, length):
+        """Any unsynced sector may reach the drive in any case."""
+
     def allocate(self, length):
         self._mount.step("write", self._name)
         if length > self._inode.used_bytes + self._drive.free_bytes():

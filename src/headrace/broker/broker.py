@@ -55,7 +55,15 @@ class Broker(LocalNode):
         seed = secrets.randbits(128) if seed is None else seed
         defaults = defaults or Settings()
         self.engine = Engine(
-            store, clock, seed, defaults, self.limits, placement, self.syncs, self.scheduler
+            store,
+            clock,
+            seed,
+            defaults,
+            self.limits,
+            placement,
+            self.syncs,
+            self.scheduler,
+            self.check_accepting,
         )
         self.loader = MessageLoader(BlockReader(store), clock)
         self.dispatcher = Dispatcher(self.engine, self.loader, self.buffers)
@@ -139,9 +147,6 @@ class Broker(LocalNode):
 
     def summary(self) -> dict[str, object]:
         return {"queues": len(self.engine.state.queues), "messages": self.engine.state.depth}
-
-    def keep_loop_free(self) -> None:
-        self.engine.store.keep_loop_free()
 
     async def _tick(self) -> NoReturn:
         engine = self.engine

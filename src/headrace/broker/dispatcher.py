@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import msgspec
 import structlog
 
 from headrace.broker.buffer_budget import BufferBudget
 from headrace.broker.engine import Engine
-from headrace.broker.futures import try_set_result
+from headrace.broker.futures import MaybeFuture, try_set_result
 from headrace.broker.message_loader import MessageLoader, assemble, whole_pieces
 from headrace.core.consumers import Consumer
 from headrace.core.index.run import AVAILABLE, Origin, Run
@@ -27,6 +28,7 @@ log = structlog.get_logger()
 _DAMAGED_DELAY_MS = 3_600_000
 _UNREADABLE_DELAY_MS = 1000
 _REREAD_PAUSE_MS = 150
+_BYTES_PER_RUN = 1024  # Each may take a read, so small ones must not count as nothing.
 
 Deliver = Callable[[Batch, int], bool]
 """Is given a batch and its cost in bytes. Returns False if the consumer has left."""
@@ -34,6 +36,11 @@ Deliver = Callable[[Batch, int], bool]
 
 Failed = Callable[[HeadraceError], None]
 """Is told, before the delivery, why some of the messages could not be read."""
+
+
+def answer_poll(answer: asyncio.Future[Any], batch: Batch, _cost_bytes: int) -> bool:
+    """With its first argument given, this is a `Deliver`."""
+    return try_set_result(answer, batch)
 
 
 class _Recipient(msgspec.Struct):
@@ -54,6 +61,7 @@ class Dispatcher:
         self._buffers = buffers
         self._recipients: dict[Consumer, _Recipient] = {}
         self._watchers: dict[asyncio.Future[None], str] = {}
+        self._early_bytes = 0  # Of the content that was loaded for the open frame's deliveries.
         engine.before_seal.append(self._dispatch)
 
     def add(self, consumer: Consumer, deliver: Deliver) -> None:
@@ -64,12 +72,19 @@ class Dispatcher:
         delivery.remove_consumer(self._engine.state, consumer)
         self._recipients.pop(consumer, None)
 
-    def serve_at_once(self, poll: Consumer, deliver: Deliver) -> bool:
-        """Serve a poll without adding it to those that wait. Returns whether it could."""
+    def serve_at_once(self, poll: Consumer) -> MaybeFuture[Batch | None]:
+        """Serve a poll without adding it to those that wait, or return None if that cannot be.
+
+        A batch that comes without a future must not leave before the next sync.
+        """
         leased = None if self.stopped else self._engine.apply(delivery.serve_at_once, poll)
-        if leased:
-            self._send(leased, _Recipient(deliver))
-        return leased is not None
+        if leased is None:
+            return None
+        if contents := self._load_early(leased):
+            return assemble(poll.queue, leased.runs, contents, leased.lease, leased.lease_ms)
+        answer: asyncio.Future[Batch | None] = asyncio.get_running_loop().create_future()
+        self._send_later(leased, _Recipient(partial(answer_poll, answer)))
+        return answer
 
     def take(
         self, consumer: Consumer, id: str, deliver: Deliver, failed: Failed | None = None
@@ -92,39 +107,49 @@ class Dispatcher:
         if self.stopped:
             state.consumers.dirty_queues.clear()
             return
-        for leased in delivery.dispatch(state) if state.consumers.dirty_queues else ():
-            self._send(leased, self._recipients[leased.consumer])
+        if state.consumers.dirty_queues:
+            for leased in delivery.dispatch(state):
+                self._send(leased, self._recipients[leased.consumer])
+        self._early_bytes = 0
         for watcher, name in self._watchers.items():
             queue = state.queues.get(name)
             if queue and not queue.paused and queue.index.count(*AVAILABLE):
                 try_set_result(watcher, None)
 
     def _send(self, leased: LeasedBatch, recipient: _Recipient) -> None:
-        committer, earlier = self._engine.committer, recipient.last_delivery
-        may_go = (not earlier or earlier.done()) and self._buffers.may_skip_wait(leased.cost_bytes)
-        contents = self._cached_contents(leased.runs) if may_go else None
-        if contents is None:
-            reading = self._deliver_later(leased, recipient, committer.synced(), earlier)
-            recipient.last_delivery = self._loader.start(reading)
+        earlier = recipient.last_delivery
+        if (not earlier or earlier.done()) and (contents := self._load_early(leased)):
+            deliver = partial(self._deliver, leased, recipient.deliver, leased.runs, contents)
+            connection = leased.consumer.connection
+            if connection and not connection.is_owed_replies():
+                # A consumer can begin its work, whereas a publisher only learns what it expected.
+                self._engine.committer.first_after_sync(deliver)
+            else:
+                self._engine.committer.after_sync(deliver)
         else:
-            committer.after_sync(
-                partial(self._deliver, leased, recipient.deliver, leased.runs, contents)
-            )
+            self._send_later(leased, recipient)
 
-    def _cached_contents(self, runs: list[Run]) -> list[Block] | None:
-        """If all were just published or read, the delivery needs no read, and so no task."""
+    def _load_early(self, leased: LeasedBatch) -> list[Block] | None:
+        """The content, if it is modest and in memory. Such a delivery needs no task."""
+        early_bytes = self._early_bytes + leased.cost_bytes + _BYTES_PER_RUN * len(leased.runs)
+        if not self._buffers.may_skip_wait(early_bytes):
+            return None
+        self._early_bytes = early_bytes
         fresh, contents = self._engine.frame_builder.blocks_by_address, []
-        for run in runs:
-            address, slot = run.origin.address, run.origin.slot
-            block = (
-                Block.decode(fresh[address])
-                if address in fresh
-                else self._loader.blocks.cached(address)
-            )
-            if block is None or run.origin.note:
+        for origin, count, _ in whole_pieces(leased.runs):
+            if origin.address in fresh:
+                block: Block | None = Block.decode(fresh[origin.address])
+            else:
+                block = self._loader.blocks.get_now(origin.address, count)
+            if block is None or origin.note:
                 return None
-            contents.append(block.cut(slot, slot + len(run)))
+            contents.append(block.cut(origin.slot, origin.slot + count))
         return contents
+
+    def _send_later(self, leased: LeasedBatch, recipient: _Recipient) -> None:
+        synced, earlier = self._engine.committer.synced(), recipient.last_delivery
+        delivering = self._deliver_later(leased, recipient, synced, earlier)
+        recipient.last_delivery = self._loader.start(delivering)
 
     async def _deliver_later(
         self,

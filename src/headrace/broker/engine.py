@@ -31,7 +31,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _LONGEST_SLEEP_MS = 1000  # The wall clock can step, so it is read this often.
-_CONGESTED_BYTES = 32 * 2**20
 
 
 class Engine:
@@ -47,13 +46,14 @@ class Engine:
         placement: Placement | None,
         syncs: Histogram,
         scheduler: Scheduler,
+        check_accepting: Callable[[], None],
     ) -> None:
         self.store = store
         self.clock = clock
         self.frame_builder = FrameBuilder()
         self.state = State(self.frame_builder, clock(), seed, defaults, limits, placement)
-        self.committer = Committer(store, self.frame_builder, self._prepare, syncs)
-        self.publish_batcher = PublishBatcher(self.state)
+        self.committer = Committer(store, self.frame_builder, self._prepare, self._set_alarm, syncs)
+        self.publish_batcher = PublishBatcher(self.state, check_accepting)
         self.scheduler = scheduler
         self.step_runner = StepRunner(scheduler, self.committer, self._abandon)
         self.before_seal: list[Callable[[], None]] = []
@@ -63,12 +63,6 @@ class Engine:
         self._store_waits = 0
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at_ms = 0
-
-    @property
-    def congested(self) -> bool:
-        """Whether protocols should stop reading until the next sync."""
-        unsynced_bytes = self.frame_builder.size_bytes + self.publish_batcher.size_bytes
-        return unsynced_bytes > _CONGESTED_BYTES or self.step_runner.paused is not None
 
     async def recover(self) -> None:
         """Restore the snapshot and replay the rest, with pauses to answer health checks."""
@@ -134,20 +128,19 @@ class Engine:
         if self._store_waits != (waits := self.store.waits):
             self._store_waits = waits
             _renew_leases(self.state)
-        timers.advance(self.state)
+        if timers.is_due(self.state):
+            timers.advance(self.state)
         for step in self.before_seal:
             step()
-        self._set_alarm()
 
     def _set_alarm(self) -> None:
         """Wake the committer when the next timer is due."""
-        wait_ms = (
-            0 if self.state.consumers.dirty_queues else max(0, timers.next_alarm_ms(self.state))
-        )
-        wait_ms = min(wait_ms, _LONGEST_SLEEP_MS)
-        at_ms = self.state.now.monotonic_ms + wait_ms
+        state = self.state
+        wait_ms = 0 if state.consumers.dirty_queues else timers.next_alarm_ms(state)
+        at_ms = state.now.monotonic_ms + min(wait_ms, _LONGEST_SLEEP_MS)
         if self._alarm is None or at_ms < self._alarm_at_ms:
             self.stop_alarm()
+            wait_ms = max(0, at_ms - self.clock().monotonic_ms)  # The sync took some of it.
             self._alarm = asyncio.get_running_loop().call_later(wait_ms / 1000, self._on_alarm)
             self._alarm_at_ms = at_ms
 

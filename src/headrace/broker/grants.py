@@ -74,6 +74,8 @@ class Grants:
         return right in self._everywhere
 
     def require(self, right: Right, *queues: str) -> None:
+        if right in self._everywhere:
+            return
         for queue in queues:
             if not self.allow(right, queue):
                 raise self._refusal(right, f"{queue!r:.210}")

@@ -17,7 +17,9 @@ class Histogram:
 
     def observe_since(self, began: float) -> None:
         """`began` is by `perf_counter`."""
-        seconds = perf_counter() - began
+        self.observe(perf_counter() - began)
+
+    def observe(self, seconds: float) -> None:
         self.counts[bisect_left(BOUNDS_SECONDS, seconds)] += 1
         self.sum_seconds += seconds
 
@@ -32,7 +34,7 @@ class SampledHistogram(Histogram):
 
     def stop(self) -> None:
         self.idle = True
-        self.observe_since(self._began)
+        self.observe(perf_counter() - self._began)
 
 
 class RequestTimings:

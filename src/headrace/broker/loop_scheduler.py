@@ -14,7 +14,7 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import TypeVar
 
-from headrace.broker.clock import Clock
+from headrace.broker.clock import Clock, stopwatch_of
 from headrace.broker.futures import MaybeFuture, await_if_future, start, try_set_result
 from headrace.core.steps import Steps
 
@@ -37,8 +37,8 @@ class Scheduler:
 
     def __init__(self, clock: Clock) -> None:
         self.work_done = 0  # By all steps so far.
-        self._clock = clock
-        self._slice_ends_ms: int | None = None
+        self.now_ns = stopwatch_of(clock)
+        self._slice_ends_ns: int | None = None
         self._light: list[_Waiter] = []  # Both are heaps.
         self._others: list[_Waiter] = []
         self._arrivals = count()
@@ -46,17 +46,17 @@ class Scheduler:
         self._turn_is_due = False
 
     def now_ms(self) -> int:
-        return self._clock().monotonic_ms
+        return self.now_ns() // 1_000_000
 
     def has_time(self) -> bool:
         """Whether a request may begin now."""
         if self._exclusive:
             return False
-        now_ms = self._clock().monotonic_ms
-        if self._slice_ends_ms is None:
-            self._slice_ends_ms = now_ms + _SLICE_MS
+        if self._slice_ends_ns is None:
+            self._slice_ends_ns = self.now_ns() + _SLICE_MS * 1_000_000
             self._expect_turn()
-        return now_ms < self._slice_ends_ms
+            return True
+        return self.now_ns() < self._slice_ends_ns
 
     async def admit(self, used_ms: int = UNKNOWN_MS) -> None:
         """Return as soon as a request may begin, which is usually at once."""
@@ -120,13 +120,13 @@ class Scheduler:
             asyncio.get_running_loop().call_soon(self._turn)
 
     def _turn(self) -> None:
-        self._turn_is_due, self._slice_ends_ms = False, None
+        self._turn_is_due, self._slice_ends_ns = False, None
         if self._exclusive:
             if self._exclusive[0]():
                 # A turn later, so that its sync begins before another can postpone it.
                 asyncio.get_running_loop().call_soon(self._exclusive.popleft)
             self._expect_turn()
-        else:
+        elif self._light or self._others:
             for waiting in filter(None, (self._light, self._others)):
                 asyncio.get_running_loop().call_soon(self._renew_slice)
                 for _ in range(min(len(waiting), _WOKEN_PER_TURN)):
@@ -134,7 +134,7 @@ class Scheduler:
                 self._expect_turn()
 
     def _renew_slice(self) -> None:
-        self._slice_ends_ms = None
+        self._slice_ends_ns = None
 
 
 class TimeSlicer:

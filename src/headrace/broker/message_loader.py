@@ -64,21 +64,22 @@ def whole_pieces(runs: Sequence[Run]) -> list[tuple[Origin, int, list[Run]]]:
     for run in runs:
         if pieces and pieces[-1][0].skip(pieces[-1][1]) == run.origin:
             origin, count, alike = pieces.pop()
-            pieces.append((origin, count + len(run), [*alike, run]))
+            pieces.append((origin, count + len(run.codes), [*alike, run]))
         else:
-            pieces.append((run.origin, len(run), [run]))
+            pieces.append((run.origin, len(run.codes), [run]))
     return pieces
 
 
 def assemble(
     queue: str, runs: Sequence[Run], contents: Sequence[Block], lease: int = 0, lease_ms: int = 0
 ) -> Batch:
-    id_spans = [
-        ID_SPAN.pack(run.position, len(run), *run.origin[:3], run.origin.redrives) for run in runs
-    ]
-    priorities = b"".join([run.codes for run in runs]).translate(PRIORITY_OF)
+    id_spans, codes = bytearray(), bytearray()
+    for run in runs:
+        serial, boot_id, at_ms, _, _, _, redrives = run.origin
+        id_spans += ID_SPAN.pack(run.position, len(run.codes), serial, boot_id, at_ms, redrives)
+        codes += run.codes
     columns, content = _join_columns(runs), Block.join(contents)
-    return Batch(queue, lease, lease_ms, b"".join(id_spans), priorities, columns, content)
+    return Batch(queue, lease, lease_ms, id_spans, codes.translate(PRIORITY_OF), columns, content)
 
 
 def _join_columns(runs: Sequence[Run]) -> "dict[Column, array[int]]":

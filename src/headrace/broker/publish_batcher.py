@@ -1,6 +1,8 @@
 """Single publishes from all connections, gathered so that they are stored as batches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
+from operator import attrgetter
 
 import msgspec
 
@@ -13,9 +15,11 @@ from headrace.errors import HeadraceError, LimitReached, QueueFull
 from headrace.wire.options import PublishOptions
 
 _MAX_WORK = 30_000  # Of a flush, which cannot pause.
+_BYTES_PER_SENDER = 1024  # What it holds until the sync, so that empty bodies are not free.
+_options = attrgetter("options")
 
 
-class PendingPublish(msgspec.Struct):
+class PendingPublish(msgspec.Struct, gc=False):
     """Bodies from one sender. None has a dedup id, so stored together their ids are one run."""
 
     bodies: list[bytes]
@@ -23,35 +27,39 @@ class PendingPublish(msgspec.Struct):
     options: PublishOptions | None = None
     serial: int = 0  # Of its last body, once stored.
 
+    def refuse(self, cause: HeadraceError) -> None:
+        for index in range(len(self.bodies)):
+            self.refused(index, cause)
+
 
 class PublishBatcher:
     """Holds publishes until the next rule or seal, and then stores one batch for each queue."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, check_accepting: Callable[[], None]) -> None:
+        """`check_accepting` raises while the broker refuses new content."""
         self.size_bytes = 0
         self.work_added = 0  # An estimate, of all publishes so far.
-        self._work_taken = 0
+        self._full_at_work = _MAX_WORK
         self._state = state
+        self._check_accepting = check_accepting
         self._waiting: dict[str, list[PendingPublish]] = {}
-        self._fan_out: dict[str, int] = {}  # Of the waiting queues that copy to others.
+        self._fan_out: dict[str, int] = {}  # How many queues each of those reaches.
 
-    @property
-    def is_full(self) -> bool:
-        """Whether it holds too much work for a flush, and so must be taken in steps."""
-        return self.work_added - self._work_taken > _MAX_WORK
-
-    def add(self, queue: str, pending: PendingPublish) -> None:
+    def add(self, queue: str, pending: PendingPublish) -> bool:
+        """Returns whether it now holds too much work for a flush, and must be taken in steps."""
         work = len(pending.bodies) // 16
-        if (publishes := self._waiting.get(queue)) is None:
-            self._waiting[queue] = [pending]
-            if (known := self._state.queues.get(queue)) and known.settings.copy_to:
-                self._fan_out[queue] = self._count_fan_out(queue)
-            work += RECORD_WORK
+        if queue in self._waiting:
+            self._waiting[queue].append(pending)
+            if pending.options:
+                work += RECORD_WORK
         else:
-            publishes.append(pending)
-            work += RECORD_WORK if pending.options else 0
-        self.work_added += work * self._fan_out.get(queue, 1)
-        self.size_bytes += sum(map(len, pending.bodies))
+            self._waiting[queue], self._fan_out[queue] = [pending], self._count_fan_out(queue)
+            work += RECORD_WORK
+        self.size_bytes += sum(map(len, pending.bodies), _BYTES_PER_SENDER)
+        if not work:
+            return False
+        self.work_added += work * self._fan_out[queue]
+        return self.work_added > self._full_at_work
 
     def flush(self) -> None:
         if self._waiting:
@@ -61,11 +69,13 @@ class PublishBatcher:
     def take(self) -> Steps[None]:
         """Empty it now. The steps store what it held."""
         waiting, self._waiting, self._fan_out = self._waiting, {}, {}
-        self.size_bytes, self._work_taken = 0, self.work_added
+        self.size_bytes, self._full_at_work = 0, self.work_added + _MAX_WORK
         return self._store(waiting)
 
     def _count_fan_out(self, queue: str) -> int:
         """It stops counting once there are enough to fill the publish batcher."""
+        if not ((known := self._state.queues.get(queue)) and known.settings.copy_to):
+            return 1
         reached, unvisited = {queue}, [queue]
         while unvisited and len(reached) <= (enough := _MAX_WORK // RECORD_WORK):
             if known := self._state.queues.get(unvisited.pop()):
@@ -74,12 +84,18 @@ class PublishBatcher:
         return len(reached)
 
     def _store(self, waiting: dict[str, list[PendingPublish]]) -> Steps[None]:
+        try:
+            self._check_accepting()
+        except HeadraceError as refusal:
+            for pending in chain.from_iterable(waiting.values()):
+                pending.refuse(refusal)
+            return
         for queue, publishes in waiting.items():
             bodies: list[bytes] = []
             for pending in publishes:
                 bodies += pending.bodies
             options: Sequence[PublishOptions] = ()
-            if any(pending.options for pending in publishes):
+            if any(map(_options, publishes)):
                 options = [each.options or PLAIN for each in publishes for _ in each.bodies]
             try:
                 [(serial, _, _)] = yield from publishing.publish(

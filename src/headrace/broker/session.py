@@ -7,12 +7,12 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple, cast
 
 from headrace.broker.api import DeadLetterGroups
 from headrace.broker.auth import Identity, OneTimeTokens, new_token
 from headrace.broker.compactor import Compactor
-from headrace.broker.dispatcher import Dispatcher
+from headrace.broker.dispatcher import Dispatcher, answer_poll
 from headrace.broker.durable import Durable, Expected, Refused, durable
 from headrace.broker.engine import Engine
 from headrace.broker.futures import (
@@ -63,10 +63,12 @@ from headrace.wire.names import check_name, with_dead_letters
 from headrace.wire.options import PublishOptions
 from headrace.wire.views import Cluster
 
-P = ParamSpec("P")
+Arguments = TypeVarTuple("Arguments")
 T = TypeVar("T")
 
-_Stale = MaybeFuture[list[Receipt]]
+_Receipts = list[Receipt]
+_Stale = MaybeFuture[_Receipts]
+_CONGESTED_BYTES = 32 * 2**20
 _RECEIPTS_PER_PART = 500
 _QUEUES_PER_STEP = 250
 
@@ -132,7 +134,9 @@ class LocalSession:
 
     @property
     def congested(self) -> bool:
-        return self._engine.congested
+        engine = self._engine
+        unsynced_bytes = engine.frame_builder.size_bytes + engine.publish_batcher.size_bytes
+        return unsynced_bytes > _CONGESTED_BYTES or engine.step_runner.paused is not None
 
     @property
     def subscription_count(self) -> int:
@@ -258,30 +262,30 @@ class LocalSession:
         try:
             if (grants := self.identity.grants()) is not UNRESTRICTED:
                 grants.require(Right.PUBLISH, queue)
-            self._broker.check_accepting()
             if pending.options:
+                self._broker.check_accepting()  # A refused publish must rule out no rollback.
                 self._broker.use_features(feature_levels.of_options([pending.options]))
-        except HeadraceError as error:
-            for index in range(len(pending.bodies)):
-                pending.refused(index, error)
+        except HeadraceError as refusal:
+            pending.refuse(refusal)
         else:
-            (publish_batcher := self._engine.publish_batcher).add(queue, pending)
-            if publish_batcher.is_full:
-                self._run(publish_batcher.take())
+            if self._engine.publish_batcher.add(queue, pending):
+                self._run(self._engine.publish_batcher.take())
 
     # Consuming
 
     @durable
     def receive(
         self, queue: str, max_messages: int, wait_ms: int, lease_ms: int | None
-    ) -> asyncio.Future[Batch | None]:
+    ) -> MaybeFuture[Batch | None]:
         self.identity.grants().require(Right.CONSUME, queue)
+        poll = Consumer(queue, max_messages, None, lease_ms)
+        served = self._broker.dispatcher.serve_at_once(poll)
+        return self._poll(poll, wait_ms) if served is None else served
+
+    def _poll(self, consumer: Consumer, wait_ms: int) -> asyncio.Future[Batch | None]:
+        """Wait among the queue's other consumers, until the next seal at least."""
         loop, dispatcher = asyncio.get_running_loop(), self._broker.dispatcher
-        consumer = Consumer(queue, max_messages, lease_ms=lease_ms)
         answer: asyncio.Future[Batch | None] = loop.create_future()
-        deliver = partial(_answer_poll, answer)
-        if dispatcher.serve_at_once(consumer, deliver):
-            return answer
         poll = _Waiter(consumer, partial(try_set_exception, answer))
 
         def give_up() -> None:
@@ -293,7 +297,7 @@ class LocalSession:
             dispatcher.remove(consumer)
             self._polls.remove(poll)
 
-        dispatcher.add(consumer, deliver)
+        dispatcher.add(consumer, partial(answer_poll, answer))
         self._polls.add(poll)
         answer.add_done_callback(finish)
         if wait_ms:
@@ -415,21 +419,18 @@ class LocalSession:
     def _settle(
         self,
         request: RequestId | None,
-        rule: Callable[Concatenate[State, Sequence[Receipt], P], list[Receipt]],
+        rule: Callable[[State, Sequence[Receipt], *Arguments], list[Receipt]],
         receipts: list[Receipt],
-        *args: P.args,
-        **kw: P.kwargs,
+        *args: *Arguments,
     ) -> _Stale:
         """A receipt can be guessed, so it is no substitute for a grant on its queue."""
         if (grants := self.identity.grants()) is not UNRESTRICTED:
             grants.require_somewhere(Right.CONSUME)
             grants.require(Right.CONSUME, *settling.queues_of(self._state, receipts))
         if len(receipts) <= _RECEIPTS_PER_PART:
-            return self._once(
-                request, list[Receipt], lambda state: rule(state, receipts, *args, **kw)
-            )
+            return self._once(request, _Receipts, lambda state: rule(state, receipts, *args))
         steps = self._settle_in_parts(
-            request, lambda state, some: rule(state, some, *args, **kw), receipts
+            request, lambda state, some: rule(state, some, *args), receipts
         )
         stale = self._interleave(steps)
         if not isinstance(stale, asyncio.Future):
@@ -873,10 +874,6 @@ def _merge_in_steps(receipts: list[Receipt]) -> Steps[list[Receipt]]:
         merged[-1:] = merge_receipts([*merged[-1:], *some])
         yield len(some)
     return merged
-
-
-def _answer_poll(answer: asyncio.Future[Any], batch: Batch, _cost_bytes: int) -> bool:
-    return try_set_result(answer, batch)
 
 
 def _name_chunks(names: Sequence[str]) -> list[Sequence[str]]:

@@ -22,18 +22,49 @@ class BlockReader:
         self._cached_bytes = 0
         self._likely_bytes = _FIRST_READ_BYTES  # A block is often as large as the one before.
 
-    def cached(self, address: int) -> Block | None:
+    def get_now(self, address: int, wanted: int = 0) -> Block | None:
+        """Like `get`, but None if that might wait or raise."""
         if entry := self._cache.get(address):
             self._cache.move_to_end(address)
             return entry[0]
-        return None
+        data = self._store.read_now(address, self._likely_bytes)
+        if data and len(data) < (end := _end_of(data)) <= _MAX_FIRST_READ_BYTES:
+            data = self._store.read_now(address, end)
+        body = self._checked(address, data) if data else None
+        return self._decode(address, body, wanted) if body else None
 
     async def get(self, address: int, wanted: int = 0) -> Block:
         """`wanted` is how many of its messages the caller needs. If all, it is not cached."""
-        if (cached := self.cached(address)) is not None:
-            return cached
-        data = await self.read(address)
-        block, cost = Block.decode(data), len(data) + _ENTRY_BYTES
+        if entry := self._cache.get(address):
+            self._cache.move_to_end(address)
+            return entry[0]
+        return self._decode(address, await self.read(address), wanted)
+
+    async def read(self, address: int) -> memoryview:
+        """Read a block's bytes from the store, and never from the cache."""
+        try:
+            data = await self._store.read(address, self._likely_bytes)
+            if (end := _end_of(data)) > len(data):
+                data = await self._store.read(address, end)
+        except OSError as error:
+            where = self._store.describe(address)
+            raise Unreadable(f"cannot read {where}: {error.strerror}; try again") from error
+        if body := self._checked(address, data):
+            return body
+        raise Damaged(f"the journal is damaged in {self._store.describe(address)}")
+
+    def _checked(self, address: int, data: bytes | bytearray) -> memoryview | None:
+        """The block with which the data begins, if it is whole and intact."""
+        if (end := _end_of(data)) > len(data):
+            return None
+        if len(data) > 2 * max(end, _FIRST_READ_BYTES):
+            data = data[:end]  # Or the block would keep all of it alive.
+        self._likely_bytes = min(max(end, _FIRST_READ_BYTES), _MAX_FIRST_READ_BYTES)
+        body = memoryview(data)[BLOCK_HEADER.size : end]
+        return body if block_checksum(body, address) == BLOCK_HEADER.unpack_from(data)[1] else None
+
+    def _decode(self, address: int, body: memoryview, wanted: int) -> Block:
+        block, cost = Block.decode(body), len(body) + _ENTRY_BYTES
         is_used_up = len(block) == wanted > 1
         if address not in self._cache and cost < _CACHE_BYTES // 8 and not is_used_up:
             self._cache[address] = block, cost
@@ -42,21 +73,7 @@ class BlockReader:
                 self._cached_bytes -= self._cache.popitem(last=False)[1][1]
         return block
 
-    async def read(self, address: int) -> memoryview:
-        """Read a block's bytes from the store, and never from the cache."""
-        try:
-            data = await self._store.read(address, self._likely_bytes)
-            length, checksum = BLOCK_HEADER.unpack_from(data.ljust(BLOCK_HEADER.size, b"\xff"))
-            end = BLOCK_HEADER.size + length
-            if end > len(data):
-                data = await self._store.read(address, end)
-            elif len(data) > 2 * max(end, _FIRST_READ_BYTES):
-                data = data[:end]  # Or the block would keep all of it alive.
-            self._likely_bytes = min(max(end, _FIRST_READ_BYTES), _MAX_FIRST_READ_BYTES)
-        except OSError as error:
-            where = self._store.describe(address)
-            raise Unreadable(f"cannot read {where}: {error.strerror}; try again") from error
-        body = memoryview(data)[BLOCK_HEADER.size : end]
-        if not body or len(body) != length or block_checksum(body, address) != checksum:
-            raise Damaged(f"the journal is damaged in {self._store.describe(address)}")
-        return body
+
+def _end_of(data: bytes | bytearray) -> int:
+    """How long the block with which the data begins says that it is, with its header."""
+    return BLOCK_HEADER.size + int.from_bytes(data[:4], "little")

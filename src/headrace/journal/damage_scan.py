@@ -120,7 +120,7 @@ class _Scan:
         if (header := segment.header_at(self.data, offset, self.salt)) is None:
             return None
         payload = memoryview(self.data)[offset + FRAME_HEADER_BYTES :][: header.length]
-        frame = Frame(self._at(offset), header.sequence, payload, header.records_bytes)
+        frame = Frame.of(self._at(offset), header.sequence, payload, header.records_bytes)
         running, checked = self.salt, 0
         for address, stored, content in blocks_of(frame):
             running = crc32(BLOCK_HEADER.pack(len(content), stored), running)

@@ -1,6 +1,7 @@
 """The data folder, its files and its lock. All I/O passes here, so that a test can replace it."""
 
 import asyncio
+import ctypes
 import fcntl
 import os
 import time
@@ -12,10 +13,14 @@ from typing import Protocol, TypeVar
 
 from headrace.fsync import sync_data
 from headrace.journal.store import StoreError
+from headrace.wire.sections import Bytes
 
 T = TypeVar("T")
 
 _NO_WAIT: int | None = getattr(os, "RWF_NOWAIT", None)
+_SYNC_FILE_RANGE_WRITE = 2
+if _sync_file_range := getattr(ctypes.CDLL(None), "sync_file_range", None):  # Only Linux has it.
+    _sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
 
 LOCK_NAME = "lock"
 
@@ -65,11 +70,15 @@ class File:
             return None
         return buffer if count == length else None
 
-    def write(self, offset: int, data: bytes | memoryview) -> None:
-        view = memoryview(data)
-        while view:
-            written = os.pwrite(self._descriptor, view, offset)
-            view, offset = view[written:], offset + written
+    def write(self, offset: int, data: Bytes) -> None:
+        done = os.pwrite(self._descriptor, data, offset)
+        while done < len(data):
+            done += os.pwrite(self._descriptor, memoryview(data)[done:], offset + done)
+
+    def begin_sync(self, offset: int, length: int) -> None:
+        """Have the drive start on these bytes. This promises nothing, and `sync` reports errors."""
+        if _sync_file_range:
+            _sync_file_range(self._descriptor, offset, length, _SYNC_FILE_RANGE_WRITE)
 
     def allocate(self, length: int) -> None:
         if hasattr(os, "posix_fallocate"):

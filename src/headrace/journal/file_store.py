@@ -7,6 +7,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, It
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import count, pairwise
+from operator import attrgetter
 from typing import TypeVar
 
 import structlog
@@ -29,11 +30,14 @@ _UNFINISHED = ".new"
 _TAIL_DRAFT = "torn" + _UNFINISHED
 _DRAFTS = (".journal" + _UNFINISHED, snapshot_file.NAME + _UNFINISHED, _TAIL_DRAFT)
 _SMALL_FRAME_BYTES = 64 * 2**10
+_BEGUN_TOGETHER_BYTES = 2**20
 _ZEROS = bytes(2**20)
 _QUICK_SYNC_SECONDS = 0.002
 _QUICK_FRAME_BYTES = 2**20
 _OPEN_FOR_READING = 64
 _WINDOWS_PER_SEGMENT = 32
+
+_start_of = attrgetter("start")
 
 
 class FileStore:
@@ -68,7 +72,6 @@ class FileStore:
         self._segment_version = BASE_LEVEL
         self._file_bytes = 0
         self._rotate = False
-        self._loop_is_wanted = False
         self._sync_seconds = 0.0  # A moving average.
 
     @property
@@ -233,24 +236,26 @@ class FileStore:
                 await self._rotate_at(frame)
                 start = frame.address
             self._rotate = False
-            # Every reply waits for this sync anyway. While syncs are quicker than a hand-off to
-            # a thread is worth, they are done on the loop.
-            write = partial(self._write, frame, segment.offset_of(frame.address, start))
-            on_loop, self._loop_is_wanted = not self._loop_is_wanted, False
-            is_small = len(frame.payload) < _QUICK_FRAME_BYTES
-            if on_loop and is_small and self._sync_seconds < _QUICK_SYNC_SECONDS:
-                try:
-                    write()
-                except OSError as error:
-                    if not shortage_in(error):
-                        raise
-                    await self._retrier.run(write)
-            else:
-                await self._retrier.run(write)
+            offset = segment.offset_of(frame.address, start)
+            if not self._write_if_quick(frame, offset):
+                await self._retrier.run(partial(self._write, frame, offset))
         except OSError as error:
             advice = f"nothing more was confirmed, so {_FIX_THE_DISK}"
             raise self._failure(error, "write the journal in {}", advice) from error
         self._extents[-1] = Extent(start, frame.end)
+
+    def _write_if_quick(self, frame: Frame, offset: int) -> bool:
+        """Write on the event loop, if that beats a thread. Every reply waits for it anyway."""
+        is_large = frame.end - frame.address >= _QUICK_FRAME_BYTES
+        if is_large or self._sync_seconds >= _QUICK_SYNC_SECONDS:
+            return False
+        try:
+            self._write(frame, offset)
+        except OSError as error:
+            if not shortage_in(error):
+                raise
+            return False
+        return True
 
     async def _rotate_at(self, frame: Frame) -> None:
         """An empty segment has the name that the new one needs, so it is replaced."""
@@ -268,27 +273,37 @@ class FileStore:
     async def check_owner(self) -> None:
         """Nobody can take the folder's lock away."""
 
-    def keep_loop_free(self) -> None:
-        self._loop_is_wanted = True
-
     def _write(self, frame: Frame, offset: int) -> None:
         file = self._file
         assert file is not None
         began = self._disk.timer_seconds()
-        data = segment.encode_frame(frame, self._salt)
-        self._space.retry_with_reserve(partial(file.write, offset, data), len(data))
-        self._space.spend(len(data))
-        end = offset + len(data)
+        size_bytes = frame.end - frame.address
+        if size_bytes < _SMALL_FRAME_BYTES:
+            self._put(file, offset, segment.encode_frame(frame, self._salt))
+        else:
+            self._put_in_pieces(file, offset, frame)
+        self._space.spend(size_bytes)
+        end = offset + size_bytes
         if end > self._file_bytes:
             self._file_bytes = end
             # A sync that need not grow the file takes half the time, so write zeros ahead.
             ahead = min(len(_ZEROS), self.extent_bytes - end)
-            if len(data) < _SMALL_FRAME_BYTES and ahead > 0 and self.has_room():
+            if size_bytes < _SMALL_FRAME_BYTES and ahead > 0 and self.has_room():
                 self._write_zeros(file, ahead)
         file.sync()
         # Capped, so that it takes several slow syncs to move them to a thread, and not one hiccup.
         seconds = min(self._disk.timer_seconds() - began, 4 * _QUICK_SYNC_SECONDS)
         self._sync_seconds += (seconds - self._sync_seconds) / 16
+
+    def _put_in_pieces(self, file: File, offset: int, frame: Frame) -> None:
+        """They are not joined first, and the drive works on some while the next are handed over."""
+        begun = offset
+        for piece in [segment.encode_frame_header(frame, self._salt), *frame.pieces]:
+            if offset - begun >= _BEGUN_TOGETHER_BYTES:
+                file.begin_sync(begun, offset - begun)
+                begun = offset
+            self._put(file, offset, piece)
+            offset += len(piece)
 
     def _write_zeros(self, file: File, length: int) -> None:
         """Zeros ahead only save time, so they are not worth any of the reserve."""
@@ -302,7 +317,7 @@ class FileStore:
     def _create(self, name: str) -> File:
         return self._space.retry_with_reserve(partial(self._disk.open, name, create=True))
 
-    def _put(self, file: File, offset: int, data: bytes | memoryview) -> None:
+    def _put(self, file: File, offset: int, data: Bytes) -> None:
         self._space.retry_with_reserve(partial(file.write, offset, data), len(data))
 
     def _begin_segment(self, start: int, sequence: int) -> Extent:
@@ -406,6 +421,13 @@ class FileStore:
         self._close_readers()
         return await self._read(address, length)
 
+    def read_now(self, address: int, length: int) -> bytearray | None:
+        start, stop = self._extents[self._index_of(address)]
+        if address >= stop or start not in self._readers:
+            return None
+        offset = segment.offset_of(address, start)
+        return self._readers[start].read_cached(offset, min(length, stop - address))
+
     async def _read(self, address: int, length: int) -> bytes | bytearray:
         start, stop = self._extents[self._index_of(address)]
         offset, length = segment.offset_of(address, start), max(0, min(length, stop - address))
@@ -414,7 +436,7 @@ class FileStore:
             if len(self._readers) == _OPEN_FOR_READING:
                 self._readers.pop(next(iter(self._readers))).close()
             self._readers[start] = self._disk.open(name)
-        if (data := self._readers[start].read_cached(offset, length)) is not None:
+        if (data := self.read_now(address, length)) is not None:
             return data
 
         def read_from_disk() -> bytes:
@@ -466,7 +488,7 @@ class FileStore:
         return StoreError(f"cannot {action.format(self._disk.path)}: {error.strerror}; {advice}")
 
     def _index_of(self, address: int) -> int:
-        return bisect_right(self._extents, address, key=lambda extent: extent.start) - 1
+        return bisect_right(self._extents, address, key=_start_of) - 1
 
     def _path(self, name: str) -> str:
         return str(self._disk.path / name)

@@ -90,6 +90,9 @@ class ReadOnlyFolder:
             return self._newest
         return await self.disk.run(self._segments[start].read_all)
 
+    def read_now(self, address: int, length: int) -> None:
+        """Those who read a view have no reason to hurry."""
+
     async def read(self, address: int, length: int) -> bytes:
         if (start := self._start_for(address)) is None:
             return b""

@@ -16,9 +16,10 @@ _SEGMENT_MAGIC = b"HRJOURNL"
 _FRAME_MAGIC = b"\xf3HRF"
 _SEAL_MAGIC = b"\xf3HRS"
 _FIELDS = struct.Struct("<4sIIQQI")
+_CHECKSUM = struct.Struct("<I")
 _NAME = re.compile(r"([0-9a-f]{16})\.journal")
 
-assert _FIELDS.size + 4 == FRAME_HEADER_BYTES
+assert _FIELDS.size + _CHECKSUM.size == FRAME_HEADER_BYTES
 
 
 class FrameHeader(NamedTuple):
@@ -55,16 +56,23 @@ def decode_header(data: bytes, path: str) -> tuple[int, int, int]:
 
 
 def encode_frame(frame: Frame, salt: int) -> bytes:
+    return b"".join([encode_frame_header(frame, salt), *frame.pieces])
+
+
+def encode_frame_header(frame: Frame, salt: int) -> bytes:
     """The salt is secret and new for each segment, so no body or stale bytes pass for a frame."""
+    checksum = salt
+    for piece in frame.pieces:
+        checksum = crc32(piece, checksum)
     fields = _FIELDS.pack(
         _FRAME_MAGIC,
-        len(frame.payload),
+        frame.end - frame.address - FRAME_HEADER_BYTES,
         frame.records_bytes,
         frame.sequence,
         frame.sequence - 1,  # One frame is in flight at a time.
-        crc32(frame.payload, salt),
+        checksum,
     )
-    return b"".join((fields, crc32(fields, salt).to_bytes(4, "little"), frame.payload))
+    return fields + _CHECKSUM.pack(crc32(fields, salt))
 
 
 def encode_seal(salt: int) -> bytes:
@@ -88,7 +96,7 @@ def decode_frame(data: bytes, offset: int, salt: int, address: int, sequence: in
     payload = memoryview(data)[start : start + header.length]
     if len(payload) != header.length or crc32(payload, salt) != header.checksum:
         return None
-    return Frame(address, sequence, payload, header.records_bytes)
+    return Frame.of(address, sequence, payload, header.records_bytes)
 
 
 def is_cut_short(data: bytes, salt: int) -> bool:

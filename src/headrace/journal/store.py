@@ -1,6 +1,6 @@
 """What the broker needs from wherever the journal is kept."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 import msgspec
@@ -41,12 +41,18 @@ class Frame(msgspec.Struct):
 
     address: int
     sequence: int
-    payload: bytes | memoryview  # Blocks, then records.
+    pieces: Sequence[Bytes]  # Of the payload, which is blocks and then records.
     records_bytes: int
+    end: int  # The next frame's address.
+
+    @classmethod
+    def of(cls, address: int, sequence: int, payload: Bytes, records_bytes: int) -> "Frame":
+        end = address + FRAME_HEADER_BYTES + len(payload)
+        return cls(address, sequence, [payload], records_bytes, end)
 
     @property
-    def end(self) -> int:
-        return self.address + FRAME_HEADER_BYTES + len(self.payload)
+    def payload(self) -> Bytes:
+        return self.pieces[0] if len(self.pieces) == 1 else b"".join(self.pieces)
 
 
 class Extent(NamedTuple):
@@ -65,6 +71,9 @@ class Source(Protocol):
 
     async def read(self, address: int, length: int) -> bytes | bytearray:
         """Bytes of a durable frame: fewer, if it ends sooner."""
+
+    def read_now(self, address: int, length: int) -> bytes | bytearray | None:
+        """The same, or None if the frame is not yet durable, or the read would wait or fail."""
 
     def describe(self, address: int) -> str:
         """Where an address is, in words for an operator."""
@@ -116,9 +125,6 @@ class Store(Source, Protocol):
 
     async def check_owner(self) -> None:
         """Raises if the journal has been taken over, so that what is in memory may be stale."""
-
-    def keep_loop_free(self) -> None:
-        """The event loop has other work, so the next append should not block it, even briefly."""
 
     async def write_snapshot(
         self, replay_point: ReplayPoint, parts: AsyncIterable[bytes], needed: Iterable[Extent]

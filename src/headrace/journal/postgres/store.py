@@ -99,7 +99,7 @@ class PostgresStore:
                 for at, number, blocks_bytes, records, checksum in rows or [(-1, 0, 0, b"", 0)]:
                     if (at, number, checksum) != (address, sequence, block_checksum(records, at)):
                         raise Damaged(f"the journal is damaged in {self.describe(address)}")
-                    yield (frame := Frame(at + blocks_bytes, sequence, records, len(records)))
+                    yield (frame := Frame.of(at + blocks_bytes, sequence, records, len(records)))
                     self._last_address, address, sequence = at, frame.end, sequence + 1
         if self._snapshot.table and sequence == replay_point.sequence:
             raise Damaged(f"the journal of shard {self.ownership.shard} ends before its snapshot")
@@ -151,9 +151,6 @@ class PostgresStore:
     async def check_owner(self) -> None:
         await self.ownership.check()
 
-    def keep_loop_free(self) -> None:
-        """An append never blocks the loop."""
-
     def begin_extent(self) -> None:
         self._rotate = True
 
@@ -174,6 +171,9 @@ class PostgresStore:
             self._quota.used_bytes -= extent.size_bytes
 
     # Reading
+
+    def read_now(self, address: int, length: int) -> None:
+        """The database can only be waited for."""
 
     async def read(self, address: int, length: int) -> bytearray:
         start, stop = self._extents[self._index_of(address)]
