@@ -107,21 +107,17 @@ _READS = st.lists(_PUBLISHES | _FRAGMENTS, min_size=1, max_size=3).map(b"".join)
 @pytest.mark.slow
 @settings(max_examples=1000)
 @given(st.lists(_READS, max_size=4))
-def test_the_short_cut_reads_what_the_parser_would(reads):
-    def read(takes_short_cut):
-        parser, commands = Parser(200), []
+def test_publishes_with_bodies_like_publishes_read_the_same_byte_by_byte(reads):
+    def read(pieces):
+        parser, commands = Parser(2**20), []
         try:
-            for data in [pack("PUBLISH", "q", "first"), *reads]:
-                plain = parser.short_cut if takes_short_cut else None
-                if plain and (bodies := plain.bodies_in(data)):
-                    commands += [[b"PUBLISH", plain.queue.encode(), body] for body in bodies]
-                else:
-                    parser.feed(data, commands)
+            for data in [pack("PUBLISH", "q", "first"), *pieces]:
+                parser.feed(data, commands)
         except (InvalidArgument, TooLarge) as error:
             commands.append(type(error))
         return commands
 
-    assert read(takes_short_cut=True) == read(takes_short_cut=False)
+    assert read(reads) == read(bytes([byte]) for byte in b"".join(reads))
 
 
 @pytest.mark.parametrize(
@@ -135,14 +131,6 @@ def test_the_short_cut_reads_what_the_parser_would(reads):
 def test_what_is_slow_to_parse_is_taken_a_part_at_a_time(data, expected):
     assert len(Parser(2**20).feed(data, [])) > len(data) / 2
     assert parse(data) == parse(data, step=25_000) == expected
-
-
-def test_the_short_cut_opens_after_whole_publishes_and_closes_within_a_command():
-    parser, publish = Parser(2**20), pack("PUBLISH", "q", "a\r\nb")
-    parser.feed(publish, [])
-    assert parser.short_cut.bodies_in(publish * 2) == [b"a\r\nb"] * 2
-    parser.feed(publish + b"*3\r\n", [])
-    assert parser.short_cut is None
 
 
 @pytest.mark.slow

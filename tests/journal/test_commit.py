@@ -1,6 +1,8 @@
 """Nothing leaves the broker before the sync that it rests on."""
 
+import asyncio
 import errno
+import re
 
 import pytest
 
@@ -75,6 +77,57 @@ def test_a_lease_shares_the_sync_of_the_publish_or_ack_that_allows_it(hr, hardwa
     hr.publish("q", [b"a", b"b"])
     consumer.ack(consumer.held)
     assert (bodies(consumer.held), hardware.syncs - before) == ([b"b"], 2)
+
+
+def test_requests_that_follow_a_crowd_at_once_share_its_sync(hr, hardware):
+    peers, before = [Peer(hr) for _ in range(12)], hardware.syncs
+
+    async def arrive_over_three_turns():
+        for some in (peers[:8], peers[8:10], peers[10:]):
+            for peer in some:
+                peer.arrive(b"PUBLISH q x\r\n")
+            await asyncio.sleep(0)
+
+    hr.do(arrive_over_three_turns)
+    assert ({peer.received for peer in peers}, hardware.syncs - before) == ({b"+OK\r\n"}, 1)
+
+
+def test_an_ack_and_the_receives_behind_it_share_a_sync(hr, hardware):
+    hr.publish("q", [b"first", b"second", b"third"])
+    [held], peer, before = hr.receive("q", 1), Peer(hr), hardware.syncs
+    peer.send(f"HR.ACK {held.receipt}", "HR.RECEIVE q", "HR.RECEIVE q PACKED")
+    hr.rest()
+    assert re.fullmatch(rb"\+OK\r\n.*second.*third.*", peer.received, re.DOTALL)
+    assert hardware.syncs - before == 1
+
+
+def test_a_push_leaves_before_the_confirms_of_other_connections(hr):
+    consumer, producer, order = Peer(hr), Peer(hr), []
+    consumer.send("HR.SUBSCRIBE q")
+    hr.rest()
+    consumer.write = lambda data: order.append("push")
+    producer.write = lambda data: order.append("confirm")
+    producer.send("PUBLISH q x")
+    hr.rest()
+    assert order == ["push", "confirm"]
+
+
+@pytest.mark.parametrize("command", ["HR.SUBSCRIBE other", "PUBLISH q x"])
+def test_a_push_follows_the_earlier_replies_on_its_own_connection(hr, command):
+    hr.publish("other", [b"x"])
+    (peer := Peer(hr)).send("HR.SUBSCRIBE q")
+    hr.rest()
+    peer.send(command)
+    hr.rest()
+    assert peer.received.startswith(b"+OK\r\n+OK\r\n*3\r\n$8\r\nmessages")
+
+
+def test_a_frame_that_is_written_in_pieces_is_recovered_whole(hr, hardware):
+    sent = [bytes([number]) * size for number, size in enumerate([5, 300_000, 0, 70_000] * 8)]
+    before = hardware.syncs
+    hr.do(lambda: [hr.session.publish("q", [body]) for body in sent])
+    assert hardware.syncs - before == 1
+    assert bodies(hr.restart().browse("q")) == sent
 
 
 def test_after_one_failed_sync_nothing_more_is_confirmed(hr, hardware):

@@ -182,13 +182,15 @@ class Call:
         while self._next < len(self._words):
             keyword = self.text().upper()
             if keyword not in known:
-                raise self.misuse(f"unknown option {keyword!r:.40}")
+                raise self._unknown(keyword)
             yield keyword
 
     def read_options(self, **readers: Callable[["Call"], Any] | None) -> dict[str, Any]:
         """The remaining keywords with their values. One with no reader takes no value."""
         found = {}
-        for keyword in self.options(*readers):
+        while self._next < len(self._words):
+            if (keyword := self.text().upper()) not in readers:
+                raise self._unknown(keyword)
             found[keyword] = read(self) if (read := readers[keyword]) else True
         return found
 
@@ -196,8 +198,11 @@ class Call:
         return self.more and self._words[self._next].upper() == keyword
 
     def end(self) -> None:
-        if self.more:
+        if self._next < len(self._words):
             raise self.misuse("too many arguments")
 
     def misuse(self, problem: str) -> InvalidArgument:
         return InvalidArgument(f"{problem}; usage: {self._usage}")
+
+    def _unknown(self, keyword: str) -> InvalidArgument:
+        return self.misuse(f"unknown option {keyword!r:.40}")

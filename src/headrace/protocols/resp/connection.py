@@ -13,8 +13,8 @@ next sync. The next turn need not wait for that, but it waits while any of these
 | `_yielding`: it has had its share, or too much awaits the sync | the scheduler or the sync calls |
 | not `_writable`: the client is not reading its replies | the transport has room again |
 
-The last entry of the input may be an error or an empty command. Either one ends the connection
-once the replies before it have left.
+Consecutive `PUBLISH` commands for one queue run as one batch. An empty command is the end of the
+input, and ends the connection once the replies before it have left.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from collections import deque
 from functools import partial
 from itertools import count, islice
 from types import GeneratorType
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 from headrace.broker.api import to_client_error
 from headrace.broker.durable import Durable, HeldReplies, to_future
@@ -44,18 +44,18 @@ from headrace.protocols.resp import (  # noqa: F401  (importing them registers t
 )
 from headrace.protocols.resp.call import COMMANDS, Call, ClientInfo, DeferredReply, ListenerOptions
 from headrace.protocols.resp.parser import Parser
-from headrace.protocols.resp.publish_fast_path import is_plain_publish
 from headrace.protocols.resp.replies import OK, Encoded
 from headrace.protocols.resp.reply_writer import PushesInTransit, ReplyWriter
 from headrace.protocols.resp.transaction import Transaction
+from headrace.wire.batch import Batch
 
 OPEN_COMMANDS = {b"AUTH", b"HELLO", b"PING", b"QUIT", b"RESET"}  # The others may need a key.
+_PUBLISH = (b"PUBLISH", b"publish")
 _UNAUTHENTICATED_BYTES = 2**14  # Read and not yet run, from a client that has not signed in.
 _COMMANDS_PER_TURN = 256  # Then other connections get theirs.
 _REPLY_BYTES_PER_TURN = 2**20
 _SPARE_REPLY_BYTES = 2**16  # They may wait to be written behind pushes.
 _BODIES_PER_BATCH = 20_000
-_SHORT_READ_BYTES = 2**15  # So cheap by the short cut that it need not ask the scheduler.
 # A step of a transaction ends after so much work, or once both of the others have passed.
 _STEP_WORK = 30_000
 _STEP_COMMANDS = 200
@@ -106,21 +106,22 @@ class Connection:
 
         self._parser = Parser(broker.limits.max_request)
         self._unparsed: deque[bytes] = deque()  # An empty one is the end of the input.
-        self._commands: deque[list[bytes] | HeadraceError] = deque()
+        self._commands: deque[list[bytes]] = deque()
         self._backlog_bytes = 0  # Read since both of those were last empty.
         self._reading = True
         self._has_run_command = False
         self._input_closed = False  # No more commands will be accepted.
         self._input_ended = False  # The client has said that it sends no more.
+        self._farewell = b""  # The error with which the connection is to end.
 
         self._executing = 0  # How many of a transaction's commands are running, or at the front.
         self._awaited: asyncio.Future[Any] | None = None
         self._awaits_briefly = False
         self._yielding = False
-        self._used_ms = UNKNOWN_MS  # In its last turn.
+        self._used_ns = UNKNOWN_MS * 1_000_000  # In its last turn.
 
         self._writer = ReplyWriter(transport.write)
-        self._unsynced_turns = 0
+        self.session.connection.is_owed_replies = self._writer.owes_replies
         self._writable = True
         self._held_cost_bytes = 0  # Of pushes that were written while there was no room.
         self._is_lost = False
@@ -156,15 +157,6 @@ class Connection:
     def receive(self, data: bytes) -> None:
         if self._input_closed:
             return
-        plain = self._parser.short_cut
-        is_busy = self._commands or self._unparsed or self._awaited or self.transaction
-        if plain and self._writable and not is_busy:
-            has_time = len(data) <= _SHORT_READ_BYTES or self._scheduler.has_time()
-            bodies = has_time and plain.bodies_in(data)
-            if bodies and self._unsynced_turns < _TURNS_PER_SYNC and not self.session.congested:
-                refused = self._begin_turn().add_confirmations(OK, len(bodies))
-                self.session.publish_each(plain.queue, bodies, refused)
-                return
         self._unparsed.append(data)
         self._backlog_bytes += len(data)
         if not self._writable:
@@ -237,9 +229,8 @@ class Connection:
         self._transport.expect_heartbeats(timeout_ms)
 
     def hang_up(self) -> None:
-        self._input_closed = True
         self._drop_input()
-        self._commands.append([])
+        self._close_input()
 
     def close(self) -> None:
         self._transport.close()
@@ -273,24 +264,27 @@ class Connection:
         except Unauthenticated as refusal:
             if not self._executing:
                 self._drop_input()
-                self._commands.append(refusal)
-                self._parser, self._input_closed, self._backlog_bytes = Parser(0), True, 0
+                self._close_input(refusal)
+                self._parser, self._backlog_bytes = Parser(0), 0
 
     def _end_with(self, error: HeadraceError) -> None:
         if not self._input_closed:
-            self._input_closed = True
-            self._commands.append(error)
+            self._close_input(error)
             self._take_turn()
+
+    def _close_input(self, error: HeadraceError | None = None) -> None:
+        """End the connection after the commands that are in line."""
+        self._input_closed, self._farewell = True, replies.error(error) if error else b""
+        self._commands.append([])
 
     # Running commands
 
     def _take_turn(self) -> None:
-        has_input = self._commands or self._unparsed
-        may_reply = self._writable or self._is_blocked_only_by_pushes()
-        if has_input and may_reply and not (self._awaited or self._yielding):
+        may_run = (self._unparsed or self._commands) and not (self._awaited or self._yielding)
+        if may_run and (self._writable or self._is_blocked_only_by_pushes()):
             if not self._scheduler.has_time():
                 self._yield_until_time()
-            elif self._unsynced_turns >= _TURNS_PER_SYNC or self.session.congested:
+            elif self._writer.unsynced_turns >= _TURNS_PER_SYNC or self.session.congested:
                 self._yield_until_sync()
             else:
                 self._use_turn()
@@ -300,10 +294,9 @@ class Connection:
             self.session.after_sync(self._end_after_replies)
         if not (self._commands or self._unparsed):
             self._backlog_bytes = 0
-        reading = self._backlog_bytes < _READ_AHEAD_BYTES
-        if reading != self._reading:
-            self._reading = reading
-            self._transport.set_reading(reading)
+        if self._reading != (self._backlog_bytes < _READ_AHEAD_BYTES):
+            self._reading = not self._reading
+            self._transport.set_reading(self._reading)
 
     def _is_blocked_only_by_pushes(self) -> bool:
         """A subscriber on a slow link must be able to settle and renew. Its pushes are bounded."""
@@ -312,36 +305,33 @@ class Connection:
         return self._transport.unwritten_bytes() < self._held_cost_bytes + _SPARE_REPLY_BYTES
 
     def _use_turn(self) -> None:
-        began_ms = self._scheduler.now_ms()
+        began_ns = self._scheduler.now_ns()
         if not self._commands:
             self._parse()
         if self._commands:
             self._run_commands()
-        self._used_ms = self._scheduler.now_ms() - began_ms
-        if not (self._commands or self._unparsed):
-            self._backlog_bytes = 0
-        self._limit_unauthenticated()
-        if self._commands and not self._awaited:
-            self._yield_until_sync()
-        elif self._unparsed and not self._awaited:
-            self._yield_until_time()
+        elif not self._unparsed:
+            self._limit_unauthenticated()  # It may have only a part of a long command.
+        self._used_ns = self._scheduler.now_ns() - began_ns
+        if self._commands or self._unparsed:
+            self._limit_unauthenticated()
+            if self._commands and not self._awaited:
+                self._yield_until_sync()
+            elif not self._awaited:
+                self._yield_until_time()
 
     def _parse(self) -> None:
         """Until there is a command, or the time is up."""
-        commands: list[list[bytes]] = []
         try:
-            while True:
-                if not (data := self._unparsed.popleft()):
-                    commands.append([])
-                elif rest := self._parser.feed(data, commands):
+            while data := self._unparsed.popleft():
+                if rest := self._parser.feed(data, self._commands):
                     self._unparsed.appendleft(rest)
-                if commands or not (self._unparsed and self._scheduler.has_time()):
-                    break
-            self._commands += commands
+                if self._commands or not (self._unparsed and self._scheduler.has_time()):
+                    return
+            self._close_input()
         except HeadraceError as error:
-            self._commands += [*commands, error]
             self._unparsed.clear()
-            self._input_closed = True
+            self._close_input(error)
 
     def _yield_until_sync(self) -> None:
         self._yielding = True
@@ -349,7 +339,7 @@ class Connection:
 
     def _yield_until_time(self) -> None:
         async def resume_in_time() -> None:
-            await self._scheduler.wait(self._used_ms)
+            await self._scheduler.wait(round(self._used_ns / 1_000_000))
             self._resume()
 
         self._yielding = True
@@ -359,26 +349,24 @@ class Connection:
         self._yielding = False
         self._take_turn()
 
-    def _begin_turn(self) -> HeldReplies:
-        """Returns the place for its replies, which leave together after the next sync."""
-        turn = HeldReplies(replies.error, self._send_turn)
-        self._unsynced_turns += 1
+    def _run_commands(self) -> None:
+        """Their replies leave together after the next sync."""
+        turn, self._has_run_command = HeldReplies(replies.error, self._writer.send_turn), True
+        self._writer.unsynced_turns += 1
         turn.send_after_sync(self.session)
         if self._timing.idle:
             self._timing.start()
             self.session.after_sync(self._timing.stop)
-        return turn
-
-    def _run_commands(self) -> None:
-        turn, self._has_run_command = self._begin_turn(), True
-        for _ in range(_COMMANDS_PER_TURN):
+        allowance = _COMMANDS_PER_TURN
+        while True:
             if not self._executing:
                 self._run_next(turn, _BODIES_PER_BATCH)
             if self._executing:  # Perhaps only since that command.
                 self._run_transaction(turn)
             if not self._commands or self._awaited or turn.size_bytes > _REPLY_BYTES_PER_TURN:
                 return
-            if self._executing or not self._scheduler.has_time():
+            allowance -= 1
+            if self._executing or not (allowance and self._scheduler.has_time()):
                 return
 
     def _run_transaction(self, turn: HeldReplies) -> None:
@@ -391,7 +379,7 @@ class Connection:
                 break
             if done >= _STEP_COMMANDS and self._scheduler.now_ms() >= ends_ms:
                 break
-            words = cast(list[bytes], self._commands[0])
+            words = self._commands[0]
             taken = self._run_next(turn, min(self._executing, _BODIES_PER_BATCH))
             work += RECORD_WORK + 3 * len(words) + taken // 4
             if self._awaited:
@@ -409,25 +397,27 @@ class Connection:
     def _run_next(self, turn: HeldReplies, at_most: int) -> int:
         """Returns how many commands that took."""
         words = self._commands.popleft()
-        if isinstance(words, HeadraceError) or not words:  # The last word, or goodbye.
-            turn.add(replies.error(words) if isinstance(words, HeadraceError) else b"")
+        if not words:
+            turn.add(self._farewell)
             self.session.after_sync(self._end_after_replies)
-        elif is_plain_publish(words) and not self.transaction:
-            return self._publish_plain(words, turn, at_most)
+        elif (
+            words[0] in _PUBLISH and len(words) == 3 and words[1].isascii() and not self.transaction
+        ):
+            return self._publish_batch(words, turn, at_most)
         elif reply := self._execute(words, turn):
             turn.add(reply)
         return 1
 
-    def _publish_plain(self, first: list[bytes], turn: HeldReplies, at_most: int) -> int:
-        """Take this PUBLISH and those like it that follow as one batch. Returns how many."""
+    def _publish_batch(self, first: list[bytes], turn: HeldReplies, at_most: int) -> int:
+        """Take this PUBLISH together with those like it that follow. Returns how many."""
         commands, (name, queue, body) = self._commands, first
         bodies = [body]
-        for _ in range(min(len(commands), at_most - 1)):
-            words = commands[0]
-            if type(words) is not list or len(words) != 3 or words[1] != queue or words[0] != name:
+        for _ in range(min(len(commands), at_most - 1)) if commands else ():
+            words = commands.popleft()
+            if len(words) != 3 or words[1] != queue or words[0] != name:
+                commands.appendleft(words)
                 break
             bodies.append(words[2])
-            commands.popleft()
         self.session.publish_each(queue.decode(), bodies, turn.add_confirmations(OK, len(bodies)))
         return len(bodies)
 
@@ -463,6 +453,8 @@ class Connection:
                 return self._await(result)
             turn.add_outcome(outcome, lambda value: self._encode(result.to_reply(value), turn))
             return b""
+        if kind is Batch:
+            return replies.encode_packed(result)
         if kind is GeneratorType:
             return self._encode(self._scheduler.run(result), turn)
         if replies.is_long(result):
@@ -484,14 +476,14 @@ class Connection:
         """What was awaited is durable, or was made from the results of an earlier turn."""
         if done.cancelled():
             return
-        self._awaited, must_wait = None, self._unsynced_turns > 0
-        turn = HeldReplies(replies.error, self._send_turn)
+        self._awaited, must_wait = None, self._writer.owes_replies()
+        turn = HeldReplies(replies.error, self._writer.send_turn)
         try:
             turn.add(self._encode(deferred.to_reply(done.result()), turn))
         except Exception as error:
             turn.add(replies.error(to_client_error(error)))
             must_wait = True
-        self._unsynced_turns += 1
+        self._writer.unsynced_turns += 1
         if must_wait or turn.needs_sync:
             turn.send_after_sync(self.session)
         else:
@@ -499,10 +491,6 @@ class Connection:
         if self._executing and not self._awaited:
             self._executed(1)
         self._take_turn()
-
-    def _send_turn(self, data: bytes) -> None:
-        self._unsynced_turns -= 1
-        self._writer.send(data)
 
     def _end_after_replies(self) -> None:
         self._writer.send(b"", self._transport.end)

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from headrace.broker.durable import Durable
@@ -55,7 +56,7 @@ def once(call: Call) -> Any:
 
 @command("PUBLISH queue body")
 def publish_plain(call: Call) -> Any:
-    """Only for HR.ONCE and for mistakes: the connection has a faster way for the rest."""
+    """Only for HR.ONCE and for mistakes: the connection gathers the rest into batches."""
     queue, body = call.text(), call.blob()
     call.end()
     return ok(call.session.publish(queue, [body], (), call.request))
@@ -178,7 +179,7 @@ def renew(call: Call) -> Steps[Any]:
 def messages_of(
     batch: Awaitable[Batch | None], packed: bool, is_brief: bool = True
 ) -> DeferredReply:
-    return DeferredReply(batch, lambda loaded: replies.messages(loaded, packed), is_brief=is_brief)
+    return DeferredReply(batch, partial(replies.messages, packed), b"", is_brief)
 
 
 def _first_id(runs: list[IdRun]) -> replies.Encoded:

@@ -39,7 +39,7 @@ def browse(call: Call) -> DeferredReply:
     page = call.session.browse(queue, state, found.get("CURSOR", 0), found.get("LIMIT", 10))
     packed = "PACKED" in found
     return DeferredReply(
-        page, lambda got: [str(got[1]), replies.messages(got[0], packed)], is_brief=True
+        page, lambda got: [str(got[1]), replies.messages(packed, got[0])], is_brief=True
     )
 
 

@@ -78,7 +78,7 @@ def encode(value: Any, protocol: int) -> bytes:
         case Encoded():
             return value
         case Batch():
-            return _packed(b"", value)
+            return encode_packed(value)
         case bytes():
             return b"$%d\r\n%b\r\n" % (len(value), value)
         case str():
@@ -129,10 +129,10 @@ def push(queue: bytes, batch: Batch, protocol: int) -> Steps[bytes]:
 
 
 def packed_push(queue: bytes, batch: Batch, protocol: int) -> bytes:
-    return _packed(_push_head(queue, protocol), batch)
+    return encode_packed(batch, _push_head(queue, protocol))
 
 
-def messages(batch: Batch | None, packed: bool) -> Batch | Iterable[dict[str, Any]] | None:
+def messages(packed: bool, batch: Batch | None) -> Batch | Iterable[dict[str, Any]] | None:
     """A batch in its own format, for the SDK, or as one map for each message."""
     if packed:
         return batch or None
@@ -144,7 +144,7 @@ def _push_head(queue: bytes, protocol: int) -> bytes:
     return b"%b3\r\n$8\r\nmessages\r\n$%d\r\n%b\r\n" % (kind, len(queue), queue)
 
 
-def _packed(before: bytes, batch: Batch) -> bytes:
+def encode_packed(batch: Batch, before: bytes = b"") -> bytes:
     """The bodies are copied once."""
     pieces = batch.pieces()
     return b"".join([before, b"$%d\r\n" % sum(map(len, pieces)), *pieces, b"\r\n"])

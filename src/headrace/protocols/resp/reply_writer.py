@@ -17,22 +17,32 @@ class ReplyWriter:
     """Bounded, since a push counts against the session's unsent bytes until it is written."""
 
     def __init__(self, write: Callable[[bytes], None]) -> None:
+        self.unsynced_turns = 0  # Whose replies are yet to be given to `send_turn`.
         self._write = write
         self._waiting: deque[_Entry] = deque()
-        self._withheld: list[_Entry] = []
+        self._withheld: list[tuple[MaybeFuture[bytes], Callable[[], None]]] = []
         self._open_replies = 0
 
-    def send(self, data: MaybeFuture[bytes], written: Callable[[], None] | None = None) -> None:
-        if not (self._waiting or written) and isinstance(data, bytes):
+    def owes_replies(self) -> bool:
+        return self.unsynced_turns > 0
+
+    def send_turn(self, replies: bytes) -> None:
+        self.unsynced_turns -= 1
+        if self._waiting:
+            self._waiting.append((replies, None))
+        else:
+            self._write(replies)
+
+    def send(self, data: MaybeFuture[bytes], written: Callable[[], None]) -> None:
+        if not self._waiting and isinstance(data, bytes):
             self._write(data)
+            written()
             return
         self._waiting.append((data, written))
         if isinstance(data, asyncio.Future):
             data.add_done_callback(self._flush)
-        elif len(self._waiting) == 1:
-            self._flush()
 
-    def push(self, data: MaybeFuture[bytes], written: Callable[[], None] | None) -> None:
+    def push(self, data: MaybeFuture[bytes], written: Callable[[], None]) -> None:
         if self._open_replies:
             self._withheld.append((data, written))
         else:
