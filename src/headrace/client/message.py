@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Awaitable, Iterable
 from concurrent.futures import Future
 from datetime import datetime
+from itertools import count, repeat, starmap
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from headrace.client.values import Duration, instant
@@ -110,11 +111,10 @@ class StoredMessage:
             return []
         lease, lease_ms, id_spans, bodies = skim(packed)
         delivery = Delivery(packed, lease, lease_ms, id_spans, client)
-        messages = []
-        for index, body in enumerate(bodies):
-            message = cls()  # An __init__ would double the cost.
+        # An __init__ would double the cost of a message.
+        messages = list(starmap(cls, repeat((), len(delivery.settled))))
+        for message, index, body in zip(messages, count(), bodies):
             message._delivery, message._index, message.body = delivery, index, body
-            messages.append(message)
         return messages
 
     @property
