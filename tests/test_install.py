@@ -76,8 +76,10 @@ def test_it_serves_publishes_and_consumes(source, versions, spawn, tmp_path):
     url = ["--url", ready["url"]]
     call(headrace, "publish", "orders", "hello", *url, cwd=tmp_path)
     assert call(headrace, "consume", "orders", "--count", 1, *url, cwd=tmp_path) == b"hello\n"
-    python = tmp_path / "venv/bin/python"
-    assert call(python, "-c", GRPC_CLIENT, ready["grpc_addr"], cwd=tmp_path) == b"over gRPC\n"
+    assert call(sys.executable, "-c", GRPC_CLIENT, ready["grpc_addr"]) == b"over gRPC\n"
+    installed = call(UV, "pip", "freeze", "--python", tmp_path / "venv")
+    assert b"ngh2" in installed
+    assert b"grpcio" not in installed
     server.terminate()
     assert server.wait(30) == 0
 
@@ -104,7 +106,8 @@ def test_it_works_beside_libraries_that_need_an_older_protobuf(spawn, tmp_path):
         "import headrace, google.cloud.pubsub_v1, "
         "opentelemetry.exporter.otlp.proto.grpc.trace_exporter"
     )
-    assert call(python, "-c", imports + GRPC_CLIENT, address, cwd=tmp_path) == b"over gRPC\n"
+    call(python, "-c", imports, cwd=tmp_path)
+    assert call(sys.executable, "-c", GRPC_CLIENT, address) == b"over gRPC\n"
 
 
 def test_an_application_loads_none_of_the_server(broker, queue):
