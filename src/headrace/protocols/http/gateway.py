@@ -54,7 +54,7 @@ class Gateway:
         self._keyring = broker.keyring
 
     def serve(self, request: HttpRequest) -> None:
-        found = self._router.find(request.method, request.path)
+        found = self._router[request.method, request.path]
         if found is None:
             request.respond(self._no_route(request))
             return
@@ -119,7 +119,7 @@ class Gateway:
         try:
             if route.body:
                 request.take_body(route.body.limit_name)
-            reply = route.handler(request, **found.names)
+            reply = route.handler(request, *found.names)
         except Exception as error:
             self._refuse(request, route, error)
             return

@@ -6,16 +6,17 @@ Paths are matched before they are decoded, so a name may contain `/` if it is wr
 import re
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
-from functools import cached_property, lru_cache
+from functools import partial
 from operator import attrgetter
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from headrace.broker.durable import Durable
 from headrace.broker.grants import Right
 from headrace.core.settings import Limits
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, InvalidArgument
 from headrace.protocols.http import percent_encoding
 from headrace.protocols.http.request import Response
 
@@ -23,8 +24,9 @@ T = TypeVar("T")
 
 ANY_METHOD = "*"
 
-_REMEMBERED_PATHS = 1024
-_PLACEHOLDER = re.compile(r"\{(\w+)(\.\.\.)?\}")
+_REMEMBERED_PATHS = 4096
+_REMEMBERED_PATH_BYTES = 1024
+_PLACEHOLDER = re.compile(r"\{\w+(\.\.\.)?\}")
 
 
 def refuse_in_text(error: HeadraceError) -> Response:
@@ -59,7 +61,7 @@ class Deferred(msgspec.Struct, Generic[T]):
 
 
 Handler = Callable[..., Any]
-"""Is given the request, and the names in its path by keyword. It returns a `Response`, a
+"""Is given the request, and the names in its path in order. It returns a `Response`, a
 `Deferred` reply, or a coroutine that gives a reply."""
 
 
@@ -75,25 +77,15 @@ class Route(msgspec.Struct, frozen=True):
     encode: Callable[[Any], Response] = lambda response: response  # Of the handler's reply.
 
 
-class RouteMatch:
+class RouteMatch(msgspec.Struct, frozen=True):
     """A route, and the names that the request's path gives it."""
 
-    def __init__(self, route: Route, escaped: dict[str, bytes]) -> None:
-        self.route = route
-        self._escaped = escaped
-
-    @cached_property
-    def names(self) -> dict[str, str]:
-        """Raises if one is malformed."""
-        escaped = self._escaped.items()
-        return {
-            name: percent_encoding.text(percent_encoding.unescape(value), "the path")
-            for name, value in escaped
-        }
+    route: Route
+    names: tuple[str, ...]
 
 
-class Router:
-    """The first route that matches wins."""
+class Router(dict[tuple[str, bytes], RouteMatch | None]):
+    """Look up a method and a path in it. The first route that matches wins, and is remembered."""
 
     def __init__(self, routes: Iterable[Route]) -> None:
         compiled = [(_compile(route.path), route) for route in routes]
@@ -101,25 +93,40 @@ class Router:
             method: [pair for pair in compiled if pair[1].method in (method, ANY_METHOD)]
             for method in {ANY_METHOD, *(route.method for _, route in compiled)}
         }
-        self._recall = lru_cache(_REMEMBERED_PATHS)(self._search)
 
-    def find(self, method: str, path: bytes) -> RouteMatch | None:
-        return (self._recall if len(method) + len(path) < 1024 else self._search)(method, path)
+    def __missing__(self, key: tuple[str, bytes]) -> RouteMatch | None:
+        if len(self) == _REMEMBERED_PATHS:
+            self.clear()
+        found = self._search(*key)
+        if sum(map(len, key)) <= _REMEMBERED_PATH_BYTES:
+            self[key] = found
+        return found
+
+    def methods_for(self, path: bytes) -> list[str]:
+        return sorted(method for method in self._by_method if self[method, path])
 
     def _search(self, method: str, path: bytes) -> RouteMatch | None:
         for pattern, route in self._by_method.get(method) or self._by_method[ANY_METHOD]:
             if match := pattern.fullmatch(path):
-                return RouteMatch(route, match.groupdict())
+                try:
+                    return RouteMatch(route, tuple(map(_name, match.groups())))
+                except InvalidArgument as problem:  # It is told only to a caller who is let in.
+                    return RouteMatch(replace(route, handler=partial(_fail, str(problem))), ())
         return None
 
-    def methods_for(self, path: bytes) -> list[str]:
-        return sorted(method for method in self._by_method if self.find(method, path))
+
+def _name(escaped: bytes) -> str:
+    return percent_encoding.text(percent_encoding.unescape(escaped), "the path")
+
+
+def _fail(problem: str, _: object) -> NoReturn:
+    raise InvalidArgument(problem)
 
 
 def _compile(template: str) -> re.Pattern[bytes]:
     pattern, done = "", 0
     for each in _PLACEHOLDER.finditer(template):
         pattern += re.escape(template[done : each.start()])
-        pattern += f"(?P<{each[1]}>{'.*' if each[2] else '[^/]+'})"
+        pattern += "(.*)" if each[1] else "([^/]+)"
         done = each.end()
     return re.compile((pattern + re.escape(template[done:])).encode())

@@ -1,10 +1,11 @@
 """A typed function as a route. Its annotations say what is read, checked, written and documented.
 
-It takes the request, the names in its path, and perhaps `query` and `body`. It is a coroutine whose
-result is sent at once, or it returns a `Deferred`.
+It takes the request, the names in its path, and perhaps `query` and `body`, in that order. It is a
+coroutine whose result is sent at once, or it returns a `Deferred`.
 """
 
 import codecs
+import re
 from collections.abc import Awaitable, Callable
 from functools import cached_property
 from operator import attrgetter
@@ -44,6 +45,12 @@ class TypedRoute:
         self, method: str, path: str, status: int, auth: AuthMode, function: Callable[..., Any]
     ) -> None:
         hints = get_type_hints(function)
+        in_order = [
+            "request",
+            *re.findall(r"\{(\w+)", path),
+            *(n for n in ("query", "body") if n in hints),
+        ]
+        assert list(hints) == [*in_order, "return"], f"the parameters of {path} are out of order"
         self.method = method
         self.path = path
         self.auth = auth
@@ -64,19 +71,19 @@ class TypedRoute:
     def _default_query(self) -> Any:
         return _read_query(b"", self.query)
 
-    def _call(self, request: HttpRequest, **arguments: Any) -> Any:
+    def _call(self, request: HttpRequest, *arguments: Any) -> Any:
         if self.query:
             given = request.query
-            arguments["query"] = _read_query(given, self.query) if given else self._default_query
+            arguments += (_read_query(given, self.query) if given else self._default_query,)
         elif request.query:
             raise InvalidArgument("this route takes no query parameters")
         if self.body is bytes:
-            arguments["body"] = request.body
+            arguments += (request.body,)
         elif self.body:
-            arguments["body"] = _read_json(request.body, self.body)
+            arguments += (_read_json(request.body, self.body),)
         elif request.body.strip() not in (b"", b"{}", b"null"):
             raise InvalidArgument("this route takes no body; any options go in the query")
-        return self.function(request, **arguments)
+        return self.function(request, *arguments)
 
     def _response(self, result: Any) -> Response:
         return Response(self.status, _encode(result) if self.result else b"", JSON)
