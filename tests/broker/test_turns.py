@@ -105,7 +105,7 @@ def test_rest_requests_that_arrive_together_take_turns(timed):
     gateway = timed.do(Gateway, timed.broker, api.routes(timed.broker), refuse, None)
 
     def connect(socket):
-        return Http1Connection(socket, gateway.serve, Timeouts(), as_http2=connect)
+        return Http1Connection(socket, gateway.serve, Timeouts(), timed.broker, as_http2=connect)
 
     def action():
         for peer in peers:

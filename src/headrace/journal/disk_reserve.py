@@ -65,7 +65,7 @@ class ShortageRetrier:
 
     @property
     def shortage(self) -> Shortage | None:
-        return min(self._shortages.values(), default=None)
+        return min(self._shortages.values()) if self._shortages else None
 
     async def run(self, work: Callable[[], T]) -> T:
         """The work must be safe to repeat from its beginning."""

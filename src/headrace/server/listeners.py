@@ -118,7 +118,7 @@ class Listeners:
         as_http2 = partial(self._connect_http2, gateway)
         if socket.alpn == "h2":
             return as_http2(socket)
-        return Http1Connection(socket, gateway.serve, self._timeouts, as_http2)
+        return Http1Connection(socket, gateway.serve, self._timeouts, self._broker, as_http2)
 
     def _connect_http2(self, gateway: Gateway, socket: ClientSocket) -> Connection:
         return Http2Connection(socket, gateway.serve, self._timeouts, self._broker)

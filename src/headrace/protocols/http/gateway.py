@@ -1,7 +1,7 @@
 """The one way that every HTTP request and gRPC call takes, from its head to its answer.
 
 The gateway finds the route, opens a session and checks the caller's key, waits for the body if the
-route wants it whole, waits for the scheduler, and runs the handler. Each step calls the next, and
+route wants it whole, waits out any congestion, and runs the handler. Each step calls the next, and
 the usual request waits at none of them. So it costs no task, unless its handler is a coroutine.
 """
 
@@ -112,7 +112,7 @@ class Gateway:
 
     def _run(self, request: HttpRequest, found: RouteMatch) -> None:
         route = found.route
-        if request.session and (request.session.congested or not self._broker.scheduler.has_time()):
+        if request.session and request.session.congested:
             request.recount()
             _ = start(self._run_later(request, found))
             return
@@ -133,9 +133,8 @@ class Gateway:
             _ = start(self._await(request, route, reply))
 
     async def _run_later(self, request: HttpRequest, found: RouteMatch) -> None:
-        scheduler = self._broker.scheduler
-        while request.session.congested or not scheduler.has_time():
-            await (request.session.synced() if scheduler.has_time() else scheduler.wait())
+        await request.session.synced()
+        await self._broker.scheduler.admit()
         self._run(request, found)
 
     def _conclude(

@@ -9,11 +9,12 @@ from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
 from http import HTTPStatus
-from time import monotonic_ns, time
+from time import time
 
 import httptools
 
 from headrace.broker.buffer_budget import SMALL_BYTES
+from headrace.broker.node import Node
 from headrace.errors import HeadraceError, InvalidArgument, TooLarge
 from headrace.protocols.http.request import (
     MAX_HEAD_BYTES,
@@ -114,11 +115,11 @@ class Http1Connection(HttpConnection):
         socket: ClientSocket,
         serve: Callable[[HttpRequest], None],
         timeouts: Timeouts,
+        broker: Node,
         as_http2: Callable[[ClientSocket], Connection],
     ) -> None:
-        super().__init__(socket, serve, timeouts)
+        super().__init__(socket, serve, timeouts, broker)
         self._as_http2: Callable[[ClientSocket], Connection] | None = as_http2  # Until it is known.
-        self._unparsed = b""
         self._target = b""
         self._fields: dict[bytes, bytes] = {}
         self._head_bytes = 0  # Fed since the last end of a head, or piece of a body.
@@ -179,14 +180,13 @@ class Http1Connection(HttpConnection):
         self.advance()
 
     def check_silence(self, silent_ms: int) -> None:
-        read_ms, idle_ms = self.timeouts
+        (read_ms, idle_ms), now_ms = self.timeouts, self._scheduler.now_ms()
+        is_held_up = self._is_yielding or not self.socket.is_reading
         if self._serving:
-            self._serving.check_silence(
-                self._serving.silent_ms(_now_ms(), not self.socket.is_reading)
-            )
-        elif self._target and self.socket.is_reading:  # A head must come whole in one timeout.
-            self._head_began_ms = self._head_began_ms or _now_ms()
-            if _now_ms() - self._head_began_ms >= read_ms:
+            self._serving.check_silence(self._serving.silent_ms(now_ms, is_held_up))
+        elif self._target and not is_held_up:  # A head must come whole in one timeout.
+            self._head_began_ms = self._head_began_ms or now_ms
+            if now_ms - self._head_began_ms >= read_ms:
                 self.socket.close()
         elif self.is_idle and silent_ms >= idle_ms:
             self.socket.close()
@@ -229,13 +229,13 @@ class Http1Connection(HttpConnection):
             if requests and not self._serving and socket.is_writable:
                 self._serving = requests[0]
                 self._serve(self._serving)
-            elif self._unparsed and (not requests or self._wants_body()):
+            elif self._unparsed and (not requests or self._wants_body()) and self._has_time():
                 self._parse()
                 if self._serving:
                     self._serving.tell_reader()
             elif self._refusal and not requests:
                 self._send_refusal(*self._refusal)
-            elif self._input_ended and not requests:
+            elif self._input_ended and not (requests or self._unparsed):
                 socket.end()
             elif self._input_ended and self._serving and self._has_no_more_for(self._serving):
                 self._serving.end_input()
@@ -257,6 +257,11 @@ class Http1Connection(HttpConnection):
         self.socket.recount_if_holding()
         if self._requests or self._unparsed or self._refusal or self._input_ended:
             self.advance()
+
+    def _has_time(self) -> bool:
+        if not (self._is_yielding or self._scheduler.has_time()):
+            self._yield_until_time(self.advance)
+        return not self._is_yielding
 
     def _wants_body(self) -> bool:
         return bool(self._serving and self._serving is self._arriving and self._serving.has_room)
@@ -360,7 +365,3 @@ def _usual_head(status: int, content_type: bytes | None, unix_time: float) -> by
 
 def _spell(headers: Headers) -> bytes:
     return b"".join([b"%b: %b\r\n" % header for header in headers])
-
-
-def _now_ms() -> int:
-    return monotonic_ns() // 1_000_000

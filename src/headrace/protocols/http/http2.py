@@ -15,7 +15,6 @@ import ngh2
 from ngh2 import ErrorCode, Setting
 
 from headrace.broker.buffer_budget import SMALL_BYTES, Account
-from headrace.broker.futures import start
 from headrace.broker.node import Node
 from headrace.errors import HeadraceError
 from headrace.protocols.http.request import (
@@ -75,15 +74,14 @@ class Http2Request(HttpRequest):
             else:
                 h2.end_stream(self.stream_id)
         elif not body or self.method == "HEAD":
-            head = [*_head(response, bool(body or trailers), len(body)), *trailers]
+            length = [(b"content-length", b"%d" % len(body))] if body else []
+            head = [*_head(response, bool(body or trailers)), *length, *trailers]
             h2.send_response(self.stream_id, head, end_stream=True)
-        elif trailers:
-            h2.send_response(self.stream_id, _head(response))
-            h2.send_data(self.stream_id, body)
-            h2.send_trailers(self.stream_id, trailers)
         else:
-            h2.send_response(self.stream_id, _head(response, True, len(body)))
-            h2.send_data(self.stream_id, body, end_stream=True)
+            h2.send_response(self.stream_id, _head(response))
+            h2.send_data(self.stream_id, body, end_stream=not trailers)
+            if trailers:
+                h2.send_trailers(self.stream_id, trailers)
         self.connection.flush_soon(self)
         if self._account or not self.is_complete or len(body) > SMALL_BYTES:
             self.body, self._unread, self._kept_bytes = b"", b"", 0
@@ -200,18 +198,17 @@ class Http2Connection(HttpConnection):
         timeouts: Timeouts,
         broker: Node,
     ) -> None:
-        super().__init__(socket, serve, timeouts)
+        super().__init__(socket, serve, timeouts, broker)
         self.buffers = broker.buffers
         self.h2 = ngh2.Connection(ngh2.Role.SERVER, _CONFIGURATION)
-        self._scheduler = broker.scheduler
         self._call_soon = asyncio.get_running_loop().call_soon
         self._streams: dict[int, Http2Request] = {}
         self._sending: set[Http2Request] = set()  # Those that may have something unsent.
-        self._unparsed = b""
         self._deaf_bytes = 0
         self._has_settings = False
         self._flush_is_due = False
         self._is_pinging = False
+        self._input_ended = False
         self._is_ending = False
         self._is_lost = False
         self.h2.initiate_connection(
@@ -241,19 +238,17 @@ class Http2Connection(HttpConnection):
 
     def receive(self, data: bytes) -> None:
         self._is_pinging = False
+        self._unparsed += data
         if not self.socket.is_writable:
             self._deaf_bytes += len(data)
+        if self._is_yielding or self._deaf_bytes:
             self._regulate_reading()
-        if self._unparsed:
-            self._unparsed += data
-        elif rest := self._parse(data):
-            self._unparsed = rest
-            self._regulate_reading()
-            _ = start(self._parse_later())
+        if not self._is_yielding:
+            self._parse()
 
     def end_input(self) -> None:
         """Streams that are whole are still answered."""
-        self._is_ending = True
+        self._input_ended = self._is_ending = True
         if not self._unparsed:
             for request in list(self._streams.values()):
                 request.end_input()
@@ -318,38 +313,35 @@ class Http2Connection(HttpConnection):
 
     # Reading
 
-    def _parse(self, data: bytes) -> bytes:
-        """Returns what there was no time for."""
-        for offset in range(0, len(data), _BYTES_PER_FEED):
-            if self._is_lost:
-                return b""
-            if not self._scheduler.has_time():
-                self._flush()
-                return data[offset:]
-            try:
-                self.h2.receive_data(data[offset : offset + _BYTES_PER_FEED])
-            except ngh2.NGH2Error:
-                with suppress(ngh2.NGH2Error):  # After a flood it has no last word.
-                    self.socket.write(self.h2.data_to_send(PIECE_BYTES))
-                self.socket.end()
-                return b""
-            self._handle_events()
+    def _parse(self) -> None:
+        data, offset = self._unparsed, 0
+        while offset < len(data) and not self._is_lost and self._scheduler.has_time():
+            self._feed(data[offset : (offset := offset + _BYTES_PER_FEED)])
+        if self._is_lost:
+            return
+        self._unparsed = data[offset:]
+        if self._unparsed:
+            self._yield_until_time(self._parse)
+        elif self._input_ended:
+            self.end_input()
+        if len(self._unparsed) >= SMALL_BYTES or not self.socket.is_reading:
+            self._regulate_reading()
         if not (self._is_lost or self._flush_is_due) and self.h2.want_write:
             self._flush()
-        return b""
 
-    async def _parse_later(self) -> None:
-        while self._unparsed:
-            await self._scheduler.wait()
-            self._unparsed = self._parse(self._unparsed) if not self._is_lost else b""
-        self._regulate_reading()
-        if self._is_ending and not self._is_lost:
-            self.end_input()
+    def _feed(self, data: bytes) -> None:
+        try:
+            self.h2.receive_data(data)
+        except ngh2.NGH2Error:
+            with suppress(ngh2.NGH2Error):  # After a flood it has no last word.
+                self.socket.write(self.h2.data_to_send(PIECE_BYTES))
+            self.socket.end()
+        else:
+            self._handle_events()
 
     def _regulate_reading(self) -> None:
-        self.socket.set_reading(
-            self._is_lost or (not self._unparsed and self._deaf_bytes < _DEAF_INPUT_BYTES)
-        )
+        has_room = len(self._unparsed) < SMALL_BYTES and self._deaf_bytes < _DEAF_INPUT_BYTES
+        self.socket.set_reading(has_room)
 
     def _handle_events(self) -> None:
         """Requests are told only after the last event, when most of them have come whole."""
@@ -439,13 +431,11 @@ class Http2Connection(HttpConnection):
             self.socket.end()
 
 
-def _head(response: Response, has_type: bool = True, length: int = 0) -> Headers:
-    content_type = response.content_type if has_type else None
-    head = _usual_head(response.status, content_type, length, time() // 1)
+def _head(response: Response, has_type: bool = True) -> Headers:
+    head = _usual_head(response.status, response.content_type if has_type else None, time() // 1)
     return [*head, *response.headers] if response.headers else head
 
 
-@lru_cache(maxsize=256)
-def _usual_head(status: int, content_type: bytes | None, length: int, unix_time: float) -> Headers:
-    lengths = [(b"content-length", b"%d" % length)] if length else []
-    return (b":status", b"%d" % status), *usual_headers(content_type, unix_time), *lengths
+@lru_cache(maxsize=64)
+def _usual_head(status: int, content_type: bytes | None, unix_time: float) -> Headers:
+    return (b":status", b"%d" % status), *usual_headers(content_type, unix_time)

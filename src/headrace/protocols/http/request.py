@@ -16,7 +16,8 @@ import msgspec
 from headrace.broker.api import Session
 from headrace.broker.buffer_budget import SMALL_BYTES
 from headrace.broker.durable import to_future
-from headrace.broker.futures import try_set_result
+from headrace.broker.futures import start, try_set_result
+from headrace.broker.node import Node
 from headrace.errors import HeadraceError, InvalidArgument, Stalled, TooLarge
 from headrace.protocols.network.client_socket import ClientSocket
 from headrace.protocols.network.open_sockets import Timeouts
@@ -59,11 +60,29 @@ class HttpConnection:
     is_stranger = True
 
     def __init__(
-        self, socket: ClientSocket, serve: Callable[["HttpRequest"], None], timeouts: Timeouts
+        self,
+        socket: ClientSocket,
+        serve: Callable[["HttpRequest"], None],
+        timeouts: Timeouts,
+        broker: Node,
     ) -> None:
         self.socket = socket
         self.timeouts = timeouts
         self._serve = serve
+        self._scheduler = broker.scheduler
+        self._unparsed = b""
+        self._is_yielding = False
+
+    def _yield_until_time(self, resume: Callable[[], None]) -> None:
+        """For when the scheduler has no time left in this turn."""
+
+        async def resume_in_time() -> None:
+            await self._scheduler.wait()
+            self._is_yielding = False
+            resume()
+
+        self._is_yielding = True
+        _ = start(resume_in_time())
 
 
 class HttpRequest(msgspec.Struct, eq=False):
