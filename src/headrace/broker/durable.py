@@ -40,11 +40,8 @@ S = TypeVar("S", bound=Syncing)
 class Expected(msgspec.Struct, Generic[T_co]):
     """An outcome that is not known yet, but will be by the next sync. It costs no future."""
 
-    def outcome(self) -> T_co | HeadraceError:
+    def report(self, callback: Callable[[T_co | HeadraceError], object]) -> None:
         raise NotImplementedError
-
-
-_UNFINISHED = Expected, asyncio.Future
 
 
 class Durable(msgspec.Struct, Generic[T_co], eq=False):
@@ -81,7 +78,7 @@ class Durable(msgspec.Struct, Generic[T_co], eq=False):
         if self.is_applied:
             self._session.after_sync(partial(callback, outcome))
         elif isinstance(outcome, Expected):
-            self._session.after_sync(lambda: callback(outcome.outcome()))
+            self._session.after_sync(partial(outcome.report, callback))
         else:
             outcome.add_done_callback(lambda done: callback(done.exception() or done.result()))
 
@@ -107,17 +104,13 @@ def durable(
 ) -> Callable[Concatenate[S, P], Durable[T]]: ...
 @overload
 def durable(
-    method: Callable[Concatenate[S, P], Expected[T] | asyncio.Future[T]],
-) -> Callable[Concatenate[S, P], Durable[T]]: ...
-@overload
-def durable(
     method: Callable[Concatenate[S, P], T | asyncio.Future[T]],
 ) -> Callable[Concatenate[S, P], Durable[T]]: ...
 def durable(method: Callable[..., Any]) -> Callable[..., Durable[Any]]:
     """Make a session's method an operation, which returns a `Durable` and raises no refusal.
 
     The method returns its result, or raises its refusal. If it cannot end at once, it returns a
-    future, which must not end before its outcome is durable, or else an `Expected`.
+    future, which must not end before its outcome is durable.
     """
 
     @wraps(method)
@@ -126,7 +119,7 @@ def durable(method: Callable[..., Any]) -> Callable[..., Durable[Any]]:
             result = method(session, *args, **kw)
         except HeadraceError as refusal:
             return Durable(session, refusal, True)
-        return Durable(session, result, not isinstance(result, _UNFINISHED))
+        return Durable(session, result, not isinstance(result, asyncio.Future))
 
     return operation
 

@@ -87,8 +87,9 @@ class _BatchedId(Expected[str]):
     refusals: dict[int, HeadraceError]
     boot_id: int
 
-    def outcome(self) -> str | HeadraceError:
-        return self.refusals[0] if self.refusals else format_id(self.pending.serial, self.boot_id)
+    def report(self, callback: Callable[[str | HeadraceError], object]) -> None:
+        refusals = self.refusals
+        callback(refusals[0] if refusals else format_id(self.pending.serial, self.boot_id))
 
 
 class LocalNode(Node):
@@ -214,16 +215,15 @@ class LocalSession:
     def publish_each(self, queue: str, bodies: list[bytes], refused: Refused) -> None:
         self._add_to_batch(queue, PendingPublish(bodies, refused))
 
-    @durable
     def publish_one(
         self, queue: str, body: bytes, options: PublishOptions | None = None
-    ) -> Expected[str] | asyncio.Future[str]:
+    ) -> Durable[str]:
         if options and options.dedup_id:
-            return start(_sole_id(self.publish(queue, [body], [options])))
+            return Durable(self, start(_sole_id(self.publish(queue, [body], [options]))), False)
         refusals: dict[int, HeadraceError] = {}
         self._add_to_batch(queue, pending := PendingPublish([body], refusals.__setitem__, options))
         self._engine.committer.wake()
-        return _BatchedId(pending, refusals, self._state.boot_id)
+        return Durable(self, _BatchedId(pending, refusals, self._state.boot_id), False)
 
     @durable
     def publish_topic(

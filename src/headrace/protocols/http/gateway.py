@@ -142,9 +142,14 @@ class Gateway:
     ) -> None:
         if isinstance(outcome, Exception):
             self._refuse(request, route, outcome)
+            return
+        request.connection.is_stranger = False
+        try:
+            response = route.encode(to_reply(outcome))
+        except Exception as error:
+            self._refuse(request, route, error)
         else:
-            request.connection.is_stranger = False
-            self._answer(request, route.encode(to_reply(outcome)))
+            self._answer(request, response)
 
     async def _await(self, request: HttpRequest, route: Route, reply: Awaitable[Any]) -> None:
         if route.auth is AuthMode.KEY:
@@ -178,8 +183,12 @@ class Gateway:
                 request.has_session = False
                 session.close()
             if not session.has_waited:
-                self._timing.observe_since(request.began)
-        request.respond(response)
+                self._timing.observe(perf_counter() - request.began)
+        try:
+            request.respond(response)
+        except Exception as error:  # This may be in the commit loop, which it must not stop.
+            to_client_error(error)
+            request.connection.socket.abort()
 
     def _no_route(self, request: HttpRequest) -> Response:
         shown = request.path.decode(errors="replace")

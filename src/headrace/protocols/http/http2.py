@@ -282,6 +282,7 @@ class Http2Connection(HttpConnection):
     def refuse(self, cause: HeadraceError) -> None:
         if self._streams:
             self.h2.send_goaway(ErrorCode.ENHANCE_YOUR_CALM, debug_data=str(cause).encode())
+            self._flush()
         self._terminate()
 
     def shut_down(self) -> None:

@@ -10,11 +10,15 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 
+import structlog
+
 from headrace.broker.buffer_budget import REVIEW_MS, Holder
 from headrace.broker.node import Node
 from headrace.errors import LimitReached
 from headrace.logs import OccasionalWarning
 from headrace.protocols.network.client_socket import ClientSocket
+
+log = structlog.get_logger()
 
 SPARE_SOCKETS = 32  # So that a full broker can still answer a health check, or say that it is full.
 
@@ -62,10 +66,17 @@ class OpenSockets:
             for _ in range(REVIEW_MS // round_ms):
                 await asyncio.sleep(round_ms / 1000)
                 for socket in list(self._sockets):
-                    socket.pass_time(round_ms)
-                    if not socket.connection and socket.silent_ms > max(self.timeouts):
-                        socket.abort()  # It never took its last replies.
+                    self._pass_time(socket, round_ms)
             self._broker.buffers.review()
+
+    def _pass_time(self, socket: ClientSocket, elapsed_ms: int) -> None:
+        try:
+            socket.pass_time(elapsed_ms)
+        except Exception:  # Or no other client would ever time out.
+            log.exception("could not check a connection, so it is dropped")
+            socket.abort()
+        if not socket.connection and socket.silent_ms > max(self.timeouts):
+            socket.abort()  # It never took its last replies.
 
     def _least_deserving(self) -> ClientSocket:
         stranger = next(self._strangers())  # The newcomer, if there is no other.
