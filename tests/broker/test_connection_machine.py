@@ -61,7 +61,17 @@ def test_a_pipelined_command_costs_no_future_or_task(hr, connection, monkeypatch
     for name in ("create_future", "create_task"):
         monkeypatch.setattr(loop, name, counted(getattr(loop, name)))
     commands = PIPELINE + b"HR.PUBLISH q a\r\nHR.STATS q\r\n"
+    commands += b"HR.PUBLISH other a\r\nHR.RECEIVE other\r\n"
     assert count_made(commands * 30) <= count_made(commands) + 5  # The broker has its own timers.
+
+
+def test_only_neighbouring_publishes_to_one_queue_become_a_batch(hr, connection, transport):
+    hr.configure("full", max_depth=1)
+    lines = ["q a", "q b", "full c", "full d", "q e", "q too many", "q f", "q", "q g"]
+    hr.do(connection.receive, "".join(f"PUBLISH {line}\r\n" for line in lines).encode())
+    answers = [reply[:3] for reply in b"".join(transport.writes).splitlines()]
+    assert answers == [b"+OK"] * 3 + [b"-QU", b"+OK", b"-IN", b"+OK", b"-IN", b"+OK"]
+    assert b"".join(message.body for message in hr.browse("q")) == b"abefg"
 
 
 def test_single_bytes_get_the_same_replies_and_then_the_end(hr, connection, transport):

@@ -67,6 +67,13 @@ def test_a_huge_array_is_refused_before_it_is_allocated(kind, step):
         parse(b"*1\r\n" + kind + b"2000000\r\n", step)
 
 
+@pytest.mark.parametrize("before", [b"", pack("PING"), pack("ECHO", "a*b")])
+@pytest.mark.parametrize("after", [b"", b"$1\r\n*\r\n"])
+def test_a_huge_array_is_found_wherever_the_other_stars_are(before, after):
+    with pytest.raises(TooLarge, match="at most 1,000,000 arguments"):
+        parse(before + b"*2000000\r\n" + after)
+
+
 @pytest.mark.parametrize("step", [None, 1, 700])
 def test_the_size_limit_holds_however_the_request_arrives(step):
     fitting = pack("ECHO", bytes(900))

@@ -101,17 +101,6 @@ def test_an_ack_and_the_receives_behind_it_share_a_sync(hr, hardware):
     assert hardware.syncs - before == 1
 
 
-def test_a_push_leaves_before_the_confirms_of_other_connections(hr):
-    consumer, producer, order = Peer(hr), Peer(hr), []
-    consumer.send("HR.SUBSCRIBE q")
-    hr.rest()
-    consumer.write = lambda data: order.append("push")
-    producer.write = lambda data: order.append("confirm")
-    producer.send("PUBLISH q x")
-    hr.rest()
-    assert order == ["push", "confirm"]
-
-
 @pytest.mark.parametrize("command", ["HR.SUBSCRIBE other", "PUBLISH q x"])
 def test_a_push_follows_the_earlier_replies_on_its_own_connection(hr, command):
     hr.publish("other", [b"x"])

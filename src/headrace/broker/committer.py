@@ -37,7 +37,6 @@ class Committer:
         self._prepare = prepare
         self._rest = rest
         self._callbacks: list[Callable[[], object]] = []
-        self._first_count = 0
         self._wanted = False
         self._idle: asyncio.Future[None] | None = None  # An Event would cost each request more.
         self._force_frame = False
@@ -54,11 +53,6 @@ class Committer:
         self._callbacks.append(callback)
         if not self._wanted:
             self.wake()
-
-    def first_after_sync(self, callback: Callable[[], object]) -> None:
-        """Like `after_sync`, but ahead of all that was passed to that. Call it from `prepare`."""
-        self._callbacks.insert(self._first_count, callback)
-        self._first_count += 1
 
     def synced(self, force_frame: bool = False) -> "asyncio.Future[None]":
         self._force_frame |= force_frame
@@ -92,7 +86,7 @@ class Committer:
                 await self.postponed
             self._prepare()
             self._wanted = False
-            callbacks, self._callbacks, self._first_count = self._callbacks, [], 0
+            callbacks, self._callbacks = self._callbacks, []
             sync_seconds = None
             if self._frame_builder.size_bytes or self._force_frame:
                 self._ends_with_marker = not self._frame_builder.size_bytes

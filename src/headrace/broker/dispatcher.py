@@ -80,8 +80,8 @@ class Dispatcher:
         leased = None if self.stopped else self._engine.apply(delivery.serve_at_once, poll)
         if leased is None:
             return None
-        if contents := self._load_early(leased):
-            return assemble(poll.queue, leased.runs, contents, leased.lease, leased.lease_ms)
+        if (batch := self._load_early(leased)) is not None:
+            return batch
         answer: asyncio.Future[Batch | None] = asyncio.get_running_loop().create_future()
         self._send_later(leased, _Recipient(partial(answer_poll, answer)))
         return answer
@@ -118,19 +118,14 @@ class Dispatcher:
 
     def _send(self, leased: LeasedBatch, recipient: _Recipient) -> None:
         earlier = recipient.last_delivery
-        if (not earlier or earlier.done()) and (contents := self._load_early(leased)):
-            deliver = partial(self._deliver, leased, recipient.deliver, leased.runs, contents)
-            connection = leased.consumer.connection
-            if connection and not connection.is_owed_replies():
-                # A consumer can begin its work, whereas a publisher only learns what it expected.
-                self._engine.committer.first_after_sync(deliver)
-            else:
-                self._engine.committer.after_sync(deliver)
-        else:
+        if (earlier and not earlier.done()) or (batch := self._load_early(leased)) is None:
             self._send_later(leased, recipient)
+        else:
+            deliver = partial(self._deliver, leased, recipient.deliver, leased.runs, batch)
+            self._engine.committer.after_sync(deliver)
 
-    def _load_early(self, leased: LeasedBatch) -> list[Block] | None:
-        """The content, if it is modest and in memory. Such a delivery needs no task."""
+    def _load_early(self, leased: LeasedBatch) -> Batch | None:
+        """The batch, if its content is modest and in memory. Such a delivery needs no task."""
         early_bytes = self._early_bytes + leased.cost_bytes + _BYTES_PER_RUN * len(leased.runs)
         if not self._buffers.may_skip_wait(early_bytes):
             return None
@@ -144,7 +139,7 @@ class Dispatcher:
             if block is None or origin.note:
                 return None
             contents.append(block.cut(origin.slot, origin.slot + count))
-        return contents
+        return _assemble(leased, leased.runs, contents)
 
     def _send_later(self, leased: LeasedBatch, recipient: _Recipient) -> None:
         synced, earlier = self._engine.committer.synced(), recipient.last_delivery
@@ -192,7 +187,7 @@ class Dispatcher:
                 recipient.failed(unread[0][1])
         if earlier and not earlier.done():
             await asyncio.wait([earlier])
-        self._deliver(leased, recipient.deliver, runs, contents)
+        self._deliver(leased, recipient.deliver, runs, _assemble(leased, runs, contents))
 
     async def _read(self, origin: Origin, count: int) -> Block | Damaged | Unreadable:
         try:
@@ -201,9 +196,8 @@ class Dispatcher:
             return failure
 
     def _deliver(
-        self, leased: LeasedBatch, deliver: Deliver, runs: list[Run], contents: list[Block]
+        self, leased: LeasedBatch, deliver: Deliver, runs: list[Run], batch: Batch
     ) -> None:
-        batch = assemble(leased.consumer.queue, runs, contents, leased.lease, leased.lease_ms)
         if not deliver(batch, leased.cost_bytes):
             self._engine.apply(
                 settling.release, [Receipt(leased.lease, *run.range) for run in runs]
@@ -226,3 +220,7 @@ class Dispatcher:
             self._engine.apply(settling.release, receipts, _DAMAGED_DELAY_MS)
         else:
             self._engine.apply(settling.reject, receipts, str(damage))
+
+
+def _assemble(leased: LeasedBatch, runs: list[Run], contents: list[Block]) -> Batch:
+    return assemble(leased.consumer.queue, runs, contents, leased.lease, leased.lease_ms)

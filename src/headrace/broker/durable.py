@@ -124,6 +124,17 @@ def durable(method: Callable[..., Any]) -> Callable[..., Durable[Any]]:
     return operation
 
 
+class _Refusals(msgspec.Struct, gc=False):
+    """A `Refused` that replaces confirmations. It is seldom called, and cheap to make."""
+
+    replies: list[bytes]
+    offset: int
+    encode: Callable[[HeadraceError], bytes]
+
+    def __call__(self, index: int, refusal: HeadraceError) -> None:
+        self.replies[self.offset + index] = self.encode(refusal)
+
+
 class HeldReplies(msgspec.Struct, eq=False):
     """Encoded replies, in order. Those that tell of an operation cannot be had before the sync."""
 
@@ -154,9 +165,9 @@ class HeldReplies(msgspec.Struct, eq=False):
     def add_confirmations(self, confirmation: bytes, count: int) -> Refused:
         """Add the replies to `Session.publish_each`, and return the `refused` to give it."""
         self.needs_sync = True
-        offset = len(self._parts)
+        refused = _Refusals(self._parts, len(self._parts), self._encode_refusal)
         self._parts += [confirmation] * count
-        return partial(self._refuse, offset)
+        return refused
 
     def send_after_sync(self, session: Syncing) -> None:
         """Replies may still be added, until the caller gives way to the event loop."""
@@ -167,9 +178,6 @@ class HeldReplies(msgspec.Struct, eq=False):
         if self.needs_sync:
             raise RuntimeError("these replies tell of operations that are not yet durable")
         self._release()
-
-    def _refuse(self, offset: int, index: int, refusal: HeadraceError) -> None:
-        self._parts[offset + index] = self._encode_refusal(refusal)
 
     def _release(self) -> None:
         self._send(b"".join(self._parts))

@@ -1,6 +1,5 @@
 """Who is waiting for messages. None of this outlives the process, so none of it is journalled."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import msgspec
@@ -18,8 +17,6 @@ class ConnectionState:
     leases: dict[int, None] = field(default_factory=dict)  # An ordered set of tokens.
     open: bool = True
     shared: bool = False  # Its process also works on messages that other connections hold.
-    # Whether replies to it may be waiting for a sync. If none is, its pushes need follow nothing.
-    is_owed_replies: Callable[[], bool] = lambda: True
 
 
 class Consumer(msgspec.Struct, eq=False):

@@ -80,7 +80,8 @@ class IndexPage:
             self.columns[kind] = kind.zeros(len(self.codes))
         return self.columns[kind]
 
-    def append(self, run: Run) -> None:
+    def append(self, run: Run) -> int:
+        """Returns the bytes that its messages take."""
         self.own()
         start, count, positions = run.position, len(run.codes), self.positions
         if isinstance(positions, range) and positions.stop == start:
@@ -103,7 +104,8 @@ class IndexPage:
         (low, high), first = self.serials, run.origin.serial
         self.serials = (first if first < low else low), max(first + count, high)
         self.live += count
-        self.size_bytes += sum(run.sizes)
+        self.size_bytes += (size_bytes := sum(run.sizes))
+        return size_bytes
 
     def slots(self, start: int, stop: int) -> tuple[int, int]:
         """The first slot of these positions, and the end. The end is no greater if it has none."""

@@ -124,7 +124,7 @@ class QueueIndex:
         return [each for page, *slots in self._slots(wanted) for each in page.live_ranges(*slots)]
 
     def status(self, position: int) -> Status:
-        page, slot, _ = next(self._slots([(position, position + 1)]))
+        [(page, slot, _)] = self._slots([(position, position + 1)])
         return Status(page.codes[slot] & STATUS_BITS)
 
     def group_by(self, kind: Column, wanted: Iterable[Range]) -> dict[int, Ranges]:
@@ -196,7 +196,6 @@ class QueueIndex:
         for code, count in _tally(run.codes):
             self._account(code, count, run.position)
         self.depth += (count := len(run.codes))
-        self.size_bytes += sum(run.sizes)
         self.next_position += count
         while True:
             if not self.pages or len(self.pages[-1].codes) == PAGE_SLOTS:
@@ -205,7 +204,7 @@ class QueueIndex:
             page = self.pages[-1]
             room = PAGE_SLOTS - len(page.codes)
             fits = len(run.codes) <= room
-            page.append(run if fits else run.cut(0, room))
+            self.size_bytes += page.append(run if fits else run.cut(0, room))
             if run.columns:
                 self.alarms.lower(page, run.first_deadline_ms)
             if fits:
@@ -274,7 +273,7 @@ class QueueIndex:
 
     def rewrite(self, position: int, address: int, slot: int, size_bytes: int) -> None:
         """Give one message other content."""
-        page, first, _ = next(self._slots([(position, position + 1)]))
+        [(page, first, _)] = self._slots([(position, position + 1)])
         page.repoint(position, position + 1, address, slot, 0)
         self._grow(page, size_bytes - page.sizes[first])
         page.sizes[first] = size_bytes
@@ -318,14 +317,16 @@ class QueueIndex:
         assert self.size_bytes == sum(page.size_bytes for page in pages), "the bytes differ"
         assert set(self.alarms) <= set(pages), "a page that has gone has an alarm"
 
-    def _slots(self, wanted: Iterable[Range]) -> Iterator[tuple[IndexPage, int, int]]:
-        """Translate positions to slots. The caller may drop the page that it was just given."""
+    def _slots(self, wanted: Iterable[Range]) -> list[tuple[IndexPage, int, int]]:
+        """Translate positions to slots."""
+        found = []
         for start, stop in wanted:
             index = (bisect_right(self._firsts, start) or 1) - 1
             for page in self.pages[index : bisect_left(self._firsts, stop)]:
                 first, last = page.slots(start, stop)
                 if first < last:
-                    yield page, first, last
+                    found.append((page, first, last))
+        return found
 
     def _scan(self, code: int, start: int, stop: int) -> Iterator[tuple[IndexPage, int, int]]:
         """Stretches of slots with one code, in order."""

@@ -22,7 +22,7 @@ from headrace.core.settings import Limits
 from headrace.core.state import State
 from headrace.core.steps import RECORD_WORK, Steps, chunks
 from headrace.errors import HeadraceError, InvalidArgument, LimitReached, TooLarge, Unroutable
-from headrace.wire.block import MAX_KEY_BYTES, Block
+from headrace.wire.block import MAX_KEY_BYTES, Block, encode_bodies
 from headrace.wire.ids import IdRun
 from headrace.wire.options import PUBLISH_OPTIONS, Count, PublishOptions
 
@@ -375,9 +375,7 @@ def write(state: State, validated: ValidatedBatch) -> Iterator[Written]:
 
 
 def _write_plain(state: State, bodies: Sequence[bytes], sizes: "array[int]") -> Written:
-    """With no keys or headers, the sizes are the block's first part and the bodies its last."""
-    block = Block([sizes.tobytes(), b"".join(bodies)])
-    return Written(state.output.add_block(block.encode()), 0, sizes)
+    return Written(state.output.add_block(encode_bodies(bodies, sizes)), 0, sizes)
 
 
 def write_all(state: State, validated: ValidatedBatch) -> Steps[list[Written]]:

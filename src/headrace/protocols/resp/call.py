@@ -112,20 +112,15 @@ def _arity(usage: str) -> tuple[int, bool]:
     return len(fixed) + needs_one_more, False
 
 
-class Call:
+class Call(msgspec.Struct, eq=False):
     """One command as its function sees it: the session, and a cursor over the arguments."""
 
-    __slots__ = ("_next", "_usage", "_words", "peer", "request", "session")
-
-    def __init__(
-        self, peer: Peer, words: list[bytes], usage: str, request: RequestId | None = None
-    ) -> None:
-        self.peer = peer
-        self.session = peer.session
-        self.request = request
-        self._words = words
-        self._usage = usage
-        self._next = 1
+    peer: Peer
+    session: Session
+    _words: list[bytes]
+    _usage: str
+    request: RequestId | None = None
+    _next: int = 1
 
     @property
     def more(self) -> bool:

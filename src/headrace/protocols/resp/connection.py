@@ -19,6 +19,7 @@ input, and ends the connection once the replies before it have left.
 
 import asyncio
 from collections import deque
+from contextlib import suppress
 from functools import partial
 from itertools import count, islice
 from types import GeneratorType
@@ -121,7 +122,6 @@ class Connection:
         self._used_ns = UNKNOWN_MS * 1_000_000  # In its last turn.
 
         self._writer = ReplyWriter(transport.write)
-        self.session.connection.is_owed_replies = self._writer.owes_replies
         self._writable = True
         self._held_cost_bytes = 0  # Of pushes that were written while there was no room.
         self._is_lost = False
@@ -306,12 +306,8 @@ class Connection:
 
     def _use_turn(self) -> None:
         began_ns = self._scheduler.now_ns()
-        if not self._commands:
-            self._parse()
-        if self._commands:
+        if self._commands or self._parse():
             self._run_commands()
-        elif not self._unparsed:
-            self._limit_unauthenticated()  # It may have only a part of a long command.
         self._used_ns = self._scheduler.now_ns() - began_ns
         if self._commands or self._unparsed:
             self._limit_unauthenticated()
@@ -320,18 +316,22 @@ class Connection:
             elif not self._awaited:
                 self._yield_until_time()
 
-    def _parse(self) -> None:
-        """Until there is a command, or the time is up."""
+    def _parse(self) -> bool:
+        """Until there is a command, or the time is up. Returns whether there is one."""
         try:
             while data := self._unparsed.popleft():
                 if rest := self._parser.feed(data, self._commands):
                     self._unparsed.appendleft(rest)
-                if self._commands or not (self._unparsed and self._scheduler.has_time()):
-                    return
+                if self._commands:
+                    return True
+                if not (self._unparsed and self._scheduler.has_time()):
+                    self._limit_unauthenticated()
+                    return False
             self._close_input()
         except HeadraceError as error:
             self._unparsed.clear()
             self._close_input(error)
+        return True
 
     def _yield_until_sync(self) -> None:
         self._yielding = True
@@ -395,31 +395,36 @@ class Connection:
                 self.session.after_sync(self.lose)
 
     def _run_next(self, turn: HeldReplies, at_most: int) -> int:
-        """Returns how many commands that took."""
+        """Returns how many commands that took. A PUBLISH takes along those like it that follow."""
         words = self._commands.popleft()
+        if len(words) == 3 and words[0] in _PUBLISH and words[1].isascii() and not self.transaction:
+            name, queue, *bodies = words
+            if self._commands:
+                bodies += self._take_bodies(name, queue, at_most - 1)
+            taken = len(bodies)
+            self.session.publish_each(queue.decode(), bodies, turn.add_confirmations(OK, taken))
+            return taken
         if not words:
             turn.add(self._farewell)
             self.session.after_sync(self._end_after_replies)
-        elif (
-            words[0] in _PUBLISH and len(words) == 3 and words[1].isascii() and not self.transaction
-        ):
-            return self._publish_batch(words, turn, at_most)
         elif reply := self._execute(words, turn):
             turn.add(reply)
         return 1
 
-    def _publish_batch(self, first: list[bytes], turn: HeldReplies, at_most: int) -> int:
-        """Take this PUBLISH together with those like it that follow. Returns how many."""
-        commands, (name, queue, body) = self._commands, first
-        bodies = [body]
-        for _ in range(min(len(commands), at_most - 1)) if commands else ():
-            words = commands.popleft()
-            if len(words) != 3 or words[1] != queue or words[0] != name:
-                commands.appendleft(words)
-                break
-            bodies.append(words[2])
-        self.session.publish_each(queue.decode(), bodies, turn.add_confirmations(OK, len(bodies)))
-        return len(bodies)
+    def _take_bodies(self, name: bytes, queue: bytes, at_most: int) -> list[bytes]:
+        """Remove the commands at the front that begin with these two words, and have one more."""
+        bodies = []
+        with suppress(ValueError):  # From a command that has more words, or fewer.
+            for its_name, its_queue, body in islice(self._commands, at_most):
+                if its_queue != queue or its_name != name:
+                    break
+                bodies.append(body)
+        if len(bodies) == len(self._commands):
+            self._commands.clear()
+        else:
+            for _ in bodies:
+                self._commands.popleft()
+        return bodies
 
     def _execute(self, words: list[bytes], turn: HeldReplies) -> bytes:
         known, transaction = COMMANDS.get(spelled := words[0].upper()), self.transaction
@@ -433,7 +438,7 @@ class Connection:
                 self.session.identity.grants()
             if transaction and (queued := transaction_commands.enqueue(transaction, words)):
                 return queued
-            return self._encode(known[0](Call(self, words, known[1])), turn)
+            return self._encode(known[0](Call(self, self.session, words, known[1])), turn)
         except Exception as error:
             if transaction:
                 transaction.abort()
@@ -476,7 +481,7 @@ class Connection:
         """What was awaited is durable, or was made from the results of an earlier turn."""
         if done.cancelled():
             return
-        self._awaited, must_wait = None, self._writer.owes_replies()
+        self._awaited, must_wait = None, self._writer.unsynced_turns > 0
         turn = HeldReplies(replies.error, self._writer.send_turn)
         try:
             turn.add(self._encode(deferred.to_reply(done.result()), turn))

@@ -51,7 +51,7 @@ def once(call: Call) -> Any:
         shown = name[:40].decode(errors="replace")
         raise InvalidArgument(f"unknown command {shown!r}; the broker may be older than its client")
     handler, usage = COMMANDS[name]
-    return handler(Call(call.peer, words, usage, request))
+    return handler(Call(call.peer, call.session, words, usage, request))
 
 
 @command("PUBLISH queue body")

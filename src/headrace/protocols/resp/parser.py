@@ -21,7 +21,6 @@ _HAZARDS_PER_FEED = 2000
 _ARRAY, _SET, _PUSH, _ATTRIBUTES = _KINDS = b"*~>|"
 _LONG_ARRAYS = {kind: re.compile(rb"\%c[0-9]{5,}" % kind) for kind in _KINDS}
 _PARTIAL_HEADER = re.compile(rb"[*~>|][0-9]*\Z")
-_LINE_FEED = ord("\n")
 _BLANK_LINE = b"\n\r"  # redis-cli --pipe sends one before its closing ECHO.
 _TAIL_BYTES = 100  # So it is looked for only this near to the end of a read.
 _INCOMPLETE = object()  # hiredis's own choice is False, which a client can send.
@@ -60,16 +59,14 @@ class Parser:
         Of bytes that are slow to parse it takes only some, and returns the rest, to be fed next.
         """
         rest = b""
-        if self._inline and not data.startswith(b"*"):
-            data, rest = data[:_INLINE_BYTES_PER_FEED], data[_INLINE_BYTES_PER_FEED:]
-        if self._held:
-            data, self._held = self._held + data, b""
         if self._inline:
-            data = self._feed_inline(data, commands)
+            data, rest = self._feed_lines(data, commands)
+        elif self._held:
+            data, self._held = self._held + data, b""
+        if data[-1:] != b"\n" and (partial := _PARTIAL_HEADER.search(data, len(data) - 22)):
+            data, self._held = data[: partial.start()], partial[0]
         if not data:
             return rest
-        if data[-1] != _LINE_FEED and (partial := _PARTIAL_HEADER.search(data, len(data) - 22)):
-            data, self._held = data[: partial.start()], partial[0]
         if _may_have_hazards(data):
             return self._parse_around_hazards(data, commands) + rest
         self._parse(data, commands)
@@ -82,23 +79,23 @@ class Parser:
             cut, _ = hazards[_HAZARDS_PER_FEED]
             data, rest, self._held = data[:cut], data[cut:] + self._held, b""
         for offset, length in hazards[:_HAZARDS_PER_FEED]:
-            self._parse(data[fed:offset], commands)
+            self._parse(self._without_blank_line(data[fed:offset]), commands)
             fed = offset
             if self._reader.has_data():
                 continue  # These bytes are inside a string.
             self._pending_arguments += length
             if self._pending_arguments > MAX_ARGUMENTS:
                 raise TooLarge(f"a request may have at most {MAX_ARGUMENTS:,} arguments")
-        self._parse(data[fed:], commands)
+        self._parse(self._without_blank_line(data[fed:]), commands)
         return rest
 
+    def _without_blank_line(self, data: bytes) -> bytes:
+        return data if self._mid_line or self._reader.has_data() else data.lstrip(b"\r\n")
+
     def _parse(self, data: bytes, commands: Commands) -> None:
-        reader = self._reader
-        if not self._mid_line and data and data[0] in b"\r\n" and not reader.has_data():
-            data = data.lstrip(b"\r\n")
         if not data:
             return
-        self._mid_line = data[-1] != _LINE_FEED
+        reader, self._mid_line = self._reader, data[-1:] != b"\n"
         reader.feed(data)
         pending_bytes = self._pending_bytes + len(data)
         may_be_too_large = pending_bytes + self._uncounted_bytes > self._max_bytes
@@ -127,13 +124,16 @@ class Parser:
                 f"a request is over the limit of {self._max_bytes:,} bytes (max_request)"
             )
 
-    def _feed_inline(self, data: bytes, commands: Commands) -> bytes:
-        """Read commands typed as lines. Returns the bytes from the first array on."""
-        start = 0
+    def _feed_lines(self, data: bytes, commands: Commands) -> tuple[bytes, bytes]:
+        """Read commands typed as lines. Returns any bytes of arrays, and those that must wait."""
+        start, rest = 0, b""
+        if not data.startswith(b"*"):
+            data, rest = data[:_INLINE_BYTES_PER_FEED], data[_INLINE_BYTES_PER_FEED:]
+        data, self._held = self._held + data, b""
         while start < len(data):
             if data[start : start + 1] == b"*":
                 self._inline = False
-                return data[start:]
+                return data[start:], rest
             end = data.find(b"\n", start)
             if (len(data) if end < 0 else end) - start > _MAX_INLINE_BYTES:
                 raise TooLarge(f"an inline command may have at most {_MAX_INLINE_BYTES:,} bytes")
@@ -149,16 +149,17 @@ class Parser:
                 raise InvalidArgument(f"protocol error: {error}") from None
             if words:
                 commands.append([word.encode("latin-1") for word in words])
-        return b""
+        return b"", rest
 
 
 def _may_have_hazards(data: bytes) -> bool:
-    has_rare_kind = _SET in data or _PUSH in data or _ATTRIBUTES in data
-    return bool(
-        has_rare_kind
-        or _LONG_ARRAYS[_ARRAY].search(data)
-        or data.find(_BLANK_LINE, -_TAIL_BYTES) >= 0
-    )
+    """A quick look. Most reads have no `*` but their first byte, and so need no pattern."""
+    if _SET in data or _PUSH in data or _ATTRIBUTES in data:
+        return True
+    last = data.rfind(_ARRAY)
+    if (last > 0 or data[1:6].isdigit()) and _LONG_ARRAYS[_ARRAY].search(data, 0, last + 6):
+        return True
+    return data[0] in b"\r\n" or data.find(_BLANK_LINE, -_TAIL_BYTES) >= 0
 
 
 def _hazards(data: bytes) -> list[tuple[int, int]]:

@@ -8,7 +8,7 @@ from headrace.core.steps import Steps
 from headrace.errors import HeadraceError
 from headrace.protocols.single_messages import iter_messages
 from headrace.wire.batch import Batch
-from headrace.wire.ids import IdRun, format_ids, format_receipt
+from headrace.wire.ids import IdRun, format_id, format_receipt, join_ids
 from headrace.wire.views import View
 
 
@@ -65,10 +65,10 @@ def ids(runs: list[IdRun]) -> Steps[Encoded]:
     pieces, count = [], 0
     for serial, writer, length in runs:
         for done in range(0, length, _IDS_PER_STEP):
-            texts = format_ids([IdRun(serial + done, writer, min(_IDS_PER_STEP, length - done))])
-            head = f"\r\n${len(texts[0])}\r\n"
-            pieces.append(f"{head}{head.join(texts)}".encode())
-            yield 3 + len(texts) // 8
+            some = IdRun(serial + done, writer, min(_IDS_PER_STEP, length - done))
+            head = f"\r\n${len(format_id(some.serial, writer))}\r\n"
+            pieces.append(join_ids([some], head).encode())
+            yield 3 + some.length // 8
         count += length
     return Encoded(b"".join([b"*%d" % count, *pieces, b"\r\n"]))
 

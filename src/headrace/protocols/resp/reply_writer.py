@@ -23,9 +23,6 @@ class ReplyWriter:
         self._withheld: list[tuple[MaybeFuture[bytes], Callable[[], None]]] = []
         self._open_replies = 0
 
-    def owes_replies(self) -> bool:
-        return self.unsynced_turns > 0
-
     def send_turn(self, replies: bytes) -> None:
         self.unsynced_turns -= 1
         if self._waiting:
