@@ -3,6 +3,8 @@
 import asyncio
 
 from headrace.broker.buffer_budget import Account, BufferBudget
+from headrace.broker.clock import system_clock
+from headrace.broker.loop_scheduler import Scheduler
 
 MIB = 2**20
 
@@ -28,7 +30,7 @@ class Client:
 
 def on_a_loop(test):
     async def run():
-        await test(BufferBudget(16 * MIB))
+        await test(BufferBudget(16 * MIB, Scheduler(system_clock)))
 
     return lambda: asyncio.run(run())
 

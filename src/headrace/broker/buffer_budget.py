@@ -17,12 +17,15 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from typing import Protocol
 
+from headrace.broker.futures import start
+from headrace.broker.loop_scheduler import Scheduler
 from headrace.errors import HeadraceError, Unavailable
 from headrace.logs import OccasionalWarning
 
 SMALL_BYTES = 2**16  # No more than this ever waits for room.
 REVIEW_MS = 1000
 
+_TURNS_TO_REPLY = 4
 _MODEST_BYTES = 2**20
 _STALLED_REVIEWS = 2  # A client has stalled if it has not moved `SMALL_BYTES` in so many.
 
@@ -70,8 +73,9 @@ class Account:
 class BufferBudget:
     """A process has one, which all of its listeners and shards share."""
 
-    def __init__(self, max_bytes: int) -> None:
+    def __init__(self, max_bytes: int, scheduler: Scheduler) -> None:
         self.used_bytes = 0
+        self._scheduler = scheduler
         self._max_bytes = max_bytes
         self._accounts: dict[Account, None] = {}  # Those that hold something, the oldest first.
         self._waiting: dict[Account, None] = {}
@@ -109,7 +113,7 @@ class BufferBudget:
 
     @asynccontextmanager
     async def room_to_load(self, size_bytes: int) -> AsyncIterator[None]:
-        """Wait until content may be read for a client. Hand it over before the block ends."""
+        """Wait until content may be read for a client."""
         if size_bytes <= SMALL_BYTES:
             yield
             return
@@ -120,8 +124,7 @@ class BufferBudget:
             yield
         finally:
             if not admitted.cancelled():
-                self._loading_bytes -= size_bytes
-                self._admit_waiting()
+                _ = start(self._end_load(size_bytes))
 
     def review(self) -> None:
         """Call it once in each `REVIEW_MS`, to find out who has stalled."""
@@ -142,6 +145,13 @@ class BufferBudget:
     def stalled(self) -> Iterator[Holder]:
         """Those whose clients have stalled, the oldest first."""
         return (each.holder for each in self._accounts if each.has_stalled)
+
+    async def _end_load(self, size_bytes: int) -> None:
+        """The content needs a few turns to become a reply, and only then is it in an account."""
+        for _ in range(_TURNS_TO_REPLY if self._loads else 0):
+            await self._scheduler.wait()
+        self._loading_bytes -= size_bytes
+        self._admit_waiting()
 
     def _stop_waiting(self, account: Account) -> None:
         if account.is_waiting:

@@ -25,7 +25,7 @@ class Node(ABC):
         buffers: BufferBudget | None = None,
     ) -> None:
         self.limits = limits
-        self.buffers = buffers or BufferBudget(limits.max_buffered)
+        self.buffers = buffers or BufferBudget(limits.max_buffered, scheduler)
         self.scheduler = scheduler
         self.syncs = syncs
         self.timings = RequestTimings()

@@ -170,6 +170,7 @@ class Gateway:
 
     def _refuse(self, request: HttpRequest, route: Route, error: Exception) -> None:
         refusal = route.refuse(to_client_error(error))
+        error.__traceback__ = None  # Its frames hold the body, in a cycle that could last long.
         if advice := _HEADERS_BY_STATUS.get(refusal.status):
             refusal = replace(refusal, headers=[*refusal.headers, *advice])
         if request.session:  # A refusal, too, may rest on what is not yet durable.
@@ -209,6 +210,7 @@ async def _stream(
             request.begin_response(head)
             async for chunk in chunks:
                 request.write(chunk)
+                del chunk
                 await request.drain()
     except Exception as error:  # It is too late for a status.
         to_client_error(error)

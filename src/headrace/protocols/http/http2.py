@@ -101,6 +101,8 @@ class Http2Request(HttpRequest):
             self.connection.h2.send_data(self.stream_id, chunk)
             self.unsent_bytes += len(chunk)
             self.connection.flush_soon(self)
+            if len(chunk) > SMALL_BYTES:
+                self.recount()
 
     def abort(self) -> None:
         self.connection.reset(self, ErrorCode.INTERNAL_ERROR)
@@ -293,6 +295,7 @@ class Http2Connection(HttpConnection):
         requests, self._unparsed, self._is_lost = list(self._streams.values()), b"", True
         self._streams.clear()
         self._sending.clear()
+        del self.h2  # It holds all that is unsent, and a request may outlive the connection.
         for request in requests:
             request.is_gone = True  # All at once, since one's leaving can wake another.
         for request in requests:
@@ -346,8 +349,10 @@ class Http2Connection(HttpConnection):
 
     def _handle_events(self) -> None:
         """Requests are told only after the last event, when most of them have come whole."""
-        streams, heard = self._streams, {}
-        for event in self.h2.events():
+        h2, streams, heard = self.h2, self._streams, {}
+        for event in h2.events():
+            if self._is_lost:
+                return
             if type(event) is ngh2.RequestReceived:
                 request = streams[event.stream_id] = heard[event.stream_id] = self._request(event)
             elif type(event) is ngh2.DataReceived:
@@ -356,7 +361,7 @@ class Http2Connection(HttpConnection):
                     found.add_body(data := event.data)
                     if event.end_stream:
                         found.is_complete = not found.failure
-                        self.h2.acknowledge_received_data(len(data), event.stream_id)
+                        h2.acknowledge_received_data(len(data), event.stream_id)
                     else:
                         found.ungranted_bytes += len(data)
                         found.note_progress(len(data))
@@ -400,8 +405,7 @@ class Http2Connection(HttpConnection):
     def _forget(self, request: Http2Request) -> None:
         self.socket.silent_ms = 0  # Its idle time begins now.
         if request.ungranted_bytes:
-            with suppress(ngh2.ConnectionStateError):
-                self.h2.acknowledge_received_data(request.ungranted_bytes, request.stream_id)
+            self.h2.acknowledge_received_data(request.ungranted_bytes, request.stream_id)
         request.leave()
 
     # Writing

@@ -182,6 +182,7 @@ class Connection:
     def lose(self) -> None:
         """The client has gone. Call it once."""
         self._input_closed = self._is_lost = self._writable = True
+        self._parser = Parser(0)  # Its buffer must not wait for the garbage collector.
         self._drop_input()
         if self._executing:  # A transaction that has begun runs to its end, which comes back here.
             self._take_turn()

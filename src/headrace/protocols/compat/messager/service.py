@@ -69,12 +69,14 @@ class _Stream:
 
     async def deliver(self) -> NoReturn:
         while True:
-            messages, cost_bytes = await self.inbox.get_unsent()
-            if len(self._unsettled) > 2 * self._prefetch:  # So most of these have expired.
-                await self._forget_lost()
-            sent = deliveries.send(self._call, self._queue, messages, partial(_event, self._queue))
-            self._unsettled |= {each.id: each for each in sent}
-            _ = start(self._make_room(cost_bytes))
+            await self._send(*await self.inbox.get_unsent())
+
+    async def _send(self, messages: list[Message], cost_bytes: int) -> None:
+        if len(self._unsettled) > 2 * self._prefetch:  # So most of these have expired.
+            await self._forget_lost()
+        sent = deliveries.send(self._call, self._queue, messages, partial(_event, self._queue))
+        self._unsettled |= {each.id: each for each in sent}
+        _ = start(self._make_room(cost_bytes))
 
     async def _make_room(self, cost_bytes: int) -> None:
         """Later batches do not wait for this, so that all that is unsent is in the budget."""

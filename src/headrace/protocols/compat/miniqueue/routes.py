@@ -12,6 +12,7 @@ from headrace.errors import HeadraceError, InvalidArgument, Stalled
 from headrace.protocols.compat.miniqueue.subscriber import Subscriber
 from headrace.protocols.http.request import JSON, STALLED, HttpRequest, Response, until
 from headrace.protocols.http.routing import MESSAGE_BODY, AuthMode, Deferred, Route
+from headrace.protocols.single_messages import Message
 from headrace.wire.ids import Receipt
 from headrace.wire.units import MAX_DURATION_MS
 
@@ -127,8 +128,7 @@ async def _converse(request: HttpRequest, topic: str) -> AsyncGenerator[bytes, N
             else:
                 yield _Reply(error="no message is outstanding; send INIT first").line()
                 continue
-            message = await until(commands.departure, subscriber.next())
-            yield _Reply(message.body or None, message.deferrals).line()
+            yield _delivery(await until(commands.departure, subscriber.next()))
     except HeadraceError as error:
         last_words = _Reply(error=str(error)).line()
     finally:
@@ -136,6 +136,10 @@ async def _converse(request: HttpRequest, topic: str) -> AsyncGenerator[bytes, N
         request.session.close()  # The outstanding message is back before the stream ends.
     await request.session.synced()
     yield last_words
+
+
+def _delivery(message: Message) -> bytes:
+    return _Reply(message.body or None, message.deferrals).line()
 
 
 def _delay_ms(arguments: list[str]) -> int:
