@@ -90,6 +90,12 @@ async def test_at_the_limit_a_large_newcomer_is_refused_and_a_small_one_displace
 
 
 @on_a_loop
+async def test_one_reply_may_be_larger_than_the_whole_budget(budget):
+    (reader := Client(budget)).account.update(0, 20 * MIB)
+    assert (Client(budget).upload(0.01).cause, reader.cause) == (None, None)
+
+
+@on_a_loop
 async def test_a_load_that_is_given_up_holds_no_room(budget):
     async def load(entered):
         async with budget.room_to_load(16 * MIB):

@@ -15,6 +15,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
+from operator import attrgetter
 from typing import Protocol
 
 from headrace.broker.futures import start
@@ -28,6 +29,8 @@ REVIEW_MS = 1000
 _TURNS_TO_REPLY = 4
 _MODEST_BYTES = 2**20
 _STALLED_REVIEWS = 2  # A client has stalled if it has not moved `SMALL_BYTES` in so many.
+
+_held_bytes = attrgetter("held_bytes")
 
 
 class Holder(Protocol):
@@ -103,7 +106,7 @@ class BufferBudget:
         elif self.is_tight and account is not self._let_through:
             self._waiting[account], account.is_waiting = None, True
         if grown_bytes > 0 and self.used_bytes > self._max_bytes:
-            self._enforce_limit(account, grown_bytes)
+            self._enforce_limit(account)
         if self._waiting or self._loads:
             self._admit_waiting()
 
@@ -171,18 +174,18 @@ class BufferBudget:
                 self._let_through = account
             asyncio.get_running_loop().call_soon(account.holder.read_on)
 
-    def _enforce_limit(self, account: Account, grown_bytes: int) -> None:
-        """The request that is let through does not count, and nor does the latest growth."""
+    def _enforce_limit(self, account: Account) -> None:
+        """Any one request or reply must be possible, so the largest does not count."""
         self._drop_stalled()
         others = [each for each in self._accounts if each is not self._let_through]
-        if sum(each.held_bytes for each in others) - grown_bytes <= self._max_bytes:
-            return
-        is_large = account.held_bytes > SMALL_BYTES and account is not self._let_through
-        self._drop(account if is_large else max(others, key=lambda each: each.held_bytes))
+        largest = max(others, key=_held_bytes, default=account)
+        if sum(map(_held_bytes, others)) - largest.held_bytes > self._max_bytes:
+            is_large = account.held_bytes > SMALL_BYTES and account is not self._let_through
+            self._drop(account if is_large else largest)
 
     def _drop_stalled(self) -> None:
         stalled = [each for each in self._accounts if each.has_stalled]
-        for account in sorted(stalled, key=lambda each: -each.held_bytes):
+        for account in sorted(stalled, key=_held_bytes, reverse=True):
             if self.is_tight and account.held_bytes:
                 self._drop(account)
 

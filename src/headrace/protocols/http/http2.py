@@ -144,6 +144,8 @@ class Http2Request(HttpRequest):
         return queued_bytes > 0
 
     def check_time(self, now_ms: int) -> None:
+        if self.unsent_bytes and self.connection.h2.stream_remote_window_size(self.stream_id) > 0:
+            self.note_progress(self.connection.progress_bytes)  # It only waits for its turn.
         is_held_up = bool(self._account and self._account.is_waiting)
         silent_ms = self.silent_ms(now_ms, is_held_up or not self.connection.socket.is_reading)
         if not self.is_answered:
@@ -206,6 +208,7 @@ class Http2Connection(HttpConnection):
         self._call_soon = asyncio.get_running_loop().call_soon
         self._streams: dict[int, Http2Request] = {}
         self._sending: set[Http2Request] = set()  # Those that may have something unsent.
+        self.progress_bytes = 0  # Sent since the last check.
         self._deaf_bytes = 0
         self._has_settings = False
         self._flush_is_due = False
@@ -267,8 +270,11 @@ class Http2Connection(HttpConnection):
     def check_silence(self, silent_ms: int) -> None:
         read_ms, idle_ms = self.timeouts
         now_ms = self._scheduler.now_ms()
+        self.progress_bytes += self.socket.progress_bytes
         for request in list(self._streams.values()):
-            request.check_time(now_ms)
+            if not request.is_gone:
+                request.check_time(now_ms)
+        self.progress_bytes = 0
         if self._is_lost:
             return
         if not self._streams:
@@ -414,6 +420,7 @@ class Http2Connection(HttpConnection):
         self._flush_is_due, socket = False, self.socket
         while socket.is_writable and not self._is_lost:
             socket.write(data := self.h2.data_to_send(PIECE_BYTES))
+            self.progress_bytes += len(data)
             if len(data) < PIECE_BYTES:
                 break
         if not self._is_lost:

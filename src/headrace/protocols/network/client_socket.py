@@ -1,8 +1,12 @@
 """One client's socket: it carries a connection's bytes, and charges its buffers to the budget."""
 
+import array
 import asyncio
+import fcntl
+import termios
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Protocol, cast
 
 import structlog
@@ -75,6 +79,7 @@ class ClientSocket(asyncio.Protocol):
         self.connection: Connection | None = None  # Only while it may be called.
         self.handshake: asyncio.Task[object] | None = None
         self.silent_ms = 0
+        self.progress_bytes = 0  # What the client took in the last round, if it is behind.
         self.is_reading = True
         self.is_writable = True
         self._transport: asyncio.Transport | None = None
@@ -88,6 +93,8 @@ class ClientSocket(asyncio.Protocol):
         self._unwritten: deque[bytes] = deque()
         self._unwritten_bytes = 0  # Each counts whole until the last of it has left.
         self._offset = 0  # In the first of them.
+        self._written_bytes = 0  # So far, and of those, how many the client was last seen to have.
+        self._taken_bytes = 0
         self._finish: Callable[[], None] | None = None  # To be done once all is written.
         self._heard = True
         self._watchdog: asyncio.TimerHandle | None = None
@@ -149,6 +156,7 @@ class ClientSocket(asyncio.Protocol):
         transport = self._transport
         if not (data and transport) or transport.is_closing():
             return
+        self._written_bytes += len(data)
         if self.is_writable and len(data) <= PIECE_BYTES:
             transport.write(data)
         else:
@@ -235,6 +243,9 @@ class ClientSocket(asyncio.Protocol):
         return bool(self.connection and self.connection.has_session)
 
     def pass_time(self, elapsed_ms: int) -> None:
+        self.progress_bytes = 0 if self.is_writable else self._note_progress()
+        if self.progress_bytes:
+            self.silent_ms = 0
         if self.is_reading or not self.is_writable:  # Otherwise the silence is the broker's doing.
             self.silent_ms += elapsed_ms
         if self.connection:
@@ -260,6 +271,19 @@ class ClientSocket(asyncio.Protocol):
             self.recount()
         else:
             self.abort()
+
+    def _note_progress(self) -> int:
+        """The system asks for more only after megabytes have left, so its queue is looked at."""
+        queued = array.array("i", [0])
+        if self._transport and (raw := self._transport.get_extra_info("socket")):
+            with suppress(OSError, ValueError):
+                fcntl.ioctl(raw.fileno(), termios.TIOCOUTQ, queued)
+        progress_bytes = max(
+            0, self._written_bytes - self.unwritten_bytes() - queued[0] - self._taken_bytes
+        )
+        self._taken_bytes += progress_bytes
+        self._account.moved_bytes += progress_bytes
+        return progress_bytes
 
     def _write_pieces(self) -> None:
         transport, unwritten = self._transport, self._unwritten
