@@ -22,7 +22,7 @@ log = structlog.get_logger()
 
 SPARE_SOCKETS = 32  # So that a full broker can still answer a health check, or say that it is full.
 
-_GRACE_MS = 1000  # For a newcomer to make its first request.
+_GRACE_MS = 1000  # For a newcomer to make its first request, unless newcomers are very many.
 _CHECKS_PER_TIMEOUT = 4
 
 
@@ -41,6 +41,7 @@ class OpenSockets:
         self.timeouts = timeouts
         self._sockets: OrderedDict[ClientSocket, None] = OrderedDict()  # The oldest is the first.
         self._unproven: OrderedDict[ClientSocket, int] = OrderedDict()  # With when each came.
+        self._max_in_grace = max(SPARE_SOCKETS, broker.limits.max_connections // 10)
         self._cause = LimitReached(
             f"the broker is at its max_connections of {broker.limits.max_connections:,}"
         )
@@ -75,12 +76,15 @@ class OpenSockets:
         except Exception:  # Or no other client would ever time out.
             log.exception("could not check a connection, so it is dropped")
             socket.abort()
+        if socket in self._unproven and not _is_stranger(socket):
+            del self._unproven[socket]
         if not socket.connection and socket.silent_ms > max(self.timeouts):
             socket.abort()  # It never took its last replies.
 
     def _least_deserving(self) -> ClientSocket:
         stranger = next(self._strangers())  # The newcomer, if there is no other.
-        if self._broker.scheduler.now_ms() - self._unproven[stranger] >= _GRACE_MS:
+        is_new = self._broker.scheduler.now_ms() - self._unproven[stranger] < _GRACE_MS
+        if not is_new or len(self._unproven) > self._max_in_grace:
             return stranger
         stalled = (each for each in self._broker.buffers.stalled() if each in self._sockets)
         idle = (each for each in self._sockets if _is_idle(each))
