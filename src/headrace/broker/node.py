@@ -14,6 +14,17 @@ from headrace.core.settings import Limits
 from headrace.errors import LimitReached, ShuttingDown, Unavailable
 
 
+class Admission:
+    """Makes room at `max_connections`. This one has no clients to drop, unlike the listeners'."""
+
+    def free_a_session(self) -> bool:
+        """Returns whether some session is about to close."""
+        return False
+
+    def admit_stranger(self) -> None:
+        """Raises if there is no place for one more client, and none can be freed."""
+
+
 class Node(ABC):
     """One serving process, as its listeners see it. It opens their sessions."""
 
@@ -32,7 +43,7 @@ class Node(ABC):
         self.keyring: Keyring | None = None  # Without one, anyone may do anything.
         self.sessions: set[Session] = set()
         self.own_clients: set[Callable[[], Awaitable[None]]] = set()  # Each stops a load test.
-        self.free_a_session: Callable[[], bool] = lambda: False  # By dropping a client.
+        self.admission = Admission()
         self.ready = False  # For clients. It is recovered, and any import is done.
         self.draining = False
         self.closing = False
@@ -73,7 +84,7 @@ class Node(ABC):
     def add_session(self, session: Session) -> None:
         if (
             len(self.sessions) >= (limit := self.limits.max_connections)
-            and not self.free_a_session()
+            and not self.admission.free_a_session()
         ):
             raise LimitReached(f"the broker is at its max_connections of {limit:,}")
         self.sessions.add(session)

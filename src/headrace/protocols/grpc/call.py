@@ -1,6 +1,5 @@
 """A gRPC call that streams, as its handler sees it."""
 
-from collections.abc import Iterable
 from typing import TypeVar
 
 from google.protobuf.message import Message
@@ -39,12 +38,10 @@ class Call:
         """Tell the client that it is in, which may be long before any reply."""
         self.http.begin_response(_ACCEPTED)
 
-    def send(self, replies: Iterable[Message]) -> list[int]:
-        """Returns their sizes, with their prefixes. `drain` waits until they have left."""
-        encoded = list(map(framing.encode, replies))
+    def send(self, encoded: bytes) -> None:
+        """`drain` waits until it has left."""
         self.accept()
-        self.http.write(b"".join(encoded))
-        return list(map(len, encoded))
+        self.http.write(encoded)
 
     async def drain(self) -> None:
         await self.http.drain()

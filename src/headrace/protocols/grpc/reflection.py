@@ -7,6 +7,7 @@ from functools import cache
 from google.protobuf.descriptor import FileDescriptor, ServiceDescriptor
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
+from headrace.protocols.grpc import framing
 from headrace.protocols.grpc import reflection_pb2 as pb
 from headrace.protocols.grpc.call import Call
 from headrace.protocols.grpc.service import Service, streaming
@@ -49,7 +50,7 @@ class _Reflection:
 
     async def converse(self, call: Call) -> None:
         while asked := await call.next_request(pb.ServerReflectionRequest, _MAX_REQUEST_BYTES):
-            call.send([self._answer(asked)])
+            call.send(framing.encode(self._answer(asked)))
             await call.drain()
 
     def _answer(self, asked: pb.ServerReflectionRequest) -> pb.ServerReflectionResponse:

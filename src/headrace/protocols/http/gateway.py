@@ -62,6 +62,8 @@ class Gateway:
         try:
             if route.auth is not _OPEN:
                 broker.check_open()
+                if request.connection.is_stranger:
+                    broker.admission.admit_stranger()
                 if route.auth is _PUBLISHER:
                     request.session = self._shared_session(request)
                 else:
@@ -123,6 +125,8 @@ class Gateway:
         except Exception as error:
             self._refuse(request, route, error)
             return
+        if route.auth is not _OPEN and route.auth is not _TOKEN:
+            request.connection.is_stranger = False
         if type(reply) is Deferred:
             request.headers.clear()  # Memory that is freed now is used again while still cached.
             reply.outcome.call_back(partial(self._conclude, request, route, reply.to_reply))
@@ -143,7 +147,6 @@ class Gateway:
         if isinstance(outcome, Exception):
             self._refuse(request, route, outcome)
             return
-        request.connection.is_stranger = False
         try:
             response = route.encode(to_reply(outcome))
         except Exception as error:
@@ -152,8 +155,6 @@ class Gateway:
             self._answer(request, response)
 
     async def _await(self, request: HttpRequest, route: Route, reply: Awaitable[Any]) -> None:
-        if route.auth is AuthMode.KEY:
-            request.connection.is_stranger = False
         try:
             if request.session:
                 await self._broker.scheduler.admit()
@@ -161,8 +162,6 @@ class Gateway:
         except Exception as error:
             self._refuse(request, route, error)
             return
-        if route.auth is _TOKEN and response.status < 400:
-            request.connection.is_stranger = False
         if not isinstance(response.body, bytes):
             await _stream(request, response, response.body)
             response = replace(response, body=b"")

@@ -8,12 +8,13 @@ has stalled, and then one that is idle. A client at work never loses its place.
 import asyncio
 from collections import OrderedDict
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import NamedTuple, NoReturn
 
 import structlog
 
 from headrace.broker.buffer_budget import REVIEW_MS, Holder
-from headrace.broker.node import Node
+from headrace.broker.node import Admission, Node
 from headrace.errors import LimitReached
 from headrace.logs import OccasionalWarning
 from headrace.protocols.network.client_socket import ClientSocket
@@ -33,7 +34,7 @@ class Timeouts(NamedTuple):
     idle_ms: int = 120_000
 
 
-class OpenSockets:
+class OpenSockets(Admission):
     """A process has one. One round over all sockets is cheaper than a timer for each read."""
 
     def __init__(self, broker: Node, timeouts: Timeouts) -> None:
@@ -48,7 +49,7 @@ class OpenSockets:
         self._warning = OccasionalWarning(
             "at max_connections, so dropping strangers, then stalled and idle clients"
         )
-        broker.free_a_session = self._free_a_session
+        broker.admission = self
 
     def add(self, socket: ClientSocket) -> None:
         self._sockets[socket], self._unproven[socket] = None, self._broker.scheduler.now_ms()
@@ -84,16 +85,25 @@ class OpenSockets:
     def _least_deserving(self) -> ClientSocket:
         stranger = next(self._strangers())  # The newcomer, if there is no other.
         is_new = self._broker.scheduler.now_ms() - self._unproven[stranger] < _GRACE_MS
-        if not is_new or len(self._unproven) > self._max_in_grace:
-            return stranger
-        stalled = (each for each in self._broker.buffers.stalled() if each in self._sockets)
-        idle = (each for each in self._sockets if _is_idle(each))
-        found = next(stalled, None) or next(idle, stranger)
-        assert isinstance(found, ClientSocket)
-        return found
+        has_grace = is_new and len(self._unproven) <= self._max_in_grace
+        return (self._stalled_or_idle() if has_grace else None) or stranger
 
-    def _free_a_session(self) -> bool:
-        """Returns whether some session is about to close."""
+    def _stalled_or_idle(self) -> ClientSocket | None:
+        holders = self._broker.buffers.stalled()
+        stalled = (each for each in holders if isinstance(each, ClientSocket))
+        return next(chain(stalled, filter(_is_idle, self._sockets)), None)
+
+    def admit_stranger(self) -> None:
+        """The spare sockets are kept for strangers, or a health check could find none."""
+        excess = len(self._sockets) - self._broker.limits.max_connections
+        if excess > 0 and not any(islice(self._strangers(), excess, None)):
+            self._warning.log(max_connections=self._broker.limits.max_connections)
+            if not (leaving := self._stalled_or_idle()):
+                raise LimitReached(str(self._cause))
+            leaving.drop(self._cause)
+            leaving.abort()
+
+    def free_a_session(self) -> bool:
         for socket in self._strangers():
             if socket.has_session:
                 del self._unproven[socket]
@@ -121,5 +131,6 @@ def _is_stranger(socket: ClientSocket) -> bool:
 
 
 def _is_idle(socket: ClientSocket) -> bool:
-    connection = socket.connection
+    """One that has only just been answered is likely to be sending its next request."""
+    connection = socket.connection if socket.silent_ms > _GRACE_MS else None
     return bool(connection and connection.is_idle and not connection.is_stranger)

@@ -20,6 +20,7 @@ def connect(
     address, local_address = ":".join(socket.peer), ":".join(socket.local)
     client = ClientInfo(next(_ids), address, local_address, broker.scheduler.now_ms())
     try:
+        broker.admission.admit_stranger()
         return Connection(broker, socket, client, options, grants)
     except HeadraceError as refusal:
         socket.write(replies.error(refusal))

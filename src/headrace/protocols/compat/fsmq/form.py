@@ -259,6 +259,7 @@ async def _sign_in_by_query(request: HttpRequest) -> bool:
 
 async def _sign_in(request: HttpRequest, token: bytes) -> None:
     await request.session.sign_in_by_token(token)
+    request.connection.is_stranger = False
 
 
 def _has_form(request: HttpRequest) -> bool:

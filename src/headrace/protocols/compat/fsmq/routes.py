@@ -77,6 +77,7 @@ class Fsmq:
             request.session.sign_in(form.get("token", b""))
             token = await request.session.issue_token()
         self._reader.budget.trust(request.client)
+        request.connection.is_stranger = False
         return Response(200, token + b"\n")
 
     async def _serve(self, action: _Action, request: HttpRequest) -> Response:

@@ -74,7 +74,8 @@ class _Stream:
     async def _send(self, messages: list[Message], cost_bytes: int) -> None:
         if len(self._unsettled) > 2 * self._prefetch:  # So most of these have expired.
             await self._forget_lost()
-        sent = deliveries.send(self._call, self._queue, messages, partial(_event, self._queue))
+        sent, encoded = deliveries.encode(self._queue, messages, partial(_event, self._queue))
+        self._call.send(b"".join(encoded))
         self._unsettled |= {each.id: each for each in sent}
         _ = start(self._make_room(cost_bytes))
 

@@ -1,6 +1,5 @@
 """VFMP's gRPC service."""
 
-import asyncio
 import time
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -13,7 +12,6 @@ from headrace.protocols.grpc import deliveries
 from headrace.protocols.grpc.call import Call
 from headrace.protocols.grpc.deliveries import Sent
 from headrace.protocols.grpc.service import Service, streaming, unary
-from headrace.protocols.http.request import ClientGone
 from headrace.protocols.http.routing import Deferred
 from headrace.protocols.single_messages import Message, unpack
 from headrace.wire.ids import Receipt, format_receipt, parse_receipt
@@ -25,33 +23,19 @@ async def _consume(call: Call) -> None:
     request = await call.request(pb.ConsumeRequest, Right.CONSUME)
     queue, wanted = naming.queue_of(request.topic), request.max_messages
     call.session.identity.check_can_consume(queue)
-    while wanted > 0 and (sent := await _send_some(call, request.topic, wanted)):
+    while wanted > 0:
+        sent, encoded = await _lease(call.session, request.topic, wanted)
+        if not sent:
+            return
         wanted -= len(sent)
-        try:
-            await call.drain()
-        except (ClientGone, asyncio.CancelledError):
-            _take_back_unsent(call, sent)
-            raise
+        await deliveries.send_all(call, sent, encoded)
 
 
-async def _send_some(call: Call, topic: str, wanted: int) -> list[Sent]:
+async def _lease(session: Session, topic: str, wanted: int) -> tuple[list[Sent], list[bytes]]:
     queue, asked_at_ms = naming.queue_of(topic), time.time_ns() // 1_000_000
-    batch = await call.session.receive(queue, min(wanted, _LEASED_AHEAD), 0, None)
-    if batch is None:
-        return []
-    ends_at_ms = asked_at_ms + batch.lease_ms
-    return deliveries.send(
-        call, queue, unpack(batch), lambda each: _message(topic, each, ends_at_ms)
-    )
-
-
-def _take_back_unsent(call: Call, sent: list[Sent]) -> None:
-    """What has wholly left may be in the consumer's hands, and stays leased."""
-    unsent, unsent_bytes = [], call.http.unsent_bytes
-    while sent and unsent_bytes > 0:
-        unsent.append(sent.pop())
-        unsent_bytes -= unsent[-1].size_bytes
-    deliveries.take_back(call, unsent[::-1])
+    batch = await session.receive(queue, min(wanted, _LEASED_AHEAD), 0, None)
+    ends_at_ms = asked_at_ms + (batch.lease_ms if batch else 0)
+    return deliveries.encode(queue, unpack(batch), lambda each: _message(topic, each, ends_at_ms))
 
 
 def _ack(session: Session, request: pb.AckRequest) -> Deferred[pb.AckResponse]:
