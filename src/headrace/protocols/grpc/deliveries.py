@@ -37,8 +37,9 @@ class Sent(NamedTuple):
         return self.size_bytes > _CLIENT_LIMIT_BYTES
 
     def explain(self) -> str:
+        size_bytes = self.size_bytes - framing.PREFIX.size
         return (
-            f"the message takes {self.size_bytes:,} bytes, and a gRPC consumer takes at most 4 MiB "
+            f"the message takes {size_bytes:,} bytes, and a gRPC consumer takes at most 4 MiB "
             "by default; raise its max_receive_message_length, or MaxCallRecvMsgSize in Go"
         )
 
