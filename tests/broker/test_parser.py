@@ -1,6 +1,9 @@
 """Bytes to commands, however the bytes arrive and whatever they are."""
 
+import mmap
+import sys
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -160,3 +163,26 @@ def test_a_body_that_is_a_command_and_arrives_alone_stays_a_body():
     for data in [pack("PING"), pack("PING"), before, body, after]:
         parser.feed(data, commands)
     assert commands == [[b"PING"], [b"PING"], [b"ECHO", body]]
+
+
+@pytest.mark.parametrize("cut", range(len(pack("ECHO", "x")) + 1))
+def test_a_large_buffer_is_counted_until_a_read_ends_between_commands(cut):
+    large, small = pack("ECHO", bytes(2**22)), pack("ECHO", "x")
+    parser, commands = Parser(2**26), []
+    parser.feed(large + small[:cut], commands)
+    reached_the_reader = len(b"*2") < cut  # The beginning of a length is held back.
+    assert (parser.held_bytes >= 2**22) == (reached_the_reader and cut < len(small))
+    parser.feed(small[cut:], commands)
+    assert (commands[1:], parser.held_bytes) == ([[b"ECHO", b"x"]], 0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_idle_parsers_keep_no_buffers():
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    large, parsers = pack("ECHO", bytes(2**23)), [Parser(2**26) for _ in range(40)]
+    before = resident_bytes()
+    for parser in parsers:
+        parser.feed(large, [])
+    assert resident_bytes() - before < 10 * len(large)

@@ -11,6 +11,7 @@ from headrace.errors import InvalidArgument, TooLarge
 
 MAX_ARGUMENTS = 1_000_000
 _MAX_INLINE_BYTES = 64 * 2**10
+_KEPT_BUFFER_BYTES = 2**16
 _BYTES_PER_ARGUMENT = 48  # Python's own, for an item of a list.
 # These bound the time of one `feed`.
 _INLINE_BYTES_PER_FEED = 2048
@@ -42,6 +43,7 @@ class Parser:
         self._pending_bytes = 0  # Of the command that is still arriving.
         self._uncounted_bytes = 0  # At most this much of it came with the command before.
         self._pending_arguments = 0
+        self._grown_bytes = 0  # How large the reader's buffer may be, if it is too large to keep.
 
     @property
     def pending_bytes(self) -> int:
@@ -50,8 +52,9 @@ class Parser:
 
     @property
     def held_bytes(self) -> int:
-        """The memory that such a command takes."""
-        return self.pending_bytes + _BYTES_PER_ARGUMENT * self._pending_arguments
+        """The memory that such a command takes, or that a large one has left behind."""
+        buffer_bytes = max(self.pending_bytes, self._grown_bytes)
+        return buffer_bytes + _BYTES_PER_ARGUMENT * self._pending_arguments
 
     def feed(self, data: bytes, commands: Commands) -> bytes:
         """Append each command that these bytes complete. After an error, feed no more.
@@ -99,6 +102,8 @@ class Parser:
         reader.feed(data)
         pending_bytes = self._pending_bytes + len(data)
         may_be_too_large = pending_bytes + self._uncounted_bytes > self._max_bytes
+        if pending_bytes > _KEPT_BUFFER_BYTES:
+            self._grown_bytes = max(self._grown_bytes, pending_bytes)
         try:
             while (words := reader.gets()) is not _INCOMPLETE:
                 if type(words) is not list or not words:
@@ -110,6 +115,10 @@ class Parser:
                     self._check_size(sum(map(len, words)))
                 commands.append(words)
                 pending_bytes = 0
+                if self._grown_bytes and not reader.has_data():
+                    # A reader keeps its buffer while the client is idle. Only at this moment is it
+                    # certain that it holds no part of the next command, and so can be replaced.
+                    self._reader, self._grown_bytes = hiredis.Reader(notEnoughData=_INCOMPLETE), 0
         except (hiredis.ProtocolError, TypeError) as error:
             raise InvalidArgument(f"protocol error: {error}") from None
         self._pending_bytes = pending_bytes
