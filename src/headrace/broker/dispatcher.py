@@ -16,8 +16,9 @@ from headrace.core.consumers import Consumer
 from headrace.core.index.run import AVAILABLE, Origin, Run
 from headrace.core.rules import delivery, settling
 from headrace.core.rules.delivery import LeasedBatch
-from headrace.errors import Damaged, HeadraceError, ShuttingDown
+from headrace.errors import Damaged, HeadraceError, ShuttingDown, Unavailable
 from headrace.journal.store import StoreError, Unreadable
+from headrace.logs import OccasionalWarning
 from headrace.wire.batch import Batch
 from headrace.wire.block import Block
 from headrace.wire.ids import Receipt
@@ -26,7 +27,7 @@ from headrace.wire.names import is_dead_letter_queue
 log = structlog.get_logger()
 
 _DAMAGED_DELAY_MS = 3_600_000
-_UNREADABLE_DELAY_MS = 1000
+_POSTPONED_MS = 1000
 _REREAD_PAUSE_MS = 150
 _BYTES_PER_RUN = 1024  # Each may take a read, so small ones must not count as nothing.
 
@@ -62,6 +63,7 @@ class Dispatcher:
         self._recipients: dict[Consumer, _Recipient] = {}
         self._watchers: dict[asyncio.Future[None], str] = {}
         self._early_bytes = 0  # Of the content that was loaded for the open frame's deliveries.
+        self._no_room_warning = OccasionalWarning("postponing deliveries (max_buffered)")
         engine.before_seal.append(self._dispatch)
 
     def add(self, consumer: Consumer, deliver: Deliver) -> None:
@@ -154,8 +156,28 @@ class Dispatcher:
         earlier: "asyncio.Task[None] | None",
     ) -> None:
         await synced
-        async with self._buffers.room_to_load(leased.cost_bytes):
-            await self._read_and_deliver(leased, recipient, earlier)
+        # The lease runs during the wait, and other clients' slowness must cost it no attempt.
+        patience = asyncio.timeout(leased.lease_ms / 3 / 1000 or None)
+        try:
+            async with patience, self._buffers.room_to_load(leased.cost_bytes):
+                patience.reschedule(None)
+                await self._read_and_deliver(leased, recipient, earlier)
+        except TimeoutError:
+            if not patience.expired():
+                raise
+            self._give_back(leased, recipient)
+            if earlier and not earlier.done():  # The next delivery waits only for this one.
+                await asyncio.wait([earlier])
+
+    def _give_back(self, leased: LeasedBatch, recipient: _Recipient) -> None:
+        """There was no room to load the messages. They lose nothing but a moment."""
+        self._no_room_warning.log(queue=leased.consumer.queue, count=sum(map(len, leased.runs)))
+        receipts = [Receipt(leased.lease, *run.range) for run in leased.runs]
+        self._engine.apply(settling.postpone, receipts, _POSTPONED_MS)
+        if recipient.failed:
+            cause = "the broker has no memory left for this delivery (max_buffered); try again"
+            recipient.failed(Unavailable(cause))
+        self._deliver(leased, recipient.deliver, [], _assemble(leased, [], []))
 
     async def _read_and_deliver(
         self, leased: LeasedBatch, recipient: _Recipient, earlier: "asyncio.Task[None] | None"
@@ -208,7 +230,7 @@ class Dispatcher:
         queue, count = leased.consumer.queue, sum(map(len, runs))
         log.error("postponed unreadable messages", queue=queue, count=count, cause=str(cause))
         receipts = [Receipt(leased.lease, *run.range) for run in runs]
-        self._engine.apply(settling.postpone, receipts, _UNREADABLE_DELAY_MS)
+        self._engine.apply(settling.postpone, receipts, _POSTPONED_MS)
 
     def _quarantine(self, leased: LeasedBatch, runs: list[Run], damage: Damaged) -> None:
         """Never deliver damaged content, and do not let it hold up the messages behind it."""

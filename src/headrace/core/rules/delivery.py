@@ -97,8 +97,9 @@ def take(state: State, consumer: Consumer, id: str) -> LeasedBatch:
     positions = queue_admin.locate_waiting(queue, [id])
     if queue.index.first_expiry(positions) <= state.now.wall_ms:
         raise queue_admin.no_such_message(queue, id)  # Its timer is about to end it.
+    size_bytes = sum(sum(run.sizes) for run in queue.index.runs(positions))
     with committing:
-        return _lease(state, queue, consumer, positions, 0)
+        return _lease(state, queue, consumer, positions, size_bytes)
 
 
 def select_unexpired(
