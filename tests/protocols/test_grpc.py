@@ -84,5 +84,5 @@ def test_the_generated_code_follows_the_proto_files(tmp_path):
     source, command = ROOT / "src", [ROOT / "scripts/make-protos", tmp_path]
     subprocess.run(command, env={**os.environ, "UV": UV}, check=True, timeout=280)
     made = {path.relative_to(tmp_path): path.read_text() for path in tmp_path.rglob("*.py*")}
-    assert len(made) == 4
+    assert len(made) == 8
     assert made == {path: (source / path).read_text() for path in made}, "run `make protos`"
