@@ -107,27 +107,17 @@ def test_what_is_not_a_command_is_refused(data, problem):
 _HEAD = pack("PUBLISH", "q", "")[:-5]
 _DISGUISES = [b"\r\n" + _HEAD, _HEAD, b"\r\n" + _HEAD + b"1\r\nx", b"0\r\n", b"\r\n", b"1", b""]
 _BODIES = st.lists(st.sampled_from(_DISGUISES), max_size=3).map(b"".join)
-_PUBLISHES = st.builds(pack, st.just("PUBLISH"), st.sampled_from("qqqr"), _BODIES)
 _FRAGMENTS = st.sampled_from(
     [pack("PING"), b"*3\r\n", b"*1\r\n$26\r\n", _HEAD, b"1\r\nx\r\n", b"*"]
 )
-_READS = st.lists(_PUBLISHES | _FRAGMENTS, min_size=1, max_size=3).map(b"".join)
 
 
 @pytest.mark.slow
 @settings(max_examples=1000)
-@given(st.lists(_READS, max_size=4))
-def test_publishes_with_bodies_like_publishes_read_the_same_byte_by_byte(reads):
-    def read(pieces):
-        parser, commands = Parser(2**20), []
-        try:
-            for data in [pack("PUBLISH", "q", "first"), *pieces]:
-                parser.feed(data, commands)
-        except (InvalidArgument, TooLarge) as error:
-            commands.append(type(error))
-        return commands
-
-    assert read(reads) == read(bytes([byte]) for byte in b"".join(reads))
+@given(st.lists(st.tuples(st.sampled_from([b"q", b"r"]), _BODIES), max_size=8), st.integers(1, 400))
+def test_bodies_that_look_like_publishes_stay_bodies(messages, step):
+    commands = [[b"PUBLISH", queue, body] for queue, body in messages]
+    assert parse(b"".join(pack(*each) for each in commands), step) == commands
 
 
 @pytest.mark.parametrize(
