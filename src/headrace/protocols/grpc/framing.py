@@ -16,6 +16,7 @@ M = TypeVar("M", bound=Message)
 
 CONTENT_TYPE = b"application/grpc"
 PREFIX = struct.Struct(">BI")  # Whether the message is compressed, and its length.
+LIMIT_NAME = "max_body, with room for headers"
 OK = Response(200, b"", CONTENT_TYPE, trailers=[(b"grpc-status", b"0")])
 
 _OVERHEAD_BYTES = 2**16  # Of a request, beyond its body and headers.
@@ -50,7 +51,7 @@ def max_message_bytes(limits: Limits) -> int:
 
 def check_size(size_bytes: int, max_bytes: int) -> None:
     if size_bytes > max_bytes:
-        raise TooLarge(f"the request is over the limit of {max_bytes:,} bytes (max_body)")
+        raise TooLarge(f"the request is over the limit of {max_bytes:,} bytes ({LIMIT_NAME})")
 
 
 def encode(message: Message) -> bytes:

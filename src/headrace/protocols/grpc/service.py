@@ -51,7 +51,7 @@ def unary(
     def handle(request: HttpRequest) -> Deferred[Any]:
         return serve(request.session, framing.decode_sole(request, kind))
 
-    return Method(handle, WholeBody(framing.max_message_bytes, "max_body", right), auth)
+    return Method(handle, WholeBody(framing.max_message_bytes, framing.LIMIT_NAME, right), auth)
 
 
 def streaming(serve: Callable[[Call], Awaitable[None]]) -> Method:

@@ -51,6 +51,7 @@ class Http2Request(HttpRequest):
 
     connection: "Http2Connection"
     is_served: bool = False
+    was_answered_early: bool = False  # Before its body had come.
     is_finished: bool = False  # It was brief, and so leaves nothing to undo when it closes.
     ungranted_bytes: int = 0  # Of its window, used and not yet given back.
 
@@ -85,6 +86,7 @@ class Http2Request(HttpRequest):
         self.connection.flush_soon(self)
         if self._account or not self.is_complete or len(body) > SMALL_BYTES:
             self.body, self._unread, self._kept_bytes = b"", b"", 0
+            self.was_answered_early = not (self.is_complete or trailers)
             self.recount()
         else:
             self.is_finished = not self.ungranted_bytes
@@ -410,6 +412,9 @@ class Http2Connection(HttpConnection):
 
     def _forget(self, request: Http2Request) -> None:
         self.socket.silent_ms = 0  # Its idle time begins now.
+        if request.was_answered_early:
+            self.h2.ping()  # curl 7 notices that such a stream has closed only at the next frame.
+            self.flush_soon(request)
         if request.ungranted_bytes:
             self.h2.acknowledge_received_data(request.ungranted_bytes, request.stream_id)
         request.leave()
