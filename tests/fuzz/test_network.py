@@ -224,6 +224,18 @@ def test_http1_means_the_same_however_it_is_split(target, bodies, draws):
 
 
 @fuzz
+@given(conversations(REQUESTS).flatmap(pieces), st.booleans())
+def test_http2_frames(target, parts, half_close):
+    target.play("http", parts, half_close)
+
+
+@fuzz
+@given(conversations(CALLS).flatmap(pieces), st.booleans())
+def test_http2_frames_of_grpc_calls(target, parts, half_close):
+    target.play("grpc", parts, half_close)
+
+
+@fuzz
 @given(st.sampled_from(CALLS), st.sampled_from(["identity", "gzip", "deflate"]), st.data())
 def test_mutated_grpc_messages_end_only_their_own_call(target, call, coding, draws):
     path, body = call
