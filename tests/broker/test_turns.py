@@ -147,9 +147,10 @@ def test_a_light_client_goes_before_new_connections_that_turn_out_heavy(timed):
     def action():
         for peer in heavy:
             peer.arrive(pack("HR.PUBLISH_TOPIC", "wide", "x"))
-        light.arrive(pack("ECHO", "done"))
+        light.arrive(pack("HR.PUBLISH", "light", "x"))
 
-    assert sum(watch(timed, action, lambda: b"done" in light.received)) < 20_000 / 4
+    queues = timed.broker.engine.state.queues
+    assert sum(watch(timed, action, lambda: "light" in queues)) < 20_000 / 4
 
 
 def test_a_crash_in_the_middle_of_a_wide_publish_keeps_none_of_it(hr):

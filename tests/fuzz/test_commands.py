@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from contextlib import nullcontext
+from types import SimpleNamespace
 
 import hiredis
 from hypothesis import HealthCheck, given, settings
@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from headrace.errors import InvalidArgument, TooLarge
 from headrace.protocols.compat.miniqueue.routes import CommandStream
+from headrace.protocols.network.open_sockets import Timeouts
 from headrace.protocols.resp.connection import COMMANDS
 from headrace.protocols.resp.parser import Parser
 from tests.embedded import Peer, embed, hr  # noqa: F401
@@ -41,7 +42,7 @@ def parse_resp(chunks):
 
 
 class Body:
-    read_timeout = nullcontext()
+    connection = SimpleNamespace(timeouts=Timeouts())
 
     def __init__(self, chunks):
         self._chunks = iter(chunks)

@@ -6,6 +6,8 @@ from contextlib import suppress
 import pytest
 from hyperframe import frame
 
+from headrace.testing import Broker
+from tests.clients import web
 from tests.network.support import (
     PUBLISH,
     SUBSCRIBE,
@@ -14,8 +16,10 @@ from tests.network.support import (
     messages_of,
     publishing,
     read_to_end,
+    sessions,
     subscribing,
 )
+from tests.support import eventually
 
 pytestmark = pytest.mark.slow
 
@@ -108,3 +112,13 @@ def test_a_client_that_often_cancels_or_pings_is_no_flood(capped, keep):
         http2.send(frame.RstStreamFrame(stream.id, 8))
         http2.ping()
     assert publishes(http2, "grpc")
+
+
+def test_a_request_that_ends_and_is_reset_in_one_read_leaves_no_session():
+    with Broker() as broker, web(broker) as http, Http2.to(broker, "http") as http2:
+        before, stream = sessions(http), http2.open("/v1/ack")
+        eventually(lambda: sessions(http) == before + 1)
+        http2.send(
+            frame.DataFrame(stream.id, b"{}", flags=["END_STREAM"]), frame.RstStreamFrame(stream.id)
+        )
+        eventually(lambda: sessions(http) == before)

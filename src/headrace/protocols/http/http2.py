@@ -357,8 +357,8 @@ class Http2Connection(HttpConnection):
 
     def _handle_events(self) -> None:
         """Requests are told only after the last event, when most of them have come whole."""
-        h2, streams, heard = self.h2, self._streams, {}
-        for event in h2.events():
+        streams, heard = self._streams, {}
+        for event in self.h2.events():
             if self._is_lost:
                 return
             if type(event) is ngh2.RequestReceived:
@@ -369,7 +369,7 @@ class Http2Connection(HttpConnection):
                     found.add_body(data := event.data)
                     if event.end_stream:
                         found.is_complete = not found.failure
-                        h2.acknowledge_received_data(len(data), event.stream_id)
+                        self._acknowledge(len(data), event.stream_id)
                     else:
                         found.ungranted_bytes += len(data)
                         found.note_progress(len(data))
@@ -412,12 +412,19 @@ class Http2Connection(HttpConnection):
 
     def _forget(self, request: Http2Request) -> None:
         self.socket.silent_ms = 0  # Its idle time begins now.
-        if request.was_answered_early:
-            self.h2.ping()  # curl 7 notices that such a stream has closed only at the next frame.
-            self.flush_soon(request)
         if request.ungranted_bytes:
-            self.h2.acknowledge_received_data(request.ungranted_bytes, request.stream_id)
+            self._acknowledge(request.ungranted_bytes, request.stream_id)
+        if request.was_answered_early:
+            with suppress(ngh2.ConnectionStateError):
+                self.h2.ping()  # curl 7 notices that such a stream has closed only at a next frame.
+            self.flush_soon(request)
         request.leave()
+
+    def _acknowledge(self, size_bytes: int, stream_id: int) -> None:
+        try:  # noqa: SIM105  (`suppress` would slow each request)
+            self.h2.acknowledge_received_data(size_bytes, stream_id)
+        except ngh2.ConnectionStateError:  # A later event says that the connection has closed.
+            pass
 
     # Writing
 
@@ -438,7 +445,9 @@ class Http2Connection(HttpConnection):
             self._terminate()
 
     def _is_done(self) -> bool:
-        is_busy = self._sending or self._unparsed or not self.socket.is_writable
+        # A client that sends no more can grant no more window.
+        is_sending = self._sending and (self._flush_is_due or not self._input_ended)
+        is_busy = is_sending or self._unparsed or not self.socket.is_writable
         return not is_busy and all(each.is_answered for each in self._streams.values())
 
     def _terminate(self) -> None:

@@ -303,6 +303,7 @@ class HttpRequest(msgspec.Struct, eq=False):
         self.has_input_ended = True
         if not self.is_complete:
             self.fail(ClientGone())
+        self.tell_reader()
         if self._departure:
             try_set_result(self._departure, None)
 

@@ -132,5 +132,7 @@ def _is_stranger(socket: ClientSocket) -> bool:
 
 def _is_idle(socket: ClientSocket) -> bool:
     """One that has only just been answered is likely to be sending its next request."""
+    if not (socket.connection or socket.handshake):  # It has had its last answer.
+        return socket.is_writable
     connection = socket.connection if socket.silent_ms > _GRACE_MS else None
     return bool(connection and connection.is_idle and not connection.is_stranger)
