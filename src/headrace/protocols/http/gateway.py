@@ -30,6 +30,7 @@ _HEADERS_BY_STATUS = {
 }
 _OPEN, _TOKEN, _PUBLISHER = AuthMode.OPEN, AuthMode.TOKEN, AuthMode.PUBLISHER
 _MAX_PUBLISHERS = 1024
+_MAX_CALLER_BYTES = 4096
 
 _Caller = tuple[bytes | None, bytes | None, bytes | None]  # The headers by which it gets in.
 
@@ -89,7 +90,8 @@ class Gateway:
             session = request.session = broker.open_session()
             session.close()
             self._admit(request, _PUBLISHER)
-            self._publishers[caller] = session
+            if sum(len(each or b"") for each in caller) <= _MAX_CALLER_BYTES:
+                self._publishers[caller] = session
         return session
 
     def _admit(self, request: HttpRequest, auth: AuthMode) -> None:
