@@ -36,7 +36,7 @@ _Caller = tuple[bytes | None, bytes | None, bytes | None]  # The headers by whic
 
 
 class Gateway:
-    """Runs each request's handler, in a session of its own."""
+    """Runs each request's handler, in a session that has the caller's grants."""
 
     def __init__(
         self,
@@ -116,6 +116,8 @@ class Gateway:
 
     def _run(self, request: HttpRequest, found: RouteMatch) -> None:
         route = found.route
+        if route.auth is not _OPEN and route.auth is not _TOKEN and not request.failure:
+            request.connection.is_stranger = False
         if request.session and request.session.congested:
             request.recount()
             _ = start(self._run_later(request, found))
@@ -127,8 +129,6 @@ class Gateway:
         except Exception as error:
             self._refuse(request, route, error)
             return
-        if route.auth is not _OPEN and route.auth is not _TOKEN:
-            request.connection.is_stranger = False
         if type(reply) is Deferred:
             request.headers.clear()  # Memory that is freed now is used again while still cached.
             reply.outcome.call_back(partial(self._conclude, request, route, reply.to_reply))
