@@ -1,8 +1,9 @@
 """h2spec, the conformance suite for HTTP/2 and HPACK, on both ports that speak them."""
 
+import html
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from xml.etree import ElementTree
 
 import pytest
 
@@ -17,9 +18,11 @@ EXCEPTIONS = {
     "http2/5.1 closed: Sends a DATA frame after sending RST_STREAM frame",
     "http2/5.1 closed: Sends a HEADERS frame",
     "http2/5.1 closed: Sends a HEADERS frame after sending RST_STREAM frame",
-    # These two are the same case whenever the broker has answered before the stray frame comes.
+    # These three are the same case whenever the broker has answered before the stray frame comes.
     "http2/5.1 half closed (remote): Sends a DATA frame",
     "http2/5.1 half closed (remote): Sends a HEADERS frame",
+    'http2/6.1 Sends a DATA frame on the stream that is not in "open" or "half-closed (local)" '
+    "state",
     # Both RFCs want an error, but the library cannot tell such a stream from a closed one.
     # test_smuggling.py shows that its request is not run.
     "http2/5.1.1 Sends stream identifier that is numerically smaller than previous",
@@ -50,9 +53,11 @@ def run(h2spec, broker, listener, report):
     flags += ["--tls", "--insecure"] if has_tls(broker) else []
     output = subprocess.run([h2spec, *map(str, flags)], capture_output=True, text=True, timeout=120)
     print(report.name, output.stdout.rpartition("Failures:")[2], output.stderr)
-    cases = ElementTree.parse(report).findall(".//testcase")
+    # The report is not always XML, since h2spec copies a frame's bytes into it as they are.
+    text = report.read_text(errors="replace")
+    cases = re.findall(r'<testcase package="(.*?)" classname="(.*?)"[^>]*>(</testcase>)?', text)
     assert len(cases) == 146
-    return {f"{each.get('package')} {each.get('classname')}" for each in cases if len(each)}
+    return {f"{package} {html.unescape(name)}" for package, name, is_empty in cases if not is_empty}
 
 
 def test_only_the_listed_cases_fail(keep, tmp_path):

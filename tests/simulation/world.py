@@ -386,7 +386,16 @@ class World:
         """The copy's own power is cut when it is done, or before."""
         copy = Drive(self.random, self._skipped_sync)
         mount = copy.mount()
-        copy.before_step = self._ambush(lambda step: setattr(mount, "alive", False))
+        ambush = self._ambush(lambda step: setattr(mount, "alive", False))
+
+        def before_step(step, name):
+            """Chance would seldom pick the one step at which the marker has just been removed."""
+            ambush(step, name)
+            if dies_at_the_end and copy.files and new_folder.MARKER not in copy.files:
+                mount.alive = False
+
+        dies_at_the_end = self.random.random() < 0.3
+        copy.before_step = before_step
         since = self.model.moment()
         try:
             report = await self.maintenance(self.drive).backup(mount)

@@ -127,7 +127,11 @@ class Http2Request(HttpRequest):
         account.update(
             self.held_bytes + window_bytes, output_bytes, self.needs_input or is_lingering
         )
-        if self.has_room and not (account.is_waiting or self.is_gone):
+        if self.is_gone or account.is_waiting:
+            return
+        if self.was_answered_early:  # Some clients read no answer until they have sent it all.
+            self._grant(_UPLOAD_WINDOW_BYTES)
+        elif self.has_room and not self.is_answered:
             self._grant(max(window_bytes, self._window_bytes))
 
     def note_progress(self, moved_bytes: int) -> None:
@@ -414,7 +418,7 @@ class Http2Connection(HttpConnection):
         self.socket.silent_ms = 0  # Its idle time begins now.
         if request.ungranted_bytes:
             self._acknowledge(request.ungranted_bytes, request.stream_id)
-        if request.was_answered_early:
+        if request.was_answered_early and request.is_complete:
             with suppress(ngh2.ConnectionStateError):
                 self.h2.ping()  # curl 7 notices that such a stream has closed only at a next frame.
             self.flush_soon(request)
@@ -441,13 +445,14 @@ class Http2Connection(HttpConnection):
         for request in sending:
             if request.stream_id in self._streams and request.note_flush():
                 self._sending.add(request)
+        if self._input_ended and socket.is_writable and not (self._flush_is_due or self._unparsed):
+            for request in list(self._sending):  # Their client can grant no more window.
+                self.reset(request, ErrorCode.CANCEL)
         if self._is_ending and self._is_done():
             self._terminate()
 
     def _is_done(self) -> bool:
-        # A client that sends no more can grant no more window.
-        is_sending = self._sending and (self._flush_is_due or not self._input_ended)
-        is_busy = is_sending or self._unparsed or not self.socket.is_writable
+        is_busy = self._sending or self._unparsed or not self.socket.is_writable
         return not is_busy and all(each.is_answered for each in self._streams.values())
 
     def _terminate(self) -> None:
