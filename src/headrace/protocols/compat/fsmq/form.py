@@ -134,8 +134,13 @@ class FormMemory:
         self._share()
 
     def _share(self) -> None:
-        if self._review:
-            self._review.cancel()
+        if review := self._review:
+            review.cancel()
+            self._review = None
+            # No form could be read while the event loop was held up.
+            held_up_seconds = max(0, asyncio.get_running_loop().time() - review.when())
+            for each in self._granted:
+                each.progressed_at += held_up_seconds
         while self._waiting and self._fits(self._waiting[-1]):
             self._granted.append(self._waiting.pop())
             self._granted[-1].grant()
