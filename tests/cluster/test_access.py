@@ -13,7 +13,7 @@ import yaml
 from msgspec.structs import replace
 
 import headrace
-from headrace.cluster import peer_api
+from headrace.cluster import peer_frames
 from headrace.cluster.membership import MemberInfo
 from headrace.cluster.transport import OutboundPeer
 from scripts.cluster import Cluster
@@ -95,9 +95,11 @@ def test_a_token_of_fsmq_is_good_once_on_any_broker(guarded):
 def test_the_peer_port_answers_only_to_the_token_in_the_database(guarded, opening):
     info = member_info_of(guarded, guarded.brokers[0])
     data = {
-        "the token": peer_api.encode_frame(peer_api.Hello(1, info["token"])),
-        "a wrong token": peer_api.encode_frame(peer_api.Hello(1, "é")),
-        "a call": peer_api.encode_frame(peer_api.Invoke(1, 1, "queue_names", msgspec.Raw(b"\x90"))),
+        "the token": peer_frames.encode_frame(peer_frames.Hello(1, info["token"])),
+        "a wrong token": peer_frames.encode_frame(peer_frames.Hello(1, "é")),
+        "a call": peer_frames.encode_frame(
+            peer_frames.Invoke(1, 1, "queue_names", msgspec.Raw(b"\x90"))
+        ),
         "too much": bytes(300),
         "junk": b"\xc1",
     }[opening]
@@ -108,7 +110,7 @@ def test_the_peer_port_answers_only_to_the_token_in_the_database(guarded, openin
         with end.makefile("rb") as replies:
             reply = replies.read(9)
     assert reply[4:] == (
-        peer_api.encode_frame(peer_api.Hello(1)) if opening == "the token" else b""
+        peer_frames.encode_frame(peer_frames.Hello(1)) if opening == "the token" else b""
     )
 
 

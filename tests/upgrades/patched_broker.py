@@ -29,7 +29,7 @@ def record(kind, method, way):
     original = getattr(kind, method)
 
     def recorded(self, frame):
-        if isinstance(frame, transport.peer_api.Invoke):
+        if isinstance(frame, transport.peer_frames.Invoke):
             with open({path!r}, "a") as file:
                 print(way, frame.name, file=file)
         original(self, frame)

@@ -11,7 +11,7 @@ import msgspec
 import pytest
 
 from headrace.broker.grants import UNRESTRICTED, Grants, Right
-from headrace.cluster import peer_api
+from headrace.cluster import peer_api, peer_frames
 from headrace.errors import InvalidArgument
 from headrace.wire import feature_levels
 
@@ -19,19 +19,19 @@ GOLDEN_FILE = Path(__file__).with_name("peer-protocol.json")
 GOLDEN = json.loads(GOLDEN_FILE.read_text())
 GRANTS = "92a473686f709181a77075626c69736891a573686f702a"
 FRAMES = [
-    (peer_api.Ping(), "9102"),
-    (peer_api.Open(channel=1, shard=2, grants=b"g", label="l"), "950a0102c40167a16c"),
+    (peer_frames.Ping(), "9102"),
+    (peer_frames.Open(channel=1, shard=2, grants=b"g", label="l"), "950a0102c40167a16c"),
     (
-        peer_api.Invoke(channel=1, number=2, name="vitals", fields=msgspec.Raw(b"\x90")),
+        peer_frames.Invoke(channel=1, number=2, name="vitals", fields=msgspec.Raw(b"\x90")),
         "950b0102a6766974616c7390",
     ),
-    (peer_api.Cancel(number=2), "920c02"),
-    (peer_api.Sent(channel=1, cost_bytes=3), "930d0103"),
-    (peer_api.Close(channel=1, blameless=True), "930e01c3"),
-    (peer_api.Result(number=2, value=msgspec.Raw(b"\xc0")), "931402c0"),
-    (peer_api.Refusal(number=2, code="c", text="t"), "941502a163a174"),
-    (peer_api.Push(channel=1, batch=b"b", cost_bytes=3), "941601c4016203"),
-    (peer_api.Ended(channel=1, code="c", text="t"), "941701a163a174"),
+    (peer_frames.Cancel(number=2), "920c02"),
+    (peer_frames.Sent(channel=1, cost_bytes=3), "930d0103"),
+    (peer_frames.Close(channel=1, blameless=True), "930e01c3"),
+    (peer_frames.Result(number=2, value=msgspec.Raw(b"\xc0")), "931402c0"),
+    (peer_frames.Refusal(number=2, code="c", text="t"), "941502a163a174"),
+    (peer_frames.Push(channel=1, batch=b"b", cost_bytes=3), "941601c4016203"),
+    (peer_frames.Ended(channel=1, code="c", text="t"), "941701a163a174"),
 ]
 RELEASED_HELLO = "930101a174"
 
@@ -60,14 +60,17 @@ def round_trip(name):
 
 @pytest.mark.parametrize(("frame", "golden"), FRAMES, ids=lambda each: type(each).__name__)
 def test_a_frame_keeps_its_bytes(frame, golden):
-    assert peer_api.encode_frame(frame).hex() == golden
-    assert peer_api.decode_frame(bytes.fromhex(golden)) == frame
+    assert peer_frames.encode_frame(frame).hex() == golden
+    assert peer_frames.decode_frame(bytes.fromhex(golden)) == frame
 
 
 def test_grants_keep_their_bytes():
-    assert peer_api.pack_grants(Grants("shop", {Right.PUBLISH: ["shop*"]})).hex() == GRANTS
-    assert peer_api.unpack_grants(bytes.fromhex(GRANTS)).allow(Right.PUBLISH, "shop-1")
-    assert (peer_api.pack_grants(UNRESTRICTED), peer_api.unpack_grants(b"")) == (b"", UNRESTRICTED)
+    assert peer_frames.pack_grants(Grants("shop", {Right.PUBLISH: ["shop*"]})).hex() == GRANTS
+    assert peer_frames.unpack_grants(bytes.fromhex(GRANTS)).allow(Right.PUBLISH, "shop-1")
+    assert (peer_frames.pack_grants(UNRESTRICTED), peer_frames.unpack_grants(b"")) == (
+        b"",
+        UNRESTRICTED,
+    )
 
 
 def test_every_call_is_pinned():
@@ -93,10 +96,10 @@ def test_a_call_from_a_newer_broker_is_refused_and_never_cut_short():
 @pytest.mark.parametrize(
     ("hello", "version"),
     [
-        (peer_api.decode_frame(bytes.fromhex(RELEASED_HELLO)), 1),
-        (peer_api.Hello.offer("t"), feature_levels.LEVEL),
-        (peer_api.Hello(1, "t", newest=99), feature_levels.LEVEL),
-        (peer_api.Hello(98, "t", newest=99), None),
+        (peer_frames.decode_frame(bytes.fromhex(RELEASED_HELLO)), 1),
+        (peer_frames.Hello.offer("t"), feature_levels.LEVEL),
+        (peer_frames.Hello(1, "t", newest=99), feature_levels.LEVEL),
+        (peer_frames.Hello(98, "t", newest=99), None),
     ],
 )
 def test_brokers_agree_on_the_newest_version_that_both_speak(hello, version):
@@ -121,7 +124,7 @@ print(json.dumps([found, again]))
 """
     names = [name for name, golden in GOLDEN.items() if golden["level"] == 1]
     frames = [golden for _, golden in FRAMES]
-    hello = peer_api.encode_frame(peer_api.Hello.offer("t")).hex()
+    hello = peer_frames.encode_frame(peer_frames.Hello.offer("t")).hex()
     ours = [{name: round_trip(name)[1:] for name in names}, frames, hello]
     calls, again = json.loads(released.run(program, json.dumps(ours)))
     assert again == [*frames, RELEASED_HELLO]

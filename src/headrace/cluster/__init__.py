@@ -12,8 +12,8 @@ Requests: any member takes any request. Its `session` keeps a client's requests 
 (`request_order`) and turns each into the calls that `peer_api` declares. `shard_client` repeats a
 call through a failover, under an id from `request_ids` so that it takes effect once. The `router`
 opens one of the `channels` to the shard: a local one, or a remote one over the `transport`, which
-`peer_tls` can secure. On the owner, `shard_service` runs the call. Pushed messages come back the
-same way, to the session's `subscriptions`.
+carries `peer_frames` and which `peer_tls` can secure. On the owner, `shard_service` runs the call.
+Pushed messages come back the same way, to the session's `subscriptions`.
 
 Work that shares a call: `publish_batcher` joins single publishes, and `ack_batcher` pipelined acks.
 

@@ -14,7 +14,7 @@ from headrace.broker.durable import Durable, to_future
 from headrace.broker.futures import start, try_set_exception, try_set_result
 from headrace.broker.grants import Grants
 from headrace.broker.loop_scheduler import UNKNOWN_MS
-from headrace.cluster import peer_api
+from headrace.cluster import peer_frames
 from headrace.cluster.peer_api import Call
 from headrace.cluster.shard import Shard
 from headrace.cluster.shard_service import ShardService
@@ -161,7 +161,7 @@ class PeerCaller(Protocol):
     channels: dict[int, "RemoteChannel"]
     numbers: Iterator[int]
 
-    def send(self, frame: peer_api.Frame) -> None: ...
+    def send(self, frame: peer_frames.Frame) -> None: ...
 
     def call(self, channel: int, call: Call[T]) -> asyncio.Future[T]: ...
 
@@ -181,8 +181,8 @@ class RemoteChannel:
     def act_for(self, grants: Grants, label: str) -> None:
         if self._caller != (grants, label):
             self._caller = grants, label
-            packed = peer_api.pack_grants(grants)
-            self._connection.send(peer_api.Open(self._number, self._shard, packed, label))
+            packed = peer_frames.pack_grants(grants)
+            self._connection.send(peer_frames.Open(self._number, self._shard, packed, label))
 
     def call(self, call: Call[T]) -> asyncio.Future[T]:
         if self.is_over:
@@ -190,13 +190,13 @@ class RemoteChannel:
         return self._connection.call(self._number, call)
 
     def sent(self, cost_bytes: int) -> None:
-        self._connection.send(peer_api.Sent(self._number, cost_bytes))
+        self._connection.send(peer_frames.Sent(self._number, cost_bytes))
 
     def close(self, blameless: bool) -> None:
         if not self.is_over:
             self.is_over = True
             del self._connection.channels[self._number]
-            self._connection.send(peer_api.Close(self._number, blameless))
+            self._connection.send(peer_frames.Close(self._number, blameless))
 
     def end(self, cause: HeadraceError) -> None:
         if not self.is_over:

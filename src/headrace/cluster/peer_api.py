@@ -1,29 +1,22 @@
-"""The protocol between brokers: its frames, and every call that one can make on a shard.
-
-A connection carries frames, each a length and then a tagged MessagePack array. It opens with a
-`Hello` each way, which settles the version: the highest feature level that both brokers have. The
-caller then opens a channel for each session and shard, and invokes calls on it. The owner answers
-each call once it is durable, and pushes the messages of the channel's subscriptions.
+"""Every call that one broker can make on a shard of another. `peer_frames` carries them.
 
 A call is a struct. It travels as its name and an array of its fields. Its base class says which
 shard it goes to and what it returns, and its declaration says which method of the owner runs it and
 whether it may be repeated.
 
-Brokers of different releases meet in a rolling upgrade, so a released name, tag or list of fields
-never changes. To send more, declare a new call and give it a feature. A result may gain a field
-that has a default. tests/upgrades/test_peer_protocol.py pins the bytes.
+Brokers of different releases meet in a rolling upgrade, so a released name or list of fields never
+changes. To send more, declare a new call and give it a feature. A result may gain a field that has
+a default. tests/upgrades/test_peer_protocol.py pins the bytes.
 """
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from enum import Enum, auto
-from functools import lru_cache
 from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar, get_args, overload
 
 import msgspec
 
 from headrace.broker.api import DeadLetterGroups, Matches, TimedBatch
 from headrace.broker.futures import MaybeFuture
-from headrace.broker.grants import UNRESTRICTED, Grants, Right
 from headrace.cluster.shard_service import Paths, ShardService
 from headrace.core.entities import ReaderReport, RedriveTask, Route
 from headrace.core.rules.claiming import ClaimId, ClaimRequest
@@ -45,136 +38,6 @@ from headrace.wire.sharding import shard_of, shard_of_token
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-OLDEST_VERSION = 1
-
-
-# Frames that go either way
-
-
-class _Frame(msgspec.Struct, array_like=True, gc=False):
-    pass
-
-
-class Hello(_Frame, tag=1):
-    """The first frame each way.
-
-    The caller offers the versions from `version` to `newest`, and shows the token that the owner
-    has registered. The owner answers with the version that they will use. The first release reads
-    only two fields, and hangs up unless `version` is 1.
-    """
-
-    version: int
-    token: str = ""
-    newest: int = 0
-
-    @classmethod
-    def offer(cls, token: str) -> "Hello":
-        return cls(OLDEST_VERSION, token, feature_levels.LEVEL)
-
-    def agreed_version(self) -> int | None:
-        """The newest version that both its sender and this broker speak, if there is one."""
-        version = min(max(self.version, self.newest), feature_levels.LEVEL)
-        return version if version >= max(self.version, OLDEST_VERSION) else None
-
-
-class Ping(_Frame, tag=2):
-    """Keeps an idle connection alive."""
-
-
-# Frames to the owner of a shard
-
-
-class Open(_Frame, tag=10):
-    """Begins a channel, or says that its caller's grants or label have changed."""
-
-    channel: int
-    shard: int
-    grants: bytes
-    label: str
-
-
-class Invoke(_Frame, tag=11):
-    """Makes a call. Its answer has the same number."""
-
-    channel: int
-    number: int
-    name: str
-    fields: msgspec.Raw
-
-
-class Cancel(_Frame, tag=12):
-    """Nobody waits for this call any more."""
-
-    number: int
-
-
-class Sent(_Frame, tag=13):
-    """A push has left for the client, so the owner may push this much more."""
-
-    channel: int
-    cost_bytes: int
-
-
-class Close(_Frame, tag=14):
-    """Ends a channel. If it is `blameless`, what it holds goes back with no attempt spent."""
-
-    channel: int
-    blameless: bool
-
-
-# Frames from the owner
-
-
-class Result(_Frame, tag=20):
-    number: int
-    value: msgspec.Raw
-
-
-class Refusal(_Frame, tag=21):
-    number: int
-    code: str
-    text: str
-
-
-class Push(_Frame, tag=22):
-    """Messages for one of the channel's subscriptions."""
-
-    channel: int
-    batch: bytes
-    cost_bytes: int
-
-
-class Ended(_Frame, tag=23):
-    """The owner has ended a channel, with this error."""
-
-    channel: int
-    code: str
-    text: str
-
-
-Frame = Hello | Ping | Open | Invoke | Cancel | Sent | Close | Result | Refusal | Push | Ended
-
-encode_frame = msgspec.msgpack.Encoder().encode
-_frame_decoder: "msgspec.msgpack.Decoder[Frame]" = msgspec.msgpack.Decoder(Frame)
-decode_frame = _frame_decoder.decode
-
-
-@lru_cache(1024)
-def pack_grants(grants: Grants) -> bytes:
-    """The rights travel without the key, which the broker that was asked has checked."""
-    if grants is UNRESTRICTED:
-        return b""
-    return msgspec.msgpack.encode((grants.name, list(map(dict, grants.sources))))
-
-
-@lru_cache(1024)
-def unpack_grants(data: bytes) -> Grants:
-    if not data:
-        return UNRESTRICTED
-    shape = tuple[str | None, list[dict[Right, list[str]]]]
-    name, sources = msgspec.msgpack.decode(data, type=shape)
-    return Grants(name, *sources)
 
 
 # What every call has

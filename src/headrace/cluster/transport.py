@@ -16,7 +16,7 @@ import msgspec
 from headrace import errors
 from headrace.broker.api import to_client_error
 from headrace.broker.futures import try_set_exception, try_set_result
-from headrace.cluster import peer_api, peer_tls
+from headrace.cluster import peer_api, peer_frames, peer_tls
 from headrace.cluster.channels import (
     InDoubt,
     LocalChannel,
@@ -26,7 +26,8 @@ from headrace.cluster.channels import (
     ShardMoved,
 )
 from headrace.cluster.membership import MemberInfo
-from headrace.cluster.peer_api import Call, Frame
+from headrace.cluster.peer_api import Call
+from headrace.cluster.peer_frames import Frame
 from headrace.cluster.shard_manager import HEARTBEATS_PER_LEASE, ShardManager
 from headrace.errors import HeadraceError, Unavailable
 from headrace.wire.address import Address
@@ -54,7 +55,7 @@ class PeerConnection(asyncio.Protocol):
         self._unread = bytearray()
         self._unsent: list[bytes] = []
 
-    def greeted(self, hello: peer_api.Hello) -> bool:
+    def greeted(self, hello: peer_frames.Hello) -> bool:
         raise NotImplementedError
 
     def received(self, frame: Frame) -> None:
@@ -67,7 +68,7 @@ class PeerConnection(asyncio.Protocol):
         if not self.is_over:
             if not self._unsent:
                 self._loop.call_soon(self._flush)
-            data = peer_api.encode_frame(frame)
+            data = peer_frames.encode_frame(frame)
             self._unsent += _LENGTH.pack(len(data)), data
 
     def close(self) -> None:
@@ -107,12 +108,12 @@ class PeerConnection(asyncio.Protocol):
 
     def _take(self, data: bytearray) -> None:
         try:
-            frame = peer_api.decode_frame(data)
+            frame = peer_frames.decode_frame(data)
         except (msgspec.DecodeError, UnicodeDecodeError):
             return self.close()
         if self.is_greeted:
             return self.received(frame)
-        self.is_greeted = isinstance(frame, peer_api.Hello) and self.greeted(frame)
+        self.is_greeted = isinstance(frame, peer_frames.Hello) and self.greeted(frame)
         return None if self.is_greeted else self.close()
 
     def _flush(self) -> None:
@@ -127,7 +128,7 @@ class PeerConnection(asyncio.Protocol):
             self.close()
         elif not self.is_over:
             if self.is_greeted:
-                self.send(peer_api.Ping())
+                self.send(peer_frames.Ping())
             self._loop.call_later(self._heartbeat_seconds, self._heartbeat)
 
 
@@ -143,27 +144,27 @@ class InboundPeer(PeerConnection):
         self._latest_channel = 0
         self._calls: dict[int, asyncio.Future[Any]] = {}
 
-    def greeted(self, hello: peer_api.Hello) -> bool:
+    def greeted(self, hello: peer_frames.Hello) -> bool:
         token = self._shard_manager.info.token
         if not secrets.compare_digest(hello.token.encode(), token.encode()):
             return False
         version = hello.agreed_version()
-        self.send(peer_api.Hello(version or peer_api.OLDEST_VERSION))
+        self.send(peer_frames.Hello(version or peer_frames.OLDEST_VERSION))
         self._all_inbound.add(self)
         return version is not None
 
     def received(self, frame: Frame) -> None:
         match frame:
-            case peer_api.Invoke():
+            case peer_frames.Invoke():
                 self._call(frame)
-            case peer_api.Open():
+            case peer_frames.Open():
                 self._open(frame)
-            case peer_api.Sent() if channel := self._channels.get(frame.channel):
+            case peer_frames.Sent() if channel := self._channels.get(frame.channel):
                 channel.sent(frame.cost_bytes)
-            case peer_api.Close() if channel := self._channels.get(frame.channel):
+            case peer_frames.Close() if channel := self._channels.get(frame.channel):
                 self._forget(channel)
                 channel.close(frame.blameless)
-            case peer_api.Cancel() if call := self._calls.get(frame.number):
+            case peer_frames.Cancel() if call := self._calls.get(frame.number):
                 call.cancel()
 
     def lost(self) -> None:
@@ -173,12 +174,12 @@ class InboundPeer(PeerConnection):
             channel.close(blameless=True)
 
     def pushed(self, channel: ShardChannel, batch: Batch, cost_bytes: int) -> None:
-        self.send(peer_api.Push(self._numbers[channel], batch.encode(), cost_bytes))
+        self.send(peer_frames.Push(self._numbers[channel], batch.encode(), cost_bytes))
 
     def ended(self, channel: ShardChannel, cause: HeadraceError) -> None:
-        self.send(peer_api.Ended(self._forget(channel), cause.code, str(cause)))
+        self.send(peer_frames.Ended(self._forget(channel), cause.code, str(cause)))
 
-    def _open(self, frame: peer_api.Open) -> None:
+    def _open(self, frame: peer_frames.Open) -> None:
         if frame.channel > self._latest_channel:  # Or it is open already, or has ended.
             self._latest_channel = frame.channel
             if shard := self._shard_manager.serving(frame.shard):
@@ -187,11 +188,12 @@ class InboundPeer(PeerConnection):
             else:
                 # The caller may have heard first that it is ours.
                 self._shard_manager.refresh_soon()
-                self.send(peer_api.Ended(frame.channel, Unavailable.code, "the shard is not here"))
+                reason = "the shard is not here"
+                self.send(peer_frames.Ended(frame.channel, Unavailable.code, reason))
         if channel := self._channels.get(frame.channel):
-            channel.act_for(peer_api.unpack_grants(frame.grants), frame.label)
+            channel.act_for(peer_frames.unpack_grants(frame.grants), frame.label)
 
-    def _call(self, frame: peer_api.Invoke) -> None:
+    def _call(self, frame: peer_frames.Invoke) -> None:
         try:
             if (channel := self._channels.get(frame.channel)) is None:
                 raise ShardMoved
@@ -207,13 +209,13 @@ class InboundPeer(PeerConnection):
         try:
             if answer.cancelled():
                 raise InDoubt
-            self.send(peer_api.Result(number, peer_api.encode(answer.result())))
+            self.send(peer_frames.Result(number, peer_api.encode(answer.result())))
         except Exception as error:
             self._refuse(number, error)
 
     def _refuse(self, number: int, error: Exception) -> None:
         refusal = to_client_error(error)
-        self.send(peer_api.Refusal(number, refusal.code, str(refusal)))
+        self.send(peer_frames.Refusal(number, refusal.code, str(refusal)))
 
     def _forget(self, channel: ShardChannel) -> int:
         del self._channels[number := self._numbers.pop(channel)]
@@ -235,7 +237,7 @@ class OutboundPeer(PeerConnection):
         self._calls: dict[int, tuple[Call[Any], asyncio.Future[Any]]] = {}
         self._changed = changed
         self._address = peer.address
-        self._version = peer_api.OLDEST_VERSION
+        self._version = peer_frames.OLDEST_VERSION
         self._dialling = asyncio.create_task(self._dial(peer, lease_seconds))
 
     def call(self, channel: int, call: Call[T]) -> asyncio.Future[T]:
@@ -243,12 +245,12 @@ class OutboundPeer(PeerConnection):
             if feature.level > self._version:  # The owner would drop it, or fail on it.
                 raise OwnerTooOld(str(feature.refusal(self._address, self._version)))
         number, answer = next(self.numbers), self._loop.create_future()
-        self.send(peer_api.Invoke(channel, number, call.wire_name, peer_api.encode(call)))
+        self.send(peer_frames.Invoke(channel, number, call.wire_name, peer_api.encode(call)))
         self._calls[number] = call, answer
         answer.add_done_callback(partial(self._cancel_if_unanswered, number))
         return answer
 
-    def greeted(self, hello: peer_api.Hello) -> bool:
+    def greeted(self, hello: peer_frames.Hello) -> bool:
         if (version := hello.agreed_version()) is None:
             self.problem = f"it speaks protocol {hello.version}, which this broker does not"
             return False
@@ -258,15 +260,15 @@ class OutboundPeer(PeerConnection):
 
     def received(self, frame: Frame) -> None:
         match frame:
-            case peer_api.Result() if pending := self._calls.pop(frame.number, None):
+            case peer_frames.Result() if pending := self._calls.pop(frame.number, None):
                 call, answer = pending
                 try_set_result(answer, call.decode_result(frame.value))
-            case peer_api.Refusal() if pending := self._calls.pop(frame.number, None):
+            case peer_frames.Refusal() if pending := self._calls.pop(frame.number, None):
                 _, answer = pending
                 try_set_exception(answer, errors.from_code(frame.code, frame.text))
-            case peer_api.Push() if channel := self.channels.get(frame.channel):
+            case peer_frames.Push() if channel := self.channels.get(frame.channel):
                 channel.listener.pushed(channel, Batch.decode(frame.batch), frame.cost_bytes)
-            case peer_api.Ended() if channel := self.channels.get(frame.channel):
+            case peer_frames.Ended() if channel := self.channels.get(frame.channel):
                 channel.end(errors.from_code(frame.code, frame.text))
 
     def lost(self) -> None:
@@ -285,11 +287,11 @@ class OutboundPeer(PeerConnection):
                 transport, _ = await self._loop.create_connection(lambda: self, *address, ssl=tls)
             if tls:
                 peer_tls.check(transport.get_extra_info("ssl_object"), peer.fingerprint)
-            self.send(peer_api.Hello.offer(peer.token))
+            self.send(peer_frames.Hello.offer(peer.token))
         except OSError as error:
             self.problem = str(error) or self.problem
             self.close()
 
     def _cancel_if_unanswered(self, number: int, _: object) -> None:
         if self._calls.pop(number, None):
-            self.send(peer_api.Cancel(number))
+            self.send(peer_frames.Cancel(number))
