@@ -4,6 +4,7 @@ import pytest
 
 from headrace.broker.durable import to_future
 from headrace.core.index.keyed_heap import NEVER
+from headrace.core.rules import settling
 from headrace.core.rules.timed_receives import REPEAT_WINDOW_MS
 from tests.core.described import at_latest, receive, received, settle
 from tests.support import bodies
@@ -57,6 +58,16 @@ def test_a_repeat_gets_the_same_deliveries_under_a_lease_that_begins_afresh(hr, 
     assert bodies(receive(hr, "q", name="another")) == [b"c"]
     hr.pass_time(1000)
     assert hr.counts("q") == {"ready": 3}
+
+
+def test_a_lease_that_the_broker_renews_after_a_full_disk_keeps_its_name(hr, reload):
+    hr.publish("q", [b"a", b"b"])
+    first = receive(hr, "q", 1, 1000, name="n")
+    hr.pass_time(900)
+    hr.do(hr.broker.engine.apply, settling.renew_after_wait)
+    hr.pass_time(900)
+    reload()
+    assert [each.delivery for each in receive(hr, "q", 1, name="n")] == [first[0].delivery]
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,6 @@ from headrace.core.steps import Steps
 from headrace.errors import HeadraceError
 from headrace.journal.frame_builder import FrameBuilder, records_of
 from headrace.journal.store import ReplayPoint, Store
-from headrace.wire.ids import Receipt
 from headrace.wire.sharding import Placement
 
 P = ParamSpec("P")
@@ -128,7 +127,7 @@ class Engine:
         self.publish_batcher.flush()
         if self._store_waits != (waits := self.store.waits):
             self._store_waits = waits
-            _renew_leases(self.state)
+            settling.renew_after_wait(self.state)
         if timers.is_due(self.state):
             timers.advance(self.state)
         if self.state.schedule_alarms.lowest <= self.state.now.wall_ms:
@@ -150,14 +149,6 @@ class Engine:
     def _on_alarm(self) -> None:
         self._alarm = None
         self.committer.wake()
-
-
-def _renew_leases(state: State) -> None:
-    """While the store waited, no consumer could get its messages or settle them."""
-    for lease in list(state.leases.values()):
-        for start, stop, deadline in list(lease.held.spans):
-            if deadline.ends_at_monotonic_ms - state.now.monotonic_ms < deadline.length_ms // 2:
-                settling.extend(state, [Receipt(lease.token, start, stop)], deadline.length_ms)
 
 
 class StepRunner:

@@ -138,6 +138,17 @@ def extend(state: State, receipts: Iterable[Receipt], length_ms: int) -> list[Re
     return stale
 
 
+def renew_after_wait(state: State) -> None:
+    """While the store waited, no consumer could get its messages or settle them."""
+    for lease in list(state.leases.values()):
+        name = lease.name
+        for start, stop, deadline in list(lease.held.spans):
+            if deadline.ends_at_monotonic_ms - state.now.monotonic_ms < deadline.length_ms // 2:
+                extend(state, [Receipt(lease.token, start, stop)], deadline.length_ms)
+        if name != lease.name:  # Its consumer has done nothing, so it may still repeat the receive.
+            state.commit(records.LeaseNamed(lease.token, name, lease.since_ms))
+
+
 def still_held(state: State, receipts: Iterable[Receipt]) -> list[Receipt]:
     return [each for each in receipts if not _verify(state, [each])[1]]
 
