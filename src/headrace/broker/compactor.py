@@ -19,6 +19,7 @@ import structlog
 from headrace.broker import block_copying
 from headrace.broker.block_copying import Copy
 from headrace.broker.engine import Engine
+from headrace.broker.futures import detach
 from headrace.broker.loop_scheduler import TimeSlicer
 from headrace.broker.message_loader import MessageLoader
 from headrace.core import snapshot
@@ -92,7 +93,7 @@ class Compactor:
         task = asyncio.create_task(self._compact_all())
         self._requested.add(task)
         task.add_done_callback(self._finish)
-        await asyncio.shield(task)
+        await detach(task)  # From Python 3.14, `shield` would log a failure a second time.
 
     def cancel(self) -> None:
         for task in self._requested:

@@ -141,7 +141,8 @@ def _awaitable(verb: _Verb) -> Any:
         call = asyncio.wrap_future(done)
         # If the handler is cancelled, asyncio would log a later refusal as one that nobody saw.
         call.add_done_callback(lambda _: call.cancelled() or call.exception())
-        await asyncio.shield(call)
+        await asyncio.wait([call])  # From Python 3.14, `shield` would log it all the same.
+        call.result()
 
     @wraps(original)
     def method(self: LeasedMessage, /, *args: Any, **kwargs: Any) -> Coroutine[Any, Any, None]:
