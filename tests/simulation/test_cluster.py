@@ -12,10 +12,10 @@ import pytest
 
 from headrace.cluster import outbox_relay
 from headrace.core.rules import idempotency
-from tests.simulation.__main__ import try_seed
 from tests.simulation.cluster.tables import Tables
 from tests.simulation.cluster.world import ClusterWorld
 from tests.simulation.model import Violation
+from tests.simulation.seeds import try_seed
 from tests.support import ROOT
 
 

@@ -13,9 +13,9 @@ from headrace.errors import QueueFull
 from headrace.journal.store import Unreadable
 from headrace.wire.options import PublishOptions
 from tests.embedded import unpack
-from tests.simulation.__main__ import try_seed
 from tests.simulation.flow.world import FlowWorld
 from tests.simulation.model import Violation
+from tests.simulation.seeds import try_seed
 from tests.simulation.world import World
 
 REACHED = [
@@ -37,6 +37,10 @@ def run_seeds(seeds):
 
 def test_a_few_seeds_break_no_rule():
     run_seeds(range(100, 120))
+
+
+def test_the_model_keeps_the_order_in_which_a_shared_slot_was_leased():
+    run_seeds([15125])
 
 
 def test_a_take_that_waited_for_keys_ends_when_its_broker_stops():

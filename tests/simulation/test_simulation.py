@@ -13,9 +13,9 @@ import pytest
 import headrace
 from headrace.errors import HeadraceError, QueueFull
 from headrace.journal.disk import Disk
-from tests.simulation.__main__ import try_seed
 from tests.simulation.drive import STEPS
 from tests.simulation.model import Violation
+from tests.simulation.seeds import try_seed
 from tests.simulation.world import World
 from tests.support import ROOT
 

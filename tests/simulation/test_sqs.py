@@ -10,8 +10,8 @@ from headrace.core.consumers import LeaseTimes
 from headrace.core.rules import late_settling, queue_admin, redrive_tasks
 from headrace.core.rules.late_settling import Standing
 from headrace.core.state import State
-from tests.simulation.__main__ import try_seed
 from tests.simulation.model import Violation
+from tests.simulation.seeds import try_seed
 from tests.simulation.sqs.world import SqsWorld
 
 REACHED = [

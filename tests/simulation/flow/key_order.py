@@ -43,6 +43,7 @@ class Entry:
     latest_place: int
     first_due: tuple[int, int] | None = None  # If it was published with a delay: when, and order.
     slot: int | None = None  # Consecutive messages may share one.
+    place_in_slot: int = 0  # Their first lease settles the order of those that share it.
     slot_ends_with_lease: bool = False  # It was leased before the limit was set.
 
     @property
@@ -161,6 +162,8 @@ class Lines:
             require(not passed, "a message overtook another of its key", event, passed)
         if entry.event.kind == "published":  # If it is taken before it is due, it stays in place.
             entry.first_due = None
+        if not had_slot:
+            entry.place_in_slot = next(self._numbers)
         self._turn, entry.slot = turn, self._slot if self.is_keyed else None
 
     def _has_slot_for(self, entry, line):
@@ -170,4 +173,7 @@ class Lines:
             return len({each.slot for each in line} - {None}) < self.limit
         sharing = [each for each in line if each.slot == entry.slot and each is not entry]
         handed_out = ("leased", "claimed")
-        return not any(each.status in handed_out or each.precedes(entry) for each in sharing)
+        return not any(
+            each.status in handed_out or each.place_in_slot < entry.place_in_slot
+            for each in sharing
+        )
