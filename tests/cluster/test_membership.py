@@ -19,7 +19,7 @@ from scripts.postgres import Postgres, sql
 from tests.clients import web
 from tests.cluster.support import queue_of, queue_on, undisturbed_load
 from tests.proxy import Proxy
-from tests.support import FREE_PORTS, bodies, eventually, fail, free_port, run, succeed
+from tests.support import FREE_PORTS, bodies, eventually, fail, free_port, port_of, run, succeed
 
 
 def connections_of(broker):
@@ -106,6 +106,7 @@ def test_a_broker_without_its_database_says_so_and_comes_back(postgres):
                 assert (refusal.status_code, "its database" in refusal.text) == (503, True)
                 proxy.is_silent = False
                 eventually(lambda: http.get("/readyz").is_success)
+                eventually(lambda: "renewed the lease again" in cluster.brokers[0].log)
             with cluster.connect() as client:
                 assert bodies(client.receive("q", 9)) == [b"x"]
 
@@ -128,6 +129,22 @@ def test_status_fails_on_a_lone_broker_and_while_a_shard_is_unserved(own_broker,
             client.publish(queue_on(0, "q", 2), "the other shard is served")
         eventually(lambda: "the table gone is missing" in broker.log)
         eventually(lambda: "1 moving: 1" in run("cluster", "status", url=broker.url).err)
+
+
+def test_status_fails_if_its_url_names_a_broker_from_elsewhere(cluster, own_broker, postgres):
+    assert "Every one" in succeed("cluster", "status", url=f"{cluster.url},127.0.0.1:{free_port()}")
+    with Cluster(postgres.new_database(), size=1, shards=1) as other:
+        for stranger in (own_broker, *other.brokers):
+            line = fail("cluster", "status", url=f"{cluster.url},127.0.0.1:{port_of(stranger)}")
+            assert f"127.0.0.1:{port_of(stranger)} are not of one cluster" in line
+
+
+def test_status_warns_of_brokers_that_advertise_one_address(postgres):
+    with Cluster(url := postgres.new_database(), size=1, shards=1) as cluster:
+        address = f"127.0.0.1:{port_of(cluster.brokers[0])}"
+        warning = f"several brokers advertise {address}"
+        with Broker(store=url, advertise_addr=address):
+            eventually(lambda: warning in run("cluster", "status", url=cluster.url).err)
 
 
 @pytest.mark.parametrize(
@@ -153,6 +170,9 @@ def test_a_cluster_that_it_cannot_join_is_named(shelf, tmp_path, change, flags, 
         ("postgresql://headrace:hunter2@127.0.0.1:{closed}/x", "Connection refused"),
         ("postgresql://headrace:hunter2@127.0.0.1:{open}/absent", '"absent" does not exist'),
         ("postgresql://headrace:x@hunter2@127.0.0.1:{open}/x", "write that as %40"),
+        ("postgresql://headrace:x@127.0.0.1/hunter2@127.0.0.1:{open}/x", "write that as %2F"),
+        ("postgresql://127.0.0.1:x/hunter2@127.0.0.1:{open}/x", "write that as %2F"),
+        ("postgresql://headrace:hunter2@127.0.0.1:{open}/x?sslmod=require", "parameter sslmod"),
         ("postgresql://headrace:hunter2%zz@127.0.0.1:{open}/x", "malformed"),
         ("mysql://headrace:hunter2@127.0.0.1:{open}/x", "postgresql://"),
     ],
@@ -161,6 +181,19 @@ def test_a_bad_store_is_explained_without_its_password(postgres, tmp_path, url, 
     url = url.format(closed=free_port(), open=postgres.port)
     line = fail("serve", *FREE_PORTS, "--store", url, cwd=tmp_path)
     assert (cause in line, "hunter2" in line) == (True, False), line
+
+
+def test_a_store_is_named_by_the_host_and_port_in_use(tmp_path):
+    variables = {"PGHOST": "127.0.0.1", "PGPORT": str(port := free_port())}
+    line = fail("serve", *FREE_PORTS, "--store", "postgresql:///x", cwd=tmp_path, env=variables)
+    assert f"the database at 127.0.0.1:{port}/x:" in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables"), [(["--store", ""], {}), ([], {"HEADRACE_STORE": ""})]
+)
+def test_an_empty_store_is_warned_of(serve, flags, variables):
+    assert "joins no cluster" in serve(*FREE_PORTS, *flags, **variables).log
 
 
 def test_a_database_that_does_not_sync_is_refused(postgres):

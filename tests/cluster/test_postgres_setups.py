@@ -5,6 +5,8 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
@@ -69,6 +71,29 @@ def test_the_encoding_of_the_database_does_not_matter(postgres, encoding):
         cluster.brokers[0].restart()
         [message] = client.receive("队列")
         assert (message.body.decode(), message.headers) == ("€", {"ключ": "值"})
+
+
+def test_a_role_that_may_not_create_tables_is_refused_or_shown(postgres, tmp_path):
+    """The shard fails each time the compaction is tried again, and pauses in between."""
+    sql(url := postgres.new_database(), "CREATE SCHEMA headrace")
+    sql(url, f"CREATE ROLE {(role := f'app_{free_port()}')} LOGIN")
+    sql(url, f"GRANT ALL ON SCHEMA headrace TO {role}")
+    sql(url, f"GRANT ALL ON DATABASE {url.rpartition('/')[2]} TO {role}")
+    as_role = url.replace("headrace@", f"{role}@")
+    with Cluster(as_role, size=1, shards=1) as cluster, ThreadPoolExecutor() as pool:
+        [broker] = cluster.brokers
+        with cluster.connect(timeout=120) as client:
+            client.publish("q", "kept")
+            sql(url, f"REVOKE CREATE ON SCHEMA headrace FROM {role}")
+            began, compacted = time.monotonic(), pool.submit(client.compact)
+            eventually(lambda: broker.log.count("a shard failed") >= 3)
+            assert broker.log.count("a shard failed") <= 2 + time.monotonic() - began
+            eventually(lambda: cluster.status(broker)["shards"][0]["state"] == "moving")
+            refusal = fail("serve", *FREE_PORTS, "--store", as_role, cwd=tmp_path)
+            assert "GRANT CREATE ON SCHEMA headrace" in refusal
+            sql(url, f"GRANT CREATE ON SCHEMA headrace TO {role}")
+            compacted.result(timeout=120)
+            assert bodies(client.receive("q")) == [b"kept"]
 
 
 def test_brokers_follow_a_switchover_from_a_primary_that_stays_up():

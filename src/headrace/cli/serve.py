@@ -108,4 +108,8 @@ def serve(
         structlog.get_logger().warning(
             "going without a configuration file that does not exist", path=str(profile.missing_file)
         )
+    if not settings.store and "" in (store, os.environ.get("HEADRACE_STORE")):
+        structlog.get_logger().warning(
+            "the store is empty, so this broker joins no cluster", data_dir=str(settings.data_dir)
+        )
     process.serve(settings, profile, stop_with_stdin)

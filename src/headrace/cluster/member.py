@@ -172,7 +172,7 @@ class Member(ClusterNode):
         return {
             "store": self.database.location,
             "id": self.id,
-            "brokers": len(view.members),
+            "brokers": len(view.members) - len(view.lapsed),
             "shards": len(view.owners),
         }
 

@@ -15,6 +15,8 @@ from headrace.journal.store import Fenced
 
 log = structlog.get_logger()
 
+_RETRIES_PER_LEASE = 5  # Of a shard that fails soon after each recovery.
+
 
 class OpenChannel(Protocol):
     """What a shard asks of its channels when it leaves this broker."""
@@ -54,8 +56,9 @@ class Shard:
     def stored_bytes(self) -> int:
         return self.broker.compactor.disk_bytes() + self.broker.engine.store.snapshot_bytes
 
-    def start(self, on_serving: Callable[[], None], retry_seconds: float) -> asyncio.Task[None]:
-        self._task = asyncio.create_task(self._run(on_serving, retry_seconds))
+    def start(self, on_change: Callable[[], None], lease_seconds: float) -> asyncio.Task[None]:
+        """`on_change` is told when it begins to serve, and when it fails."""
+        self._task = asyncio.create_task(self._run(on_change, lease_seconds))
         return self._task
 
     def wind_down(self) -> None:
@@ -70,21 +73,24 @@ class Shard:
             self._task.cancel()
         return self._task
 
-    async def _run(self, on_serving: Callable[[], None], retry_seconds: float) -> None:
+    async def _run(self, on_change: Callable[[], None], lease_seconds: float) -> None:
         structlog.contextvars.bind_contextvars(shard=self.number)
-        has_served = False
+        loop, serving_since = asyncio.get_running_loop(), None
         try:
             async with self.broker.running():
-                self.is_serving = has_served = True
-                on_serving()
+                self.is_serving, serving_since = True, loop.time()
+                on_change()
                 await self._serve()
         except Fenced:
             log.warning("a shard was taken over")
         except Exception as error:
             expected = isinstance(error, HeadraceError)
             log.error("a shard failed", cause=str(error), exc_info=None if expected else error)
-            if not has_served:  # It would fail the same way at once.
-                await asyncio.sleep(retry_seconds)
+            on_change()
+            if serving_since is None:  # It would fail the same way at once.
+                await asyncio.sleep(lease_seconds)
+            elif loop.time() < serving_since + lease_seconds:  # A retry may be what makes it fail.
+                await asyncio.sleep(lease_seconds / _RETRIES_PER_LEASE)
 
     async def _serve(self) -> None:
         broker = self.broker

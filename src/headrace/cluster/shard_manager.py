@@ -156,6 +156,8 @@ class ShardManager:
         self._hold_lease_until(asked_at + self.lease_seconds)
         if self._in_touch_since is None:
             self._in_touch_since = asked_at
+            if self.view.members:
+                log.info("renewed the lease again")
         return view
 
     async def _evict(self, view: ClusterView) -> ClusterView:

@@ -114,6 +114,10 @@ class Tables:
     def _has_table(self, name):
         return [(name in ("headrace.cluster", "headrace.evictions"),)]
 
+    @_handles(schema.MAY_CREATE)
+    def _may_create(self):
+        return [(True,)]
+
     @_handles(schema.READ_VERSION)
     def _read_version(self):
         return [(self.cluster["version"],)]

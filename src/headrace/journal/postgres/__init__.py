@@ -1,8 +1,11 @@
 """The journal in PostgreSQL. Only a cluster imports this, so only a cluster needs psycopg.
 
 `database` runs statements, each on a `connection` of its pool, and repeats them through an outage.
-`schema` has the tables, and the version of what they hold. A broker that opens a shard begins a new
-epoch (`ownership`), and every write checks that epoch, so a former owner can commit nothing.
+`store_url` reads where it is. `schema` has the tables, and the version of what they hold.
+
+A broker that opens a shard begins a new epoch (`ownership`), and every write checks that epoch, so
+a former owner can commit nothing.
+
 `store` keeps a shard's journal as a table for each extent and a row for each frame. It uses
 `snapshots` for the shard's snapshot, `read_ahead` to read bodies with few queries, and
 `obsolete_tables` to give space back.

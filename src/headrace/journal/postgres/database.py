@@ -11,10 +11,9 @@ from typing import Any
 
 import psycopg
 import structlog
-from psycopg.conninfo import conninfo_to_dict
 
 from headrace.backoff import Backoff
-from headrace.errors import InvalidArgument
+from headrace.journal.postgres import store_url
 from headrace.journal.postgres.connection import Connection, Rows, Value
 from headrace.journal.store import StoreError
 
@@ -57,20 +56,9 @@ class Database:
 
     def __init__(self, url: str, client: str, timeout_seconds: float) -> None:
         """`client` names the connections, so that others can find them."""
-        try:
-            given = conninfo_to_dict(url)
-        except (psycopg.Error, ValueError):  # Its text may quote the password.
-            raise InvalidArgument(
-                "the store's URL is malformed; write it like postgresql://user@host:5432/database, "
-                "with any special characters percent-encoded"
-            ) from None
+        given = store_url.parse(url)
         self.client = client
-        # An @ in a password that is not encoded leaves the rest of it in the host.
-        self.location = "{}:{}/{}".format(
-            str(given.get("host", "")).rpartition("@")[2],
-            given.get("port", 5432),
-            given.get("dbname", ""),
-        )
+        self.location = store_url.location_of(given)
         self.options: dict[str, Any] = {
             "connect_timeout": 2,
             **given,
@@ -150,8 +138,6 @@ class Database:
 
     async def connect(self) -> Connection:
         """A bare connection. The simulator replaces this."""
-        if "@" in str(self.options.get("host")):
-            raise Refused("the store's URL has an @ in its password; write that as %40")
         return await Connection.open(self.options)
 
     async def _open_session(self) -> Connection:

@@ -90,6 +90,7 @@ DO $$ BEGIN IF to_regclass('{table}') IS NULL THEN
 END IF; END $$
 """
 HAS_TABLE = "SELECT to_regclass($1) IS NOT NULL"
+MAY_CREATE = "SELECT has_schema_privilege('headrace', 'CREATE')"
 LIST_TABLES = """
 SELECT tablename::text FROM pg_tables WHERE schemaname = 'headrace' AND starts_with(tablename, $1)
 """
@@ -135,6 +136,11 @@ async def find_or_create(
         fields = {"id": secrets.token_hex(8), "shard_count": shard_count, "importing": importing}
         create = _CREATE.format(fenced=FENCED, version=BASE_LEVEL, **fields)
         await _create(database, "headrace.cluster", create)
+    if await database.attempt(MAY_CREATE) != [(True,)]:  # Or it would fail only once a table fills.
+        raise Refused(
+            f"this role may not create tables at {database.location}, as a broker must do now and "
+            "then; run GRANT CREATE ON SCHEMA headrace TO the role"
+        )
     await _create(database, "headrace.evictions", _ADD_EVICTIONS)
     return cluster_record
 
