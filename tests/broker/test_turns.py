@@ -132,6 +132,7 @@ def test_a_transaction_of_costly_routing_is_spread_over_turns(hr):
     assert max(counts) <= 10 < sum(counts) == 40
 
 
+@pytest.mark.alone("its reply waits for a commit, which in PostgreSQL takes any number of turns")
 def test_a_light_client_goes_before_heavy_ones_that_are_waiting(timed):
     bind_many(timed, 100)
     light, *heavy = (Peer(timed) for _ in range(21))

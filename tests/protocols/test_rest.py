@@ -171,6 +171,7 @@ def test_queues_consumers_and_readers_are_listed(http, client, dial, at, queue):
     assert page.json()["queues"][0]["name"] == queue
 
 
+@pytest.mark.alone("a cluster's broker has metrics only for the queues on its own shards")
 def test_a_name_is_text_in_a_path_and_in_a_metric(http, client, queue):
     http.post(f"/v1/queues/{queue}%2F%C3%A9%20%22+%25/messages")
     assert client.stats(f'{queue}/é "+%').ready == 1
