@@ -174,6 +174,17 @@ def test_a_newer_format_is_refused_and_left_alone(hr, pattern):
     assert path.read_bytes() == newer
 
 
+@pytest.mark.parametrize("pattern", ["snapshot", "*.journal"])
+def test_a_header_damaged_in_its_version_and_elsewhere_is_not_taken_for_a_newer_one(hr, pattern):
+    hr.publish("q", [b"x"])
+    hr.call("compact")
+    hr.stop()
+    for offset in (9, 30):
+        flip_bit(max(hr.folder.glob(pattern)), offset)
+    with pytest.raises(Damaged, match="its header fails its checksum"):
+        hr.start()
+
+
 def test_a_body_damaged_while_serving_is_dead_lettered_and_never_delivered(hr):
     hr.publish("q", [b"rotten"])
     hr.publish("q", [b"sound"])

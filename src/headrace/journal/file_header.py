@@ -1,4 +1,7 @@
-"""The first bytes of every segment and snapshot. Magic and version stay put in all formats."""
+"""The first bytes of every segment and snapshot.
+
+Every format keeps their layout, so the checksum tells a newer version from a damaged one.
+"""
 
 import struct
 
@@ -12,8 +15,6 @@ from headrace.wire.options import BASE_LEVEL
 _FIELDS = struct.Struct("<8sIQQQ")  # Magic, version, and three numbers that the file defines.
 SIZE = _FIELDS.size + 4
 
-_READABLE_VERSIONS = range(BASE_LEVEL, NEWEST_STORED_VERSION + 1)
-
 
 def encode(magic: bytes, version: int, first: int, second: int, third: int) -> bytes:
     fields = _FIELDS.pack(magic, version, first, second, third)
@@ -24,17 +25,13 @@ def decode(magic: bytes, data: bytes | memoryview, path: str) -> tuple[int, int,
     if len(data) < SIZE or data[:8] != magic:
         raise Damaged(f"{path} is damaged at offset 0: it has no header")
     _, version, first, second, third = _FIELDS.unpack_from(data)
-    readable = [encode(magic, each, first, second, third) for each in _READABLE_VERSIONS]
-    if version > NEWEST_STORED_VERSION:
-        problem = (
-            f"{path} has format version {version}, "
-            f"and this Headrace reads up to {NEWEST_STORED_VERSION}"
-        )
-        if any(data[_FIELDS.size : SIZE] == each[_FIELDS.size :] for each in readable):
-            raise Damaged(f"{problem}; yet no newer release wrote it: it is damaged at offset 8")
-        raise StoreError(f"{problem}; run the newer release that wrote it")
-    if data[:SIZE] not in readable:
+    if version < BASE_LEVEL or data[:SIZE] != encode(magic, version, first, second, third):
         raise Damaged(f"{path} is damaged at offset 0: its header fails its checksum")
+    if version > NEWEST_STORED_VERSION:
+        raise StoreError(
+            f"{path} has format version {version}, and this Headrace reads up to "
+            f"{NEWEST_STORED_VERSION}; run the newer release that wrote it"
+        )
     return first, second, third
 
 
