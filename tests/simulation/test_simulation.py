@@ -101,3 +101,8 @@ def test_the_real_disk_passes_each_sync_on(tmp_path, monkeypatch):
     disk.open("file", create=True).sync()
     disk.sync_folder()
     assert synced[-2:] == [each.stat().st_ino for each in (disk.path / "file", disk.path)]
+
+
+@pytest.mark.slow
+def test_an_audit_reads_a_queue_that_takes_several_pages():
+    assert not try_seed(54564)["failures"]

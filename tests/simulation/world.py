@@ -192,13 +192,20 @@ class World:
     async def holdings(self, broker):
         """All that a broker holds, looked up in one step."""
         session, pages = broker.open_session(), []
+
+        def browse(queue, state, cursor=0):
+            """The next cursor comes from the view, since awaiting the page would take a step."""
+            pages.append(session.browse(queue, state, cursor, 10_000))
+            if cursor := queue_views.browse(broker.engine.state, queue, state, cursor, 10_000)[1]:
+                browse(queue, state, cursor)
+
         for queue in sorted(broker.engine.state.queues):
             stats = broker.engine.apply(queue_views.stats, queue)
             depth, ended = (sum(map(stats.to_map().get, keys)) for keys in (_STATES, _ENDINGS))
             require(stats.published + stats.moved_in == depth + ended, "bad counters", stats)
-            pages += [
-                session.browse(queue, each, 0, 10_000) for each in _STATES if getattr(stats, each)
-            ]
+            for each in _STATES:
+                if getattr(stats, each):
+                    browse(queue, each)
         return [message for page in pages for message in unpack((await page)[0])]
 
     # One life of the broker
