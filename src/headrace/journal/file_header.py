@@ -25,7 +25,7 @@ def decode(magic: bytes, data: bytes | memoryview, path: str) -> tuple[int, int,
     if len(data) < SIZE or data[:8] != magic:
         raise Damaged(f"{path} is damaged at offset 0: it has no header")
     _, version, first, second, third = _FIELDS.unpack_from(data)
-    if version < BASE_LEVEL or data[:SIZE] != encode(magic, version, first, second, third):
+    if version < BASE_LEVEL or not _is_intact(data):
         raise Damaged(f"{path} is damaged at offset 0: its header fails its checksum")
     if version > NEWEST_STORED_VERSION:
         raise StoreError(
@@ -37,8 +37,8 @@ def decode(magic: bytes, data: bytes | memoryview, path: str) -> tuple[int, int,
 
 def version_of(data: bytes) -> int:
     """A damaged header may have had any version, so it counts as the newest."""
-    if len(data) >= SIZE:
-        fields = _FIELDS.unpack_from(data)
-        if data[:SIZE] == encode(*fields):
-            return int(fields[1])
-    return NEWEST_STORED_VERSION
+    return _FIELDS.unpack_from(data)[1] if _is_intact(data) else NEWEST_STORED_VERSION
+
+
+def _is_intact(data: bytes | memoryview) -> bool:
+    return len(data) >= SIZE and data[:SIZE] == encode(*_FIELDS.unpack_from(data))
