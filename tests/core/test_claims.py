@@ -106,3 +106,11 @@ def test_the_time_of_a_claim_never_goes_back(hr):
     first, then_ms = claim(hr, START), hr.now.wall_ms
     hr.pass_time(1, wall_milliseconds=-86_400_000)
     assert hr.call("claim", ClaimRequest(first, "one"), 0)["claimed_at_ms"] == then_ms
+
+
+def test_a_long_read_ends_with_a_block_and_not_with_a_page_of_the_index(hr):
+    published = [b"%0256d" % number for number in range(21_000)]
+    for start in range(0, len(published), 1000):
+        hr.publish("long", published[start : start + 1000])
+    id = replace(claim(hr, replace(START, queue="long"), len(published)), queue="long")
+    assert bodies(read(hr, id, 16_000, 5000)) == published[16_000:20_000]

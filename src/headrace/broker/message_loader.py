@@ -62,7 +62,7 @@ def whole_pieces(runs: Sequence[Run]) -> list[tuple[Origin, int, list[Run]]]:
     """Rejoin runs that a page's end divided, so that their block is used whole, without a copy."""
     pieces: list[tuple[Origin, int, list[Run]]] = []
     for run in runs:
-        if pieces and pieces[-1][0].skip(pieces[-1][1]) == run.origin:
+        if pieces and run.follows(pieces[-1][2][-1]):
             origin, count, alike = pieces.pop()
             pieces.append((origin, count + len(run.codes), [*alike, run]))
         else:

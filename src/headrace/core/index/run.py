@@ -61,6 +61,7 @@ class Origin(NamedTuple):
 
 
 ORIGIN = struct.Struct("<qqqqHqI")
+_REPLY_BYTES = 2**20
 
 
 class Run(msgspec.Struct):
@@ -100,6 +101,10 @@ class Run(msgspec.Struct):
             earliest = min(earliest, min(filter(None, expires), default=NEVER))
         return earliest
 
+    def follows(self, earlier: "Run") -> bool:
+        """Whether its messages come next in the same block, as when a page's end divided a run."""
+        return earlier.origin.skip(len(earlier.codes)) == self.origin
+
     def cut(self, start: int, stop: int) -> "Run":
         return Run(
             self.position + start,
@@ -111,11 +116,15 @@ class Run(msgspec.Struct):
 
 
 def one_reply(runs: Iterable[Run]) -> list[Run]:
-    """As many runs as make a good reply to a bulk read. Larger ones fall out of the CPU's cache."""
-    taken, cost = [], 0
+    """As many runs as make a good reply to a bulk read. Larger ones fall out of the CPU's cache.
+
+    It ends with its last block, since a block that two replies share must be cut and kept.
+    """
+    taken: list[Run] = []
+    cost = 0
     for run in runs:
+        if cost >= _REPLY_BYTES and not run.follows(taken[-1]):
+            break
         taken.append(run)
         cost += sum(run.sizes) + 50 * len(run) + 1000
-        if cost >= 2**20:
-            break
     return taken
