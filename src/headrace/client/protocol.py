@@ -167,7 +167,8 @@ class Producer:
     """Numbers requests, one at a time, so that the broker can tell a retry from a new one."""
 
     def __init__(self) -> None:
-        self.id = secrets.token_bytes(12)
+        # Raw bytes may look like the start of an array, which sends the broker's parser a slow way.
+        self.id = secrets.token_urlsafe(12).encode()
         self.sequence = 0
 
 

@@ -27,7 +27,7 @@ export function isLongPoll({ pollUntil = 0 }: Command): boolean {
 
 /** What one command borrows: a producer's numbering, and a connection to each broker used. */
 class Slot {
-  readonly producer = randomBytes(12);
+  readonly producer = randomBytes(12).toString("base64url");
   readonly connections = new Map<Address, Connection>();
   sequence = 0;
 

@@ -18,7 +18,7 @@ public final class Attempts {
   }
 
   /** The bytes of the next try, which the caller sends at once. */
-  byte[] request(Command command, byte[] producer, long sequence, long maxBytes) {
+  byte[] request(Command command, String producer, long sequence, long maxBytes) {
     long now = System.nanoTime();
     List<byte[]> words = new ArrayList<>(command.words.size() + 4);
     if (command.isOnce) {

@@ -2,28 +2,23 @@ package headrace.internal;
 
 import headrace.HeadraceException;
 import java.io.IOException;
-import java.security.SecureRandom;
 import java.util.ArrayDeque;
 import java.util.Deque;
 import java.util.Map;
 import java.util.Set;
+import java.util.UUID;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.Semaphore;
 
 /** Runs commands for any number of threads, and retries each as needed. */
 public final class Pool implements AutoCloseable {
   private static final int MAX_CALLS = 64; // In flight at once, long polls aside. The rest wait.
-  private static final SecureRandom RANDOM = new SecureRandom();
 
   /** What one command borrows: a producer's numbering, and a connection to each broker used. */
   private static final class Slot {
-    final byte[] producer = new byte[12];
+    final String producer = UUID.randomUUID().toString();
     final Map<Address, Connection> connections = new ConcurrentHashMap<>();
     long sequence;
-
-    Slot() {
-      RANDOM.nextBytes(producer);
-    }
 
     void close() {
       connections.values().forEach(Connection::close);
