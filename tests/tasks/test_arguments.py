@@ -144,6 +144,14 @@ def test_a_wrong_call_is_a_type_error(app, args, kwargs, cause):
         echo_task(app, int).enqueue(*args, **kwargs)
 
 
+def test_a_keyword_only_argument_cannot_be_given_by_position(app):
+    @app.task
+    def resize(width: int, *, height: int) -> None: ...
+
+    with pytest.raises(TypeError, match="too many positional"):
+        resize.enqueue(1, 2)
+
+
 def test_a_value_that_is_merely_unequal_has_not_changed(app, enter):
     echo = echo_task(app, Reading)
     jobs = enter(app)

@@ -34,6 +34,10 @@ class Signature:
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self._name = name
         self._parameters = inspect.signature(function)
+        self._names = list(self._parameters.parameters)
+        self._is_all_positional = all(
+            each.kind is each.POSITIONAL_OR_KEYWORD for each in self._parameters.parameters.values()
+        )
         try:
             hints = get_type_hints(function, include_extras=True)
             fields = {
@@ -59,7 +63,7 @@ class Signature:
     def encode_arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bytes:
         """Defaults are left out, so the worker's own apply."""
         try:
-            given = self._parameters.bind(*args, **kwargs).arguments
+            given = self._by_name(args, kwargs)
             checked = self._arguments.validate_python(given, strict=True)
             body = self._arguments.dump_json(checked, warnings=False, **_AS_READ)
             arrived = self._arguments.validate_json(body)
@@ -72,6 +76,12 @@ class Signature:
                     "an annotation that reads back as it was written, or pass an id"
                 )
         return body
+
+    def _by_name(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A call that gives every parameter in order is common, and `bind` is slow."""
+        if not kwargs and self._is_all_positional and len(args) == len(self._names):
+            return dict(zip(self._names, args, strict=True))
+        return self._parameters.bind(*args, **kwargs).arguments
 
     def decode_arguments(self, body: bytes) -> dict[str, Any]:
         try:

@@ -50,11 +50,10 @@ class Aliases(Watcher):
         position: int = _ENTRY.unpack_from(entries, offset)[2]
         return position
 
-    def add(self, page: IndexPage, first: int, last: int, pairs: list[ColumnPair]) -> None:
+    def add(self, page: IndexPage, first: int, last: int, pair: ColumnPair) -> None:
         buckets = self.buckets
-        for pair in pairs:
-            for bucket, entry in _entries(page, first, last, pair):
-                buckets[bucket] = buckets.get(bucket, b"") + entry
+        for bucket, entry in _entries(page, first, last, pair):
+            buckets[bucket] = buckets.get(bucket, b"") + entry
 
     def adopt(self, entries: bytes) -> None:
         """Add a whole bucket from a snapshot."""
@@ -97,9 +96,9 @@ def _entries(page: IndexPage, first: int, last: int, pair: ColumnPair) -> list[t
     """The bucket and the entry of each alias of one kind in these slots."""
     if pair[0] not in page.columns:
         return []
-    halves = [page.columns[column][first:last] for column in pair]
-    return [
-        (start & _BUCKET_BITS, _ENTRY.pack(start, rest, position))
-        for start, rest, position in zip(*halves, page.positions[first:last], strict=True)
-        if start
-    ]
+    starts, rests, found = page.columns[pair[0]], page.columns[pair[1]], []
+    for slot in range(first, last):
+        if start := starts[slot]:
+            entry = _ENTRY.pack(start, rests[slot], page.positions[slot])
+            found.append((start & _BUCKET_BITS, entry))
+    return found

@@ -395,8 +395,9 @@ class QueueIndex:
     def _add_aliases(
         self, page: IndexPage, first: int, last: int, kinds: Container[Column]
     ) -> None:
-        if pairs := [pair for pair in aliases.PAIRS if pair[0] in kinds]:
-            self.ensure_aliases().add(page, first, last, pairs)
+        for pair in aliases.PAIRS:
+            if pair[0] in kinds:
+                self.ensure_aliases().add(page, first, last, pair)
 
     def _slots(self, wanted: Iterable[Range]) -> list[tuple[IndexPage, int, int]]:
         """Translate positions to slots."""

@@ -5,6 +5,7 @@ other two are aliases, which last as long as what carries them. A `unique` value
 message is first handed out. A `job_id` passes to its result, and stays with a dead letter.
 """
 
+import struct
 from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from headrace.core import records
 from headrace.core.entities import Queue
 from headrace.core.index import aliases, dedup
-from headrace.core.index.aliases import ColumnPair, alias_of
+from headrace.core.index.aliases import Alias, ColumnPair, alias_of
 from headrace.core.rules import queue_admin
 from headrace.core.rules.planning import Reservations
 from headrace.core.state import State
@@ -23,6 +24,7 @@ from headrace.wire.options import PublishOptions
 
 _WORK_PER_MESSAGE = 4
 _MESSAGES_PER_RECORD = 1000
+_HALF = struct.Struct("<q")  # Of an alias, as its column holds it.
 
 
 class Split(NamedTuple):
@@ -86,25 +88,20 @@ def find(
 
 def find_job(state: State, queue: Queue, job_id: str) -> tuple[Queue, int] | None:
     """Where the message with this job id is, or its result."""
-    alias = alias_of(aliases.JOB_ID, queue.name, job_id)
-    for holder in filter(
-        None, (queue, queue.results, *queue_admin.dead_letter_queues(state, queue))
-    ):
-        if (position := holder.index.find_alias(alias)) is not None:
+    return find_job_by_alias(state, queue, alias_of(aliases.JOB_ID, queue.name, job_id))
+
+
+def find_job_by_alias(state: State, queue: Queue, alias: Alias) -> tuple[Queue, int] | None:
+    for holder in (queue, queue.results, *queue_admin.dead_letter_queues(state, queue)):
+        if holder and (position := holder.index.find_alias(alias)) is not None:
             return holder, position
     return None
 
 
-def is_plainly_new(state: State, queue: Queue, options: PublishOptions) -> bool:
-    """Whether a message is no duplicate, and at most its job id must be remembered."""
-    if options.dedup_id or options.unique:
-        return False
-    return not (options.job_id and find_job(state, queue, options.job_id))
-
-
-def remember_job_id(state: State, queue: Queue, job_id: str | None) -> None:
+def remember_job(state: State, queue: Queue, alias: Alias) -> None:
     """Call just after one message has been given its id in the queue."""
-    _tag(state, queue, queue.index.next_position - 1, aliases.JOB_ID, [job_id])
+    halves = dict(zip(aliases.JOB_ID, map(_HALF.pack, alias), strict=True))
+    state.commit(records.Tagged(queue.generation, queue.index.next_position - 1, halves))
 
 
 def check_dedup_room(state: State, count: int) -> None:

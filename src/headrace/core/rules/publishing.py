@@ -19,8 +19,10 @@ from msgspec.structs import astuple
 
 from headrace.core import records
 from headrace.core.entities import Queue
+from headrace.core.index.aliases import JOB_ID, alias_of
 from headrace.core.index.run import Origin
 from headrace.core.rules import duplicates, key_reading, outbox, queue_admin
+from headrace.core.rules.duplicates import find_job_by_alias
 from headrace.core.rules.outbox import Transfer
 from headrace.core.rules.planning import Reservations, committing
 from headrace.core.settings import Limits
@@ -113,18 +115,29 @@ def publish(
                     index(state, queue, _write_plain(state, bodies, sizes))
                 yield indexing_work(len(bodies)) + size_bytes // 2000
                 return ids
-        elif len(options) == 1 and duplicates.is_plainly_new(state, queue, only := options[0]):
-            sizes = _body_sizes(state.limits, bodies)
-            sizes[0] += _check_options(state.limits, only)
-            ids = _admit(state, queue, 1, sizes[0])
-            with committing:
-                block = Block.build(bodies, [only.key], [only.headers])
-                address = state.output.add_block(block.encode())
-                index(state, queue, Written(address, 0, sizes, *_timing(only)))
-                duplicates.remember_job_id(state, queue, only.job_id)
-            yield 2 * RECORD_WORK + len(only.headers) + sizes[0] // 2000
+        elif len(options) == 1 and (ids := _publish_if_new(state, queue, bodies, options[0])):
+            yield 2 * RECORD_WORK + len(options[0].headers) + len(bodies[0]) // 2000
             return ids
     return (yield from publish_and_report(state, name, bodies, options)).ids
+
+
+def _publish_if_new(
+    state: State, queue: Queue, bodies: Sequence[bytes], options: PublishOptions
+) -> list[IdRun]:
+    """Store one message in this queue alone, or nothing if it may be a duplicate."""
+    job = alias_of(JOB_ID, queue.name, options.job_id) if options.job_id else None
+    if options.dedup_id or options.unique or (job and find_job_by_alias(state, queue, job)):
+        return []
+    sizes = _body_sizes(state.limits, bodies)
+    sizes[0] += _check_options(state.limits, options)
+    ids = _admit(state, queue, 1, sizes[0])
+    with committing:
+        block = Block.build(bodies, [options.key], [options.headers])
+        address = state.output.add_block(block.encode())
+        index(state, queue, Written(address, 0, sizes, *_timing(options)))
+        if job:
+            duplicates.remember_job(state, queue, job)
+    return ids
 
 
 def _admit(state: State, queue: Queue, count: int, size_bytes: int) -> list[IdRun]:
@@ -277,11 +290,12 @@ def _check_options(limits: Limits, options: PublishOptions) -> int:
         raise InvalidArgument("a header needs a name")
     if options.delay_ms and options.at_ms is not None:
         raise InvalidArgument("give either a delay or a time to deliver at, and not both")
-    if options.unique or options.job_id:
+    if options.unique:
         _measure(options.unique, "a unique value")
+    if options.job_id:
         _measure(options.job_id, "a job id")
-    key_bytes = _measure(options.key, "a key")
-    header_bytes = sum(len((name + value).encode()) for name, value in options.headers.items())
+    key_bytes = _measure(options.key, "a key") if options.key else 0
+    header_bytes = len("".join([*options.headers, *options.headers.values()]).encode())
     if header_bytes > limits.max_headers:
         raise TooLarge(
             f"headers of {header_bytes:,} bytes are over the limit of "
@@ -290,8 +304,8 @@ def _check_options(limits: Limits, options: PublishOptions) -> int:
     return key_bytes + header_bytes
 
 
-def _measure(text: str | None, what: str) -> int:
-    if (size_bytes := len((text or "").encode())) > MAX_KEY_BYTES:
+def _measure(text: str, what: str) -> int:
+    if (size_bytes := len(text.encode())) > MAX_KEY_BYTES:
         raise TooLarge(f"{what} of {size_bytes:,} bytes is over the limit of {MAX_KEY_BYTES:,}")
     return size_bytes
 
