@@ -104,6 +104,23 @@ def test_an_idle_query_acks_its_last_batch_and_keeps_a_second_one_out(stream, cl
     eventually(lambda: client.stats(queue).acked == 6, timeout=60)
 
 
+def test_a_stream_is_joined_to_itself_only_batch_by_batch(
+    stream, spark, broker, client, queue, tmp_path
+):
+    def joined(rows):
+        return rows.select("id", "value").join(rows.select("id", "key"), "id")
+
+    client.publish_many(queue, numbered(0, 5))
+    rows = spark.readStream.format("headrace").options(url=broker.url, queue=queue).load()
+    writer = joined(rows).writeStream.format("noop").trigger(availableNow=True)
+    with pytest.raises(PySparkException, match="join them in foreachBatch"):
+        writer.start(checkpointLocation=str(tmp_path / "refused")).awaitTermination(120)
+    eventually(lambda: not client.readers(queue)[0].running)
+    counts = []
+    stream(lambda rows: counts.append(joined(rows).count()))
+    assert counts == [5]
+
+
 def test_a_deleted_or_rewound_checkpoint_fails_loudly(stream, client, queue, tmp_path):
     for number in range(2):
         client.publish(queue, "x")

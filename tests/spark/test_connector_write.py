@@ -64,6 +64,8 @@ def test_a_batch_write_is_all_or_nothing(spark, save, client, queue):
     rows = spark.range(100, numPartitions=4)
     with pytest.raises(Exception, match="has a null"):
         save(rows.selectExpr("if(id = 99, null, 'x') AS value"), queue=queue)
+    with pytest.raises(Exception, match="key is not UTF-8"):
+        save(rows.selectExpr("'x' AS value", "if(id = 99, X'ff', X'61') AS key"), queue=queue)
     client.configure(queue + "b", max_depth=10)
     with pytest.raises(Exception, match=f"queue '{queue}b' is full"):
         save(rows.selectExpr("'x' AS value", f"if(id < 50, '{queue}', '{queue}b') AS queue"))

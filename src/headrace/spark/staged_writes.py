@@ -112,7 +112,10 @@ def outgoing(rows: pa.RecordBatch) -> list[Any]:
     if not options:
         return bodies
     if "key" in options:
-        options["key"] = columns["key"].cast(pa.string()).to_pylist()
+        try:
+            options["key"] = columns["key"].cast(pa.string()).to_pylist()
+        except pa.ArrowInvalid:
+            raise InvalidArgument("key is not UTF-8") from None
     if "headers" in options:
         options["headers"] = [dict(pairs or ()) for pairs in options["headers"]]
     if "delay" in options and not pa.types.is_duration(columns["delay"].type):

@@ -143,7 +143,8 @@ def _check_not_held_by_another(reader: Reader, instance: str) -> None:
     if reader.connection and reader.connection.open and reader.instance != instance:
         raise ReaderBusy(
             f"another query is reading {reader.queue_name!r} as {reader.name!r}; "
-            "stop it, or give this one another reader name"
+            "stop it, or give this one another reader name to divide the messages between them. "
+            "A stream that is joined to itself counts as two: join them in foreachBatch"
         )
 
 

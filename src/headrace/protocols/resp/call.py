@@ -141,14 +141,14 @@ class Call(msgspec.Struct, eq=False):
         taken, self._next = self._words[self._next : stop], stop
         return taken
 
-    def text(self) -> str:
+    def text(self, name: str = "") -> str:
         self._next = (place := self._next) + 1
         try:
             return self._words[place].decode()
         except IndexError:
             raise self.misuse("too few arguments") from None
         except UnicodeDecodeError:
-            raise self.misuse(f"argument {self._next - 1} is not UTF-8") from None
+            raise self.misuse(f"{name or f'argument {place}'} is not UTF-8") from None
 
     def texts_until(self, keywords: Container[bytes]) -> Iterator[str]:
         for word in self._words[self._next :]:

@@ -90,7 +90,10 @@ class Parser:
                 continue  # These bytes are inside a string.
             self._pending_arguments += length
             if self._pending_arguments > MAX_ARGUMENTS:
-                raise TooLarge(f"a request may have at most {MAX_ARGUMENTS:,} arguments")
+                raise TooLarge(
+                    f"a request may have at most {MAX_ARGUMENTS:,} arguments; "
+                    "send fewer messages at a time"
+                )
         self._parse(self._without_blank_line(data[fed:]), commands)
         return rest
 

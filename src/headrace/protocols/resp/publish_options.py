@@ -65,10 +65,10 @@ def read_batch(call: Call, *flags: str) -> Steps[tuple[list[bytes], list[Publish
 
 def read_option(call: Call, keyword: str, options: PublishOptions) -> None:
     if option := _OPTIONS_BY_KEYWORD.get(keyword):
-        setattr(options, option.attribute, option.kind.parse(call.text(), option.name))
+        setattr(options, option.attribute, option.kind.parse(call.text(option.name), option.name))
     else:
-        name = call.text()
-        options.headers[name] = call.text()
+        name = call.text("a header's name")
+        options.headers[name] = call.text("a header's value")
 
 
 def _check_multiplied(call: Call, shared: PublishOptions, count: int) -> None:
