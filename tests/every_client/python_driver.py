@@ -1,5 +1,6 @@
 """The Python client behind the protocol in `drivers`."""
 
+import asyncio
 import json
 import sys
 import threading
@@ -66,6 +67,15 @@ class Driver:
 
         with ThreadPoolExecutor(threads) as pool:
             return list(pool.map(send, range(threads)))
+
+    def failures_at_once(self, queue, count):
+        async def send_all():
+            async with headrace.AsyncClient(self.url, **self.options) as client:
+                calls = [client.publish(queue, "x") for _ in range(count)]
+                return await asyncio.gather(*calls, return_exceptions=True)
+
+        failures = [each for each in asyncio.run(send_all()) if isinstance(each, Exception)]
+        return [f"{each.code}: {each}" for each in failures]
 
     def publish_topic(self, routing_key, message):
         return self.client.publish_topic(routing_key, **parts(**message))

@@ -199,3 +199,12 @@ def test_many_callers_share_one_client(driver, client, queue):
     ids = driver.publish_at_once(queue=queue, threads=80, each=5)
     stored = {each.id: each.body.decode() for each in client.receive(queue, 1000)}
     assert stored == {ids[thread][n]: f"{thread}-{n}" for thread in range(80) for n in range(5)}
+
+
+@pytest.mark.parametrize("option", ["key", "dedup_id", "unique", "job_id"])
+def test_text_that_is_cut_inside_a_character_names_no_message(driver, client, queue, option):
+    """With that half replaced, two different names would become one."""
+    message = outgoing("x", **{option: "a\ud83d"})
+    assert refusal(driver.publish, queue=queue, message=message).code == "invalid_argument"
+    driver.publish(queue=queue, message=outgoing("x", **{option: "a\N{GRINNING FACE}"}))
+    assert client.stats(queue).published == 1

@@ -44,6 +44,30 @@ def test_a_publish_that_was_sent_is_in_doubt_and_one_never_sent_is_not(driver, l
         assert raised.value.code == code
 
 
+def test_the_messages_of_a_lost_receive_return_with_their_lease(driver, link, client, queue):
+    client.configure(queue, lease=0.5, backoff=0)
+    client.publish(queue, "x")
+    driver.connect(url=link.url)
+    link.lose_reply_to, link.losses_left = b"HR.RECEIVE", 1
+    [message] = driver.receive(queue=queue, wait_ms=60_000)
+    assert (link.losses_left, message["attempt"]) == (0, 2)
+
+
+def test_calls_that_wait_their_turn_do_not_sit_out_one_outage_after_another(driver, link, queue):
+    driver.connect(url=link.url, timeout_ms=500, retry_for_ms=500)
+    link.cut_off()
+    failures = driver.failures_at_once(queue=queue, count=400)
+    assert len(failures) == 400
+    unsent = [each for each in failures if "this one was never sent" in each]
+    assert len(unsent) >= 400 - 3 * 64
+    assert all(each.startswith("unavailable: ") for each in unsent)
+
+
+def test_calls_that_wait_their_turn_are_not_failed_by_a_healthy_broker(driver, broker, queue):
+    driver.connect(url=broker.url, retry_for_ms=0)
+    assert driver.failures_at_once(queue=queue, count=400) == []
+
+
 def test_a_wrong_address_is_explained(driver, broker):
     for url, code, cause in [
         (f"headrace://secret@127.0.0.1:{free_port()}", "unavailable", "headrace serve"),
@@ -97,6 +121,22 @@ def test_a_worker_subscribes_again_when_its_link_is_cut(driver, link, client, qu
     driver.let_go()
     assert until_empty(client, queue).acked == 1
     assert driver.runs() == [["held", 1], ["held", 2]]
+
+
+def test_a_message_that_comes_again_waits_for_its_earlier_run(driver, link, client, queue):
+    client.configure(queue, backoff=0)
+    client.publish(queue, "held", {"do": "hold"})
+    driver.connect(url=link.url)
+    driver.work(queue=queue, concurrency=3, prefetch=3)
+    eventually(driver.runs)
+    link.hang_up()
+    eventually(lambda: client.stats(queue).delivered == 2)
+    client.publish(queue, "other")
+    eventually(lambda: client.stats(queue).acked)
+    assert driver.runs() == [["held", 1], ["other", 1]]
+    driver.let_go()
+    assert until_empty(client, queue).acked == 2
+    assert driver.runs()[2:] == [["held", 2]]
 
 
 def under_load(driver, client, queue, disturbances):

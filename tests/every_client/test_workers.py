@@ -86,6 +86,14 @@ def test_a_handler_that_takes_too_long_is_nacked(driver, client, queue):
     assert until_empty(client, queue).acked == 1
 
 
+def test_a_retry_does_not_wait_for_a_run_that_has_timed_out(driver, client, queue):
+    client.configure(queue, max_attempts=2, backoff=0)
+    client.publish_many(queue, [doing("hold")])
+    driver.work(queue=queue, concurrency=2, prefetch=2, timeout_ms=200)
+    eventually(lambda: client.stats(queue).dead)
+    assert driver.runs() == [["hold", 1], ["hold", 2]]
+
+
 def test_an_ack_that_publishes_waits_for_room(driver, client, queue):
     client.configure(following := f"{queue}-next", max_depth=1)
     client.publish(following, "first")

@@ -22,9 +22,9 @@ export abstract class Message {
   }
 }
 
+/** It is a copy, since the caller may use its buffer again before the request is sent. */
 export function toBytes(body: Body): Uint8Array {
-  if (typeof body === "string") return Buffer.from(body);
-  if (body instanceof Uint8Array) return body;
-  const advice = "encode it first, as with JSON.stringify";
+  if (typeof body === "string" || body instanceof Uint8Array) return Buffer.from(body);
+  const advice = "encode it first, as with JSON.stringify or Buffer.from";
   throw invalid(`a body is text or bytes, not ${body === null ? "null" : typeof body}; ${advice}`);
 }

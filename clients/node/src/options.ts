@@ -50,8 +50,9 @@ export function settingsOf(options: ConnectOptions) {
 }
 
 export function checkOptions(options: unknown, known: readonly string[], advice = ""): void {
-  if (typeof options !== "object" || !options || Array.isArray(options)) {
-    throw invalid(`options are an object with any of ${known.join(", ")}; not ${shown(options)}`);
+  if (!isPlainObject(options)) {
+    const wanted = `a plain object with any of ${known.join(", ")}`;
+    throw invalid(`options are ${wanted}; not ${shown(options)}`);
   }
   for (const [name, value] of Object.entries(options)) {
     if (value !== undefined && !known.includes(name)) {
@@ -59,6 +60,11 @@ export function checkOptions(options: unknown, known: readonly string[], advice 
       throw invalid(advice ? `${problem}. ${advice}` : problem);
     }
   }
+}
+
+/** A Map, an Error or a promise has no entries, and so would pass for an empty object. */
+export function isPlainObject(value: unknown): value is object {
+  return Object.prototype.toString.call(value) === "[object Object]";
 }
 
 export function checkCount(name: string, value: unknown, min: number, max: number): number {
@@ -72,6 +78,13 @@ export function checkCount(name: string, value: unknown, min: number, max: numbe
 export function checkText(name: string, value: unknown): string {
   if (typeof value === "string") return value;
   throw invalid(`${name} must be text, not ${shown(value)}`);
+}
+
+/** For text that tells messages apart. UTF-8 would give all halves of characters one spelling. */
+export function checkName(name: string, value: unknown): string {
+  const text = checkText(name, value);
+  if (/\p{Surrogate}/u.test(text)) throw invalid(`${name} has half of a surrogate pair`);
+  return text;
 }
 
 /** Text needs its unit, since the broker would take a bare number for seconds. */

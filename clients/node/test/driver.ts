@@ -87,6 +87,13 @@ const ACTIONS: Record<string, (request: Request) => unknown> = {
     };
     return Promise.all(Array.from({ length: threads as number }, send));
   },
+  async failures_at_once({ queue, count }) {
+    const failures: string[] = [];
+    const note = ({ code, message }: HeadraceError) => failures.push(`${code}: ${message}`);
+    const send = () => client.publish(queue, "x").catch(note);
+    await Promise.all(Array.from({ length: count as number }, send));
+    return failures;
+  },
   publish_topic({ routing_key, message }) {
     const { body, ...rest } = outgoing(message);
     return client.publishTopic(routing_key as string, body, rest);

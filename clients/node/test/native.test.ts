@@ -19,10 +19,14 @@ test("an unknown or mistyped option throws, in either client, and sends nothing"
     [() => client.publish("q", "x", { at: new Date(NaN) }), /valid Date/],
     [() => client.publish("q", "x", { headers: wrong(new Map()) }), /plain object/],
     [() => client.publish("q", wrong({ n: 1 })), /JSON.stringify/],
+    [() => client.publish("q", wrong(new ArrayBuffer(1))), /Buffer.from/],
+    [() => client.publish("q", "x", wrong(new Map([["delay", 1]]))), /a plain object.*not \[Map/],
+    [() => client.publish("q", "x", wrong(Promise.resolve({}))), /a plain object/],
+    [() => client.nack([], wrong(new Error("why"))), /a plain object with any of error/],
     [() => client.publishMany("q", ["x", wrong({ body: "y", delai: 1 })]), /"delai"/],
     [() => client.publishMany("q", wrong("xy")), /a batch is an array/],
     [() => client.publishMany("q", ["x", "y"], { dedupId: "1" }), /give each its own/],
-    [() => client.receive("q", wrong(10)), /options are an object/],
+    [() => client.receive("q", wrong(10)), /options are a plain object/],
     [() => client.subscribe("q", String, wrong({ leaseMs: 1 })), /"leaseMs"/],
     [() => client.subscribe("q", String, { concurrency: 5, prefetch: 2 }), /from 1 to 2/],
     [() => client.ack(wrong(["id"])), /messages that were received/],
@@ -41,6 +45,22 @@ test("an unknown or mistyped option throws, in either client, and sends nothing"
   await client.configure("q", { maxDepth: null, copyTo: null });
   const { lease, max_depth } = await broker.rest("GET", "q/settings");
   assert.deepEqual([lease, max_depth], [5400, null]);
+});
+
+test("a buffer may be used again as soon as a publish has been called", async (t) => {
+  const broker = await new Broker(t).start();
+  const [client, released] = [broker.connectNative(), broker.connect()];
+  const buffer = Buffer.alloc(1);
+  const calls = [
+    client.publish("q", buffer.fill("a")),
+    client.publishMany("q", [buffer.fill("b")]),
+    released.publish("q", buffer.fill("c")),
+    released.publishMany("q", [buffer.fill("d")]),
+  ];
+  buffer.fill("z");
+  await Promise.all(calls);
+  const messages = await client.receive("q", { maxMessages: 10 });
+  assert.deepEqual(messages.map((each) => each.text()).sort(), ["a", "b", "c", "d"]);
 });
 
 test("handlers may close, settle without waiting, heed their signal and block", async (t) => {

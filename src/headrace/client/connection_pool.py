@@ -1,6 +1,7 @@
 """The pools of connections on which operations run, with each command retried as needed."""
 
 import asyncio
+import math
 import os
 import time
 from collections import deque
@@ -10,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from headrace.client.connection import AsyncConnection, Connection
 from headrace.client.protocol import Attempts, Command, Endpoint, Operation, Producer, resume
 from headrace.client.routing import RoutingTable
-from headrace.errors import HeadraceError, Unavailable
+from headrace.errors import HeadraceError, OutcomeUnknown, Unavailable
 from headrace.wire.address import Address
 
 T = TypeVar("T")
@@ -137,6 +138,7 @@ class AsyncPool(_PoolSlots[AsyncConnection]):
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
         self._call_limit = asyncio.Semaphore(_MAX_ASYNC_CALLS)
+        self._gave_up_at = -math.inf  # When a command last ran out of retries.
 
     async def connect(self) -> None:
         slot = self._borrow()
@@ -149,17 +151,20 @@ class AsyncPool(_PoolSlots[AsyncConnection]):
         try:
             command = next(operation)
             while True:
+                called_at = time.monotonic()
                 async with nullcontext() if command.wait else self._call_limit:
-                    reply = await self._execute(command)
+                    reply = await self._execute(command, called_at)
                 command = resume(operation, reply)
         except StopIteration as finished:
             result: T = finished.value
             return result
 
-    async def _execute(self, command: Command) -> Any:
+    async def _execute(self, command: Command, called_at: float) -> Any:
         slot = self._borrow()
         attempts, follow_up = Attempts(self.endpoint, slot, command), command.follow_up
         try:
+            if self._gave_up_at > called_at:
+                attempts.count_wait(called_at)
             while True:
                 connection = slot.ready_connection(self.endpoint.routing, command)
                 try:
@@ -174,5 +179,8 @@ class AsyncPool(_PoolSlots[AsyncConnection]):
                 except (OSError, HeadraceError) as failure:
                     follow_up = None
                     await asyncio.sleep(self._pause_after(failure, connection, attempts))
+        except (Unavailable, OutcomeUnknown):
+            self._gave_up_at = time.monotonic()
+            raise
         finally:
             self._give_back(slot)

@@ -188,6 +188,19 @@ class Attempts:
             producer.sequence += 1
             self._producer_id, self._sequence = producer.id, producer.sequence
 
+    def count_wait(self, called_at: float) -> None:
+        """For a command that waited its turn behind others which then gave up.
+
+        Otherwise each batch of waiting commands would sit out a `retry_for` of its own.
+        """
+        self._give_up_at = called_at + self._endpoint.retry_for
+        is_overdue = time.monotonic() > self._give_up_at + self._endpoint.timeout
+        if is_overdue and not self._command.in_doubt:
+            raise Unavailable(
+                f"the broker at {self._endpoint.broker_url.url} did not serve the calls ahead, "
+                "so this one was never sent"
+            )
+
     def request(self, max_bytes: int) -> Request:
         """The bytes of the next try, which the caller sends at once."""
         words, now = self._command.words, time.monotonic()

@@ -76,7 +76,8 @@ export async function connect(url?: string, options: ConnectOptions = {}): Promi
  * A client of one broker or of a cluster. One is enough for a process.
  *
  * Each call resolves once its effect is on disk. One that meets an outage is retried, and takes
- * effect once. Calls that are under way together may take effect in any order.
+ * effect once, except that the messages of a lost reply stay leased until their leases run out.
+ * Calls that are under way together may take effect in any order.
  */
 export class NativeClient {
   readonly #pool: Pool;

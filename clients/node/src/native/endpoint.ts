@@ -154,6 +154,19 @@ export class Attempts {
 
   constructor(readonly endpoint: Endpoint) {}
 
+  /**
+   * For a request that waited its turn behind others which then gave up. Otherwise each batch of
+   * waiting requests would sit out a `retryForMs` of its own.
+   */
+  countWait(calledAt: number): void {
+    const { url, retryForMs, timeoutMs } = this.endpoint;
+    this.#giveUpAt = calledAt + retryForMs;
+    if (performance.now() > this.#giveUpAt + timeoutMs) {
+      const problem = `the broker at ${url} did not serve the calls ahead`;
+      throw new HeadraceError("unavailable", `${problem}, so this one was never sent`);
+    }
+  }
+
   /** Waits until the next try is due, or throws if there is to be none. */
   async pauseAfter(failure: unknown): Promise<void> {
     // The broker looked, and no earlier try had taken effect.

@@ -2,7 +2,15 @@
 
 import { invalid } from "../errors.js";
 import { type Body, toBytes } from "../message.js";
-import { type Duration, checkCount, checkOptions, checkText, toMilliseconds } from "../options.js";
+import {
+  type Duration,
+  checkCount,
+  checkName,
+  checkOptions,
+  checkText,
+  isPlainObject,
+  toMilliseconds,
+} from "../options.js";
 import type { Word } from "./resp.js";
 
 export interface MessageOptions {
@@ -50,14 +58,12 @@ export function optionWords(options: MessageOptions, ...others: string[]): Word[
   checkOptions(options, [...others, ...OPTIONS]);
   const { headers = {}, priority, at } = options;
   const words = [...durationOption("delay", options.delay), ...durationOption("ttl", options.ttl)];
-  if (typeof headers !== "object" || !headers || Symbol.iterator in headers) {
-    throw invalid("headers must be a plain object");
-  }
+  if (!isPlainObject(headers)) throw invalid("headers must be a plain object");
   for (const [name, value] of Object.entries(headers)) {
     words.push("HEADER", name, checkText(`the header ${JSON.stringify(name)}`, value));
   }
   for (const name of TEXTS) {
-    if (options[name] !== undefined) words.push(KEYWORDS[name], checkText(name, options[name]));
+    if (options[name] !== undefined) words.push(KEYWORDS[name], checkName(name, options[name]));
   }
   if (priority !== undefined) words.push("PRIORITY", checkCount("priority", priority, 0, 9));
   if (at !== undefined) {

@@ -2,7 +2,7 @@
 
 import { randomBytes } from "node:crypto";
 
-import { HeadraceError, invalid, isPassing } from "../errors.js";
+import { HeadraceError, hasCode, invalid, isPassing } from "../errors.js";
 import type { Connection } from "./connection.js";
 import { Attempts, type Endpoint } from "./endpoint.js";
 import { type Reply, type Word, encode } from "./resp.js";
@@ -48,20 +48,27 @@ export class Pool {
   #calls = 0;
   #firstWaiter: Waiter | undefined;
   #lastWaiter: Waiter | undefined;
+  #gaveUpAt = -Infinity; // When a command last ran out of retries.
   #isClosed = false;
 
   constructor(readonly endpoint: Endpoint) {}
 
   /** The reply. A refusal is thrown. */
   async run(command: Command, retries = true): Promise<Reply> {
+    const calledAt = performance.now();
     const isLimited = !isLongPoll(command);
     if (isLimited && this.#calls++ >= MAX_CALLS) await this.#turn();
     const slot = this.#idle.pop() ?? new Slot();
     if (!isLimited) this.#polling.add(slot);
     try {
-      const reply = await this.#runOn(slot, command, retries);
+      const attempts = new Attempts(this.endpoint);
+      if (this.#gaveUpAt > calledAt) attempts.countWait(calledAt);
+      const reply = await this.#runOn(slot, command, attempts, retries);
       if (reply instanceof HeadraceError) throw reply;
       return reply;
+    } catch (error) {
+      if (isPassing(error) || hasCode(error, "outcome_unknown")) this.#gaveUpAt = performance.now();
+      throw error;
     } finally {
       this.#polling.delete(slot);
       if (this.#isClosed || this.#idle.length >= MAX_CALLS) slot.close();
@@ -94,8 +101,7 @@ export class Pool {
     this.#firstWaiter = this.#firstWaiter?.next;
   }
 
-  async #runOn(slot: Slot, command: Command, retries: boolean): Promise<Reply> {
-    const attempts = new Attempts(this.endpoint);
+  async #runOn(slot: Slot, command: Command, attempts: Attempts, retries: boolean): Promise<Reply> {
     const sequence = ++slot.sequence;
     for (;;) {
       this.checkOpen();

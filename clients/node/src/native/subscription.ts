@@ -44,7 +44,7 @@ export class NativeSubscription implements Subscription {
   readonly #leaseMs: number | undefined;
   readonly #timeoutMs: number;
   readonly #drainMs: number;
-  readonly #attempts = new Set<AbortController>(); // Those that have not been settled.
+  readonly #attempts = new Map<string, AbortController>(); // Those not yet settled, by id.
   readonly #closing = new AbortController();
   #running = 0; // A handler that has timed out counts until it really ends.
   #onDrained: (() => void) | undefined;
@@ -98,7 +98,7 @@ export class NativeSubscription implements Subscription {
     const leases = this.#leases!;
     const giveUp = () => {
       const error = new Error("the handler had not ended when its worker stopped");
-      for (const attempt of this.#attempts) attempt.abort(error);
+      for (const attempt of this.#attempts.values()) attempt.abort(error);
     };
     const impatience = setTimeout(giveUp, this.#drainMs);
     await leases.unsubscribe();
@@ -152,35 +152,42 @@ export class NativeSubscription implements Subscription {
 
   /** A handler begins in a later turn, when its caller has the subscription to close. */
   #beginWaiting(): void {
-    const { signal } = this.#closing;
-    while (this.#running < this.#concurrency && this.#waiting.length && !signal.aborted) {
-      const next = this.#waiting.shift()!;
+    while (this.#running < this.#concurrency && !this.#closing.signal.aborted) {
+      // A message comes again if its lease is lost, although its handler may still be at work.
+      const place = this.#waiting.findIndex(([, { id }]) => !this.#attempts.has(id));
+      if (place < 0) return;
+      const [leases, message] = this.#waiting.splice(place, 1)[0]!;
+      const attempt = new AbortController();
+      this.#attempts.set(message.id, attempt);
       this.#running++;
       void nextTurn().then(async () => {
-        if (signal.aborted) next[0].release([next[1]]);
-        else if (isStillHeld(next)) await this.#handle(...next);
+        await this.#handle(leases, message, attempt);
         this.#running--;
         this.#beginWaiting();
       });
     }
   }
 
-  async #handle(leases: Leases, message: LeasedMessage): Promise<void> {
-    leases.renewIfDue();
-    const attempt = new AbortController();
+  async #handle(leases: Leases, message: LeasedMessage, attempt: AbortController): Promise<void> {
+    const { id } = message;
     const timeOut = () =>
       attempt.abort(new Error(`the handler timed out after ${this.#timeoutMs} ms`));
     const timer = setTimeout(timeOut, this.#timeoutMs);
     const end = (settle: () => void) => {
-      if (!this.#attempts.delete(attempt)) return;
+      if (this.#attempts.get(id) !== attempt) return;
+      this.#attempts.delete(id);
       clearTimeout(timer);
       settle();
       if (!this.#attempts.size) this.#onDrained?.();
     };
-    this.#attempts.add(attempt);
-    attempt.signal.addEventListener("abort", () =>
-      end(() => this.#fail(leases, message, attempt.signal.reason)),
-    );
+    if (this.#closing.signal.aborted || !leases.holds(message)) {
+      return end(() => leases.release([message]));
+    }
+    leases.renewIfDue();
+    attempt.signal.addEventListener("abort", () => {
+      end(() => this.#fail(leases, message, attempt.signal.reason));
+      this.#beginWaiting();
+    });
     try {
       await handling.run(this, this.handler, message, attempt.signal);
       end(() => leases.ack(message));

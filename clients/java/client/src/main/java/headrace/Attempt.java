@@ -53,6 +53,11 @@ final class Attempt {
     }
   }
 
+  /** Whether this is a run of the same message, which has neither ended nor been given up. */
+  synchronized boolean isAtWorkOn(Message other) {
+    return !hasEnded && message.id().equals(other.id());
+  }
+
   /** A call of {@code System.exit} never returns, and itself waits for the shutdown hooks. */
   synchronized boolean isWorthWaitingFor() {
     return !hasEnded

@@ -27,8 +27,9 @@ import javax.net.ssl.SSLContext;
  * A client of one broker or of a cluster. It is thread-safe, and one is enough for a process.
  *
  * <p>Each call returns once its effect is on disk. One that meets an outage is retried, and takes
- * effect once. A refusal is a {@link HeadraceException}. A call whose thread is interrupted throws
- * {@link java.io.UncheckedIOException}, and may or may not have taken effect.
+ * effect once, except that the messages of a lost reply stay leased until their leases run out. A
+ * refusal is a {@link HeadraceException}. A call whose thread is interrupted throws {@link
+ * java.io.UncheckedIOException}, and may or may not have taken effect.
  */
 public final class Client implements AutoCloseable {
   private static final int SCHEDULES_PER_PAGE = 1000;

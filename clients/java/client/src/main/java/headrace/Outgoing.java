@@ -3,6 +3,7 @@ package headrace;
 import static java.nio.charset.StandardCharsets.UTF_8;
 
 import headrace.internal.Command;
+import headrace.internal.Errors;
 import java.time.Duration;
 import java.time.Instant;
 import java.util.Arrays;
@@ -28,14 +29,14 @@ public final class Outgoing {
     this.canBeDuplicate = canBeDuplicate;
   }
 
-  /** The bytes are not copied, so leave them unchanged until they are published. */
+  /** The bytes are copied, so the array may be used again. */
   public static Outgoing of(byte[] body) {
-    return new Outgoing(Objects.requireNonNull(body, "body"), NO_OPTIONS, false);
+    return new Outgoing(Objects.requireNonNull(body, "body").clone(), NO_OPTIONS, false);
   }
 
   /** The text is sent as UTF-8. */
   public static Outgoing of(String body) {
-    return of(body.getBytes(UTF_8));
+    return new Outgoing(body.getBytes(UTF_8), NO_OPTIONS, false);
   }
 
   /** Adds a header, or replaces the one of that name. */
@@ -54,7 +55,7 @@ public final class Outgoing {
 
   /** The text by which a queue keeps order, fairness and rates. */
   public Outgoing key(String key) {
-    return with(false, "KEY", key);
+    return withName(false, "KEY", key);
   }
 
   /** From 0, the default, to 9, which goes first. */
@@ -79,17 +80,25 @@ public final class Outgoing {
 
   /** A repeat within the queue's {@code dedup_window} stores nothing. */
   public Outgoing dedupId(String id) {
-    return with(true, "DEDUP_ID", id);
+    return withName(true, "DEDUP_ID", id);
   }
 
   /** Nothing is stored while a message with this value waits for its first delivery. */
   public Outgoing unique(String value) {
-    return with(true, "UNIQUE", value);
+    return withName(true, "UNIQUE", value);
   }
 
   /** A name to track or cancel it by. A repeat stores nothing while it or its result is kept. */
   public Outgoing jobId(String id) {
-    return with(true, "JOB_ID", id);
+    return withName(true, "JOB_ID", id);
+  }
+
+  /** For text that tells messages apart. UTF-8 would give all halves of characters one spelling. */
+  private Outgoing withName(boolean findsDuplicates, String keyword, String name) {
+    if (name != null && !UTF_8.newEncoder().canEncode(name)) {
+      throw Errors.invalid("the value of " + keyword + " has half of a surrogate pair");
+    }
+    return with(findsDuplicates, keyword, name);
   }
 
   private Outgoing with(boolean findsDuplicates, String keyword, Object... values) {

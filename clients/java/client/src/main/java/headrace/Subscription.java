@@ -12,6 +12,7 @@ import java.io.IOException;
 import java.util.ArrayDeque;
 import java.util.Deque;
 import java.util.HashSet;
+import java.util.Iterator;
 import java.util.List;
 import java.util.Set;
 import java.util.concurrent.CompletableFuture;
@@ -24,7 +25,7 @@ import java.util.concurrent.CompletableFuture;
  */
 public final class Subscription implements AutoCloseable {
   private static final System.Logger LOG = System.getLogger("headrace");
-  private static final long DRAIN_CHECK_MS = 20;
+  private static final long CHECK_MS = 20;
 
   private final Client client;
   private final String queue;
@@ -201,9 +202,9 @@ public final class Subscription implements AutoCloseable {
   private Attempt next() throws InterruptedException {
     synchronized (lock) {
       while (!isClosing) {
-        Message message = waiting.poll();
+        Message message = takeFirstToBegin();
         if (message == null) {
-          lock.wait();
+          lock.wait(waiting.isEmpty() ? 0 : CHECK_MS); // An attempt that times out tells nobody.
         } else if (!hasLapsed(message)) {
           Attempt attempt = new Attempt(message);
           running.add(attempt);
@@ -214,6 +215,18 @@ public final class Subscription implements AutoCloseable {
     }
   }
 
+  /** A message comes again if its lease is lost, although its handler may still be at work. */
+  private Message takeFirstToBegin() {
+    for (Iterator<Message> each = waiting.iterator(); each.hasNext(); ) {
+      Message message = each.next();
+      if (message.deliveries() == 1 || running.stream().noneMatch(run -> run.isAtWorkOn(message))) {
+        each.remove();
+        return message;
+      }
+    }
+    return null;
+  }
+
   private void drain() {
     Deadline end = Deadline.after(options.drainTimeout);
     Leases last;
@@ -221,7 +234,7 @@ public final class Subscription implements AutoCloseable {
     synchronized (lock) {
       try {
         while (!end.hasPassed() && running.stream().anyMatch(Attempt::isWorthWaitingFor)) {
-          lock.wait(DRAIN_CHECK_MS);
+          lock.wait(CHECK_MS);
         }
       } catch (InterruptedException e) {
         // It is no longer wanted, so the handlers get no more time.

@@ -26,6 +26,7 @@ import java.util.concurrent.ExecutionException;
 import java.util.concurrent.Future;
 import java.util.concurrent.FutureTask;
 import java.util.stream.IntStream;
+import java.util.stream.Stream;
 
 /** The Java client behind the protocol in tests/every_client/drivers.py. */
 final class Driver {
@@ -67,6 +68,7 @@ final class Driver {
       case "publish_many" ->
           client.publishMany(queue, list("messages").stream().map(Driver::outgoing).toList());
       case "publish_at_once" -> publishAtOnce(queue, number("threads"), number("each"));
+      case "failures_at_once" -> failuresAtOnce(queue, number("count"));
       case "publish_topic" ->
           client.publishTopic(text("routing_key"), outgoing(request.get("message")));
       case "receive" -> receive(queue).stream().map(this::hold).toList();
@@ -134,6 +136,19 @@ final class Driver {
       ids.add(resultOf(some));
     }
     return ids;
+  }
+
+  private List<String> failuresAtOnce(String queue, int count) throws Exception {
+    var calls = Stream.generate(() -> start(() -> client.publish(queue, "x"))).limit(count);
+    List<String> failures = new ArrayList<>();
+    for (Future<Published> call : calls.toList()) {
+      try {
+        resultOf(call);
+      } catch (HeadraceException e) {
+        failures.add(e.code() + ": " + e.getMessage());
+      }
+    }
+    return failures;
   }
 
   private List<Message> receive(String queue) {
@@ -217,7 +232,9 @@ final class Driver {
   }
 
   private static Outgoing outgoing(JsonElement given) {
-    Outgoing message = Outgoing.of(HEX.parseHex(given.getAsJsonObject().get("body").getAsString()));
+    byte[] buffer = HEX.parseHex(given.getAsJsonObject().get("body").getAsString());
+    Outgoing message = Outgoing.of(buffer);
+    Arrays.fill(buffer, (byte) 0); // A program may use its buffer again at once.
     for (Map.Entry<String, JsonElement> option : given.getAsJsonObject().entrySet()) {
       message = with(message, option.getKey(), option.getValue());
     }

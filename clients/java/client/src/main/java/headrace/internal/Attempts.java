@@ -17,6 +17,18 @@ public final class Attempts {
     this.endpoint = endpoint;
   }
 
+  /**
+   * For a request that waited its turn behind others which then gave up. Otherwise each batch of
+   * waiting requests would sit out a {@code retryFor} of its own.
+   */
+  void countWait(long calledNanos) {
+    giveUpAt = new Deadline(calledNanos + endpoint.retryFor.toNanos());
+    if (System.nanoTime() - giveUpAt.nanos() > endpoint.timeout().toNanos()) {
+      String problem = "the broker at %s did not serve the calls ahead, so this one was never sent";
+      throw new HeadraceException("unavailable", problem.formatted(endpoint), null);
+    }
+  }
+
   /** The bytes of the next try, which the caller sends at once. */
   byte[] request(Command command, String producer, long sequence, long maxBytes) {
     long now = System.nanoTime();

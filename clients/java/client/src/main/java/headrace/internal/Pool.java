@@ -29,6 +29,7 @@ public final class Pool implements AutoCloseable {
   private final Deque<Slot> idle = new ArrayDeque<>();
   private final Set<Slot> polling = ConcurrentHashMap.newKeySet();
   private final Semaphore turns = new Semaphore(MAX_CALLS, true);
+  private volatile long gaveUpNanos = System.nanoTime(); // When a command last ran out of retries.
   private boolean isClosed;
 
   public Pool(Endpoint endpoint) {
@@ -50,28 +51,38 @@ public final class Pool implements AutoCloseable {
 
   /** The reply. A refusal is thrown. */
   public Object run(Command command) {
+    Attempts attempts = new Attempts(endpoint);
     if (command.pollEnd != null) {
-      return runNow(command);
+      return runNow(command, attempts);
     }
+    long calledNanos = System.nanoTime();
     try {
       turns.acquire();
     } catch (InterruptedException e) {
       throw Errors.interrupted();
     }
     try {
-      return runNow(command);
+      if (gaveUpNanos - calledNanos > 0) {
+        attempts.countWait(calledNanos);
+      }
+      return runNow(command, attempts);
+    } catch (HeadraceException e) {
+      if (Errors.isUnavailable(e) || Errors.hasCode(e, "outcome_unknown")) {
+        gaveUpNanos = System.nanoTime();
+      }
+      throw e;
     } finally {
       turns.release();
     }
   }
 
-  private Object runNow(Command command) {
+  private Object runNow(Command command, Attempts attempts) {
     Slot slot = borrow();
     try {
       if (command.pollEnd != null) {
         polling.add(slot);
       }
-      Object reply = runOn(slot, command);
+      Object reply = runOn(slot, command, attempts);
       if (reply instanceof HeadraceException refusal) {
         throw refusal;
       }
@@ -82,9 +93,9 @@ public final class Pool implements AutoCloseable {
     }
   }
 
-  private Object runOn(Slot slot, Command command) {
+  private Object runOn(Slot slot, Command command, Attempts attempts) {
     long sequence = ++slot.sequence;
-    for (Attempts attempts = new Attempts(endpoint); ; ) {
+    while (true) {
       Connection connection = null;
       try {
         connection = endpoint.reach(command.route, slot.connections);
