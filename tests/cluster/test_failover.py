@@ -78,7 +78,8 @@ def test_an_outage_of_the_database_is_reported_at_once_and_moves_no_shard():
         queues = [queue_of(cluster, each, "q") for each in cluster.brokers]
         with cluster.connect(timeout=600) as client, undisturbed_load(client, queues, 0.01):
             postgres.crash()
-            eventually(lambda: cluster.status(broker)["is_stale"])
+            # Each finds out at its own next heartbeat, and a client may ask any of them.
+            eventually(lambda: all(cluster.status(each)["is_stale"] for each in cluster.brokers))
             status = cluster.status(broker)
             assert {each["state"] for each in status["brokers"] + status["shards"]} == {"unknown"}
             assert "has lost its database" in run("cluster", "status", url=broker.url).err
