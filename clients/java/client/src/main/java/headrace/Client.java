@@ -11,6 +11,7 @@ import headrace.internal.Threads;
 import java.time.Duration;
 import java.time.ZoneId;
 import java.time.ZoneOffset;
+import java.util.AbstractList;
 import java.util.ArrayList;
 import java.util.Collection;
 import java.util.Collections;
@@ -154,12 +155,19 @@ public final class Client implements AutoCloseable {
     return published(report.list("ids"), Set.copyOf(report.list("duplicates")));
   }
 
+  /** It is a view of the reply, since most callers never read a batch's ids. */
   private static List<Published> published(List<?> ids, Set<?> duplicates) {
-    List<Published> results = new ArrayList<>(ids.size());
-    for (Object id : ids) {
-      results.add(new Published(Fields.decode(id), duplicates.contains((long) results.size())));
-    }
-    return Collections.unmodifiableList(results);
+    return new AbstractList<>() {
+      @Override
+      public Published get(int index) {
+        return new Published(Fields.decode(ids.get(index)), duplicates.contains((long) index));
+      }
+
+      @Override
+      public int size() {
+        return ids.size();
+      }
+    };
   }
 
   /** Stores a copy in each queue that is bound to the routing key, and gives its id in each. */

@@ -229,7 +229,7 @@ final class Leases {
   private void write(Command command, Consumer<Object> onReply) {
     awaitingReply.add(onReply);
     try {
-      connection.write(command.encode());
+      connection.write(command.words);
     } catch (IOException e) {
       // The connection is now closed, which the reader will find.
     }

@@ -9,7 +9,9 @@ import com.google.gson.JsonObject;
 import com.google.gson.JsonParser;
 import headrace.internal.Command;
 import headrace.internal.Receipt;
+import headrace.internal.RequestWriter;
 import headrace.internal.Route;
+import java.io.ByteArrayOutputStream;
 import java.io.IOException;
 import java.nio.file.Files;
 import java.nio.file.Path;
@@ -62,10 +64,12 @@ class GoldenTest {
   }
 
   @Test
-  void request() {
-    byte[] encoded = new Command(Route.ANY, texts("request", "words").toArray()).encode();
+  void request() throws IOException {
+    var sent = new ByteArrayOutputStream();
+    Command command = new Command(Route.ANY, texts("request", "words").toArray());
+    new RequestWriter(sent).write(command.words);
     String expected = golden.getAsJsonObject("request").get("bytes").getAsString();
-    assertEquals(expected, new String(encoded, UTF_8));
+    assertEquals(expected, sent.toString(UTF_8));
   }
 
   private List<String> texts(String group, String name) {

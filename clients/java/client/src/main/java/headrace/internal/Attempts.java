@@ -29,8 +29,8 @@ public final class Attempts {
     }
   }
 
-  /** The bytes of the next try, which the caller sends at once. */
-  byte[] request(Command command, String producer, long sequence, long maxBytes) {
+  /** The words of the next try, which the caller sends at once. */
+  List<byte[]> request(Command command, String producer, long sequence, long maxBytes) {
     long now = System.nanoTime();
     List<byte[]> words = new ArrayList<>(command.words.size() + 4);
     if (command.isOnce) {
@@ -42,17 +42,17 @@ public final class Attempts {
       command.patience = endpoint.routing.shorten(command.pollEnd.left());
       words.addAll(List.of(Command.word("WAIT"), Command.word(command.patience)));
     }
-    byte[] request = Resp.encode(words);
-    if (request.length > maxBytes) {
+    long size = RequestWriter.sizeOf(words);
+    if (size > maxBytes) {
       String problem =
           "a request of %,d bytes is over the broker's limit of %,d (max_request); "
               + "send fewer or smaller messages at a time";
-      throw new HeadraceException("too_large", problem.formatted(request.length, maxBytes), null);
+      throw new HeadraceException("too_large", problem.formatted(size, maxBytes), null);
     }
     if (command.isOnce && firstSentNanos == null) {
       firstSentNanos = now;
     }
-    return request;
+    return words;
   }
 
   /** Waits until the next try is due, or throws if there is to be none. */

@@ -12,8 +12,8 @@ import java.util.function.IntFunction;
 public final class Command {
   private static final Duration LONGEST_POLL = Duration.ofSeconds(10);
 
+  public final List<byte[]> words = new ArrayList<>();
   final Route route;
-  final List<byte[]> words = new ArrayList<>();
   boolean isOnce;
   Duration patience = Duration.ZERO;
   Deadline pollEnd;
@@ -68,11 +68,6 @@ public final class Command {
     patience = left.compareTo(LONGEST_POLL) < 0 ? left : LONGEST_POLL;
     pollEnd = patience.isZero() ? null : Deadline.after(patience);
     return this;
-  }
-
-  /** The bytes of a single try. */
-  public byte[] encode() {
-    return Resp.encode(words);
   }
 
   static byte[] word(Object value) {

@@ -2,7 +2,6 @@ package headrace.internal;
 
 import headrace.HeadraceException;
 import java.io.IOException;
-import java.io.OutputStream;
 import java.net.InetSocketAddress;
 import java.net.ProtocolException;
 import java.net.Socket;
@@ -11,6 +10,7 @@ import java.nio.ByteBuffer;
 import java.nio.channels.AsynchronousCloseException;
 import java.nio.channels.SocketChannel;
 import java.time.Duration;
+import java.util.List;
 import java.util.concurrent.Future;
 import java.util.function.IntFunction;
 import javax.net.ssl.SSLParameters;
@@ -33,7 +33,7 @@ public final class Connection implements AutoCloseable {
   private final Endpoint endpoint;
   // Unlike a plain socket, a channel heeds an interrupt.
   private final SocketChannel channel = SocketChannel.open();
-  private final OutputStream output;
+  private final RequestWriter requests;
   private final WatchedInput input;
   private final Resp replies;
   private final Duration timeout;
@@ -50,7 +50,7 @@ public final class Connection implements AutoCloseable {
     this.address = address;
     try {
       Socket socket = connect();
-      output = socket.getOutputStream();
+      requests = new RequestWriter(socket.getOutputStream());
       input = new WatchedInput(socket, endpoint.routing, () -> !isAsking && hasLeft());
       replies = new Resp(input);
       greet();
@@ -84,7 +84,7 @@ public final class Connection implements AutoCloseable {
     Object reply;
     try {
       Command hello = endpoint.greeting();
-      reply = call(hello, hello.encode());
+      reply = call(hello, hello.words);
     } catch (ProtocolException e) {
       reply = null;
     }
@@ -130,7 +130,7 @@ public final class Connection implements AutoCloseable {
 
   /** One try at a command. A refusal is thrown. */
   public Object ask(Command command) throws IOException {
-    Object reply = call(command, command.encode());
+    Object reply = call(command, command.words);
     if (reply instanceof HeadraceException refusal) {
       throw refusal;
     }
@@ -138,11 +138,12 @@ public final class Connection implements AutoCloseable {
   }
 
   /** Sends one try at a command. The reply may be a refusal. */
-  Object call(Command command, byte[] request) throws IOException {
-    Duration patience = timeout.plusMillis(request.length / SLOWEST_BYTES_PER_MS);
+  Object call(Command command, List<byte[]> request) throws IOException {
+    long size = RequestWriter.sizeOf(request);
+    Duration patience = timeout.plusMillis(size / SLOWEST_BYTES_PER_MS);
     input.setPatience(patience.plus(command.patience));
     input.expectReply(command.patience);
-    boolean mayBlock = request.length > SMALL_REQUEST_BYTES;
+    boolean mayBlock = size > SMALL_REQUEST_BYTES;
     Future<?> watchdog = mayBlock ? Threads.alarm(patience, this::close) : null;
     try {
       write(request);
@@ -157,12 +158,10 @@ public final class Connection implements AutoCloseable {
   }
 
   /** After a failure, the connection is closed. */
-  public void write(byte[] request) throws IOException {
+  public void write(List<byte[]> request) throws IOException {
     input.expectReply(Duration.ZERO);
     try {
-      for (int at = 0; at < request.length; at += Resp.CHUNK_BYTES) {
-        output.write(request, at, Math.min(Resp.CHUNK_BYTES, request.length - at));
-      }
+      requests.write(request);
     } catch (IOException e) {
       throw noting(e);
     }

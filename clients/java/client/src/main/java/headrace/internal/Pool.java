@@ -99,7 +99,7 @@ public final class Pool implements AutoCloseable {
       Connection connection = null;
       try {
         connection = endpoint.reach(command.route, slot.connections);
-        byte[] request = attempts.request(command, slot.producer, sequence, connection.maxRequest);
+        var request = attempts.request(command, slot.producer, sequence, connection.maxRequest);
         Object reply = connection.call(command, request);
         if (Errors.isUnavailable(reply)) {
           throw (HeadraceException) reply;

@@ -16,14 +16,14 @@ import java.util.Map;
 import java.util.function.IntFunction;
 
 /**
- * The part of RESP 3 that a broker speaks.
+ * Reads the part of RESP 3 that a broker speaks.
  *
  * <p>A reply is null, bytes, a {@code Long}, a {@code Double}, a list, {@link Fields}, a {@link
  * Push}, or a {@link HeadraceException}, which is returned and not thrown.
  */
 public final class Resp {
   // The JDK copies each read through a native buffer of its size, which it then keeps.
-  static final int CHUNK_BYTES = 1 << 18;
+  private static final int CHUNK_BYTES = 1 << 18;
   private static final int MAX_LINE_BYTES = 1 << 26;
 
   /** Messages that a subscription has been sent. */
@@ -38,43 +38,6 @@ public final class Resp {
     this.input = input;
   }
 
-  static byte[] encode(List<byte[]> words) {
-    long size = headBytes(words.size());
-    for (byte[] word : words) {
-      size += headBytes(word.length) + word.length + 2L;
-    }
-    if (size > Integer.MAX_VALUE - 8) {
-      throw new HeadraceException("too_large", "a request cannot be over 2 GiB", null);
-    }
-    byte[] request = new byte[(int) size];
-    int at = putHead(request, 0, '*', words.size());
-    for (byte[] word : words) {
-      at = putHead(request, at, '$', word.length);
-      System.arraycopy(word, 0, request, at, word.length);
-      at = putLineEnd(request, at + word.length);
-    }
-    return request;
-  }
-
-  private static int headBytes(int number) {
-    return number < 10 ? 4 : 1 + headBytes(number / 10);
-  }
-
-  private static int putHead(byte[] request, int at, char kind, int number) {
-    int end = at + headBytes(number) - 2;
-    request[at] = (byte) kind;
-    for (int place = end - 1, rest = number; place > at; place--, rest /= 10) {
-      request[place] = (byte) ('0' + rest % 10);
-    }
-    return putLineEnd(request, end);
-  }
-
-  private static int putLineEnd(byte[] request, int at) {
-    request[at] = '\r';
-    request[at + 1] = '\n';
-    return at + 2;
-  }
-
   Object read() throws IOException {
     return read(byte[]::new);
   }
@@ -83,7 +46,7 @@ public final class Resp {
     try {
       char kind = (char) next();
       return switch (kind) {
-        case '$' -> blob(Integer.parseInt(line()), buffers);
+        case '$' -> blob(length(), buffers);
         case '+' -> line().getBytes(UTF_8);
         case ':' -> Long.valueOf(line());
         case ',' -> Double.valueOf(line());
@@ -94,7 +57,7 @@ public final class Resp {
         case '-' -> error(line());
         default -> throw new ProtocolException("a reply cannot begin with " + kind);
       };
-    } catch (NumberFormatException | NegativeArraySizeException | ClassCastException e) {
+    } catch (NumberFormatException | ClassCastException e) {
       throw new ProtocolException(e.toString());
     }
   }
@@ -106,7 +69,7 @@ public final class Resp {
 
   private List<Object> list() throws IOException {
     List<Object> items = new ArrayList<>();
-    for (int left = Integer.parseInt(line()); left > 0; left--) {
+    for (int left = length(); left > 0; left--) {
       items.add(read());
     }
     return items;
@@ -114,7 +77,7 @@ public final class Resp {
 
   private Fields map() throws IOException {
     Map<String, Object> fields = new LinkedHashMap<>();
-    for (int left = Integer.parseInt(line()); left > 0; left--) {
+    for (int left = length(); left > 0; left--) {
       fields.put(Fields.decode(read()), read());
     }
     return new Fields(fields);
@@ -136,6 +99,19 @@ public final class Resp {
     next();
     next();
     return blob;
+  }
+
+  /** A batch has hundreds of these, so it makes no string of them. */
+  private int length() throws IOException {
+    long length = 0;
+    for (byte digit = next(); digit != '\r'; digit = next()) {
+      length = 10 * length + digit - '0';
+      if (digit < '0' || digit > '9' || length > Integer.MAX_VALUE) {
+        throw new ProtocolException("a reply has a bad length");
+      }
+    }
+    next();
+    return (int) length;
   }
 
   private String line() throws IOException {

@@ -39,7 +39,13 @@ class RespTest {
 
   @ParameterizedTest
   @ValueSource(
-      strings = {"HTTP/1.1 400 Bad Request\r\n", "$x\r\n", "$-7\r\n", "%1\r\n:1\r\n:2\r\n"})
+      strings = {
+        "HTTP/1.1 400 Bad Request\r\n",
+        "$x\r\n",
+        "$-7\r\n",
+        "$4294967297\r\n",
+        "%1\r\n:1\r\n:2\r\n"
+      })
   void refusesWhatIsNotResp(String text) {
     assertThrows(ProtocolException.class, reading(text, 100)::read);
   }
