@@ -15,11 +15,14 @@ from bench.workload import BATCH, SMALL, consume_rate, numbered, publish_rate
 CLIENTS = Path(__file__).parent.parent / "clients"
 JAVA = CLIENTS / "java/client/target"
 COUNT = 500_000
+MAIN = ["-cp", f"{JAVA}/classes:{JAVA}/test-classes", "headrace.Benchmark"]
 PROGRAMS = {
-    "Java": ["java", "-cp", f"{JAVA}/classes:{JAVA}/test-classes", "headrace.Benchmark"],
+    "Java": ["java", *MAIN],
+    # By default the heap may grow all through the run, so that each new object is on a new page.
+    "Java with -Xmx1g": ["java", "-Xmx1g", *MAIN],
     "Node": ["node", CLIENTS / "node/dist/test/benchmark.js"],
 }
-FLOORS = {"Java": 1, "Node": 0.7}
+FLOORS = {"Java": 1, "Java with -Xmx1g": 1, "Node": 0.7}
 
 
 def in_python():
