@@ -64,7 +64,8 @@ export function checkOptions(options: unknown, known: readonly string[], advice 
 
 /** A Map, an Error or a promise has no entries, and so would pass for an empty object. */
 export function isPlainObject(value: unknown): value is object {
-  return Object.prototype.toString.call(value) === "[object Object]";
+  const kind = Object.prototype.toString.call(value);
+  return kind === "[object Object]" && !(Symbol.iterator in (value as object));
 }
 
 export function checkCount(name: string, value: unknown, min: number, max: number): number {
