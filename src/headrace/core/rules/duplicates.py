@@ -5,7 +5,6 @@ other two are aliases, which last as long as what carries them. A `unique` value
 message is first handed out. A `job_id` passes to its result, and stays with a dead letter.
 """
 
-import struct
 from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -24,7 +23,6 @@ from headrace.wire.options import PublishOptions
 
 _WORK_PER_MESSAGE = 4
 _MESSAGES_PER_RECORD = 1000
-_HALF = struct.Struct("<q")  # Of an alias, as its column holds it.
 
 
 class Split(NamedTuple):
@@ -100,8 +98,7 @@ def find_job_by_alias(state: State, queue: Queue, alias: Alias) -> tuple[Queue, 
 
 def remember_job(state: State, queue: Queue, alias: Alias) -> None:
     """Call just after one message has been given its id in the queue."""
-    halves = dict(zip(aliases.JOB_ID, map(_HALF.pack, alias), strict=True))
-    state.commit(records.Tagged(queue.generation, queue.index.next_position - 1, halves))
+    _commit_aliases(state, queue, queue.index.next_position - 1, aliases.JOB_ID, [alias])
 
 
 def check_dedup_room(state: State, count: int) -> None:
@@ -144,10 +141,14 @@ def _tag(
 ) -> None:
     if any(texts):
         found = [alias_of(pair, queue.name, text) if text else (0, 0) for text in texts]
-        halves = [array("q", half).tobytes() for half in zip(*found, strict=True)]
-        state.commit(
-            records.Tagged(queue.generation, position, dict(zip(pair, halves, strict=True)))
-        )
+        _commit_aliases(state, queue, position, pair, found)
+
+
+def _commit_aliases(
+    state: State, queue: Queue, position: int, pair: ColumnPair, found: list[Alias]
+) -> None:
+    halves = [array("q", half).tobytes() for half in zip(*found, strict=True)]
+    state.commit(records.Tagged(queue.generation, position, dict(zip(pair, halves, strict=True))))
 
 
 def _values(options: PublishOptions) -> Iterator[tuple[str, str]]:
