@@ -80,6 +80,33 @@ def test_a_batch_links_to_the_trace_of_each_message(worker, start, queue, spans)
     assert span.attributes["messaging.batch.message_count"] == 3
 
 
+def test_the_api_alone_makes_no_spans(worker, start, queue, monkeypatch):
+    """FastAPI, SQLAlchemy and redis-py all import it."""
+    asked = []
+    monkeypatch.setattr(trace, "get_tracer", asked.append)
+    task = worker.task(queue=queue, name="work")(lambda: 7)
+    start(worker)
+    assert (task.using(headers={"tenant": "acme"}).enqueue().result(), asked) == (7, [])
+
+
+def test_the_api_alone_passes_on_baggage(worker, start, queue):
+    task = worker.task(queue=queue, name="work")(lambda: baggage.get_baggage("tenant"))
+    start(worker)
+    token = context.attach(baggage.set_baggage("tenant", "acme"))
+    job = task.enqueue()
+    context.detach(token)
+    assert job.result() == "acme"
+
+
+def test_a_provider_may_be_set_while_the_worker_runs(worker, start, queue, request):
+    task = worker.task(queue=queue, name="work")(lambda: None)
+    start(worker)
+    task.enqueue().result()
+    spans = request.getfixturevalue("spans")
+    task.enqueue()
+    assert set(spans(2)) == {f"send {queue}", f"process {queue}"}
+
+
 @pytest.mark.slow
 def test_a_child_exports_its_spans_before_it_exits(worker, start, queue, monkeypatch, tmp_path):
     @worker.on_startup

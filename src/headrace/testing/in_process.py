@@ -133,7 +133,7 @@ class InProcess:
                 message._delivery.client = self._broker.async_client
         try:
             with ExitStack() as stack:
-                for around in self._worker._generators():
+                for around in self._worker._generators_for(given):
                     stack.enter_context(around(given))
                 yield given
         except Exception as error:

@@ -14,6 +14,8 @@ from typing import Any
 from headrace.client.message import LeasedMessage
 
 Around = Callable[[Any], AbstractContextManager[object]]
+GeneratorsFor = Callable[[Any], list[Around]]
+"""Chooses those that wrap one call of a handler, by what the handler is to be given."""
 
 
 class Middleware:
@@ -29,6 +31,10 @@ class Middleware:
         self._context = copy_context()
         self._left = threading.Lock()
         self._stack: ExitStack | None = None
+
+    @classmethod
+    def of(cls, generators_for: GeneratorsFor, argument: object) -> "Middleware | None":
+        return cls(generators, argument) if (generators := generators_for(argument)) else None
 
     def __enter__(self) -> None:
         stack = self._context.run(self._enter_all)

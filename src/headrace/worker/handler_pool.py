@@ -26,7 +26,7 @@ from headrace.client.subscription import wait_closed_async
 from headrace.client.subscription_stream import SubscriptionStream
 from headrace.errors import InvalidArgument
 from headrace.worker import process
-from headrace.worker.attempt import Around, Attempt, Middleware
+from headrace.worker.attempt import Attempt, GeneratorsFor, Middleware
 from headrace.worker.batching import BatchBuffer
 from headrace.worker.failure_log import Failure, FailureLog
 from headrace.worker.handler import Handler, Invoker, LoopBlocked
@@ -71,7 +71,6 @@ class HandlerPool:
         self._loop = asyncio.get_running_loop()
         self.invoker = Invoker(handler, stuck_handlers)
         self._pid = background_loop.pid
-        self._generators: list[Around] = []
         self._message_class = AsyncMessage if self.runs_tasks else Message
         batches = None
         if handler.batch:
@@ -119,9 +118,9 @@ class HandlerPool:
 
     # On the background loop
 
-    async def start(self, context: Context, generators: list[Around]) -> None:
+    async def start(self, context: Context, generators_for: GeneratorsFor) -> None:
         """Async handlers see the variables of this context."""
-        self._context, self._generators = context, generators
+        self._context, self._generators_for = context, generators_for
         await self._subscribe()
         fields = {"queue": self.queue, "concurrency": self.size}
         await _log(logging.INFO, "working", **fields)
@@ -310,14 +309,14 @@ class HandlerPool:
         return background_loop.submit(wait())
 
     def _begin(self, message: LeasedMessage) -> None:
-        middleware = Middleware(self._generators, message) if self._generators else None
+        middleware = Middleware.of(self._generators_for, message)
         timeout_for = self._handler.timeout_for
         timeout = timeout_for(message) if timeout_for else self._handler.timeout
         self._running[message] = Attempt([message], message, middleware, timeout)
 
     def _begin_batch(self, messages: list[LeasedMessage]) -> None:
         argument = list(messages)  # The handler may change it.
-        middleware = Middleware(self._generators, argument) if self._generators else None
+        middleware = Middleware.of(self._generators_for, argument)
         attempt = Attempt(messages, argument, middleware, self._handler.timeout)
         self._running.update(dict.fromkeys(messages, attempt))
 

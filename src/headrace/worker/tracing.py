@@ -1,7 +1,8 @@
 """OpenTelemetry spans from an enqueue to its handler, by the conventions for messaging.
 
-An application that traces has imported the API in order to set it up. So this module looks among
-the loaded modules, and any other application pays nothing.
+An application that traces has imported the API, so this module looks among the loaded modules. But
+many libraries import it too, and a span that goes nowhere costs more than the rest of a delivery.
+So there is one only if a provider has been set, or there is a context to pass on.
 """
 
 import sys
@@ -17,17 +18,22 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Span
 
 _API = "opentelemetry.trace"
+_Given = LeasedMessage | list[LeasedMessage]
 
 
 def sending(
     queue: str, name: str, id: str, operation: Literal["send", "create"] = "send"
 ) -> AbstractContextManager[dict[str, str]]:
     """Gives the headers that carry the trace. A message that is sent later is only created."""
-    return _producer_span(queue, name, id, operation) if _API in sys.modules else nullcontext({})
+    if _API in sys.modules and (_has_provider() or _has_current_context()):
+        return _producer_span(queue, name, id, operation)
+    return nullcontext({})
 
 
-def around_handlers() -> list[Around]:
-    return [_consumer_span] if _API in sys.modules else []
+def around(given: _Given) -> list[Around]:
+    """For one call of a handler."""
+    is_traced = _API in sys.modules and (_has_provider() or _carries_context(given))
+    return [_consumer_span] if is_traced else []
 
 
 def flush() -> None:
@@ -35,6 +41,27 @@ def flush() -> None:
     api = sys.modules.get(_API)
     if api and hasattr(provider := api.get_tracer_provider(), "force_flush"):
         provider.force_flush()
+
+
+def _has_provider() -> bool:
+    from opentelemetry import trace
+
+    return type(trace.get_tracer_provider()) is not trace.ProxyTracerProvider
+
+
+def _has_current_context() -> bool:
+    from opentelemetry import context
+
+    return bool(context.get_current())
+
+
+def _carries_context(given: _Given) -> bool:
+    """A batch's messages are only linked to, which takes a provider."""
+    if isinstance(given, list) or not (headers := given.headers):
+        return False
+    from opentelemetry import propagate
+
+    return not propagate.get_global_textmap().fields.isdisjoint(headers)
 
 
 @contextmanager
@@ -54,7 +81,7 @@ def _producer_span(queue: str, name: str, id: str, operation: str) -> Iterator[d
 
 
 @contextmanager
-def _consumer_span(given: LeasedMessage | list[LeasedMessage]) -> Iterator[None]:
+def _consumer_span(given: _Given) -> Iterator[None]:
     """One message's span continues its trace. A batch's has only a link to each."""
     from opentelemetry import context, propagate, trace
 

@@ -23,7 +23,7 @@ from headrace.client.blocking_client import Client
 from headrace.client.values import Duration, seconds
 from headrace.errors import HeadraceError, InvalidArgument
 from headrace.worker import hooks, tracing
-from headrace.worker.attempt import Around, Attempt
+from headrace.worker.attempt import Around, Attempt, GeneratorsFor
 from headrace.worker.crash_suspects import Suspects
 from headrace.worker.handler import Handler
 from headrace.worker.handler_pool import HandlerPool
@@ -230,15 +230,14 @@ class BaseWorker:
         application = Application(
             self._startup,
             self._shutdown,
-            self._generators,
+            self._generators_for,
             client=lambda: self.client,
             is_stopping=lambda: self._stop_requested,
         )
         return ForkServer({each.queue: partial(be_child, each) for each in handlers})
 
-    def _generators(self) -> list[Around]:
-        """Ask after the `on_startup` functions, which may have set up tracing."""
-        return [*tracing.around_handlers(), *self._around]
+    def _generators_for(self, given: Any) -> list[Around]:
+        return tracing.around(given) + self._around
 
     def _check_can_run(self) -> None:
         if not (self._all_handlers() or self._has_other_work):
@@ -301,9 +300,9 @@ class BaseWorker:
                 stack.callback(allow, shutdown_seconds + _MIN_SHUTDOWN_SECONDS)
             stack.callback(stuck_handlers.close)
             await stack.enter_async_context(self._prepared(client, [each.queue for each in pools]))
-            context, generators = copy_context(), self._generators()
+            context, around = copy_context(), self._generators_for
             serving = background_loop.submit(
-                _serve(pools, context, generators, stuck_handlers, health, stopping, drain_timeout)
+                _serve(pools, context, around, stuck_handlers, health, stopping, drain_timeout)
             )
             serving.add_done_callback(lambda _: allow(0))  # The loop may be blocked.
             await self._wait_for(serving)
@@ -350,7 +349,7 @@ def _select(handlers: dict[str, Handler], queues: Iterable[str] | str | None) ->
 async def _serve(
     pools: list[HandlerPool],
     context: Context,
-    generators: list[Around],
+    generators_for: GeneratorsFor,
     stuck_handlers: StuckHandlers,
     health: Health | None,
     stopping: asyncio.Event,
@@ -362,7 +361,7 @@ async def _serve(
     measuring = asyncio.create_task(stuck_handlers.measure_blocking())
     try:
         for pool in pools:
-            await pool.start(context, generators)
+            await pool.start(context, generators_for)
         watchers.append(asyncio.create_task(suspects.run()))
         if health:
             watchers.append(asyncio.create_task(health.watch()))

@@ -24,7 +24,7 @@ from headrace.client.blocking_client import Client
 from headrace.client.message import LeasedMessage
 from headrace.client.protocol import Operation, pack
 from headrace.worker import hooks, process, tracing
-from headrace.worker.attempt import Around, Attempt, Middleware, stack_at
+from headrace.worker.attempt import Attempt, GeneratorsFor, Middleware, stack_at
 from headrace.worker.children.channel import Call, Channel, Done, Raised, Reply, Work, is_readable
 from headrace.worker.children.fork_server import STACK_SEPARATOR, TIMEOUT_SIGNAL, Inheritance
 from headrace.worker.failure_log import Failure
@@ -40,7 +40,7 @@ class Application(NamedTuple):
 
     startup: list[hooks.Hook]
     shutdown: list[hooks.Hook]
-    generators: Callable[[], list[Around]]  # The startup hooks may add some.
+    generators_for: GeneratorsFor
     client: Callable[[], Client]
     is_stopping: Callable[[], bool]
 
@@ -55,7 +55,6 @@ class HandlerHost:
         self._calls = _RelayedCalls(self._channel, application.client)
         self._loop = asyncio.new_event_loop()
         self._uses_loop = False
-        self._generators: list[Around] = []
         self._message_class = AsyncMessage if handler.is_async else Message
         self._delivered: list[Any] = []  # The messages of the latest delivery.
         self._attempt: Attempt | None = None
@@ -68,7 +67,6 @@ class HandlerHost:
             self._channel.send(Done(_describe(error)))
             return
         self._uses_loop = bool(asyncio.all_tasks(self._loop))
-        self._generators = self._application.generators()
         self._report_stack_at_death()  # After the hooks, which may point `faulthandler` elsewhere.
         self._channel.send(Done())
         while isinstance(work := self._next_work(), Work):
@@ -95,7 +93,7 @@ class HandlerHost:
         self._given.works_begun[0] += 1
         messages = self._calls.messages = self._unpack(work)
         argument = list(messages) if self._handler.batch else messages[0]
-        middleware = Middleware(self._generators, argument) if self._generators else None
+        middleware = Middleware.of(self._application.generators_for, argument)
         attempt = self._attempt = Attempt(messages, argument, middleware, timeout=None)
         done = Done()
         try:
