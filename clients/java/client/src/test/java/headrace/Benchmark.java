@@ -2,6 +2,7 @@ package headrace;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
 
+import java.io.IOException;
 import java.time.Duration;
 import java.util.ArrayList;
 import java.util.Arrays;
@@ -9,41 +10,59 @@ import java.util.List;
 import java.util.stream.IntStream;
 
 /** The Java client's part of bench/clients.py. */
-final class Benchmark {
-  private Benchmark() {}
-
-  public static void main(String[] arguments) {
-    int count = Integer.parseInt(arguments[1]);
-    int batch = Integer.parseInt(arguments[2]);
-    String padding = "x".repeat(Integer.parseInt(arguments[3]) - 12);
+record Benchmark(Client client, List<byte[]> bodies, int turn, int batch) {
+  public static void main(String[] arguments) throws IOException {
+    int[] numbers = Arrays.stream(arguments).skip(1).mapToInt(Integer::parseInt).toArray();
+    String padding = "x".repeat(numbers[4] - 12);
     List<byte[]> bodies =
-        IntStream.range(0, count)
+        IntStream.range(0, numbers[1])
             .mapToObj(number -> ("%012d".formatted(number) + padding).getBytes(UTF_8))
             .toList();
     try (Client client = Client.connect(arguments[0])) {
-      measure(client, bodies, batch);
-      System.out.println(measure(client, bodies, batch));
+      System.out.println("ready");
+      for (int pass = 0; pass < numbers[0]; pass++) {
+        new Benchmark(client, bodies, numbers[2], numbers[3]).runPass();
+      }
     }
   }
 
-  private static String measure(Client client, List<byte[]> bodies, int batch) {
-    final long began = System.nanoTime();
-    for (int start = 0; start < bodies.size(); start += batch) {
-      var some = bodies.subList(start, start + batch);
-      client.publishMany("q", some.stream().map(Outgoing::of).toList());
+  private void runPass() throws IOException {
+    for (int start = 0; start < bodies.size(); start += turn) {
+      List<byte[]> some = bodies.subList(start, start + turn);
+      System.out.println(timeTurn(() -> publish(some)));
     }
-    long published = System.nanoTime();
     List<byte[]> received = new ArrayList<>();
     while (received.size() < bodies.size()) {
+      double seconds = timeTurn(() -> receive(received));
+      boolean isLast = received.size() == bodies.size();
+      if (isLast && !Arrays.deepEquals(received.toArray(), bodies.toArray())) {
+        throw new AssertionError("the bodies have changed");
+      }
+      System.out.println(seconds);
+    }
+  }
+
+  private void publish(List<byte[]> some) {
+    for (int start = 0; start < some.size(); start += batch) {
+      client.publishMany(
+          "q", some.subList(start, start + batch).stream().map(Outgoing::of).toList());
+    }
+  }
+
+  private void receive(List<byte[]> received) {
+    for (int wanted = received.size() + turn; received.size() < wanted; ) {
       List<Message> messages = client.receive("q", batch, Duration.ZERO);
       messages.forEach(message -> received.add(message.body()));
       client.ack(messages);
     }
-    long acked = System.nanoTime();
-    if (!Arrays.deepEquals(received.toArray(), bodies.toArray())) {
-      throw new AssertionError("the bodies have changed");
+  }
+
+  private static double timeTurn(Runnable work) throws IOException {
+    if (System.in.read() < 0) {
+      throw new IOException("the benchmark has ended");
     }
-    double scale = 1e9 * bodies.size();
-    return scale / (published - began) + " " + scale / (acked - published);
+    long began = System.nanoTime();
+    work.run();
+    return (System.nanoTime() - began) / 1e9;
   }
 }
