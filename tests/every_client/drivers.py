@@ -7,7 +7,7 @@ that has been received is named by its receipt.
 
 `work` runs the client's worker in the background. Its handler notes each run, and then does what
 the message's header `do` says: `fail`, `reject`, `stop` the worker, `hold` until `let_go`, or
-`chain` to the queue that the body names.
+`chain` to the queue that the body names. `try_chain` does the same, and catches any refusal.
 """
 
 import json

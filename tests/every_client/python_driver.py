@@ -5,6 +5,7 @@ import json
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import headrace
 from headrace.client.values import instant
@@ -122,9 +123,8 @@ class Driver:
     def unschedule(self, queue, name):
         return self.client.unschedule(queue, name)
 
-    def configure(self, queue, lease_ms, key_concurrency, fair, copy_to):
-        changes = {"key_concurrency": key_concurrency, "fair": fair, "copy_to": copy_to}
-        self.client.configure(queue, lease=lease_ms / 1000, **changes)
+    def configure(self, queue, **changes):
+        self.client.configure(queue, **in_seconds(changes))
 
     def stats(self, queue):
         found = self.client.stats(queue)
@@ -173,6 +173,9 @@ class Driver:
                 self.gate.wait(120)
             case "chain":
                 message.ack(publish=[(message.body.decode(), "next")])
+            case "try_chain":
+                with suppress(headrace.HeadraceError):
+                    message.ack(publish=[(message.body.decode(), "next")])
 
 
 if __name__ == "__main__":

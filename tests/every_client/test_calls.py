@@ -141,12 +141,13 @@ def test_a_message_can_be_taken_out_of_turn(driver, client, queue):
 
 def test_settings_keep_a_key_in_order(driver, client, queue):
     changes = {"key_concurrency": 1, "fair": True, "copy_to": [f"{queue}-a", f"{queue}-b"]}
+    changes["max_depth"] = 1
     driver.configure(queue=queue, lease_ms=90_500, **changes)
     settings = client.settings(queue)
     assert {name: getattr(settings, name) for name in changes} == changes
     assert settings.lease == 90.5
-    driver.configure(queue=queue, lease_ms=90_500, **changes | {"copy_to": []})
-    assert client.settings(queue).copy_to == []
+    driver.configure(queue=queue, lease_ms=90_500, **changes | {"copy_to": [], "max_depth": None})
+    assert (client.settings(queue).copy_to, client.settings(queue).max_depth) == ([], None)
 
     driver.publish_many(queue=queue, messages=[outgoing(body, key="k") for body in "abc"])
     first = driver.receive(queue=queue, max=3)

@@ -5,9 +5,16 @@ import subprocess
 import pytest
 
 from tests.every_client.drivers import java_class_path
+from tests.proxy import Proxy
+from tests.support import port_of
 from tests.worker.support import dead_letters
 
 pytestmark = pytest.mark.slow
+
+
+def run(program, url, queue):
+    command = ["java", "-cp", java_class_path(), "headrace.Endings", program, url, queue]
+    return subprocess.run(command, timeout=60, stdout=subprocess.PIPE, text=True)
 
 
 @pytest.mark.parametrize(
@@ -23,7 +30,13 @@ pytestmark = pytest.mark.slow
 def test_a_program_ends(broker, client, queue, program, status, acked, error):
     client.configure(queue, max_attempts=1)
     client.publish(queue, "x")
-    command = ["java", "-cp", java_class_path(), "headrace.Endings", program, broker.url, queue]
-    assert subprocess.run(command, timeout=60).returncode == status
+    assert run(program, broker.url, queue).returncode == status
     assert (client.stats(queue).acked, client.stats(queue).dead) == (acked, bool(error))
     assert error in dead_letters(client, queue).get("x", "")
+
+
+def test_a_publish_that_is_stored_does_not_fail_because_its_client_closes(broker, client, queue):
+    with Proxy(port_of(broker)) as link:
+        link.lose_reply_to, link.losses_left = b"HR.PUBLISH", 6
+        printed = run("in_doubt", link.url, queue).stdout
+    assert [each.id for each in client.receive(queue, 10)] == [printed]

@@ -94,23 +94,33 @@ def test_a_retry_does_not_wait_for_a_run_that_has_timed_out(driver, client, queu
     assert driver.runs() == [["hold", 1], ["hold", 2]]
 
 
-def test_an_ack_that_publishes_waits_for_room(driver, client, queue):
+def test_an_ack_that_publishes_waits_for_room_past_the_timeout(driver, client, queue):
     client.configure(following := f"{queue}-next", max_depth=1)
     client.publish(following, "first")
     client.publish_many(queue, [doing("chain", following)])
-    driver.work(queue=queue, concurrency=1, prefetch=1)
+    driver.work(queue=queue, concurrency=1, prefetch=1, timeout_ms=1000)
     eventually(driver.runs)
-    let_pass(client, queue, 0.3)
+    let_pass(client, queue, 1.5)
     client.ack(client.receive(following))
     stats = until_empty(client, queue)
     assert (stats.acked, stats.delivered) == (1, 1)
     assert bodies(client.receive(following)) == [b"next"]
 
 
-def test_a_stop_gives_back_a_message_whose_ack_waits_for_room(driver, client, queue):
+def test_a_handler_that_catches_the_refusal_of_its_ack_is_not_acked(driver, client, queue):
+    client.configure(queue, max_attempts=1)
+    client.publish_many(queue, [doing("try_chain", "two\nlines")])
+    driver.work(queue=queue, concurrency=1, prefetch=1)
+    stats = until_empty(client, queue)
+    assert (stats.acked, stats.dead) == (0, 1)
+    assert "contains a control character" in dead_letters(client, queue)["two\nlines"]
+
+
+@pytest.mark.parametrize("action", ["chain", "try_chain"])
+def test_a_stop_gives_back_a_message_whose_ack_waits_for_room(driver, client, queue, action):
     client.configure(following := f"{queue}-next", max_depth=1)
     client.publish(following, "first")
-    client.publish_many(queue, [doing("chain", following)])
+    client.publish_many(queue, [doing(action, following)])
     driver.work(queue=queue, concurrency=1, prefetch=1)
     eventually(driver.runs)
     driver.stop()

@@ -53,7 +53,9 @@ async function handle(message: LeasedMessage): Promise<void> {
   if (action === "reject") await message.reject("never");
   if (action === "stop") worker.stop();
   if (action === "hold") await holding.opened;
-  if (action === "chain") await message.ack({ publish: [{ queue: message.text(), body: "next" }] });
+  const chain = () => message.ack({ publish: [{ queue: message.text(), body: "next" }] });
+  if (action === "chain") await chain();
+  if (action === "try_chain") await chain().catch(() => undefined);
 }
 
 const ACTIONS: Record<string, (request: Request) => unknown> = {

@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { once } from "node:events";
 import { test } from "node:test";
 
-import { type LeasedMessage, NativeClient, type Subscription } from "../src/index.js";
+import { type LeasedMessage, NativeClient, type Subscription, Worker } from "../src/index.js";
 import { Broker, eventually, gate } from "./support.js";
 
 const wrong = (value: unknown) => value as never;
@@ -39,6 +39,7 @@ test("an unknown or mistyped option throws, in either client, and sends nothing"
     await assert.rejects(call, { code: "invalid_argument", message });
   }
   assert.throws(() => new NativeClient(broker.url, wrong({ timeout: 1 })), /"timeout"/);
+  assert.throws(() => new Worker(client).handler("q", String, wrong({ leese: 1 })), /"leese"/);
   assert.equal((await client.stats("q")).published, 0);
 
   await client.configure("q", { lease: "1h30m", maxDepth: 5 });
@@ -79,6 +80,14 @@ test("handlers may close, settle without waiting, heed their signal and block", 
   await client.publish("hasty", "x");
   await client.subscribe("hasty", (message) => void message.reject("never"));
   await eventually(async () => (await client.stats("hasty")).dead);
+
+  await client.publishMany("careless", ["unawaited", "misspelt"]);
+  await client.subscribe("careless", (message) => {
+    const isMisspelt = message.text() === "misspelt";
+    const completion = isMisspelt ? wrong({ publsh: [] }) : { publish: [{ queue: "", body: "y" }] };
+    message.ack(completion).catch(() => undefined);
+  });
+  await eventually(async () => (await client.stats("careless")).dead === 2);
 
   let reason: unknown;
   const waitForAbort = async (_: LeasedMessage, signal: AbortSignal) => {

@@ -179,23 +179,23 @@ export class NativeClient {
   // These do for many messages, in one request, what a message's own methods do.
 
   async ack(messages: readonly LeasedMessage[]): Promise<void> {
-    await settle(this.#run, "HR.ACK", messages, []);
+    await settle(this.#run, "HR.ACK", messages);
   }
 
   async nack(messages: readonly LeasedMessage[], options: NackOptions = {}): Promise<void> {
-    await settle(this.#run, "HR.NACK", messages, nackWords(options));
+    await settle(this.#run, "HR.NACK", messages, () => nackWords(options));
   }
 
   async release(messages: readonly LeasedMessage[], options: Requeue = {}): Promise<void> {
-    await settle(this.#run, "HR.RELEASE", messages, requeueWords(options));
+    await settle(this.#run, "HR.RELEASE", messages, () => requeueWords(options));
   }
 
   async reject(messages: readonly LeasedMessage[], reason = ""): Promise<void> {
-    await settle(this.#run, "HR.REJECT", messages, rejectWords(reason));
+    await settle(this.#run, "HR.REJECT", messages, () => rejectWords(reason));
   }
 
   async extend(messages: readonly LeasedMessage[], lease: Duration): Promise<void> {
-    await settle(this.#run, "HR.EXTEND", messages, durationOption("lease", lease));
+    await settle(this.#run, "HR.EXTEND", messages, () => durationOption("lease", lease));
   }
 
   // Following a message

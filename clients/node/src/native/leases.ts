@@ -5,8 +5,7 @@
 
 import { setTimeout as sleep } from "node:timers/promises";
 
-import { backoffMs } from "../backoff.js";
-import { describe, hasCode, isFull } from "../errors.js";
+import { hasCode } from "../errors.js";
 import type { Logger } from "../log.js";
 import type { Connection } from "./connection.js";
 import {
@@ -25,7 +24,6 @@ const PARTING_MS = 5000;
 
 export class Leases {
   readonly #held = new Map<LeasedMessage, number>(); // With when each lease ends, unless renewed.
-  readonly #run: Run;
   #unsentAcks: LeasedMessage[] = [];
   #heartbeats: NodeJS.Timeout | undefined;
   #heartbeatAt = 0;
@@ -37,10 +35,9 @@ export class Leases {
     readonly connection: Connection,
     readonly queue: string,
     readonly deliver: (messages: LeasedMessage[]) => void,
-    run: Run,
+    readonly run: Run,
     readonly log: Logger,
   ) {
-    this.#run = this.#waitingForRoom(run);
     connection.onPush = (packed) => this.#accept(packed);
     void connection.ended.then(() => {
       this.#isSubscribed = false;
@@ -112,7 +109,7 @@ export class Leases {
   }
 
   #accept(packed: Buffer): void {
-    const messages = unpack(packed, this.#run);
+    const messages = unpack(packed, this.run);
     this.#pace(messages[0]![STATE].batch.leaseMs);
     const endsAt = performance.now() + this.#leaseMs;
     for (const message of messages) this.#held.set(message, endsAt);
@@ -178,21 +175,5 @@ export class Leases {
       this.connection.close(error as Error);
     }
     return [];
-  }
-
-  /** An ack that publishes may find a full queue. Its lease is renewed, so it can wait. */
-  #waitingForRoom(run: Run): Run {
-    return async (command) => {
-      for (let failures = 0; ; failures++) {
-        try {
-          return await run(command);
-        } catch (error) {
-          if (!isFull(error) || !this.#isSubscribed) throw error;
-          const about = { queue: this.queue, cause: describe(error) };
-          if (!failures) this.log.warn("an ack waits for room", about);
-        }
-        await sleep(backoffMs(failures));
-      }
-    };
   }
 }

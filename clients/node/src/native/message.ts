@@ -43,8 +43,10 @@ interface State extends Receipt {
   readonly batch: PackedBatch;
   readonly span: Span;
   readonly index: number;
-  readonly run: Run;
+  run: Run;
   isSettled: boolean;
+  /** The latest call to settle it, unless that is a plain ack. */
+  settlement?: Promise<void>;
 }
 
 /** Each method resolves once its effect is on disk, and rejects with `LeaseLost` if it is late. */
@@ -122,34 +124,34 @@ export class LeasedMessage extends Message {
   }
 
   /** The work is done. A full queue or disk leaves the message leased; a handler waits for room. */
-  async ack(completion: Completion = {}): Promise<void> {
-    const words = completionWords(completion);
-    await settle(this[STATE].run, words.length ? "HR.COMPLETE" : "HR.ACK", [this], words);
+  async ack(completion?: Completion): Promise<void> {
+    if (completion === undefined) return settle(this[STATE].run, "HR.ACK", [this]);
+    await settle(this[STATE].run, "HR.COMPLETE", [this], () => completionWords(completion));
   }
 
   /** The attempt failed. It is retried, or else dead-lettered. */
   async nack(options: NackOptions = {}): Promise<void> {
-    await settle(this[STATE].run, "HR.NACK", [this], nackWords(options));
+    await settle(this[STATE].run, "HR.NACK", [this], () => nackWords(options));
   }
 
   /** Gives it back without spending an attempt. */
   async release(options: Requeue = {}): Promise<void> {
-    await settle(this[STATE].run, "HR.RELEASE", [this], requeueWords(options));
+    await settle(this[STATE].run, "HR.RELEASE", [this], () => requeueWords(options));
   }
 
   /** Dead-letters it now, because no retry can help. */
   async reject(reason = ""): Promise<void> {
-    await settle(this[STATE].run, "HR.REJECT", [this], rejectWords(reason));
+    await settle(this[STATE].run, "HR.REJECT", [this], () => rejectWords(reason));
   }
 
   /** Makes its lease end this long from now. */
   async extend(lease: Duration): Promise<void> {
-    await settle(this[STATE].run, "HR.EXTEND", [this], durationOption("lease", lease));
+    await settle(this[STATE].run, "HR.EXTEND", [this], () => durationOption("lease", lease));
   }
 
   /** Says how far the work has come, for `track` to show. */
   async progress(text: string): Promise<void> {
-    await settle(this[STATE].run, "HR.PROGRESS", [this], [checkText("progress", text)]);
+    await settle(this[STATE].run, "HR.PROGRESS", [this], () => [checkText("progress", text)]);
   }
 
   /** Its properties are getters, which `JSON.stringify` and `console.log` would pass over. */
@@ -179,17 +181,31 @@ export async function settle(
   run: Run,
   name: string,
   messages: readonly LeasedMessage[],
-  options: Word[],
+  options: () => Word[] = () => [],
 ): Promise<void> {
   const receipts = receiptWords(messages);
-  if (!receipts.length) return;
   const isFinal = name !== "HR.EXTEND" && name !== "HR.PROGRESS";
+  // The options are read within the call, so that a worker also learns of a wrong one.
+  const call = (async () => send(run, [name, ...receipts, ...options()], messages, isFinal))();
+  if (isFinal) {
+    for (const each of messages) each[STATE].settlement = name === "HR.ACK" ? undefined : call;
+  }
+  await call;
+}
+
+async function send(
+  run: Run,
+  words: Word[],
+  messages: readonly LeasedMessage[],
+  isFinal: boolean,
+): Promise<void> {
+  if (!messages.length) return;
   const route = toLease(messages[0]![STATE].lease);
   // A handler may return without waiting for this, and must not then be acked a second time.
   const unsettled = isFinal ? messages.filter((each) => !each[STATE].isSettled) : [];
   for (const each of unsettled) each[STATE].isSettled = true;
   try {
-    await run({ words: [name, ...receipts, ...options], route, once: isFinal });
+    await run({ words, route, once: isFinal });
   } catch (error) {
     if (hasCode(error, "lease_lost"))
       throw new LeaseLost(lost(error, messages).map(({ id }) => id));

@@ -3,7 +3,7 @@
 import { setImmediate as nextTurn, setTimeout as sleep } from "node:timers/promises";
 
 import { backoffMs } from "../backoff.js";
-import { HeadraceError, describe, hasCode, invalid, isFull, isPassing } from "../errors.js";
+import { HeadraceError, describe, hasCode, invalid, isPassing } from "../errors.js";
 import type { Logger } from "../log.js";
 import {
   type Duration,
@@ -13,6 +13,7 @@ import {
   toMilliseconds,
 } from "../options.js";
 import { type Subscription, handling } from "../subscription.js";
+import { Attempt } from "./attempt.js";
 import { Attempts, type Endpoint } from "./endpoint.js";
 import { Leases } from "./leases.js";
 import type { LeasedMessage, Run } from "./message.js";
@@ -38,13 +39,25 @@ export interface HandlerOptions {
 
 const MAX_PREFETCH = 100_000;
 
+/** The options with their defaults. It throws if one is unknown or wrong. */
+export function handlerSettings(handler: MessageHandler, options: HandlerOptions) {
+  if (typeof handler !== "function") throw invalid("give a queue and then a handler");
+  checkOptions(options, ["prefetch", "concurrency", "lease", "timeout", "drainTimeout"]);
+  const { concurrency = options.prefetch ?? 10, prefetch = concurrency } = options;
+  const given = options.prefetch === undefined ? "concurrency" : "prefetch";
+  return {
+    prefetch: checkCount(given, prefetch, 1, MAX_PREFETCH),
+    concurrency: checkCount("concurrency, within the prefetch,", concurrency, 1, prefetch),
+    drainMs: timerMs("drainTimeout", options.drainTimeout ?? "30s"),
+    leaseMs: options.lease === undefined ? undefined : timerMs("lease", options.lease),
+    timeoutMs: timerMs("timeout", options.timeout ?? "30m"),
+  };
+}
+
 export class NativeSubscription implements Subscription {
   readonly prefetch: number;
-  readonly #concurrency: number;
-  readonly #leaseMs: number | undefined;
-  readonly #timeoutMs: number;
-  readonly #drainMs: number;
-  readonly #attempts = new Map<string, AbortController>(); // Those not yet settled, by id.
+  readonly #settings: ReturnType<typeof handlerSettings>;
+  readonly #attempts = new Map<string, Attempt>(); // Those not yet settled, by id.
   readonly #closing = new AbortController();
   #running = 0; // A handler that has timed out counts until it really ends.
   #onDrained: (() => void) | undefined;
@@ -59,15 +72,8 @@ export class NativeSubscription implements Subscription {
     options: HandlerOptions,
     private readonly client: { endpoint: Endpoint; run: Run; log: Logger },
   ) {
-    if (typeof handler !== "function") throw invalid("subscribe takes a queue and then a handler");
-    checkOptions(options, ["prefetch", "concurrency", "lease", "timeout", "drainTimeout"]);
-    const { concurrency = options.prefetch ?? 10, prefetch = concurrency } = options;
-    const given = options.prefetch === undefined ? "concurrency" : "prefetch";
-    this.prefetch = checkCount(given, prefetch, 1, MAX_PREFETCH);
-    this.#concurrency = checkCount("concurrency, within the prefetch,", concurrency, 1, prefetch);
-    this.#drainMs = timerMs("drainTimeout", options.drainTimeout ?? "30s");
-    this.#leaseMs = options.lease === undefined ? undefined : timerMs("lease", options.lease);
-    this.#timeoutMs = timerMs("timeout", options.timeout ?? "30m");
+    this.#settings = handlerSettings(handler, options);
+    this.prefetch = this.#settings.prefetch;
   }
 
   get connected(): boolean {
@@ -97,10 +103,10 @@ export class NativeSubscription implements Subscription {
     this.#closing.abort();
     const leases = this.#leases!;
     const giveUp = () => {
-      const error = new Error("the handler had not ended when its worker stopped");
-      for (const attempt of this.#attempts.values()) attempt.abort(error);
+      const why = "the handler had not ended when its worker stopped";
+      for (const attempt of this.#attempts.values()) attempt.giveUp(why);
     };
-    const impatience = setTimeout(giveUp, this.#drainMs);
+    const impatience = setTimeout(giveUp, this.#settings.drainMs);
     await leases.unsubscribe();
     leases.release(this.#waiting.splice(0).map(([, message]) => message));
     if (this.#attempts.size) await new Promise<void>((resolve) => (this.#onDrained = resolve));
@@ -133,7 +139,7 @@ export class NativeSubscription implements Subscription {
     const deliver = (messages: LeasedMessage[]) => this.#accept(leases, messages);
     const leases: Leases = new Leases(connection, this.queue, deliver, run, log);
     try {
-      await leases.subscribe(this.prefetch, this.#leaseMs);
+      await leases.subscribe(this.prefetch, this.#settings.leaseMs);
     } catch (error) {
       connection.close();
       endpoint.blame(connection, error);
@@ -152,55 +158,30 @@ export class NativeSubscription implements Subscription {
 
   /** A handler begins in a later turn, when its caller has the subscription to close. */
   #beginWaiting(): void {
-    while (this.#running < this.#concurrency && !this.#closing.signal.aborted) {
+    while (this.#running < this.#settings.concurrency && !this.#closing.signal.aborted) {
       // A message comes again if its lease is lost, although its handler may still be at work.
       const place = this.#waiting.findIndex(([, { id }]) => !this.#attempts.has(id));
       if (place < 0) return;
       const [leases, message] = this.#waiting.splice(place, 1)[0]!;
-      const attempt = new AbortController();
-      this.#attempts.set(message.id, attempt);
-      this.#running++;
-      void nextTurn().then(async () => {
-        await this.#handle(leases, message, attempt);
-        this.#running--;
-        this.#beginWaiting();
-      });
+      this.#begin(leases, message);
     }
   }
 
-  async #handle(leases: Leases, message: LeasedMessage, attempt: AbortController): Promise<void> {
+  #begin(leases: Leases, message: LeasedMessage): void {
     const { id } = message;
-    const timeOut = () =>
-      attempt.abort(new Error(`the handler timed out after ${this.#timeoutMs} ms`));
-    const timer = setTimeout(timeOut, this.#timeoutMs);
-    const end = (settle: () => void) => {
-      if (this.#attempts.get(id) !== attempt) return;
+    const attempt = new Attempt(leases, message, this.#settings.timeoutMs, () => {
       this.#attempts.delete(id);
-      clearTimeout(timer);
-      settle();
       if (!this.#attempts.size) this.#onDrained?.();
-    };
-    if (this.#closing.signal.aborted || !leases.holds(message)) {
-      return end(() => leases.release([message]));
-    }
-    leases.renewIfDue();
-    attempt.signal.addEventListener("abort", () => {
-      end(() => this.#fail(leases, message, attempt.signal.reason));
       this.#beginWaiting();
     });
-    try {
-      await handling.run(this, this.handler, message, attempt.signal);
-      end(() => leases.ack(message));
-    } catch (error) {
-      end(() => this.#fail(leases, message, error));
-    }
-  }
-
-  #fail(leases: Leases, message: LeasedMessage, error: unknown): void {
-    // Its wait for room was cut short.
-    if (isFull(error) && !leases.isSubscribed) return leases.release([message]);
-    leases.nack(message, error);
-    this.client.log.warn("a handler failed", { ...this.#about(error), id: message.id });
+    this.#attempts.set(id, attempt);
+    this.#running++;
+    void nextTurn().then(async () => {
+      if (this.#closing.signal.aborted) attempt.giveBack();
+      await attempt.run((signal) => handling.run(this, this.handler, message, signal));
+      this.#running--;
+      this.#beginWaiting();
+    });
   }
 
   #about(error: unknown): Record<string, string> {

@@ -1,7 +1,7 @@
 import { invalid } from "../errors.js";
 import type { Subscription } from "../subscription.js";
 import type { NativeClient } from "./client.js";
-import type { HandlerOptions, MessageHandler } from "./subscription.js";
+import { type HandlerOptions, type MessageHandler, handlerSettings } from "./subscription.js";
 
 const SIGNALS = ["SIGINT", "SIGTERM"] as const;
 
@@ -18,7 +18,9 @@ export class Worker {
     this.#stopped = new Promise((resolve) => (this.#stop = resolve));
   }
 
+  /** A wrong option throws here, before any other queue has been worked on. */
   handler(queue: string, handler: MessageHandler, options: HandlerOptions = {}): this {
+    handlerSettings(handler, options);
     this.#declared.push([queue, handler, options]);
     return this;
   }

@@ -2,6 +2,7 @@ package headrace;
 
 import static java.lang.System.Logger.Level.WARNING;
 
+import headrace.internal.Backoff;
 import headrace.internal.Errors;
 import headrace.internal.Threads;
 import java.time.Duration;
@@ -16,11 +17,14 @@ final class Attempt {
   private static final ThreadLocal<Boolean> IS_HANDLER = ThreadLocal.withInitial(() -> false);
 
   private final Message message;
+  private final Duration timeout;
   private final Thread thread = Thread.currentThread();
+  private volatile Future<?> alarm;
   private boolean hasEnded;
 
-  Attempt(Message message) {
+  Attempt(Message message, Duration timeout) {
     this.message = message;
+    this.timeout = timeout;
   }
 
   /** A handler must never wait for other handlers, which may be waiting for it. */
@@ -28,19 +32,53 @@ final class Attempt {
     return IS_HANDLER.get();
   }
 
-  void run(Handler handler, Duration timeout) {
+  void run(Handler handler) {
     IS_HANDLER.set(true);
-    Future<?> alarm =
-        Threads.alarm(
-            timeout, () -> giveUp("the handler timed out after " + timeout.toMillis() + " ms"));
+    startTimeout();
+    message.attempt = this;
     try {
       handler.handle(message);
-      end(null);
+      // An ack in place of a call that failed would lose what the handler meant to publish.
+      end(message.isSettled ? null : message.failedCall);
     } catch (Throwable failure) {
       end(failure);
     }
     alarm.cancel(false);
     Thread.interrupted(); // An interrupt is for one message only.
+  }
+
+  /**
+   * Repeats an ack whose publishes did not fit, until the subscription is closed.
+   *
+   * <p>The work is done, so the timeout stops meanwhile, and then starts again.
+   */
+  void waitForRoom(HeadraceException refusal, Runnable ack) {
+    LOG.log(WARNING, "the ack of {0} waits for room: {1}", message, refusal);
+    alarm.cancel(false);
+    HeadraceException latest = refusal;
+    try {
+      for (Backoff backoff = new Backoff(); message.holder.isSubscribed(); ) {
+        backoff.pause();
+        try {
+          ack.run();
+          return;
+        } catch (HeadraceException e) {
+          if (!Errors.isFull(e)) {
+            throw e;
+          }
+          latest = e;
+        }
+      }
+      throw latest;
+    } finally {
+      startTimeout();
+    }
+  }
+
+  private void startTimeout() {
+    alarm =
+        Threads.alarm(
+            timeout, () -> giveUp("the handler timed out after " + timeout.toMillis() + " ms"));
   }
 
   /** Nacks the message and interrupts the handler, unless that has ended. */

@@ -128,7 +128,7 @@ public final class Client implements AutoCloseable {
 
   /** Stores bytes. */
   public Published publish(String queue, byte[] body) {
-    return publish(queue, Outgoing.of(body));
+    return publish(queue, Outgoing.sharing(body));
   }
 
   /** Stores a message that has options. */
@@ -254,10 +254,16 @@ public final class Client implements AutoCloseable {
   }
 
   void settle(String name, Collection<Message> messages, UnaryOperator<Command> addOptions) {
-    if (!messages.isEmpty()) {
-      underLease(addOptions.apply(Settling.command(name, messages)).once(), messages);
-      messages.forEach(each -> each.isSettled = true);
+    if (messages.isEmpty()) {
+      return;
     }
+    try {
+      underLease(addOptions.apply(Settling.command(name, messages)).once(), messages);
+    } catch (RuntimeException e) {
+      messages.forEach(each -> each.failedCall = name.equals("HR.ACK") ? null : e);
+      throw e;
+    }
+    messages.forEach(each -> each.isSettled = true);
   }
 
   void underLease(Command command, Collection<Message> messages) {
@@ -331,7 +337,8 @@ public final class Client implements AutoCloseable {
    * Changes the settings that are named, as in {@code Map.of("key_concurrency", 1)}.
    *
    * <p>A value is a number, a boolean, a {@link Duration}, a list of queues, or text like {@code
-   * "5/s"}. The text {@code "default"} restores a setting, and {@code "none"} removes one.
+   * "5/s"}. A bare number for a duration is seconds. Null or the text {@code "default"} restores a
+   * setting, and {@code "none"} removes one.
    */
   public void configure(String queue, Map<String, ?> changes) {
     Command command = Command.onQueue("HR.CONFIGURE", queue);
@@ -340,7 +347,7 @@ public final class Client implements AutoCloseable {
           if (value instanceof Collection<?> queues) {
             (queues.isEmpty() ? List.of("") : queues).forEach(each -> command.add(name, each));
           } else {
-            command.add(name, value);
+            command.add(name, value == null ? "default" : value);
           }
         });
     pool.run(command);

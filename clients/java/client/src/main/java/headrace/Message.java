@@ -1,10 +1,8 @@
 package headrace;
 
-import static java.lang.System.Logger.Level.WARNING;
 import static java.nio.charset.StandardCharsets.US_ASCII;
 import static java.nio.charset.StandardCharsets.UTF_8;
 
-import headrace.internal.Backoff;
 import headrace.internal.Errors;
 import headrace.internal.PackedBatch;
 import java.io.UncheckedIOException;
@@ -29,7 +27,9 @@ public final class Message {
   final PackedBatch batch;
   final int index;
   final Leases holder; // Null unless a subscription delivered it.
+  volatile Attempt attempt; // Null until a handler is given it.
   volatile boolean isSettled;
+  volatile RuntimeException failedCall; // The latest to settle it, unless that was a plain ack.
   private final Client client;
 
   private Message(Client client, Leases holder, PackedBatch batch, int index) {
@@ -147,20 +147,14 @@ public final class Message {
    * until the subscription is closed.
    */
   public void ack(Completion completion) {
-    Backoff backoff = new Backoff();
-    for (boolean isFirst = true; ; isFirst = false) {
-      try {
-        client.settle("HR.COMPLETE", List.of(this), completion::addTo);
-        return;
-      } catch (HeadraceException e) {
-        if (!Errors.isFull(e) || holder == null || !holder.isSubscribed()) {
-          throw e;
-        }
-        if (isFirst) {
-          System.getLogger("headrace").log(WARNING, "the ack of {0} waits for room: {1}", this, e);
-        }
-        backoff.pause();
+    Runnable ack = () -> client.settle("HR.COMPLETE", List.of(this), completion::addTo);
+    try {
+      ack.run();
+    } catch (HeadraceException e) {
+      if (attempt == null || !Errors.isFull(e)) {
+        throw e;
       }
+      attempt.waitForRoom(e, ack);
     }
   }
 

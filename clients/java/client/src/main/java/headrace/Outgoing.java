@@ -31,12 +31,17 @@ public final class Outgoing {
 
   /** The bytes are copied, so the array may be used again. */
   public static Outgoing of(byte[] body) {
-    return new Outgoing(Objects.requireNonNull(body, "body").clone(), NO_OPTIONS, false);
+    return sharing(Objects.requireNonNull(body, "body").clone());
   }
 
   /** The text is sent as UTF-8. */
   public static Outgoing of(String body) {
-    return new Outgoing(body.getBytes(UTF_8), NO_OPTIONS, false);
+    return sharing(body.getBytes(UTF_8));
+  }
+
+  /** For an array that cannot change before the message has been sent. */
+  static Outgoing sharing(byte[] body) {
+    return new Outgoing(Objects.requireNonNull(body, "body"), NO_OPTIONS, false);
   }
 
   /** Adds a header, or replaces the one of that name. */

@@ -186,7 +186,7 @@ public final class Subscription implements AutoCloseable {
   private void handleAll() {
     try {
       for (Attempt attempt; (attempt = next()) != null; ) {
-        attempt.run(handler, options.timeout);
+        attempt.run(handler);
         synchronized (lock) {
           running.remove(attempt);
         }
@@ -206,7 +206,7 @@ public final class Subscription implements AutoCloseable {
         if (message == null) {
           lock.wait(waiting.isEmpty() ? 0 : CHECK_MS); // An attempt that times out tells nobody.
         } else if (!hasLapsed(message)) {
-          Attempt attempt = new Attempt(message);
+          Attempt attempt = new Attempt(message, options.timeout);
           running.add(attempt);
           return attempt;
         }

@@ -194,13 +194,13 @@ final class Driver {
   }
 
   private void configure(String queue) {
-    client.configure(
-        queue,
-        Map.of(
-            "lease", duration("lease_ms"),
-            "key_concurrency", number("key_concurrency"),
-            "fair", request.get("fair").getAsBoolean(),
-            "copy_to", list("copy_to").stream().map(JsonElement::getAsString).toList()));
+    Map<String, Object> changes = new HashMap<>();
+    changes.put("lease", duration("lease_ms"));
+    changes.put("key_concurrency", number("key_concurrency"));
+    changes.put("fair", request.get("fair").getAsBoolean());
+    changes.put("copy_to", list("copy_to").stream().map(JsonElement::getAsString).toList());
+    changes.put("max_depth", JSON.fromJson(request.get("max_depth"), Long.class));
+    client.configure(queue, changes);
   }
 
   private void work(String queue) {
@@ -227,6 +227,13 @@ final class Driver {
       case "stop" -> worker.stop();
       case "hold" -> gate.await();
       case "chain" -> message.ack(new Completion().publish(text, Outgoing.of("next")));
+      case "try_chain" -> {
+        try {
+          message.ack(new Completion().publish(text, Outgoing.of("next")));
+        } catch (HeadraceException e) {
+          // This handler returns as if all were well.
+        }
+      }
       default -> {}
     }
   }

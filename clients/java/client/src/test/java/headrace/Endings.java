@@ -23,6 +23,7 @@ final class Endings {
         case "drain" -> hang(client, queue, PATIENT.drainTimeout(Duration.ofMillis(50)));
         case "each_other" -> closeEachOther(client, queue);
         case "long_poll" -> closeDuringLongPoll(client, queue + "-empty");
+        case "in_doubt" -> closeDuringPublish(client, queue);
         default -> throw new IllegalArgumentException(arguments[0]);
       }
     }
@@ -52,6 +53,15 @@ final class Endings {
     both.add(client.subscribe(queue, PATIENT, closeBoth));
     both.add(client.subscribe(queue, PATIENT, closeBoth));
     ready.await();
+  }
+
+  private static void closeDuringPublish(Client client, String queue) {
+    var publish = CompletableFuture.supplyAsync(() -> client.publish(queue, "x"));
+    while (client.stats(queue).published() == 0) {
+      Thread.onSpinWait();
+    }
+    client.close();
+    System.out.print(publish.join().id());
   }
 
   private static void closeDuringLongPoll(Client client, String queue) {

@@ -55,19 +55,24 @@ public final class Attempts {
     return words;
   }
 
+  /** Whether a try may have taken effect. */
+  boolean isInDoubt() {
+    return firstSentNanos != null;
+  }
+
   /** Waits until the next try is due, or throws if there is to be none. */
   public void pauseAfter(Exception failure) {
     if (Errors.hasCode(failure, "shutting_down")) {
       firstSentNanos = null; // The broker looked, and no earlier try had taken effect.
     }
-    boolean isInDoubt = firstSentNanos != null;
     if (giveUpAt == null) {
       giveUpAt = Deadline.after(endpoint.retryFor);
     }
-    boolean mayPass = isInDoubt || failure instanceof IOException || Errors.isUnavailable(failure);
+    boolean mayPass =
+        isInDoubt() || failure instanceof IOException || Errors.isUnavailable(failure);
     if (mayPass && !giveUpAt.hasPassed()) {
       backoff.pause(giveUpAt.left());
-    } else if (isInDoubt) { // Even if a retry was turned away at the door, the first try got in.
+    } else if (isInDoubt()) { // Even if a retry was turned away at the door, the first try got in.
       String problem =
           "the broker at %s did not answer (%s); the request may or may not have taken effect"
               .formatted(endpoint, Endpoint.causeOf(failure));

@@ -109,10 +109,17 @@ public final class Pool implements AutoCloseable {
         if (connection != null && failure instanceof IOException) {
           endpoint.routing.markDown(connection.address);
         }
-        checkOpen();
+        checkMayRetry(attempts);
         attempts.pauseAfter(failure);
-        checkOpen();
+        checkMayRetry(attempts);
       }
+    }
+  }
+
+  /** A caller who is told only of the close would take it that nothing had been stored. */
+  private void checkMayRetry(Attempts attempts) {
+    if (!attempts.isInDoubt()) {
+      checkOpen();
     }
   }
 
@@ -136,7 +143,7 @@ public final class Pool implements AutoCloseable {
     }
   }
 
-  /** A long poll ends now. Any other call that is under way gets its reply, but no retry. */
+  /** A long poll ends now. Another call under way is retried only if it may have taken effect. */
   @Override
   public synchronized void close() {
     isClosed = true;
