@@ -29,7 +29,7 @@ public final class Message {
   final Leases holder; // Null unless a subscription delivered it.
   volatile Attempt attempt; // Null until a handler is given it.
   volatile boolean isSettled;
-  volatile RuntimeException failedCall; // The latest to settle it, unless that was a plain ack.
+  volatile RuntimeException failedCall; // Why a call other than a plain ack did not settle it.
   private final Client client;
 
   private Message(Client client, Leases holder, PackedBatch batch, int index) {
