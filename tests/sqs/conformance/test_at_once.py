@@ -98,6 +98,7 @@ def test_a_poll_ends_empty_and_leaves_its_queue_deleted(
     sqs.delete_queue(QueueUrl=url)
     with differs(Difference.DELETION):
         assert poll.result() == []
+    sqs.close()  # ElasticMQ may hang up on the connection of a poll that has failed.
     with fails(NO_QUEUE):
         sqs.get_queue_url(QueueName=queue)
 
