@@ -54,6 +54,7 @@ class HandlerPool:
         default_concurrency: int,
         client: AsyncClient,
         stuck_handlers: StuckHandlers,
+        generators_for: GeneratorsFor,
     ) -> None:
         concurrency = handler.processes or handler.concurrency
         self.size = default_concurrency if concurrency is None else concurrency
@@ -71,6 +72,7 @@ class HandlerPool:
         self._loop = asyncio.get_running_loop()
         self.invoker = Invoker(handler, stuck_handlers)
         self._pid = background_loop.pid
+        self._generators_for = generators_for
         self._message_class = AsyncMessage if self.runs_tasks else Message
         batches = None
         if handler.batch:
@@ -118,9 +120,9 @@ class HandlerPool:
 
     # On the background loop
 
-    async def start(self, context: Context, generators_for: GeneratorsFor) -> None:
+    async def start(self, context: Context) -> None:
         """Async handlers see the variables of this context."""
-        self._context, self._generators_for = context, generators_for
+        self._context = context
         await self._subscribe()
         fields = {"queue": self.queue, "concurrency": self.size}
         await _log(logging.INFO, "working", **fields)

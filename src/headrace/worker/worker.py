@@ -23,7 +23,7 @@ from headrace.client.blocking_client import Client
 from headrace.client.values import Duration, seconds
 from headrace.errors import HeadraceError, InvalidArgument
 from headrace.worker import hooks, tracing
-from headrace.worker.attempt import Around, Attempt, GeneratorsFor
+from headrace.worker.attempt import Around, Attempt
 from headrace.worker.crash_suspects import Suspects
 from headrace.worker.handler import Handler
 from headrace.worker.handler_pool import HandlerPool
@@ -282,7 +282,7 @@ class BaseWorker:
         def pool_for(handler: Handler) -> HandlerPool:
             common = (handler, self.concurrency, client, stuck_handlers)
             if not (handler.processes and plan.fork_server):
-                return HandlerPool(*common)
+                return HandlerPool(*common, self._generators_for)
             from headrace.worker.children.pool import ChildPool
 
             return ChildPool(*common, plan.fork_server, shutdown_seconds, self.stop)
@@ -300,9 +300,8 @@ class BaseWorker:
                 stack.callback(allow, shutdown_seconds + _MIN_SHUTDOWN_SECONDS)
             stack.callback(stuck_handlers.close)
             await stack.enter_async_context(self._prepared(client, [each.queue for each in pools]))
-            context, around = copy_context(), self._generators_for
             serving = background_loop.submit(
-                _serve(pools, context, around, stuck_handlers, health, stopping, drain_timeout)
+                _serve(pools, copy_context(), stuck_handlers, health, stopping, drain_timeout)
             )
             serving.add_done_callback(lambda _: allow(0))  # The loop may be blocked.
             await self._wait_for(serving)
@@ -349,7 +348,6 @@ def _select(handlers: dict[str, Handler], queues: Iterable[str] | str | None) ->
 async def _serve(
     pools: list[HandlerPool],
     context: Context,
-    generators_for: GeneratorsFor,
     stuck_handlers: StuckHandlers,
     health: Health | None,
     stopping: asyncio.Event,
@@ -361,7 +359,7 @@ async def _serve(
     measuring = asyncio.create_task(stuck_handlers.measure_blocking())
     try:
         for pool in pools:
-            await pool.start(context, generators_for)
+            await pool.start(context)
         watchers.append(asyncio.create_task(suspects.run()))
         if health:
             watchers.append(asyncio.create_task(health.watch()))

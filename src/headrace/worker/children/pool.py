@@ -40,7 +40,8 @@ class ChildPool(HandlerPool):
         shutdown_seconds: float,
         stop_worker: Callable[[], None],
     ) -> None:
-        super().__init__(handler, default_concurrency, client, stuck_handlers)
+        # The generators run in each child, and so none is needed here.
+        super().__init__(handler, default_concurrency, client, stuck_handlers, lambda _: [])
         self._server = server
         self._shutdown_seconds = shutdown_seconds
         self._stop_worker = stop_worker
